@@ -1,0 +1,23 @@
+# The toolchain and libraries that `make` installs into .env/. Plain CMake works too if they are found elsewhere.
+name: octile
+channels:
+  - conda-forge
+dependencies:
+  - gxx_linux-64=14
+  - sysroot_linux-64=2.28
+  - cmake>=3.26
+  - ninja
+  - ccache
+  - pkg-config
+  - onnxruntime-cpp>=1.24=*cpu*
+  - libonnx>=1.22
+  - libprotobuf
+  - cli11>=2.4
+  - nlohmann_json>=3.11
+  - indicators
+  - libjpeg-turbo>=3
+  - libpng
+  - libzip
+  - zlib
+  - xxhash
+  - gtest

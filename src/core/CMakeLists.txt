@@ -1,0 +1,6 @@
+find_package(Threads REQUIRED GLOBAL)
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+octile_layer(core ${sources} PRIVATE Threads::Threads)
+target_include_directories(octile_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

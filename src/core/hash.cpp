@@ -1,0 +1,21 @@
+#include "core/hash.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace octile {
+
+std::uint64_t hash_bytes(std::span<const std::byte> bytes, std::uint64_t seed) {
+  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
+}
+
+std::uint64_t hash_text(std::string_view text, std::uint64_t seed) {
+  return hash_bytes(std::as_bytes(std::span(text)), seed);
+}
+
+std::uint64_t hash_tensor(const Tensor& tensor, std::uint64_t seed) {
+  seed = hash_bytes(std::as_bytes(std::span(tensor.shape())), seed + static_cast<std::uint64_t>(tensor.type()));
+  return hash_bytes({static_cast<const std::byte*>(tensor.data()), tensor.byte_size()}, seed);
+}
+
+}  // namespace octile

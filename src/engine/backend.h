@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/histogram.h"
+#include "engine/program.h"
+
+namespace octile {
+
+/// Kernel choices made by timing, as stored in an engine file. A key describes a device and a problem. A back end
+/// ignores keys it does not know, and chooses again where a value does not apply.
+using KernelChoices = std::map<std::string, std::string>;
+
+/// One launch. It does the work of one or more of the program's steps.
+struct KernelInfo {
+  std::string name;
+  std::vector<int> steps;
+};
+
+/// A compiled Program with its working memory. One thread uses it at a time.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+
+  /// `io` has the device addresses of the program's inputs, then its outputs. A GPU queues the work on `stream`.
+  virtual void run(std::span<void* const> io, void* stream) = 0;
+  [[nodiscard]] virtual std::vector<KernelInfo> kernels() const = 0;
+  /// Typical milliseconds of each kernel.
+  virtual std::vector<double> profile(std::span<void* const> io) = 0;
+  /// Packed weights and working memory.
+  [[nodiscard]] virtual std::int64_t memory_bytes() const = 0;
+};
+
+/// Gathers one tensor's Histogram without moving the tensor off its device.
+class DeviceHistogram {
+ public:
+  virtual ~DeviceHistogram() = default;
+
+  /// Adds a dense Float32 tensor.
+  virtual void add(const void* data, const Shape& shape, int channel_axis) = 0;
+  [[nodiscard]] virtual Histogram result() const = 0;
+};
+
+/// A device and its kernels. The defaults suit a device that computes in host memory.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  /// For people: "cpu (avx2, 2 threads)".
+  [[nodiscard]] virtual std::string description() const = 0;
+
+  /// Why the device cannot run `step`, or nothing if it can. The compiler asks again before each fusion.
+  [[nodiscard]] virtual std::optional<std::string> refusal(const Step& step) const = 0;
+
+  /// Packs weights (shared with its other executables), picks kernels and plans memory. Calls are serialized, but
+  /// different executables may run at the same time.
+  virtual std::unique_ptr<Executable> compile(const Program& program, KernelChoices& choices) = 0;
+
+  [[nodiscard]] virtual bool uses_host_memory() const { return true; }
+  virtual std::shared_ptr<void> allocate(std::size_t bytes);
+  /// Both wait for the work on the null stream and for the copy itself.
+  virtual void upload(void* device, const void* host, std::size_t bytes);
+  virtual void download(void* host, const void* device, std::size_t bytes);
+  /// Milliseconds that the device takes for what `work` runs or queues on the null stream.
+  virtual double time(const std::function<void()>& work);
+  /// Null if histograms are best gathered on the host.
+  virtual std::unique_ptr<DeviceHistogram> make_histogram() { return nullptr; }
+};
+
+}  // namespace octile

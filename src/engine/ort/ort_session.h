@@ -1,0 +1,36 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace octile {
+
+struct OrtOptions {
+  int threads = 0;       ///< 0: all that the process may use.
+  bool optimize = true;  ///< Float rewrites only: its Q/DQ fusions saturate on some CPUs, so they are always off.
+  std::vector<std::filesystem::path> operator_libraries;
+};
+
+/// A model running in ONNX Runtime on the CPU: the engine's fallback and, with `optimize` off, the tests' oracle.
+class OrtSession {
+ public:
+  explicit OrtSession(const Model& model, const OrtOptions& options = {});
+  OrtSession(const OrtSession&) = delete;
+  OrtSession& operator=(const OrtSession&) = delete;
+  ~OrtSession();
+
+  /// Returns every output. Entries of `feed` that are not inputs are ignored. Several threads may call it at once.
+  [[nodiscard]] TensorMap run(const TensorMap& feed) const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+/// The Evaluator that `simplify` and `specialize` need.
+TensorMap evaluate_constants(const Model& model);
+
+}  // namespace octile

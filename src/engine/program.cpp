@@ -1,0 +1,37 @@
+#include "engine/program.h"
+
+#include "core/tensors.h"
+
+namespace octile {
+
+bool is_narrow(const Step& convolution) {
+  return std::get<Convolution>(convolution.operation).groups == 1 && convolution.inputs[0].shape[1] <= 4;
+}
+
+std::int64_t pixel_pitch(const Operand& operand) {
+  std::int64_t pitch = 0;
+  std::int64_t pixels = 1;
+  for (const int axis : {3, 2, 0}) {
+    if (operand.shape[axis] == 1) continue;
+    if (pixels == 1) pitch = operand.strides[axis];
+    if (operand.strides[axis] != pitch * pixels) return 0;
+    pixels *= operand.shape[axis];
+  }
+  // A lone pixel has no next one; answer with a pitch that every kernel's alignment accepts.
+  return pixels == 1 ? round_up(operand.shape[1], 16) : pitch;
+}
+
+std::int64_t multiply_adds(const Step& step) {
+  const auto* convolution = std::get_if<Convolution>(&step.operation);
+  if (!convolution) return 0;
+  const Shape& output = step.outputs[0].shape;
+  return element_count(output) / output[1] * convolution->weights.size();
+}
+
+std::string precision_name(const Step& step) {
+  const DataType type = step.inputs[0].type;
+  if (is_8bit(type)) return "int8";
+  return type == DataType::Float16 ? "fp16" : "fp32";
+}
+
+}  // namespace octile

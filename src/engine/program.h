@@ -1,0 +1,180 @@
+#pragma once
+
+// What the compiler hands to a back end: fused steps over strided views of buffers.
+//
+// Every step has the same meaning on every back end. It reads its inputs as real numbers (8-bit ones through their
+// grid), computes, and writes the result to each output in that output's type (8-bit ones rounded to their grid, ties
+// to even, saturating). So QuantizeLinear and DequantizeLinear are properties of operands, and layouts, transposes,
+// slices, concatenation and broadcasting are strides; none of them needs a kernel of its own.
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "octile/tensor.h"
+
+namespace octile {
+
+/// real = scale * (stored - zero_point). Float operands keep the default.
+struct Grid {
+  float scale = 1.0F;
+  int zero_point = 0;
+
+  bool operator==(const Grid&) const = default;
+};
+
+/// A step's view of a tensor. A step writes only the elements of its outputs' views, because the gaps may belong to
+/// another tensor. It may read the gaps, and kBufferSlack bytes past a buffer's end, but finds arbitrary bits there.
+struct Operand {
+  std::string tensor;
+  DataType type = DataType::Float32;  ///< Float32, Float16, Int8 or UInt8; Int32 or Int64 for Gather's indices.
+  Shape shape;                        ///< No dimension is 0, and the rank is at most kMaxRank.
+  Grid grid;
+
+  // Where it lies, in elements. Not yet set when a back end is asked whether it supports a step.
+  int buffer = -1;
+  std::int64_t offset = 0;
+  Shape strides;  ///< Never negative; 0 along a broadcast axis. Arbitrary along an axis of length 1.
+};
+
+constexpr int kMaxRank = 8;
+constexpr std::int64_t kBufferSlack = 64;
+
+/// A function of one element, applied to a step's result.
+struct Activation {
+  enum class Kind : std::uint8_t {
+    None,
+    Clip,         ///< min(max(x, alpha), beta); Relu is Clip(0, inf).
+    LeakyRelu,    ///< x < 0 ? alpha * x : x
+    PRelu,        ///< x < 0 ? slopes[output channel] * x : x. In a Convolution only.
+    Sigmoid,
+    Silu,         ///< x * sigmoid(x)
+    HardSigmoid,  ///< clamp(alpha * x + beta, 0, 1)
+    HardSwish,    ///< x * clamp(alpha * x + beta, 0, 1)
+    Tanh,
+    Gelu,  ///< The exact form, with erf.
+    Erf,
+    Exp,
+    Log,
+    Sqrt,
+    Abs,
+  };
+  Kind kind = Kind::None;
+  float alpha = 0.0F;
+  float beta = 0.0F;
+  std::vector<float> slopes;
+};
+
+/// A sliding window, as {height, width}. The output's shape implies the padding at the far edges.
+struct Window {
+  std::array<int, 2> kernel{1, 1};
+  std::array<int, 2> stride{1, 1};
+  std::array<int, 2> dilation{1, 1};
+  std::array<int, 2> pad{0, 0};  ///< Above and to the left. Padding is real zero, that is, the input's zero point.
+};
+
+/// activation(conv(inputs[0]) + bias + inputs[1]), to one or two outputs. The residual inputs[1] is optional. Matrix
+/// products with constant weights arrive as 1x1 convolutions, and transposed convolutions as ordinary ones.
+///
+/// With Int8 weights the input is 8-bit, and the sum of (input - zero point) * weight must be exact in INT32.
+/// With Float32 weights the input is Float32 or Float16, and its type is the precision to multiply in.
+///
+/// Operands are N x C x H x W with a channel stride of 1. The input's offset and other strides are multiples of 16
+/// bytes, except that a narrow input (see `is_narrow`) may have any strides. In outputs and the residual the N * H * W
+/// pixels are evenly spaced (see `pixel_pitch`), at any alignment.
+struct Convolution {
+  Window window;
+  int groups = 1;
+  Tensor weights;                    ///< Int8 or Float32, O x (C / groups) x kernel height x kernel width.
+  std::uint64_t weights_hash = 0;    ///< Equal for equal weights, so that packed copies can be shared.
+  std::vector<float> weight_scales;  ///< Per output channel; all 1 for float weights.
+  std::vector<float> bias;           ///< Per output channel.
+  Activation activation;
+  bool residual_after_activation = false;  ///< If set: activation(conv + bias) + residual.
+};
+
+/// Maximum or mean over a window. Operands are N x C x H x W with a channel stride of 1. Padding never wins a maximum.
+struct Pooling {
+  enum class Kind : std::uint8_t { Max, Average };
+  Kind kind = Kind::Max;
+  Window window;
+  bool count_padding = false;  ///< Whether a mean divides by the whole window or only by its part inside the input.
+};
+
+/// activation(inputs[0] op inputs[1]); Copy has one input. All operands have the output's shape and any strides.
+struct Elementwise {
+  enum class Op : std::uint8_t { Copy, Add, Sub, Mul, Div, Max, Min, Pow };
+  Op op = Op::Copy;
+  Activation activation;
+};
+
+/// Reduces one axis, which has length 1 in the output. Any strides.
+struct Reduction {
+  enum class Op : std::uint8_t { Sum, Mean, Max };
+  Op op = Op::Sum;
+  int axis = 0;
+};
+
+/// Softmax along one axis. Any strides.
+struct Softmax {
+  int axis = 0;
+};
+
+/// Nearest or bilinear resizing. Operands are N x C x H x W with a channel stride of 1.
+struct Resample {
+  /// One output row or column: (1 - weight) * input[first] + weight * input[second].
+  struct Tap {
+    std::int32_t first = 0;
+    std::int32_t second = 0;
+    float weight = 0.0F;
+  };
+  std::vector<Tap> rows;
+  std::vector<Tap> columns;
+};
+
+/// output[a, i, b] = inputs[0][a, inputs[1][i], b], for operands of rank 3, 1 and 3 with any strides. A negative index
+/// counts from the end, and one out of range is clamped.
+struct Gather {};
+
+using Operation = std::variant<Convolution, Pooling, Elementwise, Reduction, Softmax, Resample, Gather>;
+
+struct Step {
+  std::string name;
+  std::vector<std::string> nodes;  ///< The ONNX nodes whose work it does.
+  Operation operation;
+  std::vector<Operand> inputs;
+  std::vector<Operand> outputs;  ///< One; a Convolution may have two.
+};
+
+struct Buffer {
+  enum class Kind : std::uint8_t {
+    Input,     ///< The caller's memory, dense, aligned to 16 bytes and without slack.
+    Output,    ///< Likewise. Later steps may read it.
+    Constant,  ///< Holds `value`.
+    Scratch,   ///< Lives in the arena.
+  };
+  Kind kind = Kind::Scratch;
+  std::int64_t bytes = 0;
+  Tensor value;
+};
+
+struct Program {
+  std::vector<Buffer> buffers;  ///< The inputs, then the outputs, then the rest.
+  std::vector<Step> steps;
+};
+
+/// Whether a convolution reads so few channels (an image) that it gets kernels of its own and any input strides.
+bool is_narrow(const Step& convolution);
+
+/// Elements from one pixel to the next in an N x C x H x W operand, or 0 if its pixels are not evenly spaced.
+std::int64_t pixel_pitch(const Operand& operand);
+
+/// Multiply-adds of a Convolution; 0 for other steps.
+std::int64_t multiply_adds(const Step& step);
+
+/// "int8" if the step reads or multiplies 8-bit values, else "fp16" or "fp32".
+std::string precision_name(const Step& step);
+
+}  // namespace octile

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/histogram.h"
+#include "engine/backend.h"
+#include "graph/graph.h"
+#include "octile/engine.h"
+
+namespace octile {
+
+/// One kernel, or one node that runs in ONNX Runtime.
+struct LayerReport {
+  std::string name;
+  std::vector<std::string> nodes;
+  std::string kernel;
+  std::string precision;  ///< "int8", "fp16" or "fp32".
+  double ms = 0;          ///< Nodes that fall back together share their sub-graph's time.
+  std::int64_t multiply_adds = 0;
+  std::int64_t bytes = 0;  ///< The least it must read and write.
+  bool fallback = false;
+  std::string reason;  ///< Why it fell back or multiplies in float; else empty.
+};
+
+/// The share of all multiply-adds that INT8 kernels do; 0 if there are none.
+double int8_mac_share(const std::vector<LayerReport>& layers);
+
+struct Timing {
+  double median_ms = 0;  ///< With inputs and outputs on the device.
+  double p99_ms = 0;
+  double transfer_ms = 0;  ///< Copying inputs to the device and outputs back; 0 on the CPU.
+  double memory_mb = 0;    ///< Weights, working memory, inputs and outputs.
+  int runs = 0;
+};
+
+/// The engine as the rest of the library sees it; `Engine` is its public face. One thread uses a Session at a time.
+class Session {
+ public:
+  Session(Model model, const EngineOptions& options, KernelChoices choices = {});
+  Session(Session&&) noexcept;
+  Session& operator=(Session&&) noexcept;
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
+
+  /// A session for another thread, over the same packed weights and kernel choices.
+  [[nodiscard]] Session new_context() const;
+
+  /// As it was given.
+  [[nodiscard]] const Model& model() const;
+  [[nodiscard]] const EngineOptions& options() const;
+  [[nodiscard]] KernelChoices kernel_choices() const;
+  [[nodiscard]] std::string device_description() const;
+  [[nodiscard]] bool on_gpu() const;
+
+  /// Checks the feed against the model's inputs, compiles for its shapes if they are new, and returns every output.
+  TensorMap run(const TensorMap& feed);
+  void enqueue(const DeviceTensorMap& inputs, const DeviceTensorMap& outputs, void* stream);
+
+  /// Runs like `run`, but adds the observed outputs to running histograms on the device and returns only the others.
+  /// To watch an inner tensor, make it an output of the model.
+  TensorMap observe(const TensorMap& feed, const std::vector<Observer>& observers);
+  /// Returns what `observe` has gathered, by tensor, and starts afresh.
+  std::map<std::string, Histogram> take_histograms();
+
+  /// What runs for a feed of these shapes, in order, timed.
+  std::vector<LayerReport> inspect(const TensorMap& feed);
+  /// Warms up, then runs for about `seconds`.
+  Timing bench(const TensorMap& feed, double seconds);
+
+ private:
+  struct State;
+  explicit Session(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace octile

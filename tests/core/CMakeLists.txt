@@ -1,0 +1,1 @@
+octile_test(core octile_core)

@@ -1,0 +1,5 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+octile_layer(test_support ${sources} USES graph program)
+target_include_directories(octile_test_support PUBLIC ${OCTILE_ROOT}/tests)
+target_link_libraries(octile_test_support PUBLIC GTest::gtest)
+set_source_files_properties(fixtures.cpp PROPERTIES COMPILE_DEFINITIONS OCTILE_SOURCE_DIR="${OCTILE_ROOT}")
