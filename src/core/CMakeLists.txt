@@ -1,6 +1,7 @@
 find_package(Threads REQUIRED GLOBAL)
+find_package(indicators CONFIG REQUIRED)
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-octile_layer(core ${sources} PRIVATE Threads::Threads)
+octile_layer(core ${sources} PRIVATE Threads::Threads indicators::indicators)
 target_include_directories(octile_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

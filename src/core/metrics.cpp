@@ -1,0 +1,109 @@
+#include "core/metrics.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/tensors.h"
+
+namespace octile {
+namespace {
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+double share(std::int64_t part, std::int64_t whole) { return static_cast<double>(part) / static_cast<double>(whole); }
+
+}  // namespace
+
+void Similarity::add(std::span<const float> reference, std::span<const float> actual) {
+  Similarity sums;
+  for (std::size_t i = 0; i < std::max(reference.size(), actual.size()); ++i) {
+    const double wanted = i < reference.size() ? reference[i] : 0.0;
+    const double got = i < actual.size() ? actual[i] : 0.0;
+    if (!std::isfinite(wanted)) continue;
+    sums.signal += wanted * wanted;
+    if (std::isfinite(got)) {
+      sums.energy += got * got;
+      sums.product += wanted * got;
+      sums.noise += (wanted - got) * (wanted - got);
+    } else {
+      sums.noise = kInfinity;
+    }
+  }
+  merge(sums);
+}
+
+void Similarity::add(const Tensor& reference, const Tensor& actual) {
+  const Tensor wanted = cast(reference, DataType::Float32);
+  const Tensor got = cast(actual, DataType::Float32);
+  add(wanted.values<float>(), got.values<float>());
+}
+
+void Similarity::merge(const Similarity& other) {
+  signal += other.signal;
+  energy += other.energy;
+  product += other.product;
+  noise += other.noise;
+}
+
+double Similarity::sqnr_db() const { return noise == 0 ? kInfinity : 10 * std::log10(signal / noise); }
+
+double Similarity::cosine() const {
+  if (noise == 0) return 1;
+  if (signal == 0 || energy == 0 || std::isinf(noise)) return 0;
+  return std::clamp(product / std::sqrt(signal * energy), -1.0, 1.0);
+}
+
+std::int64_t top_class(std::span<const float> scores) {
+  std::int64_t best = -1;
+  for (std::int64_t i = 0; i < std::ssize(scores); ++i) {
+    if (best < 0 ? !std::isnan(scores[i]) : scores[i] > scores[best]) best = i;
+  }
+  return best;
+}
+
+void Accuracy::add(std::span<const float> scores, std::int64_t label) {
+  ++samples;
+  if (label < 0 || label >= std::ssize(scores) || std::isnan(scores[label])) return;
+  std::int64_t ahead = 0;
+  for (std::int64_t i = 0; i < std::ssize(scores); ++i) {
+    if (scores[i] > scores[label] || (scores[i] == scores[label] && i < label)) ++ahead;
+  }
+  if (ahead < 1) ++top1_hits;
+  if (ahead < 5) ++top5_hits;
+}
+
+double Accuracy::top1() const { return samples == 0 ? 0 : share(top1_hits, samples); }
+
+double Accuracy::top5() const { return samples == 0 ? 0 : share(top5_hits, samples); }
+
+void Agreement::add(std::span<const float> reference, std::span<const float> actual) {
+  ++decisions;
+  if (top_class(reference) == top_class(actual)) ++equal;
+}
+
+void Agreement::add(const Tensor& reference, const Tensor& actual) {
+  const std::int64_t classes = class_count(reference.shape());
+  if (classes == 0) return;
+  if (reference.shape() != actual.shape()) {
+    decisions += reference.size() / classes;
+    return;
+  }
+  const Tensor wanted = cast(reference, DataType::Float32);
+  const Tensor got = cast(actual, DataType::Float32);
+  for (std::int64_t start = 0; start < wanted.size(); start += classes) {
+    add(wanted.values<float>().subspan(start, classes), got.values<float>().subspan(start, classes));
+  }
+}
+
+double Agreement::fraction() const { return decisions == 0 ? 1 : share(equal, decisions); }
+
+std::int64_t class_count(const Shape& shape) {
+  if (shape.size() == 1) return shape.front();
+  for (std::size_t axis = shape.size(); axis > 1; --axis) {
+    if (shape[axis - 1] != 1) return shape[axis - 1];
+  }
+  return 1;
+}
+
+}  // namespace octile
