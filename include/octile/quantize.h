@@ -1,0 +1,80 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "octile/data.h"
+#include "octile/engine.h"
+#include "octile/error.h"
+
+namespace octile {
+
+/// How much work goes into accuracy. Every level checks the written model and repairs a collapsed output.
+enum class Effort : std::uint8_t {
+  Fast,     ///< One pass over the samples; "auto" chooses ranges from the statistics alone.
+  Default,  ///< "auto" also measures each tensor's effect on the outputs.
+  Max,      ///< Measures on four times as many samples.
+};
+
+/// docs/methods.md explains calibrators and rules.
+struct QuantizeOptions {
+  DataOptions data;       ///< Calibration samples. A few are kept out of calibration, for the final check.
+  DataOptions eval_data;  ///< Optional: other samples, on which the written model is measured and nothing is chosen.
+  EngineOptions engine;   ///< Where calibration and the check run.
+  std::string target = "octile";
+  std::string calibrator = "auto";  ///< Or "minmax", "percentile", "percentile:99.9", "entropy", "mse", "octav".
+  Effort effort = Effort::Default;
+  /// Nodes to leave in float: a name, a pattern with * and ?, "op:TYPE", or a region "FIRST..LAST".
+  std::vector<std::string> keep_float;
+  /// "RULE=SETTING", where SETTING is "float", "int8", "per-tensor", "range:LOW:HIGH" or a calibrator.
+  std::vector<std::string> overrides;
+  std::filesystem::path config;      ///< A text file with one such override on each line.
+  std::filesystem::path plan;        ///< A Plan to apply as it is, instead of calibrating.
+  std::filesystem::path statistics;  ///< Where statistics are saved and reused; empty: beside the output.
+  std::vector<std::string> outputs;  ///< Cuts the graph at these tensors; empty: the model's own outputs.
+  std::int64_t batch = 0;            ///< Samples in one run on the GPU; 0 chooses. The CPU runs one on each thread.
+  bool fold_batch_norm = true;
+};
+
+/// How closely one output of the quantized model follows the float model.
+struct OutputQuality {
+  std::string name;
+  double cosine = 1;
+  double sqnr_db = 0;       ///< Infinite if they are equal.
+  std::string worst_slice;  ///< Such as "index 4 of axis 1"; empty if the output has no slices to compare.
+  double worst_slice_sqnr_db = 0;
+  bool collapsed = false;
+};
+
+struct FloatLayer {
+  std::string name;
+  std::string reason;
+};
+
+struct QuantizeResult {
+  /// False if an output is still collapsed or no layer could run in INT8. The files are written all the same,
+  /// `warnings` says what is wrong, and the command line exits with 1.
+  bool passed = true;
+  std::int64_t samples = 0;        ///< All that were read from `data`.
+  std::int64_t check_samples = 0;  ///< Those on which `outputs` was measured.
+  std::string checked_on;          ///< "kept-out samples", "evaluation samples" or "calibration samples".
+  std::vector<OutputQuality> outputs;
+  double int8_mac_share = 0;  ///< The share of multiply-adds that the engine runs in INT8.
+  std::int64_t int8_layers = 0;
+  std::vector<FloatLayer> float_layers;  ///< Layers with weights or multiply-adds that stay in float.
+  std::int64_t float_bytes = 0;          ///< The size of the model that was read,
+  std::int64_t quantized_bytes = 0;      ///< and of the one that was written.
+  std::vector<std::filesystem::path> files;
+  std::vector<std::string> notes;  ///< Sentences for the summary: input ranges, the effect of each rule, next steps.
+  std::vector<std::string> warnings;
+};
+
+/// Quantizes the float ONNX file `model` and writes the Q/DQ model `output`, with its Plan (Q.plan.json for Q.onnx)
+/// and statistics (Q.stats) beside it. On the CPU the files depend only on the set of samples, not on their order or
+/// the number of threads. Throws Error on bad input.
+QuantizeResult quantize(const std::filesystem::path& model, const std::filesystem::path& output,
+                        const QuantizeOptions& options);
+
+}  // namespace octile
