@@ -1,7 +1,8 @@
-# The toolchain and libraries that `make` installs into .env/. Plain CMake works too if they are found elsewhere.
+# The toolchain and libraries that `make` installs into .env/build. Plain CMake works too if they are found elsewhere.
 name: octile
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
   - gxx_linux-64=14
   - sysroot_linux-64=2.28

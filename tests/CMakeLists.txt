@@ -1,4 +1,5 @@
 find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
 
 add_custom_target(octile_tests)
 
@@ -11,7 +12,8 @@ function(octile_test name)
   target_compile_options(${name}_test PRIVATE -O0)
   target_link_libraries(${name}_test PRIVATE octile_test_support ${ARGN} GTest::gtest_main)
   add_dependencies(octile_tests ${name}_test)
-  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  # One CTest entry per test, so that the summary counts them and names those that skipped.
+  gtest_discover_tests(${name}_test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES)
 endfunction()
 
 file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt */*/CMakeLists.txt)
