@@ -1,0 +1,1 @@
+octile_layer(cpu cpu_backend.cpp USES program)

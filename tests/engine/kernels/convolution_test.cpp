@@ -1,0 +1,385 @@
+#include <cmath>
+#include <optional>
+
+#include "core/error.h"
+#include "core/hash.h"
+#include "core/tensors.h"
+#include "engine/kernels/suite.h"
+
+namespace octile::testing {
+namespace {
+
+struct Layer {
+  Shape input;  ///< N x C x H x W.
+  std::int64_t filters = 0;
+  Window window;
+  int groups = 1;
+  std::optional<std::array<int, 2>> far_pad;  ///< Below and to the right, if it differs from the near padding.
+  Form from = kU8;                            ///< Stored as NHWC unless it has an order.
+  std::vector<Form> to{kS8};
+  std::optional<Form> residual;
+  bool residual_after_activation = false;
+  Activation activation;
+};
+
+std::string name_of(const Layer& layer) {
+  const Window& window = layer.window;
+  std::string name = formatted("{} {} to {} filters, kernel {}x{} stride {}x{} dilation {}x{} pad {}x{}, {} groups",
+                               shape_text(layer.input), describe(layer.from), layer.filters, window.kernel[0],
+                               window.kernel[1], window.stride[0], window.stride[1], window.dilation[0],
+                               window.dilation[1], window.pad[0], window.pad[1], layer.groups);
+  name += formatted(", activation {}", static_cast<int>(layer.activation.kind));
+  if (layer.residual) {
+    name +=
+        formatted(", {} residual {}", layer.residual_after_activation ? "late" : "early", describe(*layer.residual));
+  }
+  for (const Form& form : layer.to) name += ", output " + describe(form);
+  return name;
+}
+
+Shape output_shape(const Layer& layer) {
+  const std::array<int, 2> far_pad = layer.far_pad.value_or(layer.window.pad);
+  return {layer.input[0], layer.filters, window_outputs(layer.window, 0, layer.input[2], far_pad[0]),
+          window_outputs(layer.window, 1, layer.input[3], far_pad[1])};
+}
+
+Form input_form(const Layer& layer) {
+  return layer.from.order.empty() ? channels_last(layer.from, layer.input[1]) : layer.from;
+}
+
+/// Random weights, scaled so that results have a deviation near 1. Float ones are exact in Float16.
+Convolution random_convolution(TestProgram& program, const Layer& layer) {
+  const Shape shape{layer.filters, layer.input[1] / layer.groups, layer.window.kernel[0], layer.window.kernel[1]};
+  const std::int64_t depth = element_count(shape) / layer.filters;
+  const double level = 1 / (150 * std::sqrt(static_cast<double>(depth)));
+  const bool integer = is_8bit(layer.from.type);
+  std::vector<float> weights(element_count(shape));
+  for (float& weight : weights) {
+    weight = static_cast<float>(std::floor(program.uniform(-128, 128)));
+    if (!integer) weight = std::ldexp(weight, std::ilogb(level));
+  }
+  Convolution convolution{.window = layer.window,
+                          .groups = layer.groups,
+                          .weights = cast(Tensor::from(shape, weights), integer ? DataType::Int8 : DataType::Float32),
+                          .activation = layer.activation,
+                          .residual_after_activation = layer.residual_after_activation};
+  convolution.weights_hash = hash_tensor(convolution.weights);
+  // Log and Sqrt need results well above zero.
+  const Activation::Kind kind = layer.activation.kind;
+  const double lift = kind == Activation::Kind::Log || kind == Activation::Kind::Sqrt ? 12 : 0;
+  for (std::int64_t filter = 0; filter < layer.filters; ++filter) {
+    convolution.weight_scales.push_back(integer ? static_cast<float>(level * program.uniform(0.5, 1.5)) : 1.0F);
+    convolution.bias.push_back(static_cast<float>(lift + program.uniform(-0.5, 0.5)));
+    if (kind == Activation::Kind::PRelu) {
+      convolution.activation.slopes.push_back(static_cast<float>(program.uniform(-0.5, 1.5)));
+    }
+  }
+  return convolution;
+}
+
+TestProgram program_of(const Layer& layer) {
+  TestProgram program;
+  std::vector<Operand> inputs{program.input(layer.input, input_form(layer))};
+  if (layer.residual) {
+    inputs.push_back(program.input(output_shape(layer), channels_last(*layer.residual, layer.filters)));
+  }
+  std::vector<Operand> outputs;
+  for (const Form& form : layer.to) {
+    outputs.push_back(program.output(output_shape(layer), channels_last(form, layer.filters)));
+  }
+  program.add(random_convolution(program, layer), inputs, outputs);
+  return program;
+}
+
+/// A layer whose output is the bare INT32 sum, with inputs and weights that repeat the given patterns.
+TestProgram sums_program(Layer layer, const std::vector<double>& inputs, const std::vector<int>& weights) {
+  TestProgram program;
+  layer.from.scale = 1;
+  const Operand input = program.input(layer.input, input_form(layer));
+  program.fill(input, inputs);
+  Convolution convolution = random_convolution(program, layer);
+  std::size_t next = 0;
+  for (std::int8_t& weight : convolution.weights.values<std::int8_t>()) {
+    weight = static_cast<std::int8_t>(weights[next++ % weights.size()]);
+  }
+  convolution.weights_hash = hash_tensor(convolution.weights);
+  convolution.weight_scales.assign(layer.filters, 1);
+  convolution.bias.assign(layer.filters, 0);
+  // Float32 holds every integer up to 2^24.
+  if (convolution.weights.size() / layer.filters * 255 * 128 <= 1 << 24) program.require_exact();
+  program.add(convolution, {input}, {program.output(output_shape(layer), channels_last(kF32, layer.filters))});
+  return program;
+}
+
+Form with_layout(Form form, std::int64_t pitch, std::int64_t offset = 0) {
+  form.pitch = pitch;
+  form.offset = offset;
+  return form;
+}
+
+Form planar(Form form) {
+  form.order = {0, 1, 2, 3};
+  return form;
+}
+
+/// One small layer for each family of kernels.
+std::vector<Layer> one_of_each_family() {
+  return {{{2, 48, 7, 9}, 40, square(1)},     {{1, 32, 12, 11}, 72, square(3)},  {{1, 24, 9, 9}, 19, square(3, 2)},
+          {{2, 40, 9, 8}, 40, square(3), 40}, {{1, 32, 6, 7}, 48, square(3), 2}, {{1, 3, 18, 21}, 24, square(3, 2)}};
+}
+
+TEST_P(Kernels, PointwiseConvolutions) {
+  for (const Layer& layer : std::vector<Layer>{{{1, 64, 8, 16}, 64},
+                                               {{1, 16, 1, 1}, 16},
+                                               {{1, 5, 3, 3}, 1},
+                                               {{1, 17, 5, 13}, 33},
+                                               {{3, 129, 1, 43}, 129},
+                                               {{1, 256, 1, 257}, 65},
+                                               {{2, 24, 14, 14}, 144},
+                                               {{1, 96, 7, 7}, 257},
+                                               {{2, 64, 15, 14}, 128, square(1, 2)},
+                                               {{1, 32, 6, 5}, 24, {.pad = {1, 2}}},
+                                               {{4, 16, 80, 81}, 24}}) {
+    check(name_of(layer), program_of(layer));
+  }
+}
+
+TEST_P(Kernels, MatrixProducts) {
+  for (const Layer& layer : std::vector<Layer>{{.input{1, 512, 1, 1}, .filters = 1000, .to{with_layout(kF32, 1000)}},
+                                               {.input{7, 2048, 1, 1}, .filters = 10, .to{with_layout(kF32, 10)}},
+                                               {.input{33, 100, 1, 1}, .filters = 37, .from = kS8},
+                                               {.input{1, 384, 130, 1}, .filters = 192, .from = kShiftedU8},
+                                               {.input{2, 4100, 1, 1}, .filters = 70},
+                                               {.input{5, 3, 1, 1}, .filters = 2, .to{with_layout(kS8, 2)}}}) {
+    check(name_of(layer), program_of(layer));
+  }
+}
+
+TEST_P(Kernels, ThreeByThreeConvolutions) {
+  for (const Layer& layer : std::vector<Layer>{{{1, 64, 16, 16}, 64, square(3)},
+                                               {{2, 128, 7, 7}, 130, square(3)},
+                                               {{1, 33, 13, 11}, 17, square(3)},
+                                               {{3, 16, 1, 1}, 8, square(3)},
+                                               {{1, 8, 2, 35}, 32, square(3)},
+                                               {{1, 272, 9, 5}, 48, square(3)},
+                                               {{2, 16, 57, 55}, 16, square(3)},
+                                               {{1, 48, 12, 15}, 40, {.kernel = {3, 3}}},
+                                               {{1, 32, 9, 10}, 32, {.kernel = {3, 3}, .pad = {2, 0}}, 1, {{0, 2}}},
+                                               {{2, 64, 14, 14}, 128, square(3, 2)},
+                                               {{1, 40, 15, 17}, 24, square(3, 2)}}) {
+    check(name_of(layer), program_of(layer));
+  }
+}
+
+TEST_P(Kernels, UnusualWindows) {
+  for (const Layer& layer : std::vector<Layer>{
+           {{1, 32, 13, 12}, 32, square(3, 1, 2)},
+           {{1, 16, 9, 9}, 16, square(3, 2, 5)},
+           {{1, 20, 11, 10}, 24, square(5)},
+           {{2, 32, 10, 10}, 32, {.kernel = {3, 3}, .stride = {2, 2}}, 1, {{1, 1}}},
+           {{1, 64, 8, 9}, 48, {.kernel = {1, 7}, .pad = {0, 3}}},
+           {{1, 64, 9, 8}, 48, {.kernel = {7, 1}, .pad = {3, 0}}},
+           {{2, 24, 1, 50}, 30, {.kernel = {1, 4}, .stride = {1, 3}, .dilation = {1, 2}, .pad = {0, 5}}, 1, {{0, 0}}},
+           {{1, 16, 12, 17}, 20, {{2, 3}, {3, 1}, {2, 3}, {0, 4}}, 1, {{3, 1}}},
+           {{2, 16, 8, 12}, 32, {.kernel = {4, 4}, .stride = {4, 4}}},
+           {{3, 32, 5, 5}, 10, {.kernel = {5, 5}}},
+           {{1, 16, 3, 3}, 16, {.kernel = {2, 2}, .pad = {3, 3}}}}) {
+    check(name_of(layer), program_of(layer));
+  }
+}
+
+TEST_P(Kernels, GroupedConvolutions) {
+  for (const Layer& layer : std::vector<Layer>{{{1, 128, 7, 7}, 128, square(3), 32},
+                                               {{2, 64, 6, 5}, 96, square(1), 2},
+                                               {{1, 30, 9, 9}, 21, square(3, 2), 3},
+                                               {{1, 48, 8, 8}, 48, square(3), 6},
+                                               {{1, 256, 5, 5}, 160, square(3), 2},
+                                               {{1, 24, 5, 7}, 12, square(3), 12},
+                                               {{1, 4, 5, 7}, 6, square(3), 2}}) {
+    check(name_of(layer), program_of(layer));
+  }
+}
+
+TEST_P(Kernels, DepthwiseConvolutions) {
+  for (const Layer& layer : std::vector<Layer>{{{1, 32, 20, 23}, 32, square(3), 32},
+                                               {{2, 96, 15, 14}, 96, square(3, 2), 96},
+                                               {{1, 144, 7, 7}, 144, square(3), 144},
+                                               {{1, 17, 9, 11}, 17, square(5), 17},
+                                               {{1, 72, 12, 12}, 72, square(5, 2), 72},
+                                               {{1, 24, 8, 8}, 24, square(7), 24},
+                                               {{1, 65, 10, 9}, 65, square(3, 1, 2), 65},
+                                               {{1, 16, 8, 8}, 16, {.kernel = {3, 3}, .stride = {2, 1}}, 16, {{1, 1}}},
+                                               {{2, 40, 1, 33}, 40, {.kernel = {1, 9}, .pad = {0, 4}}, 40},
+                                               {{1, 48, 2, 1}, 48, square(3), 48},
+                                               {{1, 20, 4, 4}, 20, square(1), 20},
+                                               {{1, 3, 9, 9}, 3, square(3), 3},
+                                               {{1, 16, 9, 9}, 32, square(3), 16},
+                                               {{1, 7, 9, 9}, 21, square(3, 2), 7}}) {
+    check(name_of(layer), program_of(layer));
+  }
+}
+
+TEST_P(Kernels, NarrowConvolutions) {
+  for (Layer layer : std::vector<Layer>{{{2, 3, 37, 41}, 64, square(7, 2)},
+                                        {{1, 3, 32, 32}, 32, square(3, 2)},
+                                        {{1, 3, 15, 14}, 16, square(3)},
+                                        {{3, 1, 28, 28}, 8, square(5)},
+                                        {{1, 1, 49, 10}, 64, {{10, 4}, {2, 2}, {1, 1}, {4, 1}}, 1, {{5, 1}}},
+                                        {{1, 4, 13, 13}, 33, square(3, 1, 2)},
+                                        {{1, 2, 9, 9}, 5, square(1)},
+                                        {{1, 3, 32, 48}, 96, {.kernel = {16, 16}, .stride = {16, 16}}}}) {
+    for (const Form& from : {planar(kS8), planar(kShiftedU8), with_layout(kS8, 4), with_layout(kShiftedS8, 4),
+                             with_layout(kU8, layer.input[1])}) {
+      layer.from = from;
+      check(name_of(layer), program_of(layer));
+    }
+  }
+}
+
+TEST_P(Kernels, InputTypesAndZeroPoints) {
+  for (Layer layer : one_of_each_family()) {
+    for (const Form& from : {kS8, kShiftedU8, kShiftedS8, Form{DataType::Int8, -128}, Form{DataType::UInt8, 255},
+                             with_layout(kU8, 96, 32)}) {
+      layer.from = from;
+      check(name_of(layer), program_of(layer));
+    }
+  }
+}
+
+TEST_P(Kernels, OutputTypesAndSlices) {
+  for (Layer layer : one_of_each_family()) {
+    const std::int64_t dense = layer.filters;
+    for (const std::vector<Form>& to : std::vector<std::vector<Form>>{{kU8},
+                                                                      {kShiftedU8},
+                                                                      {kShiftedS8},
+                                                                      {kF16},
+                                                                      {kF32},
+                                                                      {kU8, kF16},
+                                                                      {kF32, kShiftedS8},
+                                                                      {kS8, kShiftedU8},
+                                                                      {with_layout(kS8, dense)},
+                                                                      {with_layout(kU8, dense + 7, 3)},
+                                                                      {with_layout(kS8, 128, 16)},
+                                                                      {with_layout(kF16, dense + 3, 1)},
+                                                                      {with_layout(kF32, dense + 2, 1)}}) {
+      layer.to = to;
+      check(name_of(layer), program_of(layer));
+    }
+  }
+}
+
+TEST_P(Kernels, Residuals) {
+  for (Layer layer : one_of_each_family()) {
+    layer.activation = relu();
+    for (const Form& residual :
+         {kU8, kS8, kShiftedU8, kF16, kF32, with_layout(kShiftedS8, layer.filters + 5, 3), with_layout(kF32, 75, 1)}) {
+      for (const bool after : {false, true}) {
+        layer.residual = residual;
+        layer.residual_after_activation = after;
+        layer.to = {after ? kShiftedS8 : kU8};
+        check(name_of(layer), program_of(layer));
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, ConvolutionActivations) {
+  std::vector<Activation> activations = sample_activations();
+  activations.push_back({Activation::Kind::PRelu});
+  for (Layer layer : one_of_each_family()) {
+    for (const Activation& activation : activations) {
+      layer.activation = activation;
+      layer.to = {kShiftedS8};
+      check(name_of(layer), program_of(layer));
+      layer.to = {kF32};
+      check(name_of(layer), program_of(layer));
+    }
+  }
+}
+
+TEST_P(Kernels, ExtremeValuesSumExactly) {
+  for (Layer layer : std::vector<Layer>{{{1, 512, 3, 5}, 32},
+                                        {{1, 56, 10, 10}, 32, square(3)},
+                                        {{1, 32, 7, 7}, 16, square(3, 2)},
+                                        {{1, 32, 6, 6}, 32, square(3), 32},
+                                        {{1, 3, 14, 14}, 16, square(7, 2)},
+                                        {{1, 2304, 6, 6}, 8, square(3)}}) {
+    for (const std::vector<int>& weights : std::vector<std::vector<int>>{{127}, {-127}, {-128}, {127, -128}}) {
+      const std::string name = formatted(", weights from {} to {}", weights.front(), weights.back());
+      layer.from = kU8;
+      check(name_of(layer) + name, sums_program(layer, {255}, weights));
+      layer.from = {DataType::Int8, 127};
+      check(name_of(layer) + name, sums_program(layer, {-128}, weights));
+      layer.from = kS8;
+      check(name_of(layer) + name, sums_program(layer, {-128, 127, 127}, weights));
+    }
+  }
+}
+
+TEST_P(Kernels, Float32Convolutions) {
+  for (Layer layer : one_of_each_family()) {
+    layer.from = kF32;
+    layer.to = {kF32};
+    check(name_of(layer), program_of(layer));
+    if (layer.input[1] <= 4) layer.from = planar(kF32);
+    layer.to = {kShiftedU8, with_layout(kF32, layer.filters + 1)};
+    layer.residual = kF32;
+    layer.activation = {Activation::Kind::Silu};
+    check(name_of(layer), program_of(layer));
+  }
+  for (const Layer& layer : std::vector<Layer>{
+           {.input{3, 301, 1, 1}, .filters = 10, .from = kF32, .to{with_layout(kF32, 10)}},
+           {.input{1, 13, 9, 9}, .filters = 65, .window = square(5, 1, 2), .from = kF32, .to{kF32}},
+           {.input{1, 7, 9, 9}, .filters = 21, .window = square(3, 2), .groups = 7, .from = kF32, .to{kF32}}}) {
+    check(name_of(layer), program_of(layer));
+  }
+}
+
+TEST_P(Kernels, Float16Convolutions) {
+  std::vector<Layer> layers = one_of_each_family();
+  layers.insert(layers.end(), {{{3, 301, 1, 1}, 10}, {{1, 13, 9, 9}, 65, square(5, 1, 2)}, {{2, 128, 9, 9}, 136}});
+  for (Layer layer : layers) {
+    layer.from = kF16;
+    layer.to = {kF16};
+    check(name_of(layer), program_of(layer));
+    layer.to = {kS8, kF32};
+    layer.residual = kF16;
+    layer.activation = relu();
+    check(name_of(layer), program_of(layer));
+  }
+}
+
+/// Quantizes a float NCHW image, convolves it and, if `pool` is given, takes maxima: steps that a back end may fuse.
+TestProgram stem_program(const Layer& layer, const std::optional<Window>& pool) {
+  TestProgram program;
+  const Operand image = program.input(layer.input, kF32);
+  const Operand quantized = program.scratch(layer.input, input_form(layer));
+  program.add(Elementwise{}, {image}, {quantized});
+  const Form form = channels_last(layer.to[0], layer.filters);
+  Shape shape = output_shape(layer);
+  const Operand features = pool ? program.scratch(shape, form) : program.output(shape, form);
+  program.add(random_convolution(program, layer), {quantized}, {features});
+  if (!pool) return program;
+  for (const int axis : {0, 1}) shape[2 + axis] = window_outputs(*pool, axis, shape[2 + axis], pool->pad[axis]);
+  program.add(Pooling{.window = *pool}, {features}, {program.output(shape, form)});
+  return program;
+}
+
+TEST_P(Kernels, QuantizeConvolveAndPoolAnImage) {
+  for (Layer layer : std::vector<Layer>{{{2, 3, 64, 64}, 64, square(7, 2)},
+                                        {{1, 3, 45, 71}, 64, square(7, 2)},
+                                        {{1, 3, 34, 30}, 24, square(3, 2)},
+                                        {{3, 1, 28, 28}, 16, square(3)}}) {
+    layer.activation = relu();
+    layer.to = {kU8};
+    for (const Form& from : {with_layout(kS8, 4), planar(kShiftedU8)}) {
+      layer.from = from;
+      check(name_of(layer), stem_program(layer, std::nullopt));
+      check(name_of(layer) + ", pool 3", stem_program(layer, square(3, 2)));
+      check(name_of(layer) + ", pool 2", stem_program(layer, square(2, 2)));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace octile::testing

@@ -1,0 +1,297 @@
+#include "engine/kernels/oracle.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numbers>
+#include <numeric>
+
+#include "core/tensors.h"
+
+namespace octile::testing {
+namespace {
+
+using Values = std::vector<double>;
+
+template <typename T>
+T load(const std::uint8_t* bytes, std::int64_t position) {
+  T value;
+  std::memcpy(&value, bytes + position * sizeof(T), sizeof(T));
+  return value;
+}
+
+template <typename T>
+void store(std::uint8_t* bytes, std::int64_t position, T value) {
+  std::memcpy(bytes + position * sizeof(T), &value, sizeof(T));
+}
+
+template <typename T>
+T saturated(double value) {
+  return static_cast<T>(
+      std::clamp<double>(std::nearbyint(value), std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
+}
+
+Values read_real(const Operand& operand, const Memory& memory) {
+  Values values = read_stored(operand, memory);
+  for (double& value : values) value = (value - operand.grid.zero_point) * operand.grid.scale;
+  return values;
+}
+
+void write_real(const Operand& operand, Values values, Memory& memory) {
+  if (is_8bit(operand.type)) {
+    for (double& value : values) value = std::nearbyint(value / operand.grid.scale) + operand.grid.zero_point;
+  }
+  write_stored(operand, values, memory);
+}
+
+double activate(const Activation& activation, double x, std::int64_t channel) {
+  const double alpha = activation.alpha;
+  const double beta = activation.beta;
+  switch (activation.kind) {
+    using enum Activation::Kind;
+    case None: return x;
+    case Clip: return std::min(std::max(x, alpha), beta);
+    case LeakyRelu: return x < 0 ? alpha * x : x;
+    case PRelu: return x < 0 ? activation.slopes[channel] * x : x;
+    case Sigmoid: return 1 / (1 + std::exp(-x));
+    case Silu: return x / (1 + std::exp(-x));
+    case HardSigmoid: return std::clamp(alpha * x + beta, 0.0, 1.0);
+    case HardSwish: return x * std::clamp(alpha * x + beta, 0.0, 1.0);
+    case Tanh: return std::tanh(x);
+    case Gelu: return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2;
+    case Erf: return std::erf(x);
+    case Exp: return std::exp(x);
+    case Log: return std::log(x);
+    case Sqrt: return std::sqrt(x);
+    case Abs: return std::abs(x);
+  }
+  return x;
+}
+
+/// `element(n, c, y, x)` for every position of an N x C x H x W shape.
+template <typename Element>
+Values tabulate(const Shape& shape, const Element& element) {
+  Values values;
+  for (std::int64_t n = 0; n < shape[0]; ++n) {
+    for (std::int64_t c = 0; c < shape[1]; ++c) {
+      for (std::int64_t y = 0; y < shape[2]; ++y) {
+        for (std::int64_t x = 0; x < shape[3]; ++x) values.push_back(element(n, c, y, x));
+      }
+    }
+  }
+  return values;
+}
+
+/// Calls `visit(tap, pixel)` for each tap of output (y, x)'s window that lies inside an input of shape `in`.
+template <typename Visit>
+void for_each_tap(const Window& window, const Shape& in, std::int64_t y, std::int64_t x, const Visit& visit) {
+  for (std::int64_t i = 0; i < window.kernel[0]; ++i) {
+    for (std::int64_t j = 0; j < window.kernel[1]; ++j) {
+      const std::int64_t row = y * window.stride[0] + i * window.dilation[0] - window.pad[0];
+      const std::int64_t column = x * window.stride[1] + j * window.dilation[1] - window.pad[1];
+      if (row >= 0 && row < in[2] && column >= 0 && column < in[3]) {
+        visit(i * window.kernel[1] + j, row * in[3] + column);
+      }
+    }
+  }
+}
+
+/// The sums of (input - zero point) * weight, accumulated as `Sum`.
+template <typename Sum>
+Values convolution_sums(const Convolution& convolution, const Step& step, const Memory& memory) {
+  const Operand& input = step.inputs[0];
+  const Values stored = read_stored(input, memory);
+  const std::vector<float> weights = to_floats(convolution.weights);
+  const std::int64_t depth = convolution.weights.shape()[1];
+  const std::int64_t taps = convolution.weights.shape()[2] * convolution.weights.shape()[3];
+  const std::int64_t filters_per_group = convolution.weights.shape()[0] / convolution.groups;
+  const std::int64_t plane = input.shape[2] * input.shape[3];
+  return tabulate(step.outputs[0].shape, [&](auto n, auto filter, auto y, auto x) {
+    const std::int64_t first_channel = n * input.shape[1] + filter / filters_per_group * depth;
+    Sum sum = 0;
+    for_each_tap(convolution.window, input.shape, y, x, [&](std::int64_t tap, std::int64_t pixel) {
+      for (std::int64_t c = 0; c < depth; ++c) {
+        sum += (static_cast<Sum>(stored[(first_channel + c) * plane + pixel]) - input.grid.zero_point) *
+               static_cast<Sum>(weights[(filter * depth + c) * taps + tap]);
+      }
+    });
+    return static_cast<double>(sum);
+  });
+}
+
+Values compute(const Convolution& convolution, const Step& step, const Memory& memory) {
+  Values values = convolution.weights.type() == DataType::Int8
+                      ? convolution_sums<std::int64_t>(convolution, step, memory)
+                      : convolution_sums<double>(convolution, step, memory);
+  const Values residual = step.inputs.size() > 1 ? read_real(step.inputs[1], memory) : Values(values.size(), 0.0);
+  const Shape& shape = step.outputs[0].shape;
+  for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+    const std::int64_t filter = i / (shape[2] * shape[3]) % shape[1];
+    const double x = values[i] * step.inputs[0].grid.scale * convolution.weight_scales[filter] +  //
+                     convolution.bias[filter];
+    values[i] = convolution.residual_after_activation ? activate(convolution.activation, x, filter) + residual[i]
+                                                      : activate(convolution.activation, x + residual[i], filter);
+  }
+  return values;
+}
+
+Values compute(const Pooling& pooling, const Step& step, const Memory& memory) {
+  const Shape& in = step.inputs[0].shape;
+  const Values input = read_real(step.inputs[0], memory);
+  return tabulate(step.outputs[0].shape, [&](auto n, auto c, auto y, auto x) {
+    double largest = -std::numeric_limits<double>::infinity();
+    double sum = 0;
+    int inside = 0;
+    for_each_tap(pooling.window, in, y, x, [&](std::int64_t /*tap*/, std::int64_t pixel) {
+      const double value = input[(n * in[1] + c) * in[2] * in[3] + pixel];
+      largest = std::max(largest, value);
+      sum += value;
+      ++inside;
+    });
+    if (pooling.kind == Pooling::Kind::Max) return largest;
+    return sum / (pooling.count_padding ? pooling.window.kernel[0] * pooling.window.kernel[1] : inside);
+  });
+}
+
+double combine(Elementwise::Op op, double a, double b) {
+  switch (op) {
+    using enum Elementwise::Op;
+    case Copy: return a;
+    case Add: return a + b;
+    case Sub: return a - b;
+    case Mul: return a * b;
+    case Div: return a / b;
+    case Max: return std::max(a, b);
+    case Min: return std::min(a, b);
+    case Pow: return std::pow(a, b);
+  }
+  return a;
+}
+
+Values compute(const Elementwise& elementwise, const Step& step, const Memory& memory) {
+  Values values = read_real(step.inputs.front(), memory);
+  const Values other = read_real(step.inputs.back(), memory);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    values[i] = activate(elementwise.activation, combine(elementwise.op, values[i], other[i]), 0);
+  }
+  return values;
+}
+
+/// Replaces each line of the step's input along `axis` with `transform(line)`.
+template <typename Transform>
+Values transform_lines(const Step& step, const Memory& memory, int axis, const Transform& transform) {
+  const Values input = read_real(step.inputs[0], memory);
+  const std::int64_t length = step.inputs[0].shape[axis];
+  const std::int64_t new_length = step.outputs[0].shape[axis];
+  const std::int64_t inner = dense_strides(step.inputs[0].shape)[axis];
+  Values output(element_count(step.outputs[0].shape));
+  for (std::int64_t a = 0; a < std::ssize(input) / length / inner; ++a) {
+    for (std::int64_t b = 0; b < inner; ++b) {
+      Values line(length);
+      for (std::int64_t i = 0; i < length; ++i) line[i] = input[(a * length + i) * inner + b];
+      line = transform(line);
+      for (std::int64_t i = 0; i < new_length; ++i) output[(a * new_length + i) * inner + b] = line[i];
+    }
+  }
+  return output;
+}
+
+double sum_of(const Values& values) { return std::accumulate(values.begin(), values.end(), 0.0); }
+
+Values compute(const Reduction& reduction, const Step& step, const Memory& memory) {
+  return transform_lines(step, memory, reduction.axis, [&](const Values& line) {
+    if (reduction.op == Reduction::Op::Max) return Values{std::ranges::max(line)};
+    return Values{sum_of(line) / (reduction.op == Reduction::Op::Mean ? static_cast<double>(line.size()) : 1)};
+  });
+}
+
+Values compute(const Softmax& softmax, const Step& step, const Memory& memory) {
+  return transform_lines(step, memory, softmax.axis, [](Values line) {
+    const double largest = std::ranges::max(line);
+    for (double& value : line) value = std::exp(value - largest);
+    const double sum = sum_of(line);
+    for (double& value : line) value /= sum;
+    return line;
+  });
+}
+
+Values compute(const Gather& /*gather*/, const Step& step, const Memory& memory) {
+  const Values indices = read_stored(step.inputs[1], memory);
+  return transform_lines(step, memory, 1, [&](const Values& line) {
+    const auto length = static_cast<double>(line.size());
+    Values picked;
+    for (const double index : indices) {
+      picked.push_back(line[static_cast<std::size_t>(std::clamp(index < 0 ? index + length : index, 0.0, length - 1))]);
+    }
+    return picked;
+  });
+}
+
+Values compute(const Resample& resample, const Step& step, const Memory& memory) {
+  const Shape& in = step.inputs[0].shape;
+  const Values input = read_real(step.inputs[0], memory);
+  return tabulate(step.outputs[0].shape, [&](auto n, auto c, auto y, auto x) {
+    const auto along_row = [&](std::int64_t row) {
+      const double* line = &input[((n * in[1] + c) * in[2] + row) * in[3]];
+      return std::lerp(line[resample.columns[x].first], line[resample.columns[x].second],
+                       double{resample.columns[x].weight});
+    };
+    return std::lerp(along_row(resample.rows[y].first), along_row(resample.rows[y].second),
+                     double{resample.rows[y].weight});
+  });
+}
+
+}  // namespace
+
+std::vector<std::int64_t> element_positions(const Operand& operand) {
+  std::vector<std::int64_t> positions{operand.offset};
+  for (std::size_t axis = 0; axis < operand.shape.size(); ++axis) {
+    std::vector<std::int64_t> longer;
+    for (const std::int64_t position : positions) {
+      for (std::int64_t i = 0; i < operand.shape[axis]; ++i) longer.push_back(position + i * operand.strides[axis]);
+    }
+    positions = std::move(longer);
+  }
+  return positions;
+}
+
+std::vector<double> read_stored(const Operand& operand, const Memory& memory) {
+  const std::uint8_t* bytes = memory[operand.buffer].data();
+  Values values;
+  for (const std::int64_t at : element_positions(operand)) {
+    switch (operand.type) {
+      case DataType::Int8: values.push_back(load<std::int8_t>(bytes, at)); break;
+      case DataType::UInt8: values.push_back(load<std::uint8_t>(bytes, at)); break;
+      case DataType::Int32: values.push_back(load<std::int32_t>(bytes, at)); break;
+      case DataType::Int64: values.push_back(static_cast<double>(load<std::int64_t>(bytes, at))); break;
+      case DataType::Float16: values.push_back(half_to_float(load<std::uint16_t>(bytes, at))); break;
+      default: values.push_back(load<float>(bytes, at));
+    }
+  }
+  return values;
+}
+
+void write_stored(const Operand& operand, const std::vector<double>& values, Memory& memory) {
+  std::uint8_t* bytes = memory[operand.buffer].data();
+  auto value = values.begin();
+  for (const std::int64_t at : element_positions(operand)) {
+    switch (operand.type) {
+      case DataType::Int8: store(bytes, at, saturated<std::int8_t>(*value)); break;
+      case DataType::UInt8: store(bytes, at, saturated<std::uint8_t>(*value)); break;
+      case DataType::Int32: store(bytes, at, saturated<std::int32_t>(*value)); break;
+      case DataType::Int64: store(bytes, at, saturated<std::int64_t>(*value)); break;
+      case DataType::Float16: store(bytes, at, float_to_half(static_cast<float>(*value))); break;
+      default: store(bytes, at, static_cast<float>(*value));
+    }
+    ++value;
+  }
+}
+
+void run_oracle(const Step& step, Memory& memory) {
+  const Values result =
+      std::visit([&](const auto& operation) { return compute(operation, step, memory); }, step.operation);
+  for (const Operand& output : step.outputs) write_real(output, result, memory);
+}
+
+}  // namespace octile::testing

@@ -1,0 +1,288 @@
+// Every step but the convolution.
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "core/error.h"
+#include "core/tensors.h"
+#include "engine/kernels/suite.h"
+
+namespace octile::testing {
+namespace {
+
+struct Conversion {
+  Form from;
+  Form to;
+};
+
+std::vector<Conversion> conversions() {
+  return {{kU8, kU8},   {kS8, kS8}, {kShiftedU8, kShiftedS8}, {kShiftedS8, kF32}, {kF32, kS8}, {kF32, kF32},
+          {kF16, kF16}, {kU8, kF16}};
+}
+
+/// The same, but never from a grid to itself, where means and blends often fall exactly between two levels.
+std::vector<Conversion> regridding_conversions() {
+  std::vector<Conversion> all = conversions();
+  for (Conversion& conversion : all) conversion.to.scale = 0.0203719F;
+  return all;
+}
+
+std::string name_of(const Conversion& conversion, const Shape& shape) {
+  return formatted("{} from {} to {}", shape_text(shape), describe(conversion.from), describe(conversion.to));
+}
+
+Form ordered(Form form, std::vector<int> order) {
+  form.order = std::move(order);
+  return form;
+}
+
+/// A slice of the channels of a wider NHWC tensor, aligned to nothing.
+Form unaligned(Form form, std::int64_t channels) {
+  form.offset = 3;
+  form.pitch = channels + 5;
+  return channels_last(form, channels);
+}
+
+TestProgram one_step(const Operation& operation, const Shape& input, const Shape& output, const Conversion& forms) {
+  TestProgram program;
+  const Operand source = program.input(input, forms.from);
+  program.add(operation, {source}, {program.output(output, forms.to)});
+  return program;
+}
+
+/// Aligned and unaligned NHWC layouts.
+std::vector<Conversion> pixel_layouts(const Conversion& types, std::int64_t channels) {
+  return {{channels_last(types.from, channels), channels_last(types.to, channels)},
+          {unaligned(types.from, channels), unaligned(types.to, channels)}};
+}
+
+TEST_P(Kernels, Pooling) {
+  struct Case {
+    Shape input;
+    Window window;
+    int far_pad = 0;
+  };
+  for (const auto& [input, window, far_pad] : std::vector<Case>{{{2, 64, 14, 15}, square(3, 2), 1},
+                                                                {{1, 19, 8, 8}, square(2, 2)},
+                                                                {{1, 24, 8, 10}, {{3, 3}, {2, 2}}, 1},
+                                                                {{1, 3, 9, 7}, square(5), 2},
+                                                                {{1, 80, 9, 11}, {{2, 3}, {1, 2}, {2, 2}, {1, 0}}, 1},
+                                                                {{3, 272, 7, 7}, {.kernel = {7, 7}}},
+                                                                {{1, 16, 40, 33}, {.kernel = {40, 33}}}}) {
+    const Shape output{input[0], input[1], window_outputs(window, 0, input[2], far_pad),
+                       window_outputs(window, 1, input[3], far_pad)};
+    for (const Pooling& pooling : {Pooling{Pooling::Kind::Max, window}, Pooling{Pooling::Kind::Average, window},
+                                   Pooling{Pooling::Kind::Average, window, true}}) {
+      const bool maximum = pooling.kind == Pooling::Kind::Max;
+      for (const Conversion& types : maximum ? conversions() : regridding_conversions()) {
+        for (const Conversion& forms : pixel_layouts(types, input[1])) {
+          check(formatted("{} of {}, counting padding: {}", maximum ? "max" : "mean", name_of(forms, input),
+                          pooling.count_padding),
+                one_step(pooling, input, output, forms));
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, CopiesBetweenLayouts) {
+  for (const Shape& shape : std::vector<Shape>{{2, 3, 17, 23}, {1, 64, 9, 8}, {2, 37, 5, 7}, {1, 1, 1, 1}}) {
+    const std::int64_t channels = shape[1];
+    for (const auto& [from, to] : conversions()) {
+      Form tight = to;
+      tight.pitch = round_up(channels, 4);
+      for (const Conversion& forms :
+           std::vector<Conversion>{{from, to},
+                                   {from, channels_last(to, channels)},
+                                   {from, channels_last(tight, channels)},
+                                   {channels_last(from, channels), to},
+                                   {unaligned(from, channels), unaligned(to, channels)},
+                                   {ordered(from, {3, 1, 0, 2}), ordered(to, {2, 0, 3, 1})}}) {
+        check(name_of(forms, shape), one_step(Elementwise{}, shape, shape, forms));
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, CopiesOfAnyRank) {
+  for (const auto& [shape, order] :
+       std::vector<std::pair<Shape, std::vector<int>>>{{{}, {}},
+                                                       {{100003}, {0}},
+                                                       {{301, 130}, {1, 0}},
+                                                       {{1, 2, 3, 3, 20, 21}, {0, 1, 4, 2, 5, 3}},
+                                                       {{2, 3, 2, 3, 2, 3, 2, 5}, {7, 5, 3, 1, 6, 4, 2, 0}}}) {
+    for (const auto& [from, to] : conversions()) {
+      check(name_of({from, to}, shape), one_step(Elementwise{}, shape, shape, {from, ordered(to, order)}));
+    }
+  }
+}
+
+TEST_P(Kernels, CopiesEveryOtherElement) {
+  const Shape shape{50, 29, 1};
+  for (auto [from, to] : conversions()) {
+    from.pitch = 2;
+    from.offset = 1;
+    to.pitch = 3;
+    check(name_of({from, to}, shape), one_step(Elementwise{}, shape, shape, {from, to}));
+  }
+}
+
+TEST_P(Kernels, QuantizationRoundsTiesToEvenAndSaturates) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  for (const Form& to :
+       {Form{DataType::Int8, 0, 0.5F}, Form{DataType::UInt8, 3, 0.5F}, Form{DataType::Int8, -5, 0.5F}}) {
+    TestProgram program;
+    const Operand source = program.input({131}, kF32);
+    program.fill(source, {0.25, 0.75, 1.25, -0.25, -0.75, -1.25, 63.75, -64.25, 200, -200, 3e9, -3e9, 1e30, kInfinity,
+                          -kInfinity});
+    program.add(Elementwise{}, {source}, {program.output({131}, to)});
+    program.require_exact();
+    check(describe(to), program);
+  }
+}
+
+TEST_P(Kernels, ElementwiseActivations) {
+  const Shape shape{3, 1111};
+  for (const Activation& activation : sample_activations()) {
+    const bool positive = activation.kind == Activation::Kind::Log || activation.kind == Activation::Kind::Sqrt;
+    for (const Conversion& forms : std::vector<Conversion>{{kF32, kF32}, {positive ? kU8 : kS8, kShiftedU8}}) {
+      TestProgram program;
+      const Operand source = program.input(shape, forms.from, positive ? 0.001 : -9, 9);
+      program.add(Elementwise{.activation = activation}, {source}, {program.output(shape, forms.to)});
+      check(formatted("activation {} of {}", static_cast<int>(activation.kind), name_of(forms, shape)), program);
+    }
+  }
+}
+
+TEST_P(Kernels, SaturatingActivationsOfHugeValues) {
+  using enum Activation::Kind;
+  for (const Activation::Kind kind : {Sigmoid, Silu, Tanh, Gelu, Erf}) {
+    TestProgram program;
+    const Operand source = program.input({40}, kF32);
+    program.fill(source, {-1e30, -200, -89, -20, 0, 20, 89, 200, 1e4});
+    program.add(Elementwise{.activation{kind}}, {source}, {program.output({40}, kF32)});
+    check(formatted("activation {}", static_cast<int>(kind)), program);
+  }
+}
+
+TEST_P(Kernels, BinaryOperations) {
+  using enum Elementwise::Op;
+  const Shape shape{2, 35, 6, 7};
+  for (const Elementwise::Op op : {Add, Sub, Mul, Div, Max, Min, Pow}) {
+    for (const Conversion& types : conversions()) {
+      for (const Shape& other : std::vector<Shape>{shape, {2, 35, 1, 1}, {1, 1, 6, 7}, {1, 1, 1, 1}}) {
+        TestProgram program;
+        const bool positive = op == Div || op == Pow;
+        const Operand a = program.input(shape, channels_last(op == Pow ? kF32 : types.from, 35), positive ? 0.1 : -3);
+        const Operand b = other == shape && !positive ? program.input(other, channels_last(kShiftedS8, 35))
+                                                      : program.input(other, kF32, positive ? 0.5 : -3);
+        program.add(Elementwise{op, op == Add ? relu() : Activation{}}, {a, broadcast(b, shape)},
+                    {program.output(shape, channels_last(types.to, 35))});
+        check(formatted("op {} of {} and {}", static_cast<int>(op), name_of(types, shape), shape_text(other)), program);
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, PowersOfNegativeNumbers) {
+  for (const double exponent : {2.0, 3.0, -1.0, 0.0}) {
+    TestProgram program;
+    const Operand base = program.input({77}, kF32, -3, -0.5);
+    const Operand power = program.constant({1}, kF32);
+    program.fill(power, {exponent});
+    program.add(Elementwise{Elementwise::Op::Pow}, {base, broadcast(power, {77})}, {program.output({77}, kF32)});
+    check(formatted("exponent {}", exponent), program);
+  }
+}
+
+TEST_P(Kernels, StepsReadConstantsScratchAndEarlierOutputs) {
+  const Shape shape{5, 300};
+  TestProgram program;
+  const Operand first = program.output(shape, kF32);
+  const Operand middle = program.scratch(shape, ordered(kF32, {1, 0}));
+  const Operand row = broadcast(program.constant({1, 300}, kS8), shape);
+  program.add(Elementwise{Elementwise::Op::Sub}, {row, program.input(shape, kU8)}, {first});
+  program.add(Elementwise{Elementwise::Op::Mul}, {first, row}, {middle});
+  program.add(Elementwise{Elementwise::Op::Add}, {middle, first}, {program.output(shape, kF32)});
+  check("three steps", program);
+}
+
+std::vector<std::pair<Shape, int>> shapes_and_axes() {
+  return {{{3, 1000}, 1},     {{2, 49, 70}, 1}, {{5, 3, 4}, 0}, {{1, 300, 2}, 2},
+          {{2, 21, 5, 6}, 1}, {{4, 1}, 1},      {{5000}, 0}};
+}
+
+TEST_P(Kernels, Reductions) {
+  for (const auto& [shape, axis] : shapes_and_axes()) {
+    Shape output = shape;
+    output[axis] = 1;
+    for (const Reduction::Op op : {Reduction::Op::Sum, Reduction::Op::Mean, Reduction::Op::Max}) {
+      for (Conversion forms : regridding_conversions()) {
+        if (shape.size() == 4) forms.from = unaligned(forms.from, shape[1]);
+        check(formatted("op {} along {} of {}", static_cast<int>(op), axis, name_of(forms, shape)),
+              one_step(Reduction{op, axis}, shape, output, forms));
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, Softmax) {
+  for (const auto& [shape, axis] : shapes_and_axes()) {
+    for (Conversion forms : conversions()) {
+      if (shape.size() == 4) forms.from = unaligned(forms.from, shape[1]);
+      forms.to.scale = 0.00391F;
+      check(formatted("along {} of {}", axis, name_of(forms, shape)), one_step(Softmax{axis}, shape, shape, forms));
+    }
+  }
+  TestProgram program;
+  const Operand logits = program.input({4, 33}, kF32);
+  program.fill(logits, {500, 499, -std::numeric_limits<double>::infinity(), -1e4, 497.5});
+  program.add(Softmax{1}, {logits}, {program.output({4, 33}, kF32)});
+  check("large and masked logits", program);
+}
+
+std::vector<Resample::Tap> taps(std::int64_t from, std::int64_t to, bool linear) {
+  std::vector<Resample::Tap> result;
+  for (std::int64_t i = 0; i < to; ++i) {
+    const double at = static_cast<double>(i * from) / static_cast<double>(to);
+    const auto first = static_cast<std::int32_t>(at);
+    const auto second = static_cast<std::int32_t>(std::min<std::int64_t>(first + 1, from - 1));
+    result.push_back({first, linear ? second : first, linear ? static_cast<float>(at - first) : 0.0F});
+  }
+  return result;
+}
+
+TEST_P(Kernels, Resampling) {
+  for (const auto& [input, output] : std::vector<std::pair<Shape, Shape>>{
+           {{2, 32, 5, 6}, {2, 32, 10, 12}}, {{1, 3, 9, 7}, {1, 3, 4, 17}}, {{1, 275, 1, 2}, {1, 275, 3, 5}}}) {
+    for (const bool linear : {false, true}) {
+      const Resample resample{taps(input[2], output[2], linear), taps(input[3], output[3], linear)};
+      for (const Conversion& types : linear ? regridding_conversions() : conversions()) {
+        for (const Conversion& forms : pixel_layouts(types, input[1])) {
+          check(formatted("{} {}", linear ? "linear" : "nearest", name_of(forms, input)),
+                one_step(resample, input, output, forms));
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, Gathering) {
+  for (const Shape& table : std::vector<Shape>{{1, 50, 300}, {6, 9, 1}, {3, 11, 5}}) {
+    for (const Conversion& forms : conversions()) {
+      for (const DataType index_type : {DataType::Int32, DataType::Int64}) {
+        TestProgram program;
+        const Operand source = program.input(table, table[0] == 3 ? ordered(forms.from, {2, 0, 1}) : forms.from);
+        const Operand indices = program.input({13}, {index_type});
+        program.fill(indices, {0, 8, -1, 3, 3, -9, 1000, -1000, index_type == DataType::Int64 ? 0x1p32 : 5});
+        program.add(Gather{}, {source, indices}, {program.output({table[0], 13, table[2]}, forms.to)});
+        check(formatted("{} by {}", name_of(forms, table), type_name(index_type)), program);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace octile::testing

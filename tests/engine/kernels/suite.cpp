@@ -1,0 +1,140 @@
+#include "engine/kernels/suite.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <limits>
+#include <map>
+#include <sstream>
+
+#include "core/error.h"
+#include "core/tensors.h"
+#include "engine/cpu/cpu_backend.h"
+#include "engine/devices.h"
+
+namespace octile::testing {
+namespace {
+
+/// Every CPU kernel set and CUDA architecture, and the variants that OCTILE_TEST_CUDA_KERNELS lists with commas.
+std::vector<Target> all_targets() {
+  std::vector<Target> targets{{"cpu", cpu::available_kernel_sets().front(), 1}};
+  for (const std::string& kernels : cpu::available_kernel_sets()) targets.push_back({"cpu", kernels, 3});
+  const char* variants = std::getenv("OCTILE_TEST_CUDA_KERNELS");
+  std::istringstream names(std::string("sm90,sm80,sm75,") + (variants ? variants : ""));
+  for (std::string kernels; std::getline(names, kernels, ',');) targets.push_back({"cuda", kernels});
+  return targets;
+}
+
+std::string target_name(const Target& target) {
+  std::string name = target.device + "_" + target.kernels;
+  if (target.threads > 1) name += formatted("_{}threads", target.threads);
+  std::ranges::replace_if(name, [](unsigned char letter) { return std::isalnum(letter) == 0; }, '_');
+  return name;
+}
+
+std::unique_ptr<Backend> open_target(const Target& target) {
+  if (target.device == "cpu") return cpu::make_backend(target.kernels, target.threads);
+#ifdef OCTILE_TEST_CPU_ONLY
+  fail_machine("This test program was built for the CPU alone.");
+#else
+  return open_backend({.device = target.device, .kernels = target.kernels});
+#endif
+}
+
+/// Opens each target once, and closes them all while the CUDA runtime is still loaded.
+class Backends : public ::testing::Environment {
+ public:
+  Backend& open(const Target& target) {
+    std::unique_ptr<Backend>& backend = backends_[target_name(target)];
+    if (!backend) backend = open_target(target);
+    return *backend;
+  }
+  void TearDown() override { backends_.clear(); }
+
+ private:
+  std::map<std::string, std::unique_ptr<Backend>> backends_;
+};
+
+// GoogleTest takes ownership.
+auto* const kBackends = static_cast<Backends*>(::testing::AddGlobalTestEnvironment(new Backends));
+
+/// Only Float16 operands and float multiplications are optional.
+bool may_be_refused(const Step& step) {
+  if (std::holds_alternative<Convolution>(step.operation)) return !is_8bit(step.inputs[0].type);
+  const auto is_half = [](const Operand& operand) { return operand.type == DataType::Float16; };
+  return std::ranges::any_of(step.inputs, is_half) || std::ranges::any_of(step.outputs, is_half);
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& stream, const Target& target) { return stream << target_name(target); }
+
+void Kernels::SetUp() {
+  try {
+    backend_ = &kBackends->open(GetParam());
+  } catch (const Error& error) {
+    GTEST_SKIP() << error.what();
+  }
+}
+
+void Kernels::TearDown() {
+  if (!refusals_.empty() && !HasFailure()) GTEST_SKIP() << "Refused:\n" << refusals_;
+}
+
+void Kernels::check(const std::string& name, const TestProgram& program) {
+  for (const Step& step : program.steps()) {
+    if (const std::optional<std::string> reason = backend_->refusal(step)) {
+      EXPECT_TRUE(may_be_refused(step)) << name << " was refused: " << *reason;
+      refusals_ += formatted("  {}: {}\n", name, *reason);
+      return;
+    }
+  }
+  try {
+    const std::string faults = program.faults_on(*backend_);
+    if (!faults.empty()) ADD_FAILURE() << name << "\n" << faults;
+  } catch (const Error& error) {
+    ADD_FAILURE() << name << " threw: " << error.what();
+  }
+}
+
+std::string describe(const Form& form) {
+  std::string text = type_name(form.type);
+  if (form.zero_point != 0) text += formatted(" zero {}", form.zero_point);
+  if (form.pitch != 0) text += formatted(" pitch {}", form.pitch);
+  if (form.offset != 0) text += formatted(" offset {}", form.offset);
+  return text;
+}
+
+Activation relu() { return {Activation::Kind::Clip, 0, std::numeric_limits<float>::infinity()}; }
+
+std::vector<Activation> sample_activations() {
+  using enum Activation::Kind;
+  return {relu(),
+          {Clip, -0.4F, 1.3F},
+          {LeakyRelu, 0.1037F},
+          {Sigmoid},
+          {Silu},
+          {HardSigmoid, 0.2F, 0.5F},
+          {HardSwish, 1.0F / 6, 0.5F},
+          {Tanh},
+          {Gelu},
+          {Erf},
+          {Exp},
+          {Abs},
+          {Log},
+          {Sqrt}};
+}
+
+std::int64_t window_outputs(const Window& window, int axis, std::int64_t length, int far_pad) {
+  const int extent = (window.kernel[axis] - 1) * window.dilation[axis] + 1;
+  return (length + window.pad[axis] + far_pad - extent) / window.stride[axis] + 1;
+}
+
+Window square(int kernel, int stride, int dilation) {
+  const int pad = (kernel - 1) / 2 * dilation;
+  return {{kernel, kernel}, {stride, stride}, {dilation, dilation}, {pad, pad}};
+}
+
+INSTANTIATE_TEST_SUITE_P(All, Kernels, ::testing::ValuesIn(all_targets()), ::testing::PrintToStringParamName());
+
+}  // namespace octile::testing
