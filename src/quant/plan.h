@@ -1,0 +1,75 @@
+#pragma once
+
+// Every decision of the quantizer, as plain data. All that is written derives from it and the float model.
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "octile/tensor.h"
+
+namespace octile {
+
+/// real = scale * (stored - zero_point).
+struct QuantGrid {
+  DataType type = DataType::Int8;  ///< Int8 or UInt8.
+  float scale = 1.0F;
+  int zero_point = 0;
+
+  [[nodiscard]] int lowest() const { return type == DataType::Int8 ? -128 : 0; }
+  [[nodiscard]] int highest() const { return lowest() + 255; }
+  bool operator==(const QuantGrid&) const = default;
+};
+
+/// An activation that gets one QuantizeLinear and DequantizeLinear pair.
+struct TensorPlan {
+  std::string name;
+  QuantGrid grid;
+  /// If set, nothing sees the float values, not even a graph output. Otherwise only `LayerPlan::quantized_inputs` do
+  /// not.
+  bool for_all_readers = false;
+  double clipped_share = 0;  ///< Of the calibration values.
+  std::string reason;
+};
+
+struct WeightPlan {
+  int input = 1;  ///< Which input of the node they are.
+  int axis = -1;  ///< The axis with one scale for each index; -1 for a single scale.
+  DataType type = DataType::Int8;
+  int limit = 127;  ///< Int8 weights are clamped to [-limit, limit].
+  std::vector<float> scales;
+  std::vector<int> zero_points;  ///< One for each scale; empty if all are 0.
+};
+
+/// A node that reads 8-bit values, or one with weights that does not.
+struct LayerPlan {
+  std::string name;
+  std::string op;
+  bool int8 = false;                   ///< If false, the next three fields are ignored.
+  std::vector<int> quantized_inputs;   ///< The activations that it reads through their Q/DQ pair, by position.
+  std::optional<WeightPlan> weights;   ///< Only for a layer with constant weights.
+  std::vector<float> bias_correction;  ///< Added to each output channel; empty for none.
+  std::string reason;
+};
+
+/// Channel i of `tensor` is multiplied by `factors[i]` in the layer that makes it, and divided in those that read it.
+struct Equalization {
+  std::string tensor;
+  std::vector<float> factors;
+};
+
+struct Plan {
+  std::string target;
+  std::uint64_t model_hash = 0;             ///< Of the simplified float model.
+  std::vector<Equalization> equalizations;  ///< Applied first; scales refer to the equalized model.
+  std::vector<TensorPlan> tensors;          ///< In graph order.
+  std::vector<LayerPlan> layers;            ///< In graph order.
+};
+
+/// Versioned JSON; docs/quantization.md describes it.
+void save_plan(const Plan& plan, const std::filesystem::path& path);
+Plan load_plan(const std::filesystem::path& path);
+
+}  // namespace octile

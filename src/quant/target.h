@@ -1,0 +1,92 @@
+#pragma once
+
+// What a runtime or an accelerator accepts and fuses. Placement and lint read the same rows, which are in targets/.
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+#include "quant/plan.h"
+#include "quant/statistics.h"
+
+namespace octile {
+
+/// Activations always have one grid for the whole tensor.
+struct ActivationFormat {
+  enum class Kind : std::uint8_t {
+    Signed,            ///< int8, zero point 0.
+    SignedOrUnsigned,  ///< Zero point 0: uint8 where the tensor cannot be negative, else int8.
+    Asymmetric,        ///< uint8 with any zero point.
+  };
+  Kind kind = Kind::SignedOrUnsigned;
+  bool power_of_two = false;  ///< Scales are rounded up to one.
+};
+
+struct WeightFormat {
+  bool per_channel = true;
+  bool symmetric = true;  ///< int8 with zero point 0; otherwise uint8 with any zero point.
+  bool power_of_two = false;
+  int limit = 127;  ///< Symmetric weights lie in [-limit, limit]. 64 keeps x86's 16-bit pair sums from saturating.
+  bool stored_as_float = false;  ///< Written as float -> Q -> DQ instead of integers -> DQ.
+  bool int32_bias = false;       ///< The bias is INT32 behind a DequantizeLinear, instead of float.
+};
+
+/// How a target runs an operator on 8-bit tensors.
+struct OperatorRule {
+  enum class Role : std::uint8_t {
+    Weighted,    ///< Conv, ConvTranspose, Gemm, MatMul: always quantized, data and weights.
+    Arithmetic,  ///< Add, AveragePool...: quantized between quantized layers; the result has a grid of its own.
+    Movement,    ///< MaxPool, Concat, Reshape...: likewise, but on one grid. A Resize that interpolates is Arithmetic.
+  };
+  Role role = Role::Arithmetic;
+  /// The integer kernel exists only if the result, after fused activations, goes to a QuantizeLinear and nowhere else.
+  bool needs_quantized_result = false;
+};
+
+/// What a target's own writer is given.
+struct TargetExport {
+  const Model& float_model;  ///< The simplified model whose names the Plan uses.
+  const Model& quantized_model;
+  const Plan& plan;
+  const Statistics& statistics;  ///< Empty when a Plan was applied without saved statistics.
+  std::filesystem::path output;  ///< Where the Q/DQ model was written.
+};
+
+struct TargetFiles {
+  std::vector<std::filesystem::path> files;
+  std::vector<std::string> notes;  ///< For the summary, such as the vendor's command that comes next.
+  std::vector<std::string> warnings;
+};
+
+struct Target {
+  std::string name;  ///< As given to --target, with its version if it has one: "tensorrt:10".
+  ActivationFormat activations;
+  WeightFormat weights;
+  float smallest_scale = 1e-30F;  ///< No scale is smaller. Raise it if scales are stored in FP16.
+
+  std::map<std::string, OperatorRule, std::less<>> operators;  ///< Whatever is not listed stays in float.
+  /// Operators that join the kernel before them when they are a function of its result and of constants alone, and so
+  /// get no Q/DQ on their inputs. With Add, Mul and Div this covers biases and decomposed SiLU, HardSwish and GELU.
+  std::set<std::string, std::less<>> fused_functions;
+  bool fuses_residual = false;          ///< An Add joins the weighted layer before it; only the skip input has Q/DQ.
+  bool multiplies_activations = false;  ///< A MatMul or Gemm of two activations has an integer kernel.
+  bool quantizes_everywhere = false;    ///< Listed operators are quantized even between float neighbours.
+  bool quantizes_outputs = false;       ///< Graph outputs pass through Q/DQ.
+
+  // The hooks are optional.
+
+  /// Why a listed node should stay in float after all ("it has under 16 channels"), or "". `graph.specs` is filled.
+  std::function<std::string(const Graph& graph, const Node& node)> declines;
+  /// Rewrites the FP32 Q/DQ model before it is checked and written: to FP16, or to QLinear operators. Tensors of the
+  /// float model that are outputs must keep their names and types.
+  std::function<void(Model& quantized, const Statistics& statistics)> finish;
+  /// Writes the target's own files, and says what to do next.
+  std::function<TargetFiles(const TargetExport&)> write;
+};
+
+}  // namespace octile
