@@ -1,0 +1,28 @@
+#pragma once
+
+// Samples, for the jobs that need the model to prepare them.
+
+#include <cstdint>
+#include <filesystem>
+#include <vector>
+
+#include "data/dataset.h"
+#include "engine/session.h"
+
+namespace octile {
+
+/// `open_dataset` for `model`. If the options name states, the model first runs over the whole stream and each sample
+/// then holds the state that it met, so that the samples can be read in any order.
+Dataset open_samples(const DataOptions& options, const Model& model, const EngineOptions& engine);
+
+/// `wanted`, or 1 if the model declares a dynamic batch but cannot run one, as when a Reshape has the 1 built in.
+std::int64_t usable_batch(Session& session, const Dataset& dataset, std::int64_t wanted);
+
+/// What bench, inspect and build run: the first samples of the data if there is any, and else seeded random values.
+/// A `batch` of 0 takes what the model or the options' shapes say, or 1.
+TensorMap example_feed(const DataOptions& options, const Model& model, std::int64_t batch);
+
+/// Fails before any work is done if `output` cannot be written or is one of `inputs`.
+void check_output(const std::filesystem::path& output, const std::vector<std::filesystem::path>& inputs);
+
+}  // namespace octile
