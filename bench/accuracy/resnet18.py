@@ -1,0 +1,75 @@
+"""Quantize an ImageNet classifier with Octile and with ONNX Runtime on the same images, and compare the results.
+
+Exits with 1 unless Octile's top-1 is within one point of FP32 and its logit SQNR is at least ONNX Runtime's best.
+"""
+
+import argparse
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import imagenet
+import onnx
+import onnxruntime
+import peer
+from measure import octile, print_heading, print_row, sqnr_db, top1
+
+ALLOWED_DROP = 0.01
+
+
+@dataclass(frozen=True)
+class Score:
+    top1: float
+    agreement: float
+    sqnr_db: float
+
+    def report(self, quantizer: str, runtime: str) -> "Score":
+        print_row(quantizer, runtime, f"{self.top1:.1%}", f"{self.agreement:.1%}", f"{self.sqnr_db:.2f} dB")
+        return self
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path, help="from examples/resnet18/export.py")
+    parser.add_argument("imagenet", type=Path, help="holds calib/, val/ and their lists calib.txt and val.txt")
+    parser.add_argument("--work", type=Path, default=Path("out/accuracy"), help="keeps the models between runs")
+    args = parser.parse_args()
+    folder = args.work / args.model.stem
+    folder.mkdir(parents=True, exist_ok=True)
+
+    evaluation = args.imagenet / "val.txt"
+    labels = imagenet.labels(evaluation)
+    reference = imagenet.logits(args.model, evaluation, folder)
+
+    def in_onnxruntime(quantizer: str, model: Path, *, exact: bool) -> Score:
+        logits = imagenet.logits(model, evaluation, folder, exact=exact)
+        score = Score(top1(logits, labels), top1(logits, reference.argmax(-1)), sqnr_db(reference, logits))
+        return score.report(quantizer, "ONNX Runtime, " + ("exact" if exact else "stock"))
+
+    print(f"ONNX Runtime {onnxruntime.__version__}, {len(labels)} evaluation images\n")
+    print_heading("Quantizer", "Run in", "Top-1", "Agreement with FP32", "Logit SQNR")
+    print_row("None (FP32)", "ONNX Runtime", f"{top1(reference, labels):.1%}", "", "")
+    calibration = list(imagenet.feeds(args.imagenet / "calib.txt"))
+    peers: list[Score] = []
+    for calibrator in peer.CALIBRATORS:
+        model = peer.quantize_static(args.model, calibration, calibrator, folder)
+        peers += [in_onnxruntime(f"`quantize_static`, {calibrator}", model, exact=exact) for exact in (True, False)]
+
+    quantized = folder / "octile.onnx"
+    octile("quantize", args.model, "--data", args.imagenet / "calib", "--preprocess", "imagenet", "-o", quantized)
+    onnx.checker.check_model(quantized, full_check=True)
+    engine = octile("eval", quantized, "--data", evaluation, "--reference", args.model)
+    (distance,) = engine["outputs"].values()
+    ours = [
+        Score(engine["top1"], engine["agreement"], distance["sqnr_db"]).report("Octile", "Octile"),
+        in_onnxruntime("Octile", quantized, exact=True),
+    ]
+    in_onnxruntime("Octile", quantized, exact=False)
+
+    lowest_top1 = round(top1(reference, labels) - ALLOWED_DROP, 6)
+    best_sqnr = max(score.sqnr_db for score in peers)
+    return 0 if all(score.top1 >= lowest_top1 and score.sqnr_db >= best_sqnr for score in ours) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
