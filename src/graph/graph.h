@@ -50,7 +50,8 @@ struct Node {
   [[nodiscard]] std::int64_t integer(std::string_view key, std::int64_t otherwise) const {
     return attribute(key, otherwise);
   }
-  [[nodiscard]] std::vector<std::int64_t> integers(std::string_view key, std::vector<std::int64_t> otherwise = {}) const {
+  [[nodiscard]] std::vector<std::int64_t> integers(std::string_view key,
+                                                   std::vector<std::int64_t> otherwise = {}) const {
     return attribute(key, std::move(otherwise));
   }
 };
@@ -60,8 +61,9 @@ struct Graph {
   std::vector<Node> nodes;         ///< In topological order.
   std::vector<TensorSpec> inputs;  ///< Without the constants.
   std::vector<TensorSpec> outputs;
-  std::map<std::string, Tensor> constants;   ///< Initializers, and the values of Constant nodes.
-  std::map<std::string, TensorSpec> specs;  ///< After `infer_shapes`: every tensor of known type, constants included.
+  std::map<std::string, Tensor> constants;    ///< Initializers, and the values of Constant nodes.
+  std::map<std::string, TensorSpec> specs;    ///< After `infer_shapes`: every tensor of known type, constants included.
+  std::map<std::string, Opaque> other_types;  ///< The ONNX types of sequences, maps and optionals, which have no spec.
 
   [[nodiscard]] const Tensor* constant(const std::string& tensor) const;
   [[nodiscard]] const TensorSpec* spec(const std::string& tensor) const;

@@ -18,10 +18,16 @@ Model load_model(const std::filesystem::path& path);
 /// The same from memory, without external data. `source` names it in errors.
 Model parse_model(std::span<const std::byte> bytes, const std::string& source);
 
-/// Writes atomically. Large constants go to `path` + ".data" when the model would pass protobuf's 2 GB limit.
-void save_model(const Model& model, const std::filesystem::path& path);
+/// The bytes of constants that one ONNX file may hold: protobuf's limit of 2 GB, less room for the nodes.
+constexpr std::size_t kInlineConstantsLimit = 2'000'000'000;
+
+/// Writes atomically. Large constants go to `path` + ".data" if together they pass `inline_limit`.
+void save_model(const Model& model, const std::filesystem::path& path,
+                std::size_t inline_limit = kInlineConstantsLimit);
 /// The bytes of a self-contained ONNX file, which must be under 2 GB.
 std::string serialize_model(const Model& model);
+/// The same, but the main graph's large constants are only declared, as external data, and returned in `weights`.
+std::string serialize_without_weights(const Model& model, TensorMap& weights);
 
 /// Raises the standard opset to at least `version`, with the same results.
 void upgrade_opset(Model& model, std::int64_t version);

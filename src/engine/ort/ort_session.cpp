@@ -1,0 +1,217 @@
+#include "engine/ort/ort_session.h"
+
+#include <onnxruntime_cxx_api.h>
+
+#include <algorithm>
+#include <string_view>
+#include <utility>
+
+#include "core/error.h"
+#include "core/machine.h"
+#include "core/tensors.h"
+#include "graph/edit.h"
+#include "graph/onnx_io.h"
+#include "graph/operators.h"
+#include "graph/simplify.h"
+
+namespace octile {
+namespace {
+
+/// Never destroyed: sessions and their outputs may live in other static objects.
+Ort::Env& environment() {
+  static auto* const kEnvironment = [] {
+    auto* created = new Ort::Env(ORT_LOGGING_LEVEL_FATAL, "octile");
+    created->DisableTelemetryEvents();
+    return created;
+  }();
+  return *kEnvironment;
+}
+
+/// ONNX Runtime's message without the C++ source locations and signatures that it embeds.
+std::string readable(std::string message) {
+  for (std::size_t file = 0; (file = message.find("/onnxruntime/")) != std::string::npos;) {
+    const std::size_t start = message.find_last_of(" \n", file) + 1;
+    std::size_t end = std::min(message.find(' ', file), message.size());
+    if (const std::size_t close = message.find(") ", end); close != std::string::npos) end = close + 2;
+    message.erase(start, end - start);
+  }
+  std::ranges::replace(message, '\n', ' ');
+  message.erase(message.find_last_not_of(" .") + 1);
+  return message;
+}
+
+[[noreturn]] void fail_runtime(const std::string& source, const Ort::Exception& failure, std::string_view remedy) {
+  const std::string message = readable(failure.what());
+  if (message.find("bad_alloc") != std::string::npos || message.find("Failed to allocate") != std::string::npos) {
+    fail_machine("Cannot run '{}': out of memory ({}). Use a smaller batch.", source, message);
+  }
+  fail_input("Cannot run '{}' in ONNX Runtime: {}. {}", source, message, remedy);
+}
+
+/// Borrows the elements, unless they are strings.
+Ort::Value to_value(const Tensor& tensor) {
+  const Shape& shape = tensor.shape();
+  const auto type = static_cast<ONNXTensorElementDataType>(tensor.type());
+  if (tensor.type() != DataType::String) {
+    static const Ort::MemoryInfo kHost = Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault);
+    return Ort::Value::CreateTensor(kHost, const_cast<void*>(tensor.data()), tensor.byte_size(), shape.data(),
+                                    shape.size(), type);
+  }
+  Ort::Value value = Ort::Value::CreateTensor(Ort::AllocatorWithDefaultOptions(), shape.data(), shape.size(), type);
+  const auto* text = static_cast<const std::string*>(tensor.data());
+  for (std::int64_t i = 0; i < tensor.size(); ++i) value.FillStringTensorElement(text[i].c_str(), i);
+  return value;
+}
+
+/// Keeps `value` alive in place of copying it, unless it holds strings.
+Tensor to_tensor(Ort::Value value) {
+  const Ort::TensorTypeAndShapeInfo info = value.GetTensorTypeAndShapeInfo();
+  const auto type = static_cast<DataType>(info.GetElementType());
+  if (type != DataType::String && info.GetElementCount() > 0) {
+    const auto owner = std::make_shared<Ort::Value>(std::move(value));
+    return {type, info.GetShape(), std::shared_ptr<void>(owner, owner->GetTensorMutableRawData())};
+  }
+  Tensor tensor(type, info.GetShape());
+  for (std::int64_t i = 0; i < tensor.size(); ++i) {
+    static_cast<std::string*>(tensor.data())[i] = value.GetStringTensorElement(i);
+  }
+  return tensor;
+}
+
+Ort::SessionOptions session_options(const OrtOptions& options) {
+  environment();
+  Ort::SessionOptions session;
+  session.SetLogSeverityLevel(ORT_LOGGING_LEVEL_FATAL);
+  session.SetIntraOpNumThreads(resolve_threads(options.threads));
+  // The engine's own threads need the cores between two fallbacks.
+  session.AddConfigEntry("session.intra_op.allow_spinning", "0");
+  session.SetGraphOptimizationLevel(options.optimize ? ORT_ENABLE_ALL : ORT_DISABLE_ALL);
+  session.AddConfigEntry("session.disable_quant_qdq", "1");
+  session.AddConfigEntry("session.disable_double_qdq_remover", "1");
+  // An output would keep the whole arena alive, which only pays for a session that runs often.
+  if (!options.optimize) session.DisableCpuMemArena();
+  for (const std::filesystem::path& library : options.operator_libraries) {
+    try {
+      session.RegisterCustomOpsLibrary(std::filesystem::absolute(library).c_str());
+    } catch (const Ort::Exception& failure) {
+      fail_input("Cannot load the operator library '{}': {}. Give a shared library that exports RegisterCustomOps.",
+                 library.string(), readable(failure.what()));
+    }
+  }
+  return session;
+}
+
+/// The ONNX library may know newer opsets than ONNX Runtime. Where none of the model's operators changed in them, an
+/// older number means the same.
+void lower_opset(Model& model) {
+  constexpr std::int64_t kAlwaysAccepted = 22;
+  const auto opset = model.opsets.find("");
+  if (opset == model.opsets.end() || opset->second <= kAlwaysAccepted) return;
+  std::int64_t needed = kAlwaysAccepted;
+  for_each_node(model.graph, [&](const Node& node) {
+    if (node.domain.empty()) needed = std::max(needed, operator_version(node.op, opset->second));
+  });
+  opset->second = needed;
+}
+
+}  // namespace
+
+struct OrtSession::State {
+  std::string source;
+  std::vector<std::string> inputs;
+  std::vector<std::string> computed;   ///< The outputs that nodes write.
+  std::vector<std::string> forwarded;  ///< The outputs that are inputs.
+  TensorMap constant_outputs;
+  TensorMap weights;  ///< ONNX Runtime may use them in place.
+  Ort::SessionOptions options{nullptr};
+  Ort::Session session{nullptr};
+
+  /// Leaves in `graph` the outputs that need computing, without their shapes, which exporters often get wrong.
+  void sort_outputs(Graph& graph) {
+    for (const TensorSpec& output : std::exchange(graph.outputs, {})) {
+      if (const Tensor* value = graph.constant(output.name)) {
+        constant_outputs[output.name] = *value;
+      } else if (std::ranges::count(inputs, output.name) > 0) {
+        forwarded.push_back(output.name);
+      } else if (std::ranges::count(computed, output.name) == 0) {
+        computed.push_back(output.name);
+        graph.outputs.push_back({.name = output.name, .type = output.type});
+      }
+    }
+  }
+
+  void open(const Model& model) {
+    const std::string bytes = serialize_without_weights(model, weights);
+    std::vector<std::string> names;
+    std::vector<Ort::Value> values;
+    for (const auto& [name, value] : weights) {
+      names.push_back(name);
+      values.push_back(to_value(value));
+    }
+    if (!names.empty()) options.AddExternalInitializers(names, values);
+    session = Ort::Session(environment(), bytes.data(), bytes.size(), options);
+  }
+
+  std::vector<Ort::Value> compute(const TensorMap& feed) {
+    std::vector<const char*> input_names;
+    std::vector<Ort::Value> values;
+    for (const std::string& name : inputs) {
+      input_names.push_back(name.c_str());
+      values.push_back(to_value(feed.at(name)));
+    }
+    std::vector<const char*> output_names;
+    output_names.reserve(computed.size());
+    for (const std::string& name : computed) output_names.push_back(name.c_str());
+    try {
+      return session.Run(Ort::RunOptions{nullptr}, input_names.data(), values.data(), values.size(),
+                         output_names.data(), output_names.size());
+    } catch (const Ort::Exception& failure) {
+      fail_runtime(source, failure, "Check the inputs' shapes, types and values.");
+    }
+  }
+};
+
+OrtSession::OrtSession(const Model& model, const OrtOptions& options) : state_(std::make_unique<State>()) {
+  state_->source = model.source;
+  for (const TensorSpec& input : model.graph.inputs) state_->inputs.push_back(input.name);
+  Model prepared = model;
+  state_->sort_outputs(prepared.graph);
+  if (state_->computed.empty()) return;
+  remove_dead_nodes(prepared.graph);
+  lower_opset(prepared);
+  state_->options = session_options(options);
+  try {
+    state_->open(prepared);
+  } catch (const Ort::Exception& failure) {
+    fail_runtime(model.source, failure,
+                 "Export the model with standard operators and types, or give the library of a custom operator.");
+  }
+}
+
+OrtSession::~OrtSession() = default;
+
+TensorMap OrtSession::run(const TensorMap& feed) const {
+  for (const std::string& name : state_->inputs) {
+    if (!feed.contains(name)) fail_input("Cannot run '{}': its input '{}' is missing. Feed it.", state_->source, name);
+  }
+  TensorMap outputs = state_->constant_outputs;
+  for (const std::string& name : state_->forwarded) outputs[name] = feed.at(name).clone();
+  if (state_->computed.empty()) return outputs;
+  std::vector<Ort::Value> values = state_->compute(feed);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const std::string& name = state_->computed[i];
+    if (!values[i].HasValue() || !values[i].IsTensor()) {
+      fail_input(
+          "Cannot run '{}': its output '{}' is a sequence, map or empty optional. Choose outputs that are tensors.",
+          state_->source, name);
+    }
+    outputs[name] = to_tensor(std::move(values[i]));
+  }
+  return outputs;
+}
+
+TensorMap evaluate_constants(const Model& model) {
+  return OrtSession(model, {.threads = 1, .optimize = false}).run({});
+}
+
+}  // namespace octile

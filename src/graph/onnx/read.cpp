@@ -1,0 +1,253 @@
+// From ONNX files to the IR.
+
+#include <onnx/inliner/inliner.h>
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <optional>
+#include <utility>
+
+#include "core/error.h"
+#include "core/files.h"
+#include "core/tensors.h"
+#include "graph/edit.h"
+#include "graph/onnx/external_data.h"
+#include "graph/onnx/file_kinds.h"
+#include "graph/onnx/proto.h"
+#include "graph/onnx_io.h"
+#include "graph/operators.h"
+#include "graph/validate.h"
+
+namespace octile {
+namespace {
+
+using onnx::AttributeProto;
+using onnx::TensorProto;
+
+std::string standard_as_empty(const std::string& domain) { return domain == "ai.onnx" ? "" : domain; }
+
+DataType read_data_type(int number) {
+  return number > 0 && number <= std::numeric_limits<std::uint8_t>::max() ? static_cast<DataType>(number)
+                                                                          : DataType::Unknown;
+}
+
+/// The low `width` bytes of each value: narrow types are stored widened in ONNX's typed fields.
+template <typename Values>
+std::string low_bytes(const Values& values, std::size_t width = sizeof(typename Values::value_type)) {
+  width = std::min(width, sizeof(typename Values::value_type));
+  std::string bytes(values.size() * width, '\0');
+  for (int i = 0; i < values.size(); ++i) std::memcpy(&bytes[i * width], &values[i], width);
+  return bytes;
+}
+
+/// Takes the elements out of `proto`, so that a model's weights are never held twice.
+std::string take_bytes(TensorProto& proto, DataType type) {
+  if (!proto.raw_data().empty()) return std::move(*proto.mutable_raw_data());
+  const auto width = std::max<std::size_t>(element_size(type), 1);
+  if (proto.float_data_size() > 0) return low_bytes(proto.float_data());
+  if (proto.double_data_size() > 0) return low_bytes(proto.double_data());
+  if (proto.int64_data_size() > 0) return low_bytes(proto.int64_data());
+  if (proto.uint64_data_size() > 0) return low_bytes(proto.uint64_data(), width);
+  return low_bytes(proto.int32_data(), width);
+}
+
+/// The value of a Constant node, unless it is sparse or text.
+std::optional<Tensor> constant_value(const Node& node) {
+  if (!node.is("Constant") || node.attributes.size() != 1 || node.outputs.size() != 1) return std::nullopt;
+  const Attribute& value = node.attributes.begin()->second;
+  if (const auto* tensor = std::get_if<Tensor>(&value)) return *tensor;
+  if (const auto* number = std::get_if<float>(&value)) return Tensor::from<float>({}, {*number});
+  if (const auto* number = std::get_if<std::int64_t>(&value)) return Tensor::from<std::int64_t>({}, {*number});
+  if (const auto* list = std::get_if<std::vector<float>>(&value)) return Tensor::from({std::ssize(*list)}, *list);
+  if (const auto* list = std::get_if<std::vector<std::int64_t>>(&value)) return integer_list(*list);
+  return std::nullopt;
+}
+
+/// A Constant node that carries an initializer which a Tensor cannot hold. ONNX Runtime understands it.
+Node opaque_constant(const std::string& name, const AttributeProto& value) {
+  return {.op = "Constant", .outputs = {name}, .attributes = {{value.name(), Opaque{value.SerializeAsString()}}}};
+}
+
+class GraphReader {
+ public:
+  GraphReader(const std::filesystem::path& file, const std::string& source) : source_(source), data_(file, source) {}
+
+  Graph read_graph(onnx::GraphProto& proto, bool is_body) {
+    Graph graph{.name = proto.name()};
+    const std::set<std::string> initializers = read_initializers(proto, graph);
+    // Old exporters list every weight as an input too. Nobody feeds those.
+    for (const onnx::ValueInfoProto& input : proto.input()) {
+      if (!initializers.contains(input.name())) graph.inputs.push_back(read_value(input, graph));
+    }
+    for (const onnx::ValueInfoProto& output : proto.output()) graph.outputs.push_back(read_value(output, graph));
+    // Recorded shapes are often stale, but the types are all that is known about a custom operator's outputs.
+    for (const onnx::ValueInfoProto& value : proto.value_info()) {
+      const DataType type = read_value(value, graph).type;
+      if (type != DataType::Unknown) graph.specs[value.name()] = {.name = value.name(), .type = type};
+    }
+    for (onnx::NodeProto& node_proto : *proto.mutable_node()) {
+      Node node = read_node(node_proto);
+      const std::optional<Tensor> value = constant_value(node);
+      // Not every runtime lets a sub-graph return an initializer.
+      const bool returned =
+          value && is_body && std::ranges::count(graph.outputs, node.outputs[0], &TensorSpec::name) > 0;
+      if (!value || returned || !graph.constants.emplace(node.outputs[0], *value).second) {
+        graph.nodes.push_back(std::move(node));
+      }
+    }
+    return graph;
+  }
+
+ private:
+  std::set<std::string> read_initializers(onnx::GraphProto& proto, Graph& graph) {
+    std::set<std::string> names;
+    for (TensorProto& tensor : *proto.mutable_initializer()) {
+      names.insert(tensor.name());
+      graph.constants[tensor.name()] = read_tensor(tensor);
+    }
+    for (const onnx::SparseTensorProto& sparse : proto.sparse_initializer()) {
+      AttributeProto value;
+      value.set_name("sparse_value");
+      value.set_type(AttributeProto::SPARSE_TENSOR);
+      *value.mutable_sparse_tensor() = sparse;
+      names.insert(sparse.values().name());
+      graph.nodes.push_back(opaque_constant(sparse.values().name(), value));
+    }
+    return names;
+  }
+
+  static TensorSpec read_value(const onnx::ValueInfoProto& value, Graph& graph) {
+    if (is_other_type(value.type())) graph.other_types[value.name()] = {value.type().SerializeAsString()};
+    return read_spec(value.name(), value.type());
+  }
+
+  Tensor read_tensor(TensorProto& proto) {
+    const DataType type = read_data_type(proto.data_type());
+    const Shape shape(proto.dims().begin(), proto.dims().end());
+    if (std::ranges::any_of(shape, [](std::int64_t length) { return length < 0; })) reject(proto, "a negative size");
+    if (type == DataType::String) {
+      if (proto.string_data_size() != element_count(shape)) reject(proto, "a shape that its data does not fill");
+      Tensor text(type, shape);
+      std::ranges::copy(proto.string_data(), static_cast<std::string*>(text.data()));
+      return text;
+    }
+    if (element_bits(type) == 0) reject(proto, formatted("the unknown element type {}", proto.data_type()));
+    if (proto.data_location() == TensorProto::EXTERNAL) {
+      std::map<std::string, std::string> fields;
+      for (const auto& field : proto.external_data()) fields[field.key()] = field.value();
+      return data_.read(proto.name(), type, shape, fields);
+    }
+    const auto bytes = std::make_shared<std::string>(take_bytes(proto, type));
+    const Tensor tensor(type, shape, std::shared_ptr<void>(bytes, bytes->data()));
+    if (bytes->size() != tensor.byte_size()) reject(proto, "a shape that its data does not fill");
+    constexpr std::size_t kWorthSharing = 4096;
+    return bytes->size() < kWorthSharing ? tensor.clone() : tensor;
+  }
+
+  Attribute read_attribute(AttributeProto& proto) {
+    switch (proto.type()) {
+      case AttributeProto::INT: return std::int64_t{proto.i()};
+      case AttributeProto::FLOAT: return proto.f();
+      case AttributeProto::STRING: return proto.s();
+      case AttributeProto::TENSOR: return read_tensor(*proto.mutable_t());
+      case AttributeProto::INTS: return std::vector<std::int64_t>(proto.ints().begin(), proto.ints().end());
+      case AttributeProto::FLOATS: return std::vector<float>(proto.floats().begin(), proto.floats().end());
+      case AttributeProto::STRINGS: return std::vector<std::string>(proto.strings().begin(), proto.strings().end());
+      case AttributeProto::GRAPH: return std::make_shared<const Graph>(read_graph(*proto.mutable_g(), true));
+      default: return Opaque{proto.SerializeAsString()};
+    }
+  }
+
+  Node read_node(onnx::NodeProto& proto) {
+    Node node{.name = proto.name(), .op = proto.op_type(), .domain = standard_as_empty(proto.domain())};
+    node.inputs.assign(proto.input().begin(), proto.input().end());
+    node.outputs.assign(proto.output().begin(), proto.output().end());
+    for (AttributeProto& attribute : *proto.mutable_attribute()) {
+      node.attributes[attribute.name()] = read_attribute(attribute);
+    }
+    return node;
+  }
+
+  [[noreturn]] void reject(const TensorProto& proto, const std::string& fault) const {
+    fail_input("Cannot read the model '{}': the constant '{}' has {}. The file is damaged; copy or export it again.",
+               source_, proto.name(), fault);
+  }
+
+  std::string source_;
+  ExternalData data_;
+};
+
+onnx::ModelProto parse_proto(std::span<const std::byte> bytes, const std::string& source) {
+  onnx::ModelProto proto;
+  const bool parsed = bytes.size() <= std::numeric_limits<std::int32_t>::max() &&
+                      proto.ParseFromArray(bytes.data(), static_cast<int>(bytes.size()));
+  // The opsets follow the graph in the file, so one that is cut between the two still parses.
+  if (!parsed || !proto.has_graph() || proto.opset_import().empty()) {
+    fail_input("Cannot read the model '{}': {}", source,
+               explain_unreadable_model({reinterpret_cast<const char*>(bytes.data()), bytes.size()}));
+  }
+  if (proto.functions().empty()) return proto;
+  try {
+    onnx::inliner::InlineLocalFunctions(proto, /*convert_version=*/true);
+  } catch (const std::exception& failure) {
+    fail_input("Cannot read the model '{}': its functions cannot be inlined ({}). Export it without functions.", source,
+               failure.what());
+  }
+  return proto;
+}
+
+/// Keeps only the domains in use: a runtime refuses a version that it does not know even if no node needs it.
+void read_opsets(const onnx::ModelProto& proto, Model& model) {
+  std::map<std::string, std::int64_t> imported{{"", kMinimumOpset}};
+  for (const auto& opset : proto.opset_import()) imported[standard_as_empty(opset.domain())] = opset.version();
+  model.opsets[""] = imported[""];
+  for_each_node(model.graph,
+                [&](const Node& node) { model.opsets[node.domain] = imported.emplace(node.domain, 1).first->second; });
+  if (imported[""] < 1 || imported[""] > newest_opset()) {
+    fail_input("Cannot read the model '{}': it has opset {}, and the newest known is {}. Export it with opset 7 to {}.",
+               model.source, imported[""], newest_opset(), newest_opset());
+  }
+}
+
+Model read_model(onnx::ModelProto proto, const std::filesystem::path& file, const std::string& source) {
+  Model model{.graph = GraphReader(file, source).read_graph(*proto.mutable_graph(), false),
+              .ir_version = proto.ir_version(),
+              .source = source};
+  for (const auto& entry : proto.metadata_props()) model.metadata[entry.key()] = entry.value();
+  read_opsets(proto, model);
+  sort_and_validate(model);
+  make_names_unique(model.graph);
+  upgrade_opset(model, kMinimumOpset);
+  return model;
+}
+
+}  // namespace
+
+TensorSpec read_spec(const std::string& name, const onnx::TypeProto& type) {
+  const onnx::TypeProto::Tensor& tensor = type.tensor_type();
+  TensorSpec spec{.name = name, .type = read_data_type(tensor.elem_type()), .has_rank = tensor.has_shape()};
+  for (const auto& dimension : tensor.shape().dim()) {
+    if (!dimension.dim_param().empty()) {
+      spec.dim_names.resize(tensor.shape().dim_size());
+      spec.dim_names[spec.shape.size()] = dimension.dim_param();
+    }
+    spec.shape.push_back(dimension.has_dim_value() ? std::max<std::int64_t>(dimension.dim_value(), -1) : -1);
+  }
+  return spec;
+}
+
+bool is_other_type(const onnx::TypeProto& type) {
+  return !type.has_tensor_type() && type.value_case() != onnx::TypeProto::VALUE_NOT_SET;
+}
+
+Model load_model(const std::filesystem::path& path) {
+  onnx::ModelProto proto = parse_proto(map_file(path, "model").bytes, path.string());
+  return read_model(std::move(proto), path, path.string());
+}
+
+Model parse_model(std::span<const std::byte> bytes, const std::string& source) {
+  return read_model(parse_proto(bytes, source), {}, source);
+}
+
+}  // namespace octile

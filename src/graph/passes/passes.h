@@ -1,0 +1,40 @@
+#pragma once
+
+// The rewrites of `simplify`, one to a file. Each needs `graph.specs` filled and names that are unique across
+// sub-graphs, takes time linear in the graph's size, never writes to a constant's elements (other nodes and other
+// models share them), leaves what it orphans to `remove_dead_nodes`, and returns whether it changed the graph.
+
+#include <cstddef>
+
+#include "graph/graph.h"
+#include "graph/simplify.h"
+
+namespace octile {
+
+struct FoldOptions {
+  std::size_t largest_growth = 0;  ///< Bytes by which a folded result may exceed a few times its operands.
+  bool reject_misfits = false;     ///< Whether a node that cannot take its inputs' shapes is an error.
+};
+
+/// Infers every spec afresh, replaces the nodes whose results are known by constants, and replaces an If whose
+/// condition is known by its branch. Needs no specs.
+void fold_constants(Model& model, const Evaluator& evaluate, const FoldOptions& options);
+
+/// Bypasses the nodes that return their input unchanged. Specs stay valid.
+bool remove_identities(Graph& graph);
+
+/// Moves zero padding into the Conv that follows it.
+bool fold_pads(Graph& graph);
+
+/// Moves per-channel scales and shifts into the weights and bias of the Conv, ConvTranspose, Gemm or MatMul before
+/// them.
+bool fold_scales_and_shifts(Graph& graph, bool fold_batch_norm);
+
+/// Applies a Transpose or Reshape of dequantized weights to the stored integers, so that the DequantizeLinear feeds
+/// its layer directly.
+bool fold_weight_layouts(Graph& graph);
+
+/// Moves Transposes down through the nodes that work in any layout, until they meet others and merge or cancel.
+bool sink_transposes(Graph& graph);
+
+}  // namespace octile

@@ -1,0 +1,99 @@
+#include "graph/simplify.h"
+
+#include <algorithm>
+#include <unordered_set>
+#include <utility>
+
+#include "core/error.h"
+#include "core/tensors.h"
+#include "graph/edit.h"
+#include "graph/passes/passes.h"
+
+namespace octile {
+namespace {
+
+/// What `simplify` folds ends up in a file; what `specialize` folds only saves work in every run.
+constexpr FoldOptions kStoredFolds{.largest_growth = std::size_t{1} << 20};
+constexpr FoldOptions kSpecializedFolds{.largest_growth = std::size_t{1} << 28, .reject_misfits = true};
+
+void prepare(Graph& graph) {
+  if (std::ranges::any_of(graph.nodes, has_body)) make_names_unique(graph);
+  remove_dead_nodes(graph);
+}
+
+void fix_shape(const Model& model, TensorSpec& input, const Shape& shape) {
+  const auto fits = [](std::int64_t declared, std::int64_t given) { return declared < 0 || declared == given; };
+  if (input.has_rank && !std::ranges::equal(input.shape, shape, fits)) {
+    fail_input("Cannot run '{}': its input '{}' has the shape {}, not {}. Give data of that shape.", model.source,
+               input.name, shape_text(input.shape), shape_text(shape));
+  }
+  input = {.name = input.name, .type = input.type, .has_rank = true, .shape = shape};
+}
+
+}  // namespace
+
+void simplify(Model& model, const Evaluator& evaluate, const SimplifyOptions& options) {
+  Graph& graph = model.graph;
+  const std::vector<std::function<bool(Graph&)>> passes{
+      remove_identities,
+      fold_weight_layouts,
+      sink_transposes,
+      fold_pads,
+      [&](Graph& edited) { return fold_scales_and_shifts(edited, options.fold_batch_norm); },
+  };
+  const auto refresh = [&] {
+    fold_constants(model, evaluate, kStoredFolds);
+    remove_dead_nodes(graph);
+  };
+  prepare(graph);
+  refresh();
+  // Each pass handles whole chains, so a few rounds reach the fixed point.
+  for (bool changed = true; std::exchange(changed, false);) {
+    for (const auto& pass : passes) {
+      if (!pass(graph)) continue;
+      changed = true;
+      refresh();
+    }
+  }
+  for (TensorSpec& output : graph.outputs) {
+    if (const TensorSpec* inferred = graph.spec(output.name); inferred && !output.has_rank) output = *inferred;
+  }
+}
+
+void specialize(Model& model, const std::map<std::string, Shape>& input_shapes, const Evaluator& evaluate) {
+  Graph& graph = model.graph;
+  for (TensorSpec& input : graph.inputs) {
+    if (const auto shape = input_shapes.find(input.name); shape != input_shapes.end()) {
+      fix_shape(model, input, shape->second);
+    }
+  }
+  prepare(graph);
+  fold_constants(model, evaluate, kSpecializedFolds);
+  remove_identities(graph);
+  remove_dead_nodes(graph);
+  for (TensorSpec& output : graph.outputs) {
+    if (const TensorSpec* inferred = graph.spec(output.name)) output = *inferred;
+  }
+}
+
+void remove_dead_nodes(Graph& graph) {
+  std::unordered_set<std::string> live;
+  for (const TensorSpec& input : graph.inputs) live.insert(input.name);
+  for (const TensorSpec& output : graph.outputs) live.insert(output.name);
+  const auto is_live = [&](const std::string& tensor) { return !tensor.empty() && live.contains(tensor); };
+  std::vector<Node> kept;
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (std::ranges::none_of(node->outputs, is_live)) continue;
+    for (std::string& tensor : tensors_read(*node)) live.insert(std::move(tensor));
+    live.insert(node->outputs.begin(), node->outputs.end());
+    kept.push_back(std::move(*node));
+  }
+  std::ranges::reverse(kept);
+  graph.nodes = std::move(kept);
+  const auto is_dead = [&](const auto& entry) { return !is_live(entry.first); };
+  std::erase_if(graph.constants, is_dead);
+  std::erase_if(graph.specs, is_dead);
+  std::erase_if(graph.other_types, is_dead);
+}
+
+}  // namespace octile

@@ -1,0 +1,285 @@
+// Raises a model's opset. Most new versions of an operator only allow more; the table below lists those that change
+// its form or meaning. ONNX's own converter is not used because it copies every weight, drops names and metadata, and
+// changes what some operators compute.
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <string_view>
+#include <utility>
+
+#include "core/error.h"
+#include "core/tensors.h"
+#include "graph/edit.h"
+#include "graph/inference.h"
+#include "graph/onnx_io.h"
+#include "graph/operators.h"
+
+namespace octile {
+namespace {
+
+using Ints = std::vector<std::int64_t>;
+
+/// The node being upgraded, and what a rule may read and add around it.
+struct Site {
+  Node node;
+  const Model& model;
+  Graph& graph;
+  NameSource& names;
+  Inference& known;
+  std::vector<Node> before;
+  std::vector<Node> after;
+
+  std::string constant(const std::string& role, Tensor value) {
+    std::string name = add_constant(graph, names, node.name + "_" + role, std::move(value));
+    known.declare_constant(name);
+    return name;
+  }
+
+  /// A node that does part of the work, with one new output.
+  Node helper(const std::string& op, std::vector<std::string> inputs) {
+    const std::string name = names.take(node.name + "_" + op);
+    return {.name = name, .op = op, .inputs = std::move(inputs), .outputs = {names.take(name + "_output")}};
+  }
+
+  void list_to_input(const std::string& key, std::size_t index) {
+    if (node.attributes.contains(key)) set_input(node, index, constant(key, integer_list(node.integers(key))));
+    node.attributes.erase(key);
+  }
+
+  /// `value` in the type of the first input.
+  std::string like_input(const std::string& role, const Tensor& value) {
+    const TensorSpec* input = known.spec(node.inputs.at(0));
+    return constant(role, cast(value, input ? input->type : DataType::Float32));
+  }
+
+  void number_to_input(const std::string& key, std::size_t index) {
+    if (!node.attributes.contains(key)) return;
+    set_input(node, index, like_input(key, Tensor::from<float>({}, {node.attribute(key, 0.0F)})));
+    node.attributes.erase(key);
+  }
+
+  [[noreturn]] void refuse() const {
+    fail_input(
+        "Cannot upgrade the model '{}': node '{}' ({}) has an obsolete form of opset {}. Export it with opset {}.",
+        model.source, node.name, node.op, model.opsets.at(""), kMinimumOpset);
+  }
+};
+
+void refuse(Site& site) { site.refuse(); }
+void axes_to_input(Site& site) { site.list_to_input("axes", 1); }
+
+void batch_norm_9(Site& site) {
+  const TensorSpec* scale = site.known.spec(site.node.inputs[1]);
+  if (site.node.integer("spatial", 1) == 0 && (!scale || scale->shape.size() != 1)) site.refuse();
+  site.node.attributes.erase("spatial");
+}
+
+void upsample_9(Site& site) {
+  const auto scales = site.node.attribute<std::vector<float>>("scales", {});
+  set_input(site.node, 1, site.constant("scales", Tensor::from({std::ssize(scales)}, scales)));
+  site.node.attributes.erase("scales");
+}
+
+void upsample_10(Site& site) {
+  site.node.op = "Resize";
+  if (site.node.attribute<std::string>("mode", "") == "bilinear") site.node.attributes["mode"] = "linear";
+}
+
+void slice_10(Site& site) {
+  site.list_to_input("starts", 1);
+  site.list_to_input("ends", 2);
+  site.list_to_input("axes", 3);
+}
+
+void top_k_10(Site& site) {
+  set_input(site.node, 1, site.constant("k", integer_list({site.node.integer("k", 1)})));
+  site.node.attributes.erase("k");
+}
+
+/// scale * x + bias, which early exporters wrote as one experimental operator.
+void scale_and_shift(Site& site, float scale, const Tensor& bias) {
+  Node& node = site.node;
+  site.before.push_back(
+      site.helper("Mul", {node.inputs.at(0), site.like_input("scale", Tensor::from<float>({}, {scale}))}));
+  node.inputs = {site.before.back().outputs[0], site.like_input("bias", bias)};
+  node.op = "Add";
+  node.attributes.clear();
+}
+
+void image_scaler_10(Site& site) {
+  const auto bias = site.node.attribute<std::vector<float>>("bias", {0.0F});
+  scale_and_shift(site, site.node.attribute("scale", 1.0F), Tensor::from({std::ssize(bias), 1, 1}, bias));
+}
+
+void affine_10(Site& site) {
+  scale_and_shift(site, site.node.attribute("alpha", 1.0F),
+                  Tensor::from<float>({}, {site.node.attribute("beta", 0.0F)}));
+}
+
+void clip_11(Site& site) {
+  site.number_to_input("min", 1);
+  site.number_to_input("max", 2);
+}
+
+void pad_11(Site& site) {
+  site.list_to_input("pads", 1);
+  site.number_to_input("value", 2);
+}
+
+/// The old operator maps coordinates without the half-pixel shift. Its nearest mode rounds down where it enlarges and
+/// up where it shrinks, so one that does both becomes two.
+void resize_11(Site& site) {
+  Node& node = site.node;
+  node.inputs = {node.inputs[0], site.constant("roi", Tensor(DataType::Float32, {0})), node.inputs[1]};
+  node.attributes["coordinate_transformation_mode"] = "asymmetric";
+  if (node.attribute<std::string>("mode", "nearest") != "nearest") return;
+  const Tensor* scales = site.known.constant(node.inputs[2]);
+  std::vector<float> shrink = scales ? to_floats(*scales) : std::vector<float>{};
+  std::vector<float> enlarge = shrink;
+  const bool shrinks = std::ranges::any_of(shrink, [](float scale) { return scale < 1; });
+  node.attributes["nearest_mode"] = shrinks ? "ceil" : "floor";
+  if (!shrinks || std::ranges::max(enlarge) <= 1) return;
+  for (float& scale : shrink) scale = std::min(scale, 1.0F);
+  for (float& scale : enlarge) scale = std::max(scale, 1.0F);
+  Node first = site.helper("Resize", node.inputs);
+  first.attributes = node.attributes;
+  first.inputs[2] = site.constant("shrink", Tensor::from(scales->shape(), shrink));
+  node.inputs[0] = first.outputs[0];
+  node.inputs[2] = site.constant("enlarge", Tensor::from(scales->shape(), enlarge));
+  node.attributes["nearest_mode"] = "floor";
+  site.before.push_back(std::move(first));
+}
+
+/// Unused inputs, which had to be empty tensors, are now omitted.
+void resize_13(Site& site) {
+  for (std::size_t i = 1; i < site.node.inputs.size(); ++i) {
+    const Tensor* value = site.known.constant(site.node.inputs[i]);
+    if (value && value->size() == 0) site.node.inputs[i].clear();
+  }
+}
+
+/// The old operator works on all axes from `axis` on, as one.
+void softmax_13(Site& site) {
+  Node& node = site.node;
+  const std::int64_t axis = node.integer("axis", 1);
+  node.attributes["axis"] = axis;
+  if (axis == -1) return;
+  if (const TensorSpec* input = site.known.spec(node.inputs[0]); input && input->has_rank) {
+    const std::int64_t rank = std::ssize(input->shape);
+    const std::int64_t next = (axis < 0 ? axis + rank : axis) + 1;
+    const auto is_one = [](std::int64_t length) { return length == 1; };
+    if (next > 0 && next <= rank && std::all_of(input->shape.begin() + next, input->shape.end(), is_one)) return;
+  }
+  const Node shape = site.helper("Shape", {node.inputs[0]});
+  Node flatten = site.helper("Flatten", {node.inputs[0]});
+  flatten.attributes["axis"] = axis;
+  Node reshape = site.helper("Reshape", {"", shape.outputs[0]});
+  std::swap(reshape.outputs, node.outputs);
+  reshape.inputs[0] = node.outputs[0];
+  node.inputs = flatten.outputs;
+  node.attributes["axis"] = std::int64_t{-1};
+  site.before = {shape, flatten};
+  site.after = {reshape};
+}
+
+void batch_norm_14(Site& site) {
+  if (site.node.outputs.size() > 1) site.refuse();
+}
+
+void split_18(Site& site) {
+  if (!site.node.has_input(1)) site.node.attributes["num_outputs"] = std::ssize(site.node.outputs);
+}
+
+void grid_sample_20(Site& site) {
+  const auto mode = site.node.attribute<std::string>("mode", "bilinear");
+  site.node.attributes["mode"] = mode.starts_with("bi") ? mode.substr(2) : mode;
+}
+
+void dft_20(Site& site) {
+  set_input(site.node, 2, site.constant("axis", Tensor::from<std::int64_t>({}, {site.node.integer("axis", 1)})));
+  site.node.attributes.erase("axis");
+}
+
+struct Rule {
+  std::int64_t opset;  ///< The first with the new form.
+  std::string_view op;
+  void (*apply)(Site&);
+};
+
+constexpr std::array kRules{
+    Rule{9, "BatchNormalization", batch_norm_9},
+    Rule{9, "Scan", refuse},
+    Rule{9, "Upsample", upsample_9},
+    Rule{10, "Affine", affine_10},
+    Rule{10, "DynamicSlice", [](Site& site) { site.node.op = "Slice"; }},
+    Rule{10, "ImageScaler", image_scaler_10},
+    Rule{10, "Slice", slice_10},
+    Rule{10, "TopK", top_k_10},
+    Rule{10, "Upsample", upsample_10},
+    Rule{11, "Clip", clip_11},
+    Rule{11, "Pad", pad_11},
+    Rule{11, "Resize", resize_11},
+    Rule{11, "Scatter", [](Site& site) { site.node.op = "ScatterElements"; }},
+    Rule{12, "Dropout", [](Site& site) { site.node.attributes.erase("ratio"); }},
+    Rule{13, "Hardmax", softmax_13},
+    Rule{13, "LogSoftmax", softmax_13},
+    Rule{13, "ReduceSum", axes_to_input},
+    Rule{13, "Resize", resize_13},
+    Rule{13, "Softmax", softmax_13},
+    Rule{13, "Split", [](Site& site) { site.list_to_input("split", 1); }},
+    Rule{13, "Squeeze", axes_to_input},
+    Rule{13, "Unsqueeze", axes_to_input},
+    Rule{14, "BatchNormalization", batch_norm_14},
+    Rule{16, "RoiAlign",
+         [](Site& site) { site.node.attributes["coordinate_transformation_mode"] = "output_half_pixel"; }},
+    Rule{18, "ReduceL1", axes_to_input},
+    Rule{18, "ReduceL2", axes_to_input},
+    Rule{18, "ReduceLogSum", axes_to_input},
+    Rule{18, "ReduceLogSumExp", axes_to_input},
+    Rule{18, "ReduceMax", axes_to_input},
+    Rule{18, "ReduceMean", axes_to_input},
+    Rule{18, "ReduceMin", axes_to_input},
+    Rule{18, "ReduceProd", axes_to_input},
+    Rule{18, "ReduceSumSquare", axes_to_input},
+    Rule{18, "Split", split_18},
+    Rule{20, "DFT", dft_20},
+    Rule{20, "GridSample", grid_sample_20},
+    Rule{21, "GroupNormalization", refuse},
+};
+
+void upgrade_node(Site& site, std::int64_t from, std::int64_t to) {
+  if (!site.node.domain.empty()) return;
+  constexpr std::int64_t kOldestOpset = 7;
+  if (from < kOldestOpset && operator_version(site.node.op, kOldestOpset) > from) site.refuse();
+  for (const Rule& rule : kRules) {
+    if (rule.opset > from && rule.opset <= to && rule.op == site.node.op) rule.apply(site);
+  }
+}
+
+void upgrade_graph(Graph& graph, const Model& model, std::int64_t version, NameSource& names, const Inference* outer) {
+  Inference known(graph, model.opsets, outer);
+  for (const Node& node : graph.nodes) known.infer(node);
+  std::vector<Node> upgraded;
+  for (const Node& node : graph.nodes) {
+    Site site{.node = node, .model = model, .graph = graph, .names = names, .known = known};
+    edit_bodies(site.node, [&](Graph& body) { upgrade_graph(body, model, version, names, &known); });
+    upgrade_node(site, model.opsets.at(""), version);
+    upgraded.insert(upgraded.end(), site.before.begin(), site.before.end());
+    upgraded.push_back(std::move(site.node));
+    upgraded.insert(upgraded.end(), site.after.begin(), site.after.end());
+  }
+  graph.nodes = std::move(upgraded);
+}
+
+}  // namespace
+
+void upgrade_opset(Model& model, std::int64_t version) {
+  if (model.opsets.emplace("", version).first->second >= version) return;
+  NameSource names(model.graph);
+  upgrade_graph(model.graph, model, version, names, nullptr);
+  model.opsets[""] = version;
+  infer_shapes(model);
+}
+
+}  // namespace octile

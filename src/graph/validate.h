@@ -1,0 +1,11 @@
+#pragma once
+
+#include "graph/graph.h"
+
+namespace octile {
+
+/// Puts the nodes of every graph in topological order, keeping an order that already is one. Throws if a tensor is
+/// defined twice or never, if nodes form a cycle, or if a standard operator lacks an input or an attribute.
+void sort_and_validate(Model& model);
+
+}  // namespace octile
