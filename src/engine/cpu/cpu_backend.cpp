@@ -1,27 +1,176 @@
 #include "engine/cpu/cpu_backend.h"
 
+#include <algorithm>
+#include <chrono>
+#include <set>
+
 #include "core/error.h"
+#include "engine/arena.h"
+#include "engine/cpu/kernel.h"
+#include "engine/cpu/thread_pool.h"
 
 namespace octile::cpu {
 namespace {
 
+class CpuExecutable : public Executable {
+ public:
+  CpuExecutable(const Program& program, std::vector<Kernel> kernels, std::shared_ptr<ThreadPool> pool)
+      : kernels_(std::move(kernels)), pool_(std::move(pool)), threads_(pool_->threads()) {
+    std::int64_t scratch_bytes = 0;
+    for (const Kernel& kernel : kernels_) scratch_bytes = std::max(scratch_bytes, kernel.scratch_bytes);
+    scratch_bytes = round_up(scratch_bytes + kMaxVectorBytes, kArenaAlignment);
+    const ArenaPlan plan = plan_arena(program);
+    arena_ = allocate_bytes(plan.bytes + scratch_bytes * pool_->threads());
+    auto* const arena = static_cast<std::byte*>(arena_.data());
+
+    addresses_.resize(program.buffers.size());
+    for (std::size_t i = 0; i < addresses_.size(); ++i) {
+      if (plan.offsets[i] >= 0) addresses_[i] = arena + plan.offsets[i];
+      if (program.buffers[i].kind == Buffer::Kind::Constant) {
+        addresses_[i] = static_cast<std::byte*>(constants_.emplace_back(program.buffers[i].value).data());
+      }
+    }
+    for (std::size_t i = 0; i < threads_.size(); ++i) {
+      threads_[i].workspace.buffers = addresses_.data();
+      threads_[i].workspace.scratch = arena + plan.bytes + i * scratch_bytes;
+    }
+  }
+
+  void run(std::span<void* const> io, void* /*stream*/) override {
+    bind(io);
+    for (const Kernel& kernel : kernels_) launch(kernel);
+  }
+
+  [[nodiscard]] std::vector<KernelInfo> kernels() const override {
+    std::vector<KernelInfo> infos;
+    infos.reserve(kernels_.size());
+    for (const Kernel& kernel : kernels_) infos.push_back({kernel.name, {static_cast<int>(infos.size())}});
+    return infos;
+  }
+
+  /// Times whole runs, so that each kernel finds the caches as it would in one.
+  std::vector<double> profile(std::span<void* const> io) override {
+    constexpr int kRuns = 9;
+    bind(io);
+    std::vector<std::array<double, kRuns>> times(kernels_.size());
+    for (int run = 0; run < kRuns; ++run) {
+      for (std::size_t i = 0; i < kernels_.size(); ++i) {
+        const auto start = std::chrono::steady_clock::now();
+        launch(kernels_[i]);
+        times[i][run] = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+      }
+    }
+    std::vector<double> medians;
+    for (auto& runs : times) {
+      std::ranges::sort(runs);
+      medians.push_back(runs[kRuns / 2]);
+    }
+    return medians;
+  }
+
+  [[nodiscard]] std::int64_t memory_bytes() const override {
+    std::size_t bytes = arena_.byte_size() + threads_.size() * sizeof(Thread);
+    for (const Tensor& constant : constants_) bytes += constant.byte_size();
+    std::set<const Tensor*> counted;
+    for (const Kernel& kernel : kernels_) {
+      if (kernel.weights && counted.insert(kernel.weights.get()).second) bytes += kernel.weights->byte_size();
+    }
+    return static_cast<std::int64_t>(bytes);
+  }
+
+ private:
+  struct Thread {
+    std::uint64_t launch = 0;  ///< The last one it took part in.
+    Workspace workspace;
+  };
+
+  void bind(std::span<void* const> io) {
+    for (std::size_t i = 0; i < io.size(); ++i) addresses_[i] = static_cast<std::byte*>(io[i]);
+  }
+
+  void launch(const Kernel& kernel) {
+    pool_->run(kernel.tasks, [&kernel, threads = threads_.data(), launch = ++launches_](std::int64_t task, int index) {
+      Thread& thread = threads[index];
+      if (std::exchange(thread.launch, launch) != launch) thread.workspace.staged = -1;
+      kernel.run(task, thread.workspace);
+    });
+  }
+
+  std::vector<Kernel> kernels_;
+  std::shared_ptr<ThreadPool> pool_;
+  std::vector<Thread> threads_;
+  Tensor arena_;
+  std::vector<Tensor> constants_;
+  std::vector<std::byte*> addresses_;
+  std::uint64_t launches_ = 0;
+};
+
 class CpuBackend : public Backend {
  public:
-  [[nodiscard]] std::string description() const override { return "cpu"; }
-  [[nodiscard]] std::optional<std::string> refusal(const Step& /*step*/) const override {
-    return "the CPU has no kernels yet";
+  explicit CpuBackend(const Machine& machine)
+      : machine_(machine), pool_(std::make_shared<ThreadPool>(machine.threads)) {}
+
+  [[nodiscard]] std::string description() const override {
+    return formatted("cpu ({}, {} thread{})", machine_.set.name, machine_.threads, machine_.threads == 1 ? "" : "s");
   }
-  std::unique_ptr<Executable> compile(const Program& /*program*/, KernelChoices& /*choices*/) override {
-    fail_machine("The CPU has no kernels yet.");
+
+  [[nodiscard]] std::optional<std::string> refusal(const Step& step) const override {
+    if (std::holds_alternative<Convolution>(step.operation) && step.inputs[0].type == DataType::Float16) {
+      return "the CPU does not multiply in FP16";
+    }
+    return std::nullopt;
   }
+
+  /// Kernels are chosen by counting their work, so there are no choices to store.
+  std::unique_ptr<Executable> compile(const Program& program, KernelChoices& /*choices*/) override {
+    std::vector<Kernel> kernels;
+    for (const Step& step : program.steps) {
+      kernels.push_back(std::visit([&](const auto& operation) { return kernel_for(operation, step); }, step.operation));
+      kernels.back().name = formatted("{} {}", machine_.set.name, kernels.back().name);
+    }
+    return std::make_unique<CpuExecutable>(program, std::move(kernels), pool_);
+  }
+
+ private:
+  Kernel kernel_for(const Convolution& convolution, const Step& step) {
+    return make_kernel(convolution, step, machine_, weights_);
+  }
+  Kernel kernel_for(const auto& operation, const Step& step) { return make_kernel(operation, step, machine_); }
+
+  Machine machine_;
+  std::shared_ptr<ThreadPool> pool_;
+  WeightCache weights_;
 };
+
+Algorithm algorithm_named(const std::string& suffix) {
+  if (suffix.empty()) return Algorithm::Fastest;
+  if (suffix == ":direct") return Algorithm::Direct;
+  if (suffix == ":winograd2") return Algorithm::Winograd2;
+  if (suffix == ":winograd4") return Algorithm::Winograd4;
+  fail_input("The CPU has no algorithm '{}'. Use direct, winograd2 or winograd4, or leave it out.", suffix.substr(1));
+}
 
 }  // namespace
 
-std::vector<std::string> available_kernel_sets() { return {"portable"}; }
-
-std::unique_ptr<Backend> make_backend(const std::string& /*kernels*/, int /*threads*/) {
-  return std::make_unique<CpuBackend>();
+std::vector<std::string> available_kernel_sets() {
+  std::vector<std::string> names;
+  for (const KernelSet& set : kernel_sets()) {
+    if (set.available()) names.emplace_back(set.name);
+  }
+  return names;
 }
+
+std::unique_ptr<Backend> make_backend(const std::string& kernels, int threads) {
+  const std::string name = kernels.substr(0, kernels.find(':'));
+  const Algorithm algorithm = algorithm_named(kernels.substr(name.size()));
+  for (const KernelSet& set : kernel_sets()) {
+    if ((name == "auto" || name == set.name) && set.available()) return make_backend({set, algorithm, threads});
+  }
+  std::string names = "auto";
+  for (const std::string& available : available_kernel_sets()) names += ", " + available;
+  fail_input("This CPU cannot run the kernels '{}'. Choose one of: {}.", name, names);
+}
+
+std::unique_ptr<Backend> make_backend(const Machine& machine) { return std::make_unique<CpuBackend>(machine); }
 
 }  // namespace octile::cpu

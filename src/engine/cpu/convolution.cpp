@@ -1,0 +1,70 @@
+#include "engine/cpu/convolution.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+namespace octile::cpu {
+namespace {
+
+const Multiplier& fastest_multiplier(const Layer& layer) {
+  const KernelSet& set = layer.machine.set;
+  if (layer.convolution.weights.type() == DataType::Float32) return set.vectors->floats;
+  if (set.bytes == nullptr) return *set.shorts;
+  const bool tiles = set.tiles != nullptr && direct_cycles(layer, *set.tiles) < direct_cycles(layer, *set.bytes);
+  return tiles ? *set.tiles : *set.bytes;
+}
+
+}  // namespace
+
+Kernel make_kernel(const Convolution& convolution, const Step& step, const Machine& machine, WeightCache& cache) {
+  const Layer layer{convolution, step, machine, cache};
+  if (suits_depthwise(layer)) return depthwise_kernel(layer);
+
+  const Multiplier& multiplier = fastest_multiplier(layer);
+  double least = direct_cycles(layer, multiplier);
+  int best = 0;
+  for (const auto& [algorithm, outputs] : {std::pair{Algorithm::Winograd2, 2}, std::pair{Algorithm::Winograd4, 4}}) {
+    const bool forced = machine.algorithm == algorithm;
+    if (!forced && machine.algorithm != Algorithm::Fastest) continue;
+    const std::optional<double> cycles = winograd_cycles(layer, outputs);
+    if (cycles && (forced || *cycles < least)) {
+      least = *cycles;
+      best = outputs;
+    }
+  }
+  return best == 0 ? direct_kernel(layer, multiplier) : winograd_kernel(layer, best);
+}
+
+double overlapped_cycles(double multiply_cycles, double weight_bytes) {
+  constexpr double kBytesPerCycle = 4;
+  return std::hypot(multiply_cycles, weight_bytes / kBytesPerCycle);
+}
+
+bool worth_sharing(std::int64_t multiply_adds, const Multiplier& multiplier) {
+  constexpr std::int64_t kLeastMultiplyAdds = 100'000;
+  return multiply_adds >= kLeastMultiplyAdds * (multiplier.element == Element::Byte ? 2 : 1);
+}
+
+void stage_row(const Image& input, const RowPiece& piece, const Staging& staging, const Workspace& workspace,
+               std::byte* staged) {
+  const std::int64_t pixel_bytes = staging.pitch * static_cast<int>(staging.element);
+  const auto pixels_before = [&](std::int64_t column) {
+    const std::int64_t distance = column - piece.x;
+    return std::clamp<std::int64_t>(piece.step == 1 ? distance : ceil_div(distance, piece.step), 0, piece.count);
+  };
+  const bool inside = piece.y >= 0 && piece.y < input.height;
+  const std::int64_t begin = inside ? pixels_before(0) : 0;
+  const std::int64_t end = inside ? pixels_before(input.width) : 0;
+  if (begin > 0) std::memset(staged, staging.zero_byte, begin * pixel_bytes);
+  if (begin < end) {
+    const std::int64_t first =
+        input.pixel(piece.image, piece.y, piece.x + begin * piece.step) + piece.first_channel * input.channel_stride;
+    staging.vectors->stage(input.block(workspace, first, end - begin, piece.step * input.pixel_stride, piece.channels,
+                                       input.channel_stride),
+                           staging.element, staged + begin * pixel_bytes, staging.pitch);
+  }
+  if (end < piece.count) std::memset(staged + end * pixel_bytes, staging.zero_byte, (piece.count - end) * pixel_bytes);
+}
+
+}  // namespace octile::cpu

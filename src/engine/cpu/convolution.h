@@ -1,0 +1,60 @@
+#pragma once
+
+// The algorithms for a convolution, and what they share.
+
+#include <cstdint>
+#include <optional>
+
+#include "engine/cpu/kernel.h"
+
+namespace octile::cpu {
+
+struct Layer {
+  const Convolution& convolution;
+  const Step& step;
+  const Machine& machine;
+  WeightCache& cache;
+};
+
+// Each algorithm has a rough cost in cycles on one core, which is nothing if it cannot compute the layer exactly.
+
+double direct_cycles(const Layer& layer, const Multiplier& multiplier);
+Kernel direct_kernel(const Layer& layer, const Multiplier& multiplier);
+
+/// `outputs` is the side of a tile of the output: 2 or 4.
+std::optional<double> winograd_cycles(const Layer& layer, int outputs);
+Kernel winograd_kernel(const Layer& layer, int outputs);
+
+bool suits_depthwise(const Layer& layer);
+Kernel depthwise_kernel(const Layer& layer);
+
+/// Cycles for work that streams `weight_bytes` from memory while it multiplies.
+double overlapped_cycles(double multiply_cycles, double weight_bytes);
+
+/// Whether `multiply_adds` on `multiplier` take long enough to share between threads.
+bool worth_sharing(std::int64_t multiply_adds, const Multiplier& multiplier);
+
+/// `count` pixels of one input row, `step` apart, starting at column `x`. They may reach into the padding.
+struct RowPiece {
+  std::int64_t image = 0;
+  std::int64_t y = 0;
+  std::int64_t x = 0;
+  std::int64_t step = 1;
+  std::int64_t count = 0;
+  std::int64_t first_channel = 0;
+  std::int64_t channels = 0;
+};
+
+/// How input pixels lie in working memory.
+struct Staging {
+  const VectorKernels* vectors = nullptr;
+  Element element = Element::Float;
+  std::int64_t pitch = 0;  ///< Elements from one pixel to the next.
+  int zero_byte = 0;       ///< What padding is filled with.
+};
+
+/// May overwrite kMaxVectorBytes past the piece's end.
+void stage_row(const Image& input, const RowPiece& piece, const Staging& staging, const Workspace& workspace,
+               std::byte* staged);
+
+}  // namespace octile::cpu

@@ -1,0 +1,113 @@
+#include "engine/cpu/epilogue.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace octile::cpu {
+namespace {
+
+/// Whether VectorKernels::requantize can do all the work.
+bool fits_one_pass(const Convolution& convolution, const Step& step, bool float_sums) {
+  const Activation::Kind kind = convolution.activation.kind;
+  if (step.outputs.size() > 1 || !is_8bit(step.outputs[0].type) || !(step.outputs[0].grid.scale > 0)) return false;
+  if (kind != Activation::Kind::None && kind != Activation::Kind::Clip) return false;
+  if (step.inputs.size() == 1) return true;
+  return !float_sums && is_8bit(step.inputs[1].type) &&
+         (kind == Activation::Kind::None || !convolution.residual_after_activation);
+}
+
+/// Vectors are read whole, also at the last channel.
+void pad(std::vector<float>& per_channel) { per_channel.resize(per_channel.size() + 2 * kMaxLanes); }
+
+}  // namespace
+
+Epilogue::Epilogue(const Convolution& convolution, const Step& step, const VectorKernels& vectors, bool float_sums)
+    : vectors_(&vectors),
+      scales_(convolution.weight_scales),
+      biases_(convolution.bias),
+      activation_(convolution.activation),
+      residual_after_activation_(convolution.residual_after_activation),
+      constants_{.float_sums = float_sums} {
+  if (step.inputs.size() > 1) residual_.emplace(step.inputs[1]);
+  for (const Operand& output : step.outputs) outputs_.emplace_back(output);
+  if (fits_one_pass(convolution, step, float_sums)) {
+    fold_into_one_pass(step);
+  } else {
+    for (float& scale : scales_) scale *= step.inputs[0].grid.scale;
+  }
+  pad(scales_);
+  pad(biases_);
+  pad(activation_.slopes);
+}
+
+/// Restates everything in steps of the output's grid. Rounding keeps order, so Clip may come after it.
+void Epilogue::fold_into_one_pass(const Step& step) {
+  one_pass_ = true;
+  const Grid grid = step.outputs[0].grid;
+  double residual_zero = 0;
+  if (residual_) {
+    constants_.signed_residual = step.inputs[1].type == DataType::Int8;
+    constants_.residual_pitch = residual_->pitch;
+    constants_.residual_scale = step.inputs[1].grid.scale / grid.scale;
+    residual_zero = double{constants_.residual_scale} * step.inputs[1].grid.zero_point;
+  }
+  for (float& scale : scales_) scale = static_cast<float>(double{scale} * step.inputs[0].grid.scale / grid.scale);
+  for (float& bias : biases_) bias = static_cast<float>(double{bias} / grid.scale - residual_zero);
+
+  constants_.signed_output = step.outputs[0].type == DataType::Int8;
+  constants_.output_pitch = outputs_[0].pitch;
+  constants_.zero_point = grid.zero_point + (constants_.signed_output ? 128 : 0);
+  const auto level = [&](float value) {
+    return static_cast<int>(std::clamp(double{std::nearbyint(value / grid.scale)} + constants_.zero_point, 0.0, 255.0));
+  };
+  const bool clips = activation_.kind == Activation::Kind::Clip;
+  constants_.highest = clips ? level(activation_.beta) : 255;
+  constants_.lowest = clips ? std::min(level(activation_.alpha), constants_.highest) : 0;
+}
+
+Requantization Epilogue::scaling_of(const Sums& sums) const {
+  Requantization work = constants_;
+  work.sums = sums.data;
+  work.sums_pitch = sums.pitch;
+  work.pixels = sums.pixels;
+  work.channels = sums.channels;
+  work.scales = &scales_[sums.first_channel];
+  work.biases = &biases_[sums.first_channel];
+  return work;
+}
+
+void Epilogue::finish(const Sums& sums, Workspace& workspace) const {
+  if (one_pass_) {
+    Requantization work = scaling_of(sums);
+    if (residual_) work.residual = reinterpret_cast<const std::uint8_t*>(residual_->of(sums, workspace).data);
+    work.output = reinterpret_cast<std::uint8_t*>(outputs_[0].of(sums, workspace).data);
+    vectors_->requantize(work);
+    return;
+  }
+  const std::int64_t step = kBlockFloats / round_up(sums.channels, vectors_->lanes);
+  for (std::int64_t done = 0; done < sums.pixels; done += step) {
+    Sums part = sums;
+    part.data = static_cast<const float*>(sums.data) + done * sums.pitch;
+    part.first_pixel += done;
+    part.pixels = std::min(step, sums.pixels - done);
+    finish_in_floats(part, workspace);
+  }
+}
+
+void Epilogue::finish_in_floats(const Sums& sums, Workspace& workspace) const {
+  const std::int64_t pitch = round_up(sums.channels, vectors_->lanes);
+  const std::int64_t count = sums.pixels * pitch;
+  const auto add_residual = [&] {
+    vectors_->load(residual_->of(sums, workspace), workspace.second, pitch);
+    vectors_->combine(Elementwise::Op::Add, workspace.first, workspace.second, count);
+  };
+  const float* slopes = activation_.kind == Activation::Kind::PRelu ? &activation_.slopes[sums.first_channel] : nullptr;
+
+  vectors_->rescale(scaling_of(sums), workspace.first, pitch);
+  if (residual_ && !residual_after_activation_) add_residual();
+  vectors_->activate({activation_.kind, activation_.alpha, activation_.beta, slopes, pitch}, workspace.first, count);
+  if (residual_ && residual_after_activation_) add_residual();
+  for (const Pixels& output : outputs_) vectors_->store(workspace.first, pitch, output.of(sums, workspace));
+}
+
+}  // namespace octile::cpu

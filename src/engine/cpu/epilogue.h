@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "engine/cpu/kernel.h"
+
+namespace octile::cpu {
+
+/// A convolution's sums for some channels of some consecutive output pixels. A pixel's sums are readable in whole
+/// pairs of vectors.
+struct Sums {
+  const void* data = nullptr;
+  std::int64_t pitch = 0;
+  std::int64_t first_pixel = 0;  ///< Counted through the whole batch.
+  std::int64_t pixels = 0;
+  std::int64_t first_channel = 0;
+  int channels = 0;  ///< At most kBlockFloats.
+};
+
+/// All that a convolution does after summing: scales, bias, residual, activation and the outputs' grids.
+class Epilogue {
+ public:
+  Epilogue(const Convolution& convolution, const Step& step, const VectorKernels& vectors, bool float_sums);
+
+  void finish(const Sums& sums, Workspace& workspace) const;
+
+ private:
+  struct Pixels : Place {
+    explicit Pixels(const Operand& operand) : Place(operand), pitch(pixel_pitch(operand)) {}
+    [[nodiscard]] Block of(const Sums& sums, const Workspace& workspace) const {
+      return block(workspace, sums.first_pixel * pitch + sums.first_channel, sums.pixels, pitch, sums.channels);
+    }
+    std::int64_t pitch;
+  };
+
+  void fold_into_one_pass(const Step& step);
+  [[nodiscard]] Requantization scaling_of(const Sums& sums) const;
+  void finish_in_floats(const Sums& sums, Workspace& workspace) const;
+
+  const VectorKernels* vectors_;
+  std::vector<float> scales_;
+  std::vector<float> biases_;
+  Activation activation_;
+  std::optional<Pixels> residual_;
+  bool residual_after_activation_;
+  std::vector<Pixels> outputs_;
+  bool one_pass_ = false;
+  Requantization constants_;
+};
+
+}  // namespace octile::cpu

@@ -1,0 +1,136 @@
+#pragma once
+
+// A step made ready to run: a number of independent tasks that any thread may take.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "core/tensors.h"
+#include "engine/cpu/kernel_set.h"
+#include "engine/program.h"
+
+namespace octile::cpu {
+
+/// Floats in each of a workspace's blocks. Two or three of them fit the first-level cache beside their operands.
+constexpr std::int64_t kBlockFloats = 2048;
+
+/// One thread's memory.
+struct alignas(64) Workspace {
+  std::byte* const* buffers = nullptr;  ///< The address of each of the program's buffers.
+  std::byte* scratch = nullptr;         ///< As much as the kernel asked for.
+  std::int64_t staged = -1;             ///< What the kernel's last task left in `scratch`; -1 before its first.
+  alignas(64) float first[kBlockFloats + kMaxLanes]{};
+  float second[kBlockFloats + kMaxLanes]{};
+};
+
+struct Kernel {
+  std::string name;
+  std::int64_t tasks = 1;
+  std::int64_t scratch_bytes = 0;
+  std::shared_ptr<const Tensor> weights;  ///< Packed, if it has any.
+  std::function<void(std::int64_t task, Workspace&)> run;
+};
+
+/// Packed weights, for as long as some kernel uses them.
+class WeightCache {
+ public:
+  /// `layout` names all that the packed form depends on, apart from the weights. `pack` fills `bytes` zeroed bytes.
+  std::shared_ptr<const Tensor> get(const Convolution& convolution, const std::string& layout, std::int64_t bytes,
+                                    const std::function<void(std::byte*)>& pack);
+
+ private:
+  std::map<std::string, std::weak_ptr<const Tensor>> packed_;
+};
+
+/// How to run 3x3 convolutions where there is a choice.
+enum class Algorithm : std::uint8_t { Fastest, Direct, Winograd2, Winograd4 };
+
+/// What kernels are made for.
+struct Machine {
+  KernelSet set;
+  Algorithm algorithm = Algorithm::Fastest;
+  int threads = 1;
+};
+
+Kernel make_kernel(const Convolution& convolution, const Step& step, const Machine& machine, WeightCache& cache);
+Kernel make_kernel(const Pooling& pooling, const Step& step, const Machine& machine);
+Kernel make_kernel(const Resample& resample, const Step& step, const Machine& machine);
+Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machine& machine);
+Kernel make_kernel(const Reduction& reduction, const Step& step, const Machine& machine);
+Kernel make_kernel(const Softmax& softmax, const Step& step, const Machine& machine);
+Kernel make_kernel(const Gather& gather, const Step& step, const Machine& machine);
+
+/// A kernel that calls `run(item, workspace)` for `items` items of about `elements` elements each, in tasks that are
+/// large enough to be worth another thread's while.
+template <typename Run>
+Kernel kernel_of_items(std::string name, std::int64_t items, std::int64_t elements, Run run) {
+  constexpr std::int64_t kTaskElements = 16384;
+  const std::int64_t per_task = ceil_div(kTaskElements, elements);
+  return {.name = std::move(name),
+          .tasks = ceil_div(items, per_task),
+          .run = [=, run = std::move(run)](std::int64_t task, Workspace& workspace) {
+            const std::int64_t end = std::min(items, (task + 1) * per_task);
+            for (std::int64_t item = task * per_task; item < end; ++item) run(item, workspace);
+          }};
+}
+
+/// Where an operand starts and how its elements are stored.
+class Place {
+ public:
+  Place() = default;
+  explicit Place(const Operand& operand)
+      : buffer_(operand.buffer),
+        offset_(operand.offset),
+        size_(element_size(operand.type)),
+        type_(operand.type),
+        grid_(operand.grid) {}
+
+  [[nodiscard]] std::byte* address(const Workspace& workspace, std::int64_t element) const {
+    return workspace.buffers[buffer_] + (offset_ + element) * size_;
+  }
+  [[nodiscard]] Block block(const Workspace& workspace, std::int64_t element, std::int64_t rows,
+                            std::int64_t row_stride, std::int64_t columns, std::int64_t column_stride = 1) const {
+    return {address(workspace, element), type_, grid_, rows, row_stride, columns, column_stride};
+  }
+
+ private:
+  int buffer_ = 0;
+  std::int64_t offset_ = 0;
+  std::int64_t size_ = 0;
+  DataType type_ = DataType::Unknown;
+  Grid grid_;
+};
+
+/// An N x C x H x W operand.
+struct Image : Place {
+  explicit Image(const Operand& operand);
+
+  [[nodiscard]] std::int64_t pixel(std::int64_t image, std::int64_t y, std::int64_t x) const {
+    return image * image_stride + y * row_stride + x * pixel_stride;
+  }
+
+  std::int64_t images, channels, height, width;
+  std::int64_t image_stride, channel_stride, row_stride, pixel_stride;
+};
+
+/// Whether values can move from one operand to the other bit for bit.
+inline bool same_encoding(const Operand& a, const Operand& b) { return a.type == b.type && a.grid == b.grid; }
+
+/// Copies between blocks of one shape, at most kBlockFloats elements, converting unless their encodings are the same.
+void copy_block(const VectorKernels& vectors, const Block& from, const Block& to, Workspace& workspace);
+
+/// The length of the pieces that cut `length` as evenly as possible, in multiples of `unit`, none above about `limit`.
+inline std::int64_t piece_length(std::int64_t length, std::int64_t limit, std::int64_t unit = 1) {
+  return round_up(ceil_div(length, ceil_div(length, std::max<std::int64_t>(limit, 1))), unit);
+}
+
+/// Zeroed memory, aligned for any vector. Large blocks ask for huge pages.
+Tensor allocate_bytes(std::int64_t bytes);
+
+}  // namespace octile::cpu

@@ -1,0 +1,168 @@
+#pragma once
+
+// The inner loops, as tables of functions. simd/ compiles one source into a table per instruction set; the rest of
+// the back end is compiled once, and only decides what to call them on.
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "engine/program.h"
+
+namespace octile::cpu {
+
+/// The widest vector of any instruction set. Inner loops may read and write this far past the end of working memory.
+constexpr int kMaxVectorBytes = 64;
+constexpr int kMaxLanes = kMaxVectorBytes / 4;
+
+/// A rectangle of an operand. Its strides are in elements. Nothing before its first or after its last element is read.
+struct Block {
+  std::byte* data = nullptr;
+  DataType type = DataType::Float32;
+  Grid grid;
+  std::int64_t rows = 1;
+  std::int64_t row_stride = 0;
+  std::int64_t columns = 1;
+  std::int64_t column_stride = 1;
+};
+
+/// The form in which a multiplier takes its operands. A word of four bytes holds four, two or one of them.
+enum class Element : std::uint8_t {
+  Byte = 1,   ///< Unsigned inputs (signed ones are moved up by 128) and signed weights.
+  Short = 2,  ///< Inputs less their zero point.
+  Float = 4,
+};
+constexpr int kWordBytes = 4;
+
+/// sums[row][filter] = initial[filter] + the dot product of the row's runs with the filter's weights. Integer sums
+/// wrap around.
+struct Product {
+  const std::byte* input = nullptr;
+  const std::int32_t* row_offsets = nullptr;  ///< In bytes from `input`. At least two, even for one row.
+  int rows = 0;
+  const std::int32_t* run_offsets = nullptr;  ///< In bytes from the start of a row.
+  int runs = 0;
+  int run_words = 0;
+  const std::byte* weights = nullptr;  ///< One panel: runs x run_words x panel words. The next one is prefetched.
+  int filters = 0;                     ///< How many of the panel's filters are wanted.
+  const std::int32_t* initial = nullptr;
+  std::int32_t* sums = nullptr;  ///< Floats, for float elements.
+  std::int64_t sums_pitch = 0;
+};
+
+struct Multiplier {
+  Element element = Element::Float;
+  int panel = 0;  ///< Filters in a panel of weights: two vectors of sums.
+  int tile_rows = 0;
+  /// For a matrix unit: `run_words` is a multiple of this, rows are evenly spaced, and whole multiples of this many
+  /// rows are read and written.
+  int granule = 1;
+  int multiply_adds_per_cycle = 0;  ///< Roughly, for choosing between algorithms.
+  void (*multiply)(const Product&) = nullptr;
+};
+
+/// The usual end of an INT8 convolution: clamp(round(sums * scales + biases + residual * residual_scale)).
+struct Requantization {
+  const void* sums = nullptr;
+  bool float_sums = false;
+  std::int64_t sums_pitch = 0;
+  std::int64_t pixels = 0;
+  int channels = 0;
+  const float* scales = nullptr;
+  const float* biases = nullptr;
+  const std::uint8_t* residual = nullptr;  ///< May be null.
+  bool signed_residual = false;
+  std::int64_t residual_pitch = 0;
+  float residual_scale = 0;
+  std::uint8_t* output = nullptr;
+  bool signed_output = false;
+  std::int64_t output_pitch = 0;
+  int zero_point = 0;  ///< This and the bounds are levels of the output, moved up by 128 if it is signed.
+  int lowest = 0;
+  int highest = 0;
+};
+
+/// One output row of a depthwise convolution. Inputs, weights and sums have `channels` floats to a pixel or tap.
+struct DepthwiseRow {
+  const float* const* rows = nullptr;  ///< The padded input row under each row of the window.
+  Window window;
+  const float* weights = nullptr;
+  int channels = 0;  ///< A multiple of the vector's lanes.
+  int pixels = 0;    ///< Inputs and sums have room for kDepthwiseOverrun more.
+  float* sums = nullptr;
+};
+constexpr int kDepthwiseOverrun = 7;
+
+/// The transforms of Winograd's F(m x m, 3 x 3), which works on tiles of (m + 2) x (m + 2) positions.
+struct WinogradTransforms {
+  /// From a pixel for each position to shorts at `output + position * position_pitch`. Reads channels in multiples of
+  /// 16, and writes them in whole vectors.
+  void (*input)(const std::uint8_t* const* pixels, int channels, bool is_signed, int zero_point, std::int16_t* output,
+                std::int64_t position_pitch) = nullptr;
+  /// From one panel's sums for `tiles` neighbouring tiles to m rows of `tiles * m` pixels of exact sums.
+  void (*output)(const std::int32_t* sums, std::int64_t position_pitch, int tiles, std::int32_t* output,
+                 std::int64_t row_pitch) = nullptr;
+};
+
+/// An Activation. PRelu's slopes repeat after `period` values, which is a multiple of the vector's lanes.
+struct Function {
+  Activation::Kind kind = Activation::Kind::None;
+  float alpha = 0;
+  float beta = 0;
+  const float* slopes = nullptr;
+  std::int64_t period = 0;
+};
+
+/// Everything but integer multiplication. Pointers to floats are to working memory.
+struct VectorKernels {
+  int lanes = 0;  ///< Floats in a vector.
+
+  /// Between a block and rows of real numbers, `pitch` apart.
+  void (*load)(const Block&, float* values, std::int64_t pitch) = nullptr;
+  void (*store)(const float* values, std::int64_t pitch, const Block&) = nullptr;
+  /// Like `load`, but to a multiplier's elements, without the grid's scale.
+  void (*stage)(const Block&, Element, std::byte* staged, std::int64_t pitch) = nullptr;
+
+  /// left = left op right.
+  void (*combine)(Elementwise::Op, float* left, const float* right, std::int64_t count) = nullptr;
+  void (*activate)(const Function&, float* values, std::int64_t count) = nullptr;
+  /// Folds each column of `values`, or each row, into its running maximum or sum.
+  void (*fold_columns)(bool maximum, const float* values, std::int64_t rows, std::int64_t columns,
+                       float* results) = nullptr;
+  void (*fold_rows)(bool maximum, const float* values, std::int64_t rows, std::int64_t columns,
+                    float* results) = nullptr;
+  /// In place, along rows or down columns. `pitch` is a multiple of the lanes.
+  void (*softmax_rows)(float* values, std::int64_t rows, std::int64_t columns, std::int64_t pitch) = nullptr;
+  void (*softmax_columns)(float* values, std::int64_t rows, std::int64_t pitch) = nullptr;
+  /// first += weight * (second - first).
+  void (*blend)(float* first, const float* second, float weight, std::int64_t count) = nullptr;
+  /// The maximum of `lines` blocks of at least 16 contiguous 8-bit columns, `line_stride` apart, over all their rows.
+  void (*max_of_bytes)(const Block&, std::int64_t lines, std::int64_t line_stride, std::byte* output) = nullptr;
+
+  void (*requantize)(const Requantization&) = nullptr;
+  /// Only the first part of `requantize`: values = sums * scales + biases.
+  void (*rescale)(const Requantization&, float* values, std::int64_t pitch) = nullptr;
+  void (*depthwise)(const DepthwiseRow&) = nullptr;
+  WinogradTransforms winograd2;
+  WinogradTransforms winograd4;
+  Multiplier floats;
+};
+
+struct KernelSet {
+  std::string_view name;
+  bool (*available)() = nullptr;
+  const VectorKernels* vectors = nullptr;
+  const Multiplier* shorts = nullptr;
+  const Multiplier* bytes = nullptr;  ///< Null without an instruction that sums byte products exactly.
+  const Multiplier* tiles = nullptr;  ///< Null without a matrix unit.
+};
+
+/// Those of this build, fastest first, whether or not this machine can run them.
+std::vector<KernelSet> kernel_sets();
+
+extern const VectorKernels kPortableVectors, kAvx2Vectors, kAvx512Vectors;
+extern const Multiplier kPortableShorts, kAvx2Shorts, kAvxVnniShorts, kAvxVnniBytes, kAvx512Shorts, kAvx512Bytes,
+    kAmxTiles;
+
+}  // namespace octile::cpu

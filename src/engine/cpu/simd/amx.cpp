@@ -1,0 +1,108 @@
+// The matrix product on AMX.
+//
+// Tile      32 rows by 32 filters: registers 0 to 3 hold the sums, 4 and 5 hold 16 rows of 64 inputs each, and 6 and 7
+//           the weights. That is one load for each multiplication, the fewest that eight registers allow.
+// Weights   The same panels as for VNNI: 16 words of 16 filters are one register, loaded with the panel's pitch.
+
+#include <immintrin.h>
+
+#include <cstdint>
+
+#include "engine/cpu/kernel_set.h"
+
+namespace octile::cpu {
+namespace {
+
+constexpr int kSide = 16;  ///< Rows of a register, and words in each.
+constexpr int kRowBytes = kSide * kWordBytes;
+constexpr int kPanelPitch = 2 * kRowBytes;
+
+struct alignas(64) TileShapes {
+  std::uint8_t palette = 1;
+  std::uint8_t reserved[15]{};
+  std::uint16_t row_bytes[16]{kRowBytes, kRowBytes, kRowBytes, kRowBytes, kRowBytes, kRowBytes, kRowBytes, kRowBytes};
+  std::uint8_t rows[16]{kSide, kSide, kSide, kSide, kSide, kSide, kSide, kSide};
+};
+constexpr TileShapes kShapes;
+
+/// The tile intrinsics do not tell the compiler which memory they touch.
+void memory_barrier() { asm volatile("" ::: "memory"); }
+
+/// Other libraries on this thread may have set shapes of their own. Reading them is far cheaper than setting them.
+void configure_tiles() {
+  TileShapes current;
+  _tile_storeconfig(&current);
+  asm volatile("" : : "r"(&current) : "memory");
+  if (__builtin_memcmp(&current, &kShapes, sizeof current) != 0) _tile_loadconfig(&kShapes);
+}
+
+/// Spreads the fetching of the next panel over the steps of this one.
+struct Prefetcher {
+  const std::byte* next = nullptr;
+  int lines = 0;
+
+  void advance() {
+    for (int line = 0; line < lines; ++line, next += kRowBytes) __builtin_prefetch(next, 0, 2);
+  }
+};
+
+/// kTall and kWide say whether the second 16 rows and the second 16 filters are wanted.
+template <bool kTall, bool kWide>
+void multiply_tile(const Product& product, int first_row, Prefetcher& prefetcher) {
+  const std::int64_t pitch = product.row_offsets[1] - product.row_offsets[0];
+  _tile_loadd(0, product.initial, 0);
+  if (kWide) _tile_loadd(1, product.initial + kSide, 0);
+  if (kTall) _tile_loadd(2, product.initial, 0);
+  if (kTall && kWide) _tile_loadd(3, product.initial + kSide, 0);
+
+  const std::byte* weights = product.weights;
+  for (int run = 0; run < product.runs; ++run) {
+    const std::byte* input = product.input + product.row_offsets[first_row] + product.run_offsets[run];
+    for (int word = 0; word < product.run_words; word += kSide, input += kRowBytes, weights += kSide * kPanelPitch) {
+      _tile_loadd(4, input, pitch);
+      _tile_loadd(6, weights, kPanelPitch);
+      _tile_dpbusd(0, 4, 6);
+      if (kWide) _tile_loadd(7, weights + kRowBytes, kPanelPitch);
+      if (kWide) _tile_dpbusd(1, 4, 7);
+      if (kTall) _tile_loadd(5, input + kSide * pitch, pitch);
+      if (kTall) _tile_dpbusd(2, 5, 6);
+      if (kTall && kWide) _tile_dpbusd(3, 5, 7);
+      prefetcher.advance();
+    }
+  }
+
+  const std::int64_t sums_pitch = product.sums_pitch * kWordBytes;
+  std::int32_t* const upper = product.sums + first_row * product.sums_pitch;
+  std::int32_t* const lower = upper + kSide * product.sums_pitch;
+  _tile_stored(0, upper, sums_pitch);
+  if (kWide) _tile_stored(1, upper + kSide, sums_pitch);
+  if (kTall) _tile_stored(2, lower, sums_pitch);
+  if (kTall && kWide) _tile_stored(3, lower + kSide, sums_pitch);
+}
+
+template <bool kWide>
+void multiply_rows(const Product& product) {
+  const int tiles = (product.rows + 2 * kSide - 1) / (2 * kSide);
+  const std::int64_t panel_bytes = std::int64_t{product.runs} * product.run_words * kPanelPitch;
+  Prefetcher prefetcher{product.weights + panel_bytes, (2 * kSide + tiles - 1) / tiles};
+  int row = 0;
+  for (; product.rows - row > kSide; row += 2 * kSide) multiply_tile<true, kWide>(product, row, prefetcher);
+  if (row < product.rows) multiply_tile<false, kWide>(product, row, prefetcher);
+}
+
+void multiply(const Product& product) {
+  configure_tiles();
+  (product.filters > kSide ? multiply_rows<true> : multiply_rows<false>)(product);
+  memory_barrier();
+}
+
+}  // namespace
+
+constexpr Multiplier kAmxTiles{.element = Element::Byte,
+                               .panel = 2 * kSide,
+                               .tile_rows = 2 * kSide,
+                               .granule = kSide,
+                               .multiply_adds_per_cycle = 600,
+                               .multiply = multiply};
+
+}  // namespace octile::cpu

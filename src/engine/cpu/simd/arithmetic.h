@@ -1,0 +1,187 @@
+#pragma once
+
+// Arithmetic on floats in working memory.
+
+#include "engine/cpu/kernel_set.h"
+#include "engine/cpu/simd/vectors.h"
+
+namespace octile::cpu {
+namespace {
+
+inline constexpr float kInfinity = __builtin_inff();
+
+/// Coefficients start at the constant term.
+template <typename... Rest>
+Floats polynomial(Floats x, float first, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return splat(first);
+  } else {
+    return multiply_add(polynomial(x, rest...), x, splat(first));
+  }
+}
+
+inline Floats magnitude(Floats x) { return as<Floats>(as<Ints>(x) & INT32_MAX); }
+inline Floats with_sign_of(Floats x, Floats sign) { return as<Floats>(as<Ints>(x) | (as<Ints>(sign) & INT32_MIN)); }
+inline Floats clamped(Floats x, float low, float high) { return at_most(at_least(x, splat(low)), splat(high)); }
+
+/// 2^n * e^r with |r| <= ln(2) / 2. Results too small to be normal are 0, because subnormal numbers are slow.
+inline Floats exponential(Floats x) {
+  constexpr float kLowest = -86.6F;
+  const Floats bounded = clamped(x, kLowest, 89);
+  const Ints n = round_to_ints(bounded * 1.44269504F);
+  // ln(2) in two parts, the first so short that its product with n is exact.
+  Floats r = multiply_add(to_floats(n), splat(-0.693359375F), bounded);
+  r = multiply_add(to_floats(n), splat(2.12194440e-4F), r);
+  const Floats twice = polynomial(r, 2, 2, 1, 2.0F / 6, 2.0F / 24, 2.0F / 120, 2.0F / 720, 2.0F / 5040);
+  return x < kLowest ? Floats{} : twice * as<Floats>((n + 126) << 23);
+}
+
+/// 1 - erf(x) for x >= 0, within 1.5e-7 (Abramowitz and Stegun, 7.1.26).
+inline Floats error_complement(Floats x) {
+  const Floats t = 1.0F / polynomial(x, 1, 0.3275911F);
+  return t * polynomial(t, 0.254829592F, -0.284496736F, 1.421413741F, -1.453152027F, 1.061405429F) *
+         exponential(-x * x);
+}
+
+// Near zero these two subtract nearly equal numbers, so there they use their Taylor series.
+inline Floats error_function(Floats x) {
+  const Floats series =
+      x * 1.12837917F * polynomial(x * x, 1, -1.0F / 3, 1.0F / 10, -1.0F / 42, 1.0F / 216, -1.0F / 1320);
+  return magnitude(x) < 0.5F ? series : with_sign_of(1.0F - error_complement(magnitude(x)), x);
+}
+
+inline Floats hyperbolic_tangent(Floats x) {
+  const Floats series = x * polynomial(x * x, 1, -1.0F / 3, 2.0F / 15, -17.0F / 315, 62.0F / 2835);
+  return magnitude(x) < 0.25F ? series : with_sign_of(1.0F - 2.0F / (exponential(2.0F * magnitude(x)) + 1.0F), x);
+}
+
+inline Floats gelu(Floats x) {
+  const Floats tail = 0.5F * error_complement(magnitude(x) * 0.70710678F);
+  return x * (x < 0 ? tail : 1.0F - tail);
+}
+
+template <typename Map>
+void map_vectors(float* values, std::int64_t count, Map map) {
+  for (std::int64_t i = 0; i < count; i += kLanes) write(values + i, map(read<Floats>(values + i)));
+}
+
+inline void scale_negatives(const Function& function, float* values, std::int64_t count) {
+  for (std::int64_t i = 0, channel = 0; i < count; i += kLanes) {
+    const auto x = read<Floats>(values + i);
+    write(values + i, x < 0 ? x * read<Floats>(function.slopes + channel) : x);
+    channel = channel + kLanes == function.period ? 0 : channel + kLanes;
+  }
+}
+
+inline void activate(const Function& function, float* values, std::int64_t count) {
+  const float alpha = function.alpha;
+  const float beta = function.beta;
+  const auto map = [&](auto of_vector) { map_vectors(values, count, of_vector); };
+  switch (function.kind) {
+    using enum Activation::Kind;
+    case None: return;
+    case Clip: return map([=](Floats x) { return clamped(x, alpha, beta); });
+    case LeakyRelu: return map([=](Floats x) { return x < 0 ? x * alpha : x; });
+    case PRelu: return scale_negatives(function, values, count);
+    case Sigmoid: return map([](Floats x) { return 1.0F / (1.0F + exponential(-x)); });
+    case Silu: return map([](Floats x) { return x / (1.0F + exponential(-x)); });
+    case HardSigmoid: return map([=](Floats x) { return clamped(polynomial(x, beta, alpha), 0, 1); });
+    case HardSwish: return map([=](Floats x) { return x * clamped(polynomial(x, beta, alpha), 0, 1); });
+    case Tanh: return map([](Floats x) { return hyperbolic_tangent(x); });
+    case Gelu: return map([](Floats x) { return gelu(x); });
+    case Erf: return map([](Floats x) { return error_function(x); });
+    case Exp: return map([](Floats x) { return exponential(x); });
+    case Abs: return map([](Floats x) { return magnitude(x); });
+    case Log:
+      for (std::int64_t i = 0; i < count; ++i) values[i] = __builtin_logf(values[i]);
+      return;
+    case Sqrt:
+      for (std::int64_t i = 0; i < count; ++i) values[i] = __builtin_sqrtf(values[i]);
+      return;
+  }
+}
+
+template <typename Map>
+void map_pairs(float* left, const float* right, std::int64_t count, Map map) {
+  for (std::int64_t i = 0; i < count; i += kLanes) {
+    write(left + i, map(read<Floats>(left + i), read<Floats>(right + i)));
+  }
+}
+
+inline void combine(Elementwise::Op op, float* left, const float* right, std::int64_t count) {
+  const auto map = [&](auto of_vectors) { map_pairs(left, right, count, of_vectors); };
+  switch (op) {
+    using enum Elementwise::Op;
+    case Copy: return;
+    case Add: return map([](Floats a, Floats b) { return a + b; });
+    case Sub: return map([](Floats a, Floats b) { return a - b; });
+    case Mul: return map([](Floats a, Floats b) { return a * b; });
+    case Div: return map([](Floats a, Floats b) { return a / b; });
+    case Max: return map([](Floats a, Floats b) { return at_least(a, b); });
+    case Min: return map([](Floats a, Floats b) { return at_most(a, b); });
+    case Pow:
+      for (std::int64_t i = 0; i < count; ++i) {
+        left[i] = right[i] == 2 ? left[i] * left[i] : __builtin_powf(left[i], right[i]);
+      }
+      return;
+  }
+}
+
+inline void blend(float* first, const float* second, float weight, std::int64_t count) {
+  map_pairs(first, second, count, [=](Floats a, Floats b) { return multiply_add(b - a, splat(weight), a); });
+}
+
+template <typename V>
+V fold(bool maximum, V a, V b) {
+  return maximum ? at_least(a, b) : a + b;
+}
+
+inline void fold_columns(bool maximum, const float* values, std::int64_t rows, std::int64_t columns, float* results) {
+  for (std::int64_t column = 0; column < columns; column += kLanes) {
+    auto result = read<Floats>(results + column);
+    for (std::int64_t row = 0; row < rows; ++row) {
+      result = fold(maximum, result, read<Floats>(values + row * columns + column));
+    }
+    write(results + column, result);
+  }
+}
+
+inline void fold_rows(bool maximum, const float* values, std::int64_t rows, std::int64_t columns, float* results) {
+  for (std::int64_t row = 0; row < rows; ++row, values += columns) {
+    Floats partial = splat(maximum ? -kInfinity : 0);
+    std::int64_t i = 0;
+    for (; i + kLanes <= columns; i += kLanes) partial = fold(maximum, partial, read<Floats>(values + i));
+    float result = results[row];
+    for (; i < columns; ++i) result = fold(maximum, result, values[i]);
+    for (int lane = 0; lane < kLanes; ++lane) result = fold(maximum, result, partial[lane]);
+    results[row] = result;
+  }
+}
+
+inline void softmax_rows(float* values, std::int64_t rows, std::int64_t columns, std::int64_t pitch) {
+  for (std::int64_t row = 0; row < rows; ++row, values += pitch) {
+    float largest = -kInfinity;
+    fold_rows(true, values, 1, columns, &largest);
+    map_vectors(values, columns, [=](Floats x) { return exponential(x - largest); });
+    float sum = 0;
+    fold_rows(false, values, 1, columns, &sum);
+    map_vectors(values, columns, [=](Floats x) { return x / sum; });
+  }
+}
+
+inline void softmax_columns(float* values, std::int64_t rows, std::int64_t pitch) {
+  for (float* column = values; column < values + pitch; column += kLanes) {
+    const float* const end = column + rows * pitch;
+    Floats largest = splat(-kInfinity);
+    for (const float* at = column; at < end; at += pitch) largest = at_least(largest, read<Floats>(at));
+    Floats sum{};
+    for (float* at = column; at < end; at += pitch) {
+      write(at, exponential(read<Floats>(at) - largest));
+      sum += read<Floats>(at);
+    }
+    for (float* at = column; at < end; at += pitch) write(at, read<Floats>(at) / sum);
+  }
+}
+
+}  // namespace
+}  // namespace octile::cpu

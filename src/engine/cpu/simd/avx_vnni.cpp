@@ -1,0 +1,26 @@
+// AVX-VNNI adds exact dot products to AVX2, whose other kernels it shares.
+
+#define OCTILE_VECTOR_BYTES 32
+#include "engine/cpu/simd/multiply.h"
+
+namespace octile::cpu {
+namespace {
+
+struct ShortDot {
+  static Ints add(Ints sums, Ints inputs, Ints weights) {
+    return as<Ints>(_mm256_dpwssd_avx_epi32(as<__m256i>(sums), as<__m256i>(inputs), as<__m256i>(weights)));
+  }
+};
+
+struct ByteDot {
+  static Ints add(Ints sums, Ints inputs, Ints weights) {
+    return as<Ints>(_mm256_dpbusd_avx_epi32(as<__m256i>(sums), as<__m256i>(inputs), as<__m256i>(weights)));
+  }
+};
+
+}  // namespace
+
+constexpr Multiplier kAvxVnniShorts = multiplier<ShortDot>(Element::Short, 2);
+constexpr Multiplier kAvxVnniBytes = multiplier<ByteDot>(Element::Byte, 2);
+
+}  // namespace octile::cpu

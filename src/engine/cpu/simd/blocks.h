@@ -1,0 +1,168 @@
+#pragma once
+
+// Conversions between operands and working memory.
+
+#include "core/tensors.h"
+#include "engine/cpu/kernel_set.h"
+#include "engine/cpu/simd/vectors.h"
+
+namespace octile::cpu {
+namespace {
+
+/// A block whose rows follow one another on both sides is one long row.
+inline Block joined(Block block, std::int64_t pitch) {
+  if (pitch == block.columns && block.row_stride == block.columns * block.column_stride) {
+    block.columns *= block.rows;
+    block.rows = 1;
+  }
+  return block;
+}
+
+/// Converts a block to rows that are `pitch` apart, kWidth elements at a time by `many(from, to)` where that reads
+/// nothing past the block's end, and by `one(element)` elsewhere.
+template <typename From, int kWidth, typename To, typename Many, typename One>
+void convert_rows(const Block& source, To* to, std::int64_t pitch, Many many, One one) {
+  const Block block = joined(source, pitch);
+  const auto* from = reinterpret_cast<const From*>(block.data);
+  const From* const end = from + (block.rows - 1) * block.row_stride + block.columns;
+  for (std::int64_t row = 0; row < block.rows; ++row, from += block.row_stride, to += pitch) {
+    if (block.column_stride == 1 && block.columns >= kWidth) {
+      for (std::int64_t i = 0; i + kWidth < block.columns; i += kWidth) many(from + i, to + i);
+      many(from + block.columns - kWidth, to + block.columns - kWidth);
+    } else if (block.column_stride == 1 && end - from >= kWidth) {
+      many(from, to);
+    } else if (block.column_stride == 0) {
+      const auto repeated = one(*from) - Vector<To>{};
+      for (std::int64_t i = 0; i < block.columns; i += kVectorBytes / sizeof(To)) write(to + i, repeated);
+    } else {
+      for (std::int64_t i = 0; i < block.columns; ++i) to[i] = one(from[i * block.column_stride]);
+    }
+  }
+}
+
+template <typename T, bool kScaled>
+void load_levels(const Block& block, float* values, std::int64_t pitch) {
+  const int zero_point = block.grid.zero_point;
+  const float scale = kScaled ? block.grid.scale : 1.0F;
+  convert_rows<T, kLanes>(
+      block, values, pitch,
+      [=](const T* from, float* to) { write(to, to_floats(widen<T>(from) - zero_point) * (kScaled ? scale : 1.0F)); },
+      [=](T level) { return static_cast<float>(level - zero_point) * scale; });
+}
+
+inline void load(const Block& block, float* values, std::int64_t pitch) {
+  if (block.type == DataType::UInt8) return load_levels<std::uint8_t, true>(block, values, pitch);
+  if (block.type == DataType::Int8) return load_levels<std::int8_t, true>(block, values, pitch);
+  if (block.type == DataType::Float16) {
+    return convert_rows<std::uint16_t, 1>(
+        block, values, pitch, [](const std::uint16_t* from, float* to) { *to = half_to_float(*from); }, half_to_float);
+  }
+  convert_rows<float, kLanes>(
+      block, values, pitch, [](const float* from, float* to) { write(to, read<Floats>(from)); },
+      [](float value) { return value; });
+}
+
+template <typename T>
+void stage_shorts(const Block& block, std::int16_t* staged, std::int64_t pitch) {
+  const auto zero_point = static_cast<std::int16_t>(block.grid.zero_point);
+  convert_rows<T, 2 * kLanes>(
+      block, staged, pitch, [=](const T* from, std::int16_t* to) { write(to, widen_to_shorts<T>(from) - zero_point); },
+      [=](T level) { return static_cast<std::int16_t>(level - zero_point); });
+}
+
+template <int kWidth>
+void stage_bytes(const Block& block, std::uint8_t* staged, std::int64_t pitch) {
+  const std::uint8_t flip = block.type == DataType::Int8 ? 0x80 : 0;
+  convert_rows<std::uint8_t, kWidth>(
+      block, staged, pitch,
+      [=](const std::uint8_t* from, std::uint8_t* to) { write(to, read<Vector<std::uint8_t, kWidth>>(from) ^ flip); },
+      [=](std::uint8_t level) { return static_cast<std::uint8_t>(level ^ flip); });
+}
+
+inline void stage(const Block& block, Element element, std::byte* staged, std::int64_t pitch) {
+  const bool is_signed = block.type == DataType::Int8;
+  if (element == Element::Byte) {
+    const auto copy = joined(block, pitch).columns < kVectorBytes ? stage_bytes<16> : stage_bytes<kVectorBytes>;
+    copy(block, reinterpret_cast<std::uint8_t*>(staged), pitch);
+  } else if (element == Element::Short) {
+    const auto copy = is_signed ? stage_shorts<std::int8_t> : stage_shorts<std::uint8_t>;
+    copy(block, reinterpret_cast<std::int16_t*>(staged), pitch);
+  } else if (is_signed || block.type == DataType::UInt8) {
+    const auto copy = is_signed ? load_levels<std::int8_t, false> : load_levels<std::uint8_t, false>;
+    copy(block, reinterpret_cast<float*>(staged), pitch);
+  } else {
+    load(block, reinterpret_cast<float*>(staged), pitch);
+  }
+}
+
+/// Writes a block from rows that are `pitch` apart. `convert(values, count)` makes a vector of at least `count`
+/// elements.
+template <typename To, typename Convert>
+void store_rows(const float* values, std::int64_t pitch, const Block& target, Convert convert) {
+  constexpr std::int64_t kWidth = sizeof(convert(values, 0)) / sizeof(To);
+  const Block block = joined(target, pitch);
+  auto* to = reinterpret_cast<To*>(block.data);
+  for (std::int64_t row = 0; row < block.rows; ++row, to += block.row_stride, values += pitch) {
+    for (std::int64_t i = 0; i < block.columns; i += kWidth) {
+      const int count = static_cast<int>(std::min(kWidth, block.columns - i));
+      const auto vector = convert(values + i, count);
+      if (block.column_stride == 1 && count == kWidth) {
+        write(to + i, vector);
+        continue;
+      }
+      To elements[kWidth];
+      write(elements, vector);
+      if (block.column_stride == 1) {
+        copy_few(to + i, elements, count * static_cast<int>(sizeof(To)));
+      } else {
+#pragma GCC unroll 4
+        for (int j = 0; j < count; ++j) to[(i + j) * block.column_stride] = elements[j];
+      }
+    }
+  }
+}
+
+inline void store(const float* values, std::int64_t pitch, const Block& block) {
+  if (block.type == DataType::Float32) {
+    return store_rows<float>(values, pitch, block, [](const float* from, int) { return read<Floats>(from); });
+  }
+  if (block.type == DataType::Float16) {
+    return store_rows<std::uint16_t>(values, pitch, block, [](const float* from, int) { return float_to_half(*from); });
+  }
+  const std::uint8_t flip = block.type == DataType::Int8 ? 0x80 : 0;
+  const Shorts zero_point = splat_shorts(block.grid.zero_point + flip);
+  const float scale = block.grid.scale;
+  store_rows<std::uint8_t>(values, pitch, block, [=](const float* from, int count) {
+    // A division, as in ONNX: a product with the reciprocal would break some ties the other way.
+    const auto levels = [&](int at) {
+      return at < count ? round_to_ints(at_most(read<Floats>(from + at) / scale, splat(512))) : Ints{};
+    };
+    return narrow(levels(0), levels(kLanes), levels(2 * kLanes), levels(3 * kLanes), zero_point) ^ flip;
+  });
+}
+
+template <int kWidth>
+void max_of_wide_bytes(const Block& source, std::int64_t lines, std::int64_t line_stride, std::byte* output) {
+  using Levels = Vector<std::uint8_t, kWidth>;
+  const Block block = source;
+  const std::uint8_t flip = block.type == DataType::Int8 ? 0x80 : 0;
+  for (std::int64_t next = 0; next < block.columns; next += kWidth) {
+    const std::int64_t column = std::min(next, block.columns - kWidth);
+    Levels largest{};
+    for (std::int64_t line = 0; line < lines; ++line) {
+      const std::byte* from = block.data + line * line_stride + column;
+      for (std::int64_t row = 0; row < block.rows; ++row) {
+        largest = at_least(largest, read<Levels>(from + row * block.row_stride) ^ flip);
+      }
+    }
+    write(output + column, largest ^ flip);
+  }
+}
+
+inline void max_of_bytes(const Block& block, std::int64_t lines, std::int64_t line_stride, std::byte* output) {
+  const auto take = block.columns < kVectorBytes ? max_of_wide_bytes<16> : max_of_wide_bytes<kVectorBytes>;
+  take(block, lines, line_stride, output);
+}
+
+}  // namespace
+}  // namespace octile::cpu

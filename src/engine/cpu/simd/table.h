@@ -1,0 +1,41 @@
+#pragma once
+
+#include "engine/cpu/simd/arithmetic.h"
+#include "engine/cpu/simd/blocks.h"
+#include "engine/cpu/simd/depthwise.h"
+#include "engine/cpu/simd/multiply.h"
+#include "engine/cpu/simd/requantize.h"
+#include "engine/cpu/simd/winograd.h"
+
+namespace octile::cpu {
+namespace {
+
+struct FloatDot {
+  static Ints add(Ints sums, Ints inputs, Ints weights) {
+    return as<Ints>(multiply_add(as<Floats>(inputs), as<Floats>(weights), as<Floats>(sums)));
+  }
+};
+
+constexpr VectorKernels vector_kernels() {
+  return {.lanes = kLanes,
+          .load = load,
+          .store = store,
+          .stage = stage,
+          .combine = combine,
+          .activate = activate,
+          .fold_columns = fold_columns,
+          .fold_rows = fold_rows,
+          .softmax_rows = softmax_rows,
+          .softmax_columns = softmax_columns,
+          .blend = blend,
+          .max_of_bytes = max_of_bytes,
+          .requantize = requantize,
+          .rescale = rescale,
+          .depthwise = depthwise,
+          .winograd2 = {transform_input<Winograd2>, transform_output<Winograd2>},
+          .winograd4 = {transform_input<Winograd4>, transform_output<Winograd4>},
+          .floats = multiplier<FloatDot>(Element::Float, 2)};
+}
+
+}  // namespace
+}  // namespace octile::cpu

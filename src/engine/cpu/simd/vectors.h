@@ -1,0 +1,176 @@
+#pragma once
+
+// The vector types of one instruction set, and the few operations that the compiler's operators do not cover.
+//
+// The headers of this folder are compiled once for each value of OCTILE_VECTOR_BYTES: 16 (portable), 32 (AVX2) and 64
+// (AVX-512). All that they define has internal linkage, so that the linker cannot pick a copy with instructions that
+// the machine lacks. For the same reason they use nothing from the standard library that is too large to be inlined.
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if OCTILE_VECTOR_BYTES > 16
+#include <immintrin.h>
+#endif
+
+namespace octile::cpu {
+namespace {
+
+inline constexpr int kVectorBytes = OCTILE_VECTOR_BYTES;
+inline constexpr int kLanes = kVectorBytes / 4;
+
+template <typename T, int kCount>
+struct VectorOf {
+  using Type [[gnu::vector_size(kCount * sizeof(T))]] = T;
+};
+template <typename T, int kCount = kVectorBytes / sizeof(T)>
+using Vector = typename VectorOf<T, kCount>::Type;
+
+using Floats = Vector<float>;
+using Ints = Vector<std::int32_t>;
+using Shorts = Vector<std::int16_t>;
+using Bytes = Vector<std::uint8_t>;
+
+template <typename V>
+V read(const void* address) {
+  V vector;
+  std::memcpy(&vector, address, sizeof vector);
+  return vector;
+}
+
+template <typename V>
+void write(void* address, V vector) {
+  std::memcpy(address, &vector, sizeof vector);
+}
+
+template <typename To, typename From>
+To as(From vector) {
+  return __builtin_bit_cast(To, vector);
+}
+
+inline Floats splat(float value) { return value - Floats{}; }
+inline Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
+
+/// Both return `value` if it is a NaN.
+template <typename V>
+V at_least(V value, V bound) {
+  return bound > value ? bound : value;
+}
+template <typename V>
+V at_most(V value, V bound) {
+  return bound < value ? bound : value;
+}
+
+/// Calls `body` with each integral constant below kCount, so that arrays of vectors stay in registers.
+template <int kCount, typename Body>
+[[gnu::always_inline]] inline void unrolled(const Body& body) {
+  if constexpr (kCount > 0) {
+    unrolled<kCount - 1>(body);
+    body(std::integral_constant<int, kCount - 1>{});
+  }
+}
+
+// Each instruction set defines:
+//   multiply_add(a, b, c)   a * b + c, fused where the machine can.
+//   round_to_ints(x)        To nearest, ties to even. Below -2^22 any large negative number; above 2^22 undefined.
+//   widen<T>(address)       One vector of Ints from 8-bit values; widen_to_shorts likewise.
+//   narrow(a, b, c, d, z)   All their lanes in order, plus z, saturated to unsigned bytes.
+
+#if OCTILE_VECTOR_BYTES == 64
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+inline Ints round_to_ints(Floats x) { return as<Ints>(_mm512_cvtps_epi32(x)); }
+
+template <typename T>
+Ints widen(const void* address) {
+  const auto bytes = read<__m128i>(address);
+  return as<Ints>(std::is_signed_v<T> ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes));
+}
+
+template <typename T>
+Shorts widen_to_shorts(const void* address) {
+  const auto bytes = read<__m256i>(address);
+  return as<Shorts>(std::is_signed_v<T> ? _mm512_cvtepi8_epi16(bytes) : _mm512_cvtepu8_epi16(bytes));
+}
+
+inline Bytes narrow(Ints a, Ints b, Ints c, Ints d, Shorts zero_point) {
+  const auto pair = [&](Ints x, Ints y) {
+    return _mm512_adds_epi16(_mm512_packs_epi32(as<__m512i>(x), as<__m512i>(y)), as<__m512i>(zero_point));
+  };
+  const auto mixed = as<Ints>(_mm512_packus_epi16(pair(a, b), pair(c, d)));
+  return as<Bytes>(__builtin_shufflevector(mixed, mixed, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
+}
+
+#elif OCTILE_VECTOR_BYTES == 32
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+inline Ints round_to_ints(Floats x) { return as<Ints>(_mm256_cvtps_epi32(x)); }
+
+template <typename T>
+Ints widen(const void* address) {
+  const __m128i bytes = _mm_loadl_epi64(static_cast<const __m128i*>(address));
+  return as<Ints>(std::is_signed_v<T> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+}
+
+template <typename T>
+Shorts widen_to_shorts(const void* address) {
+  const auto bytes = read<__m128i>(address);
+  return as<Shorts>(std::is_signed_v<T> ? _mm256_cvtepi8_epi16(bytes) : _mm256_cvtepu8_epi16(bytes));
+}
+
+inline Bytes narrow(Ints a, Ints b, Ints c, Ints d, Shorts zero_point) {
+  const auto pair = [&](Ints x, Ints y) {
+    return _mm256_adds_epi16(_mm256_packs_epi32(as<__m256i>(x), as<__m256i>(y)), as<__m256i>(zero_point));
+  };
+  const auto mixed = as<Ints>(_mm256_packus_epi16(pair(a, b), pair(c, d)));
+  return as<Bytes>(__builtin_shufflevector(mixed, mixed, 0, 4, 1, 5, 2, 6, 3, 7));
+}
+
+#else
+
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+/// Floats near 1.5 * 2^23 are one apart, so adding that number rounds.
+inline Ints round_to_ints(Floats x) {
+  const Floats shift = splat(0x1.8p23F);
+  return as<Ints>(at_least(x, splat(-0x1p22F)) + shift) - as<Ints>(shift);
+}
+
+template <typename T>
+Ints widen(const void* address) {
+  return __builtin_convertvector(__builtin_convertvector(read<Vector<T, 4> >(address), Vector<std::int16_t, 4>), Ints);
+}
+
+template <typename T>
+Shorts widen_to_shorts(const void* address) {
+  return __builtin_convertvector(read<Vector<T, 8> >(address), Shorts);
+}
+
+inline Bytes narrow(Ints a, Ints b, Ints c, Ints d, Shorts zero_point) {
+  const auto pair = [&](Ints x, Ints y) {
+    const auto levels = [&](Ints v) { return as<Shorts>(at_most(at_least(v + zero_point[0], Ints{}), Ints{} + 255)); };
+    return as<Bytes>(__builtin_shufflevector(levels(x), levels(y), 0, 2, 4, 6, 8, 10, 12, 14));
+  };
+  return __builtin_shufflevector(pair(a, b), pair(c, d), 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+}
+
+#endif
+
+inline Shorts splat_shorts(int value) { return Shorts{} + static_cast<std::int16_t>(value); }
+inline Bytes splat_bytes(int value) { return Bytes{} + static_cast<std::uint8_t>(value); }
+
+/// Copies fewer than kVectorBytes bytes without a call.
+inline void copy_few(void* to, const void* from, int count) {
+  int done = 0;
+  unrolled<6>([&](auto step) {
+    constexpr int kPiece = 32 >> step;
+    if (kPiece >= kVectorBytes || (count & kPiece) == 0) return;
+    std::memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, kPiece);
+    done += kPiece;
+  });
+}
+
+}  // namespace
+}  // namespace octile::cpu

@@ -1,0 +1,245 @@
+// The steps that take any strides. Each cuts its operands into blocks, converts those to floats in the first-level
+// cache, computes there and converts back, so that types, layouts and operations do not multiply each other.
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <utility>
+
+#include "engine/cpu/kernel.h"
+
+namespace octile::cpu {
+namespace {
+
+/// Strides or offsets of a step's output, then of its inputs.
+using PerOperand = std::array<std::int64_t, 3>;
+
+struct Axis {
+  std::int64_t length = 1;
+  PerOperand strides{};
+  std::int64_t step = 1;  ///< How much of it one block covers.
+};
+
+Axis axis_of(const Step& step, std::size_t index) {
+  return {step.inputs[0].shape[index],
+          {step.outputs[0].strides[index], step.inputs.front().strides[index], step.inputs.back().strides[index]}};
+}
+
+/// The step's axes but `skipped`, innermost in the output first, and joined where they continue one another.
+std::vector<Axis> merged_axes(const Step& step, int skipped = -1) {
+  std::vector<Axis> axes;
+  for (int index = 0; index < std::ssize(step.inputs[0].shape); ++index) {
+    if (index != skipped && step.inputs[0].shape[index] > 1) axes.push_back(axis_of(step, index));
+  }
+  std::ranges::sort(axes, {}, &Axis::strides);
+  std::vector<Axis> merged;
+  for (const Axis& axis : axes) {
+    const auto continues = [&](std::int64_t outer, std::int64_t inner) {
+      return outer == inner * merged.back().length;
+    };
+    if (!merged.empty() && std::ranges::equal(axis.strides, merged.back().strides, continues)) {
+      merged.back().length *= axis.length;
+    } else {
+      merged.push_back(axis);
+    }
+  }
+  return merged;
+}
+
+/// Removes and returns the axis with the least `key`, or one of length 1 if there is none.
+template <typename Key>
+Axis take_least(std::vector<Axis>& axes, const Key& key) {
+  if (axes.empty()) return {};
+  const auto least = std::ranges::min_element(axes, {}, key);
+  const Axis axis = *least;
+  axes.erase(least);
+  return axis;
+}
+
+/// Ranks axes as the one for vectors to run along: long enough to fill them, then contiguous.
+auto vector_rank(const Axis& axis) {
+  constexpr std::int64_t kLongEnough = 8;
+  return std::pair(-std::min(axis.length, kLongEnough),
+                   std::min(axis.strides[0], std::max<std::int64_t>(axis.strides[1], 1)));
+}
+
+/// Blocks of rows and columns, repeated along further axes.
+class Tiling {
+ public:
+  struct Tile {
+    PerOperand offsets{};
+    std::int64_t rows = 1;
+    std::int64_t columns = 1;
+  };
+
+  Tiling(const Axis& rows, const Axis& columns, std::vector<Axis> others) : axes_(std::move(others)) {
+    axes_.insert(axes_.begin(), {columns, rows});
+  }
+
+  [[nodiscard]] const Axis& columns() const { return axes_[0]; }
+  [[nodiscard]] const Axis& rows() const { return axes_[1]; }
+
+  [[nodiscard]] std::int64_t count() const {
+    std::int64_t tiles = 1;
+    for (const Axis& axis : axes_) tiles *= ceil_div(axis.length, axis.step);
+    return tiles;
+  }
+
+  [[nodiscard]] Tile at(std::int64_t index) const {
+    Tile tile;
+    for (std::size_t i = 0; i < axes_.size(); ++i) {
+      const Axis& axis = axes_[i];
+      const std::int64_t pieces = ceil_div(axis.length, axis.step);
+      const std::int64_t start = index % pieces * axis.step;
+      index /= pieces;
+      for (std::size_t operand = 0; operand < 3; ++operand) tile.offsets[operand] += start * axis.strides[operand];
+      if (i < 2) (i == 0 ? tile.columns : tile.rows) = std::min(axis.step, axis.length - start);
+    }
+    return tile;
+  }
+
+  [[nodiscard]] Block block(const Tile& tile, int operand, const Place& place, const Workspace& workspace) const {
+    return place.block(workspace, tile.offsets[operand], tile.rows, rows().strides[operand], tile.columns,
+                       columns().strides[operand]);
+  }
+
+ private:
+  std::vector<Axis> axes_;
+};
+
+Tiling elementwise_tiling(const Step& step) {
+  std::vector<Axis> axes = merged_axes(step);
+  Axis columns = take_least(axes, vector_rank);
+  Axis rows = take_least(axes, [](const Axis& axis) { return std::min(axis.strides[0], axis.strides[1]); });
+  // A transposition takes blocks that use whole cache lines on both sides.
+  const bool transposes = std::ranges::max(columns.strides) > 1;
+  columns.step = std::min(columns.length, kBlockFloats / (transposes ? std::min<std::int64_t>(rows.length, 32) : 1));
+  rows.step = std::min(rows.length, kBlockFloats / columns.step);
+  return {rows, columns, std::move(axes)};
+}
+
+/// Lines along one axis, whole, as the rows of blocks if they are long and contiguous and otherwise as their columns.
+struct Lines {
+  Lines(const Step& step, int index, std::int64_t lanes) : along(axis_of(step, index)) {
+    others = merged_axes(step, index);
+    across = take_least(others, vector_rank);
+    as_rows = across.length < lanes ? along.length > across.length : along.strides[1] == 1 && along.length >= 2 * lanes;
+    along.step = along.length;
+    const std::int64_t fitting = kBlockFloats / round_up(along.length, as_rows ? lanes : 1);
+    across.step = std::min(across.length, as_rows ? std::max<std::int64_t>(fitting, 1)
+                                                  : std::max<std::int64_t>(fitting / kMaxLanes, 4) * kMaxLanes);
+  }
+
+  [[nodiscard]] Tiling tiling() const {
+    return as_rows ? Tiling(across, along, others) : Tiling(along, across, others);
+  }
+
+  Axis along;
+  Axis across;
+  std::vector<Axis> others;
+  bool as_rows = false;
+};
+
+template <typename Index>
+std::int64_t read_index(const std::byte* address) {
+  Index index = 0;
+  std::memcpy(&index, address, sizeof index);
+  return index;
+}
+
+}  // namespace
+
+Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machine& machine) {
+  const Tiling tiling = elementwise_tiling(step);
+  const Function function{elementwise.activation.kind, elementwise.activation.alpha, elementwise.activation.beta};
+  const bool copies = elementwise.op == Elementwise::Op::Copy && function.kind == Activation::Kind::None;
+  const auto run = [=, op = elementwise.op, vectors = machine.set.vectors, output = Place(step.outputs[0]),
+                    left = Place(step.inputs.front()),
+                    right = Place(step.inputs.back())](std::int64_t item, Workspace& workspace) {
+    const Tiling::Tile tile = tiling.at(item);
+    const Block source = tiling.block(tile, 1, left, workspace);
+    const Block target = tiling.block(tile, 0, output, workspace);
+    if (copies) return copy_block(*vectors, source, target, workspace);
+    vectors->load(source, workspace.first, tile.columns);
+    if (op != Elementwise::Op::Copy) {
+      vectors->load(tiling.block(tile, 2, right, workspace), workspace.second, tile.columns);
+      vectors->combine(op, workspace.first, workspace.second, tile.rows * tile.columns);
+    }
+    vectors->activate(function, workspace.first, tile.rows * tile.columns);
+    vectors->store(workspace.first, tile.columns, target);
+  };
+  return kernel_of_items(copies ? "copy" : "elementwise", tiling.count(), tiling.rows().step * tiling.columns().step,
+                         run);
+}
+
+Kernel make_kernel(const Reduction& reduction, const Step& step, const Machine& machine) {
+  const Lines lines(step, reduction.axis, machine.set.vectors->lanes);
+  const Tiling tiling = lines.tiling();
+  const auto run = [=, op = reduction.op, vectors = machine.set.vectors, input = Place(step.inputs[0]),
+                    output = Place(step.outputs[0])](std::int64_t item, Workspace& workspace) {
+    const Tiling::Tile tile = tiling.at(item);
+    const std::int64_t count = lines.as_rows ? tile.rows : tile.columns;
+    const bool maximum = op == Reduction::Op::Max;
+    std::fill_n(workspace.second, count, maximum ? -std::numeric_limits<float>::infinity() : 0.0F);
+    for (std::int64_t done = 0; done < lines.along.length; done += kBlockFloats / count) {
+      Tiling::Tile part = tile;
+      part.offsets[1] += done * lines.along.strides[1];
+      (lines.as_rows ? part.columns : part.rows) = std::min(kBlockFloats / count, lines.along.length - done);
+      vectors->load(tiling.block(part, 1, input, workspace), workspace.first, part.columns);
+      const auto fold = lines.as_rows ? vectors->fold_rows : vectors->fold_columns;
+      fold(maximum, workspace.first, part.rows, part.columns, workspace.second);
+    }
+    if (op == Reduction::Op::Mean) {
+      std::fill_n(workspace.first, count, static_cast<float>(lines.along.length));
+      vectors->combine(Elementwise::Op::Div, workspace.second, workspace.first, count);
+    }
+    vectors->store(workspace.second, count,
+                   output.block(workspace, tile.offsets[0], 1, 0, count, lines.across.strides[0]));
+  };
+  return kernel_of_items("reduce", tiling.count(), lines.along.length * lines.across.step, run);
+}
+
+Kernel make_kernel(const Softmax& softmax, const Step& step, const Machine& machine) {
+  const Lines lines(step, softmax.axis, machine.set.vectors->lanes);
+  const Tiling tiling = lines.tiling();
+  const auto run = [=, as_rows = lines.as_rows, vectors = machine.set.vectors, input = Place(step.inputs[0]),
+                    output = Place(step.outputs[0])](std::int64_t item, Workspace& workspace) {
+    const Tiling::Tile tile = tiling.at(item);
+    const std::int64_t pitch = round_up(tile.columns, vectors->lanes);
+    auto* const values = reinterpret_cast<float*>(workspace.scratch);
+    vectors->load(tiling.block(tile, 1, input, workspace), values, pitch);
+    if (as_rows) {
+      vectors->softmax_rows(values, tile.rows, tile.columns, pitch);
+    } else {
+      vectors->softmax_columns(values, tile.rows, pitch);
+    }
+    vectors->store(values, pitch, tiling.block(tile, 0, output, workspace));
+  };
+  Kernel kernel = kernel_of_items("softmax", tiling.count(), 4 * lines.along.length * lines.across.step, run);
+  kernel.scratch_bytes = tiling.rows().step * round_up(tiling.columns().step, kMaxLanes) * kWordBytes;
+  return kernel;
+}
+
+Kernel make_kernel(const Gather& /*gather*/, const Step& step, const Machine& machine) {
+  const Operand& table = step.inputs[0];
+  const Operand& indices = step.inputs[1];
+  const Operand& result = step.outputs[0];
+  // The third operand is the list of indices, which takes the place of the table's own middle axis.
+  Axis columns{table.shape[2], {result.strides[2], table.strides[2], 0}, std::min(table.shape[2], kBlockFloats)};
+  Axis rows{table.shape[0], {result.strides[0], table.strides[0], 0}};
+  rows.step = std::min(rows.length, kBlockFloats / columns.step);
+  if (columns.length == 1) std::swap(rows, columns);
+  const Tiling tiling(rows, columns, {{result.shape[1], {result.strides[1], 0, indices.strides[0]}}});
+  const auto read = indices.type == DataType::Int64 ? read_index<std::int64_t> : read_index<std::int32_t>;
+  const auto run = [=, vectors = machine.set.vectors, length = table.shape[1], stride = table.strides[1],
+                    input = Place(table), list = Place(indices),
+                    output = Place(result)](std::int64_t item, Workspace& workspace) {
+    Tiling::Tile tile = tiling.at(item);
+    const std::int64_t index = read(list.address(workspace, tile.offsets[2]));
+    tile.offsets[1] += std::clamp<std::int64_t>(index < 0 ? index + length : index, 0, length - 1) * stride;
+    copy_block(*vectors, tiling.block(tile, 1, input, workspace), tiling.block(tile, 0, output, workspace), workspace);
+  };
+  return kernel_of_items("gather", tiling.count(), rows.step * columns.step, run);
+}
+
+}  // namespace octile::cpu
