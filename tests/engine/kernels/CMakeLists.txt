@@ -1,7 +1,2 @@
-octile_test(kernels octile_cpu)
-if(TARGET octile_engine)
-  target_link_libraries(kernels_test PRIVATE octile_engine)
-else()
-  target_compile_definitions(kernels_test PRIVATE OCTILE_TEST_CPU_ONLY)
-endif()
+octile_test(kernels octile_cpu octile_devices)
 set_source_files_properties(oracle.cpp test_program.cpp PROPERTIES COMPILE_OPTIONS -O2)

@@ -34,11 +34,7 @@ std::string target_name(const Target& target) {
 
 std::unique_ptr<Backend> open_target(const Target& target) {
   if (target.device == "cpu") return cpu::make_backend(target.kernels, target.threads);
-#ifdef OCTILE_TEST_CPU_ONLY
-  fail_machine("This test program was built for the CPU alone.");
-#else
   return open_backend({.device = target.device, .kernels = target.kernels});
-#endif
 }
 
 /// Opens each target once, and closes them all while the CUDA runtime is still loaded.

@@ -110,7 +110,7 @@ void store_rows(const float* values, std::int64_t pitch, const Block& target, Co
         write(to + i, vector);
         continue;
       }
-      To elements[kWidth];
+      To elements[kVectorBytes / sizeof(To)];
       write(elements, vector);
       if (block.column_stride == 1) {
         copy_few(to + i, elements, count * static_cast<int>(sizeof(To)));
