@@ -1,12 +1,30 @@
 #pragma once
 
-#include <filesystem>
+// NumPy's .npy and .npz files.
 
+#include <filesystem>
+#include <map>
+#include <string>
+#include <string_view>
+
+#include "data/array.h"
 #include "octile/tensor.h"
 
 namespace octile {
 
-/// Writes an .npz file atomically.
+/// Whether a file that begins with these bytes is a .npy file.
+bool looks_like_npy(std::string_view start);
+/// Reads the header. An array in Fortran order is loaded whole and transposed.
+Array open_npy(const Bytes& bytes);
+/// What comes before the elements in a .npy file.
+std::string npy_header(DataType type, const Shape& shape);
+
+/// The .npy files in an .npz file, by the name of the array. None is decompressed before it is read.
+std::map<std::string, Bytes> open_npz(const std::filesystem::path& path);
+TensorMap load_npz(const std::filesystem::path& path);
+
+/// Writes an .npz file atomically, with the same bytes for the same arrays.
+void save_npz(const std::map<std::string, Array>& arrays, const std::filesystem::path& path);
 void save_npz(const TensorMap& arrays, const std::filesystem::path& path);
 
 }  // namespace octile

@@ -1,0 +1,167 @@
+// Samples that are rows of arrays, or files of arrays or images.
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <string_view>
+
+#include "core/error.h"
+#include "core/tensors.h"
+#include "core/text.h"
+#include "data/numpy.h"
+#include "data/sources.h"
+
+namespace octile {
+namespace {
+
+constexpr std::array<std::string_view, 2> kLabelKeys{"labels", "label"};
+/// Arrays that are not taken for a model's only input.
+constexpr std::array<std::string_view, 5> kTargetKeys{"labels", "label", "y", "targets", "target"};
+
+std::vector<Input> all_inputs(const Feeder& feeder) {
+  std::vector<Input> inputs = feeder.required();
+  inputs.insert(inputs.end(), feeder.states().begin(), feeder.states().end());
+  return inputs;
+}
+
+std::string keys_text(const std::map<std::string, Bytes>& entries) {
+  std::vector<std::string> keys;
+  keys.reserve(entries.size());
+  for (const auto& [key, bytes] : entries) keys.push_back(formatted("'{}'", key));
+  return joined(keys);
+}
+
+/// The array for a model's only input, when none has its name: the one that is not the labels.
+const Bytes* only_candidate(const std::map<std::string, Bytes>& entries, const std::string& label_key) {
+  std::vector<const Bytes*> candidates;
+  for (const auto& [key, bytes] : entries) {
+    if (key != label_key && std::ranges::find(kTargetKeys, key) == kTargetKeys.end()) candidates.push_back(&bytes);
+  }
+  return candidates.size() == 1 ? candidates.front() : nullptr;
+}
+
+/// One input's array, and the axis along which it holds samples: -1 if it is a single one.
+struct Column {
+  Input input;
+  Array array;
+  int axis = -1;
+
+  [[nodiscard]] std::int64_t rows() const { return axis < 0 ? 1 : array.shape[axis]; }
+};
+
+int sample_axis(const Array& array, const Input& input, const Feeder& feeder) {
+  const Shape& shape = array.shape;
+  if (feeder.holds_pixels(array.type)) return shape.size() > 3 || (shape.size() == 3 && shape[2] != 3) ? 0 : -1;
+  const bool same_rank = shape.size() == input.spec.shape.size();
+  const bool single = fitting_shape(shape, input).has_value();
+  if (shape.empty() || (single && same_rank && input.batch_axis < 0)) return -1;
+  // Lacking only the batch axis, it is one sample even where its rows could be taken for samples of another shape.
+  if (single && shape.size() < input.spec.shape.size()) return -1;
+  const int axis = same_rank ? std::max(input.batch_axis, 0) : 0;
+  Shape row = shape;
+  row[axis] = 1;
+  if (!fitting_shape(row, input)) fail_shape(shape, input, array.bytes.name);
+  return axis;
+}
+
+Sample read_file_sample(const std::string& file, const std::string& label_key, const Feeder& feeder) {
+  const std::string source = formatted("'{}'", file);
+  Sample sample{.name = file};
+  const FileKind kind = kind_of(file);
+  if (kind == FileKind::Npz) {
+    NpzContent content = match_npz(file, label_key, feeder);
+    for (const Input& input : all_inputs(feeder)) {
+      const auto array = content.arrays.find(input.spec.name);
+      if (array == content.arrays.end()) continue;
+      sample.feed[input.spec.name] = feeder.from_array(read_whole(array->second), input, source);
+    }
+    sample.labels = std::move(content.labels);
+    return sample;
+  }
+  const Input& input = feeder.only_input(source);
+  Tensor& tensor = sample.feed[input.spec.name];
+  if (kind == FileKind::Npy) {
+    tensor = feeder.from_array(read_whole(open_npy(open_bytes(file))), input, source);
+  } else {
+    tensor = kind == FileKind::Raw ? load_raw(file, input) : feeder.from_image(load_image(file), source);
+  }
+  return sample;
+}
+
+}  // namespace
+
+NpzContent match_npz(const std::filesystem::path& path, const std::string& label_key, const Feeder& feeder) {
+  const std::map<std::string, Bytes> entries = open_npz(path);
+  NpzContent content;
+  for (const Input& input : all_inputs(feeder)) {
+    const auto entry = entries.find(input.spec.name);
+    if (entry != entries.end()) content.arrays[input.spec.name] = open_npy(entry->second);
+  }
+  if (!label_key.empty() && !entries.contains(label_key)) {
+    fail_input("Cannot find the labels '{}': there is no such file, and '{}' holds {}. Give --labels one of those.",
+               label_key, path.string(), keys_text(entries));
+  }
+  for (const Input& input : feeder.required()) {
+    if (content.arrays.contains(input.spec.name)) continue;
+    const bool alone = feeder.required().size() == 1 && content.arrays.empty();
+    const Bytes* candidate = alone ? only_candidate(entries, label_key) : nullptr;
+    if (candidate == nullptr) {
+      fail_input("'{}' has no array for the input {}: it holds {}. Name an array after each input{}.", path.string(),
+                 specs_text({input.spec}), keys_text(entries),
+                 alone ? ", or name the labels with --labels" : ", or give --state OUTPUT:INPUT for a state");
+    }
+    content.arrays[input.spec.name] = open_npy(*candidate);
+  }
+  if (!label_key.empty()) content.labels = labels_in(open_npy(entries.at(label_key)));
+  for (const std::string_view usual : kLabelKeys) {
+    const std::string key(usual);
+    if (!content.labels.empty() || !entries.contains(key) || content.arrays.contains(key)) continue;
+    try {
+      content.labels = labels_in(open_npy(entries.at(key)));
+    } catch (const Error&) {
+      continue;  // Nobody asked for them, and they may be names or masks. With --labels the reason is given.
+    }
+  }
+  return content;
+}
+
+Source array_source(const std::map<std::string, Array>& arrays, const Feeder& feeder, const std::string& name) {
+  std::vector<Column> columns;
+  for (const Input& input : all_inputs(feeder)) {
+    const auto array = arrays.find(input.spec.name);
+    if (array != arrays.end()) columns.push_back({input, array->second, sample_axis(array->second, input, feeder)});
+  }
+  const Column& longest = *std::ranges::max_element(columns, {}, &Column::rows);
+  for (const Column& column : columns) {
+    if (column.rows() == 0) fail_input("Cannot use {}: it has no samples. Write it again.", column.array.bytes.name);
+    if (column.rows() == longest.rows() || column.rows() == 1) continue;
+    fail_input(
+        "Cannot use '{}': it has {} samples for the input '{}' but {} for '{}'. Give each input the same number.", name,
+        longest.rows(), longest.input.spec.name, column.rows(), column.input.spec.name);
+  }
+  const auto read = [columns, feeder, name](std::int64_t index) {
+    Sample sample{.name = formatted("{}[{}]", name, index)};
+    for (const Column& column : columns) {
+      const Tensor row = column.axis < 0 ? read_whole(column.array)
+                                         : read_slice(column.array, column.axis, column.rows() == 1 ? 0 : index);
+      sample.feed[column.input.spec.name] = feeder.from_array(row, column.input, formatted("'{}'", sample.name));
+    }
+    return sample;
+  };
+  return {.size = longest.rows(), .read = read, .preprocessed = feeder.holds_pixels(columns.front().array.type)};
+}
+
+Source file_source(const Listing& listing, const std::string& label_key, Feeder& feeder, const std::string& name) {
+  const bool images = std::ranges::any_of(listing.files, [](const std::string& file) {
+    return kind_of(file) == FileKind::Image || kind_of(file) == FileKind::OtherImage;
+  });
+  if (images) feeder.expect_images(formatted("'{}'", name), false);
+  const auto files = std::make_shared<const std::vector<std::string>>(listing.files);
+  return {.size = std::ssize(*files),
+          .read = [files, label_key,
+                   feeder](std::int64_t index) { return read_file_sample((*files)[index], label_key, feeder); },
+          .labels = listing.labels,
+          .preprocessed = images};
+}
+
+}  // namespace octile

@@ -1,0 +1,170 @@
+#include "data/dataset.h"
+
+#include <algorithm>
+#include <memory>
+#include <random>
+#include <utility>
+
+#include "core/error.h"
+#include "core/log.h"
+#include "core/text.h"
+#include "data/idx.h"
+#include "data/numpy.h"
+#include "data/sources.h"
+
+namespace octile {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The two meanings of DataOptions::labels.
+struct LabelChoice {
+  std::string key;
+  fs::path file;
+};
+
+LabelChoice label_choice(const DataOptions& options) {
+  std::error_code ignored;
+  if (fs::is_regular_file(options.labels, ignored)) return {.file = options.labels};
+  return {.key = options.labels};
+}
+
+bool names_files(const fs::path& labels) {
+  const std::string start = read_text(open_bytes(labels), 0, 6);
+  if (looks_like_npy(start) || looks_like_idx(start)) return false;
+  const std::vector<std::string> lines = load_lines(labels);
+  return std::ranges::none_of(lines, [](const std::string& line) { return parse_label(trimmed(line)).has_value(); });
+}
+
+/// Tells the forms of data apart. A form that uses the label key or file clears it.
+class SourceOpener {
+ public:
+  SourceOpener(const DataOptions& options, Feeder& feeder)
+      : path_(options.path), name_(path_.string()), labels_(label_choice(options)), feeder_(feeder) {}
+
+  std::int64_t class_folders = 0;
+
+  Source open() {
+    std::error_code error;
+    const fs::file_status status = fs::status(path_, error);
+    if (error) fail_input("Cannot read the data '{}': {}. Check the path and its permissions.", name_, error.message());
+    Source source = fs::is_directory(status) ? open_folder() : open_file();
+    if (!labels_.key.empty()) {
+      fail_input(
+          "Cannot find the labels '{}': there is no such file, and '{}' is not .npz data with named arrays. "
+          "Check --labels.",
+          labels_.key, name_);
+    }
+    if (!labels_.file.empty()) {
+      source.labels = load_labels(labels_.file);
+      class_folders = 0;
+    }
+    if ((!source.labels.empty() || !labels_.file.empty()) && std::ssize(source.labels) != source.size) {
+      fail_input("'{}' has {}, but there are {}. Give one label for each sample.", name_,
+                 counted(source.size, "sample"), counted(std::ssize(source.labels), "label"));
+    }
+    return source;
+  }
+
+ private:
+  Source open_folder() {
+    if (has_input_folders(path_, feeder_)) return input_folder_source(path_, feeder_);
+    const bool listed = !labels_.file.empty() && names_files(labels_.file);
+    return open_listing(listed ? read_list(std::exchange(labels_.file, {}), path_) : list_folder(path_));
+  }
+
+  Source open_listing(const Listing& listing) {
+    class_folders = listing.class_folders;
+    const std::string key = kind_of(listing.files.front()) == FileKind::Npz ? std::exchange(labels_.key, "") : "";
+    Source source = file_source(listing, key, feeder_, name_);
+    if (!key.empty()) source.labels.clear();
+    return source;
+  }
+
+  Source open_array(const Array& array) {
+    return array_source({{feeder_.only_input(array.bytes.name).spec.name, array}}, feeder_, name_);
+  }
+
+  Source open_file() {
+    const Bytes file = open_bytes(path_);
+    if (file.size == 0) fail_input("Cannot read the data {}: the file is empty. Write it again.", file.name);
+    const std::string start = read_text(file, 0, 6);
+    const FileKind kind = kind_of(name_);
+    if (kind == FileKind::Raw) return cifar_source(path_, feeder_);
+    if (kind == FileKind::Image || kind == FileKind::OtherImage) return open_listing({.files = {name_}});
+    if (start.starts_with("PK\3\4") || (kind == FileKind::Npz && !looks_like_npy(start))) {
+      NpzContent content = match_npz(path_, std::exchange(labels_.key, ""), feeder_);
+      Source source = array_source(content.arrays, feeder_, name_);
+      source.labels = std::move(content.labels);
+      return source;
+    }
+    if (looks_like_npy(start) || kind == FileKind::Npy) return open_array(open_npy(file));
+    if (!looks_like_idx(start)) return open_listing(read_list(path_));
+    if (labels_.file.empty()) labels_.file = idx_labels_beside(path_).value_or("");
+    return open_array(open_idx(path_));
+  }
+
+  fs::path path_;
+  std::string name_;
+  LabelChoice labels_;
+  Feeder& feeder_;
+};
+
+/// `count` of `total` positions, in order. Selection sampling, on the generator's raw output so that every standard
+/// library draws the same.
+std::vector<std::int64_t> draw_positions(std::int64_t total, std::int64_t count, std::uint64_t seed) {
+  std::mt19937_64 generator(seed);
+  std::vector<std::int64_t> positions;
+  for (std::int64_t position = 0; std::ssize(positions) < count; ++position) {
+    if (generator() % (total - position) < count - positions.size()) positions.push_back(position);
+  }
+  return positions;
+}
+
+/// The positions of the samples to use; none for the first `count`.
+std::vector<std::int64_t> choose_positions(const Source& source, std::int64_t count, const DataOptions& options) {
+  if (count == source.size || !options.states.empty()) return {};
+  // The first samples of data that is grouped by class would all be of the first classes.
+  const Labels& labels = source.labels;
+  const bool grouped = !labels.empty() && labels.front() != labels.back() && std::ranges::is_sorted(labels);
+  if (!options.seed && !grouped) return {};
+  return draw_positions(source.size, count, options.seed.value_or(0));
+}
+
+}  // namespace
+
+Dataset open_dataset(const DataOptions& options, const std::vector<TensorSpec>& inputs,
+                     const std::map<std::string, std::string>& model_metadata) {
+  if (options.path.empty()) fail_input("No data was given. Name a folder or file of samples with --data.");
+  if (options.max_samples < 0) fail_input("Cannot take {} samples. Give a positive number.", options.max_samples);
+  Feeder feeder(options, inputs, model_metadata);
+  SourceOpener opener(options, feeder);
+  const auto source = std::make_shared<const Source>(opener.open());
+
+  Dataset dataset{.source = options.path.string(), .size = source->size, .class_folders = opener.class_folders};
+  if (options.max_samples > 0) dataset.size = std::min(options.max_samples, source->size);
+  const auto positions =
+      std::make_shared<const std::vector<std::int64_t>>(choose_positions(*source, dataset.size, options));
+  dataset.read = [source, positions, feeder, offset = options.label_offset](std::int64_t index) {
+    const std::int64_t position = positions->empty() ? index : (*positions)[index];
+    Sample sample = source->read(position);
+    feeder.add_initial_states(sample.feed);
+    if (!source->labels.empty()) sample.labels = {source->labels[position]};
+    for (std::int64_t& label : sample.labels) label += offset;
+    return sample;
+  };
+  if (feeder.recipe()) dataset.metadata[kRecipeKey] = record_recipe(*feeder.recipe());
+
+  const std::string share = dataset.size == source->size
+                                ? ""
+                                : formatted("{} {} of ", positions->empty() ? "the first" : "a random", dataset.size);
+  note("Data: {}{} in '{}'", share, counted(source->size, "sample"), dataset.source);
+  if (source->preprocessed) {
+    note("Preprocessing: {}", recipe_text(*feeder.recipe()));
+  } else if (!options.preprocess.empty()) {
+    note("Preprocessing applies to images and uint8 arrays. Other arrays are fed as they are.");
+  }
+  return dataset;
+}
+
+}  // namespace octile

@@ -1,0 +1,120 @@
+#include "data/resize.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+#include <vector>
+
+namespace octile {
+namespace {
+
+/// Weights are fixed point: 8 bits of a 32-bit sum are the pixel's, and 2 allow for overshoot and the sign.
+constexpr int kWeightBits = 22;
+constexpr std::int32_t kHalf = 1 << (kWeightBits - 1);
+
+double radius_of(Filter filter) { return filter == Filter::Lanczos ? 3 : filter == Filter::Bicubic ? 2 : 1; }
+
+double sinc(double x) { return x == 0 ? 1 : std::sin(std::numbers::pi * x) / (std::numbers::pi * x); }
+
+double weight_at(Filter filter, double distance) {
+  const double x = std::abs(distance);
+  if (x >= radius_of(filter)) return 0;
+  if (filter == Filter::Lanczos) return sinc(x) * sinc(x / 3);
+  if (filter != Filter::Bicubic) return 1 - x;
+  return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : -0.5 * (((x - 5) * x + 8) * x - 4);  // Keys's cubic with a = -0.5.
+}
+
+/// The source pixels that make one output pixel.
+struct Taps {
+  int first = 0;
+  std::vector<std::int32_t> weights;
+};
+
+/// The part of a window that the image covers.
+struct Axis {
+  int padding_before = 0;
+  std::vector<Taps> pixels;
+};
+
+Axis plan_axis(int source, const Window& window, Filter filter) {
+  const double scale = source / static_cast<double>(window.scaled);
+  const double widening = filter == Filter::Linear ? 1 : std::max(scale, 1.0);
+  const double radius = window.scaled == source ? 0.5 : radius_of(filter) * widening;
+  const std::int64_t begin = std::max<std::int64_t>(window.start, 0);
+  const std::int64_t end = std::min(window.start + window.size, window.scaled);
+  Axis axis{.padding_before = static_cast<int>(begin - window.start)};
+  std::vector<double> exact;
+  for (std::int64_t position = begin; position < end; ++position) {
+    const double centre = (static_cast<double>(position) + 0.5) * scale;
+    Taps& taps = axis.pixels.emplace_back();
+    taps.first = std::max(static_cast<int>(std::floor(centre - radius + 0.5)), 0);
+    exact.resize(std::min(static_cast<int>(std::floor(centre + radius + 0.5)), source) - taps.first);
+    double total = 0;
+    for (int i = 0; i < std::ssize(exact); ++i) {
+      total += exact[i] = weight_at(filter, (taps.first + i - centre + 0.5) / widening);
+    }
+    taps.weights.reserve(exact.size());
+    for (const double weight : exact) taps.weights.push_back(std::lround(weight / total * (1 << kWeightBits)));
+  }
+  return axis;
+}
+
+std::uint8_t to_pixel(std::int32_t sum) { return std::clamp(sum >> kWeightBits, 0, 255); }
+
+template <int Channels>
+void resample_row(const std::uint8_t* source, const std::vector<Taps>& columns, std::uint8_t* __restrict target) {
+  for (const Taps& taps : columns) {
+    std::array<std::int32_t, Channels> sums{};
+    const std::uint8_t* pixel = source + taps.first * Channels;
+    for (const std::int32_t weight : taps.weights) {
+      for (std::int32_t& sum : sums) sum += weight * *pixel++;
+    }
+    for (const std::int32_t sum : sums) *target++ = to_pixel(sum + kHalf);
+  }
+}
+
+/// Blends the rows of `image` from `first` on. `sums` is working memory of one row.
+void blend_rows(const Image& image, int first, const std::vector<std::int32_t>& weights, std::int32_t* __restrict sums,
+                std::uint8_t* __restrict target) {
+  const std::size_t count = image.row_bytes();
+  std::fill_n(sums, count, kHalf);
+  for (const std::int32_t weight : weights) {
+    const std::uint8_t* row = image.row(first++);
+    for (std::size_t i = 0; i < count; ++i) sums[i] += weight * row[i];
+  }
+  for (std::size_t i = 0; i < count; ++i) target[i] = to_pixel(sums[i]);
+}
+
+}  // namespace
+
+Image resample(const Image& image, const Window& rows, const Window& columns, Filter filter, std::uint8_t fill) {
+  Image result{rows.size, columns.size, image.channels};
+  result.pixels.assign(result.height * result.row_bytes(), fill);
+  const Axis across = plan_axis(image.width, columns, filter);
+  const Axis down = plan_axis(image.height, rows, filter);
+  if (across.pixels.empty() || down.pixels.empty()) return result;
+
+  // Across first, and rounded to 8 bits in between, as in Pillow.
+  const int top = down.pixels.front().first;
+  const int bottom = down.pixels.back().first + static_cast<int>(down.pixels.back().weights.size());
+  Image narrowed{bottom - top, static_cast<int>(across.pixels.size()), image.channels};
+  narrowed.pixels.resize(narrowed.height * narrowed.row_bytes());
+  for (int y = 0; y < narrowed.height; ++y) {
+    if (columns.scaled == image.width) {
+      std::copy_n(image.row(top + y) + across.pixels[0].first * image.channels, narrowed.row_bytes(), narrowed.row(y));
+    } else {
+      (image.channels == 1 ? resample_row<1> : resample_row<3>)(image.row(top + y), across.pixels, narrowed.row(y));
+    }
+  }
+
+  std::vector<std::int32_t> sums(narrowed.row_bytes());
+  int y = down.padding_before;
+  for (const Taps& taps : down.pixels) {
+    blend_rows(narrowed, taps.first - top, taps.weights, sums.data(),
+               result.row(y++) + across.padding_before * image.channels);
+  }
+  return result;
+}
+
+}  // namespace octile
