@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/tensors.h"
 #include "graph/edit.h"
+#include "graph/onnx_io.h"
 #include "graph/passes/passes.h"
 
 namespace octile {
@@ -74,6 +75,30 @@ void specialize(Model& model, const std::map<std::string, Shape>& input_shapes, 
   for (TensorSpec& output : graph.outputs) {
     if (const TensorSpec* inferred = graph.spec(output.name)) output = *inferred;
   }
+}
+
+void cut_at_outputs(Model& model, const std::vector<std::string>& tensors) {
+  infer_shapes(model);
+  Graph& graph = model.graph;
+  const GraphIndex whole(graph);
+  std::vector<TensorSpec> outputs;
+  for (const std::string& tensor : tensors) {
+    const TensorSpec* spec = graph.spec(tensor);
+    if (!spec && whole.producer(tensor) < 0) {
+      const auto node = std::ranges::find(graph.nodes, tensor, &Node::name);
+      fail_input("Cannot cut '{}' at '{}': it has no tensor of that name. {}", model.source, tensor,
+                 node == graph.nodes.end() ? "Give the name of a node's output."
+                                           : formatted("That node's output is '{}'.", node->outputs.at(0)));
+    }
+    if (std::ranges::count(outputs, tensor, &TensorSpec::name) > 0) continue;
+    outputs.push_back(spec ? *spec : TensorSpec{.name = tensor});
+  }
+  graph.outputs = std::move(outputs);
+  remove_dead_nodes(graph);
+  const GraphIndex rest(graph);
+  std::erase_if(graph.inputs, [&](const TensorSpec& input) {
+    return rest.consumers(input.name).empty() && !rest.is_output(input.name);
+  });
 }
 
 void remove_dead_nodes(Graph& graph) {

@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "graph/graph.h"
 
@@ -23,6 +24,9 @@ void simplify(Model& model, const Evaluator& evaluate, const SimplifyOptions& op
 /// Fixes the inputs' shapes and folds all the arithmetic on shapes that this makes constant. Afterwards every tensor
 /// whose shape does not depend on data has a static spec, the graph's outputs included.
 void specialize(Model& model, const std::map<std::string, Shape>& input_shapes, const Evaluator& evaluate);
+
+/// Makes `tensors` the model's outputs, and removes the nodes and inputs that they do not depend on.
+void cut_at_outputs(Model& model, const std::vector<std::string>& tensors);
 
 /// Removes the nodes, constants and specs that no output depends on.
 void remove_dead_nodes(Graph& graph);

@@ -114,6 +114,56 @@ void lower_opset(Model& model) {
   opset->second = needed;
 }
 
+bool says_unknown_operator(const Ort::Exception& failure) {
+  const std::string_view message = failure.what();
+  return message.find("is not a registered function/op") != std::string_view::npos ||
+         message.find("No Op registered for") != std::string_view::npos;
+}
+
+/// ONNX Runtime cannot list its operators, but says so when a model of one node has an unknown one.
+bool is_unknown(const Node& node, const Model& model, const Ort::SessionOptions& options) {
+  if (node.domain.empty() && operator_version(node.op, model.opsets.at("")) > 0) return false;
+  Model probe{.opsets = model.opsets};
+  probe.graph.nodes = {{.name = "probe", .op = node.op, .domain = node.domain, .inputs = {"x"}, .outputs = {"y"}}};
+  probe.graph.inputs = {{.name = "x", .type = DataType::Float32}};
+  probe.graph.outputs = {{.name = "y"}};
+  lower_opset(probe);
+  const std::string bytes = serialize_model(probe);
+  try {
+    const Ort::Session session(environment(), bytes.data(), bytes.size(), options);
+  } catch (const Ort::Exception& failure) {
+    return says_unknown_operator(failure);
+  }
+  return false;
+}
+
+std::string qualified_op(const Node& node) { return node.domain.empty() ? node.op : node.domain + "::" + node.op; }
+
+/// The nodes of each unknown operator.
+std::map<std::string, std::vector<std::string>> find_unknown(const Model& model, const Ort::SessionOptions& options) {
+  std::map<std::string, std::vector<std::string>> nodes;
+  std::set<std::string> seen;
+  for_each_node(model.graph, [&](const Node& node) {
+    const std::string op = qualified_op(node);
+    if (seen.insert(op).second ? is_unknown(node, model, options) : nodes.contains(op)) nodes[op].push_back(node.name);
+  });
+  return nodes;
+}
+
+/// ONNX Runtime stops at the first unknown operator; the user wants to hear of them all.
+void reject_unknown_operators(const Model& model, const Ort::SessionOptions& options) {
+  std::string list;
+  for (const auto& [op, nodes] : find_unknown(model, options)) {
+    list += formatted("{}{} (node '{}'{})", list.empty() ? "" : ", ", op, nodes[0],
+                      nodes.size() > 1 ? formatted(" and {} more", nodes.size() - 1) : "");
+  }
+  if (list.empty()) return;
+  fail_input(
+      "Cannot run '{}': it has operators that are not defined: {}. Give their ONNX Runtime library with "
+      "--operator-library, or cut the model before them with --outputs.",
+      model.source, list);
+}
+
 }  // namespace
 
 struct OrtSession::State {
@@ -183,8 +233,8 @@ OrtSession::OrtSession(const Model& model, const OrtOptions& options) : state_(s
   try {
     state_->open(prepared);
   } catch (const Ort::Exception& failure) {
-    fail_runtime(model.source, failure,
-                 "Export the model with standard operators and types, or give the library of a custom operator.");
+    if (says_unknown_operator(failure)) reject_unknown_operators(prepared, state_->options);
+    fail_runtime(model.source, failure, "Export that node with other types or an older opset.");
   }
 }
 
@@ -208,6 +258,15 @@ TensorMap OrtSession::run(const TensorMap& feed) const {
     outputs[name] = to_tensor(std::move(values[i]));
   }
   return outputs;
+}
+
+std::vector<std::string> unknown_operators(const Model& model, const OrtOptions& options) {
+  const OrtOptions probing{.threads = 1, .optimize = false, .operator_libraries = options.operator_libraries};
+  std::vector<std::string> names;
+  for (const auto& [op, nodes] : find_unknown(model, session_options(probing))) {
+    names.insert(names.end(), nodes.begin(), nodes.end());
+  }
+  return names;
 }
 
 TensorMap evaluate_constants(const Model& model) {

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "graph/graph.h"
@@ -29,6 +30,10 @@ class OrtSession {
   struct State;
   std::unique_ptr<State> state_;
 };
+
+/// The names of the nodes, sub-graphs' included, whose operators neither ONNX Runtime nor the operator libraries
+/// define.
+std::vector<std::string> unknown_operators(const Model& model, const OrtOptions& options = {});
 
 /// The Evaluator that `simplify` and `specialize` need.
 TensorMap evaluate_constants(const Model& model);

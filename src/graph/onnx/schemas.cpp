@@ -10,6 +10,7 @@
 
 #include "core/error.h"
 #include "core/tensors.h"
+#include "graph/edit.h"
 #include "graph/inference.h"
 #include "graph/onnx/proto.h"
 #include "graph/operators.h"
@@ -28,10 +29,10 @@ const OpSchema* inference_schema(const Node& node, const Inference& known) {
   const auto opset = known.opsets().find(node.domain);
   if (opset == known.opsets().end()) return nullptr;
   const OpSchema* schema = find_schema(node.op, node.domain, opset->second);
-  // Runtimes drop a last pooling window that starts in the padding, which only the newer rules know. ONNX Runtime also
-  // takes LayerNormalization in opsets that do not have it yet.
-  const bool newest =
-      node.is("MaxPool") || node.is("AveragePool") || node.is("LpPool") || (!schema && node.is("LayerNormalization"));
+  // Only the newer rules know that runtimes drop a last pooling window that starts in the padding, and how to use a
+  // partly known shape. ONNX Runtime also takes LayerNormalization in opsets that do not have it yet.
+  const bool newest = is_one_of(node, {"MaxPool", "AveragePool", "LpPool", "Reshape", "Expand", "ConstantOfShape"}) ||
+                      (!schema && node.is("LayerNormalization"));
   if (newest) return find_schema(node.op, "", newest_opset());
   return schema && schema->has_type_and_shape_inference_function() ? schema : nullptr;
 }
