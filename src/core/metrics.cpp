@@ -77,6 +77,21 @@ double Accuracy::top1() const { return samples == 0 ? 0 : share(top1_hits, sampl
 
 double Accuracy::top5() const { return samples == 0 ? 0 : share(top5_hits, samples); }
 
+void PairedDifference::add(bool first_is_right, bool second_is_right) {
+  ++samples;
+  if (first_is_right != second_is_right) ++(second_is_right ? gained : lost);
+}
+
+double PairedDifference::value() const { return samples == 0 ? 0 : share(gained - lost, samples); }
+
+std::pair<double, double> PairedDifference::interval() const {
+  constexpr double kNormalQuantile = 1.959964;
+  const double centre = share(gained - lost, samples + 2);
+  const double variance = (share(gained + lost + 1, samples + 2) - centre * centre) / static_cast<double>(samples + 2);
+  const double margin = kNormalQuantile * std::sqrt(variance);
+  return {std::max(centre - margin, -1.0), std::min(centre + margin, 1.0)};
+}
+
 void Agreement::add(std::span<const float> reference, std::span<const float> actual) {
   ++decisions;
   if (top_class(reference) == top_class(actual)) ++equal;

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "octile/tensor.h"
 
@@ -44,6 +45,21 @@ struct Accuracy {
   /// Fractions; 0 without samples.
   [[nodiscard]] double top1() const;
   [[nodiscard]] double top5() const;
+};
+
+/// The difference in accuracy between two models that were scored on the same samples.
+struct PairedDifference {
+  std::int64_t samples = 0;
+  std::int64_t gained = 0;  ///< Samples that only the second model gets right,
+  std::int64_t lost = 0;    ///< and only the first.
+
+  void add(bool first_is_right, bool second_is_right);
+
+  /// The second's accuracy minus the first's; 0 without samples.
+  [[nodiscard]] double value() const;
+  /// The ends of its 95% confidence interval, by Agresti and Min (2005): Wald's, with half a sample added to each of
+  /// the four outcomes so that it holds when few samples differ.
+  [[nodiscard]] std::pair<double, double> interval() const;
 };
 
 /// How often two models pick the same class.

@@ -65,4 +65,10 @@ Array array_of(const Tensor& tensor, std::string name) {
           .shape = tensor.shape()};
 }
 
+Array append_to(Spool& spool, const Tensor& tensor) {
+  const std::int64_t offset = spool.size();
+  spool.append({static_cast<const std::byte*>(tensor.data()), tensor.byte_size()});
+  return {spool.bytes(), offset, tensor.type(), tensor.shape()};
+}
+
 }  // namespace octile

@@ -25,5 +25,7 @@ Tensor read_slice(const Array& array, int axis, std::int64_t index);
 
 /// The array whose elements `tensor` holds.
 Array array_of(const Tensor& tensor, std::string name);
+/// Keeps a copy of `tensor` in `spool`.
+Array append_to(Spool& spool, const Tensor& tensor);
 
 }  // namespace octile

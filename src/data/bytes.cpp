@@ -153,6 +153,10 @@ void Spool::read(std::int64_t offset, std::span<std::byte> into) const {
 
 std::int64_t Spool::size() const { return state_->size; }
 
+Bytes Spool::bytes() const {
+  return {"a temporary file", size(), [*this](std::int64_t offset, std::span<std::byte> into) { read(offset, into); }};
+}
+
 Bytes spooled(std::string name, std::int64_t size, std::function<std::int64_t(std::span<std::byte>)> next) {
   const auto stream = std::make_shared<SpooledStream>();
   stream->name = name;

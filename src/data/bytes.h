@@ -35,6 +35,8 @@ class Spool {
   /// Thread-safe while nothing is appended.
   void read(std::int64_t offset, std::span<std::byte> into) const;
   [[nodiscard]] std::int64_t size() const;
+  /// What it holds now.
+  [[nodiscard]] Bytes bytes() const;
 
  private:
   struct State;

@@ -147,6 +147,18 @@ std::vector<Input> describe_inputs(const std::vector<TensorSpec>& specs, const D
   return inputs;
 }
 
+std::int64_t settle_batch(const std::vector<Input>& inputs, std::int64_t requested) {
+  const auto fixed = std::ranges::find_if(inputs, [](const Input& input) { return input.fixed_batch() > 0; });
+  if (fixed == inputs.end()) return std::max<std::int64_t>(requested, 1);
+  if (requested > 0 && requested != fixed->fixed_batch()) {
+    fail_input(
+        "Cannot run a batch of {}: the input {} has its batch set by the model or by --shape. Leave out "
+        "--batch, or export the model with a dynamic batch.",
+        requested, specs_text({fixed->spec}));
+  }
+  return fixed->fixed_batch();
+}
+
 std::int64_t rows_in(const TensorMap& feed, const std::vector<Input>& inputs) {
   for (const Input& input : inputs) {
     const Shape& shape = feed.at(input.spec.name).shape();

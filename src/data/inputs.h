@@ -27,6 +27,8 @@ std::vector<Input> describe_inputs(const std::vector<TensorSpec>& specs);
 /// The same with the sizes that the options give to dynamic dimensions. Fails on a name or size that does not fit.
 std::vector<Input> describe_inputs(const std::vector<TensorSpec>& specs, const DataOptions& options);
 
+/// The batch that `inputs` fix, else the `requested` one, else 1. Fails if the first two conflict.
+std::int64_t settle_batch(const std::vector<Input>& inputs, std::int64_t requested);
 /// How many samples `feed` holds.
 std::int64_t rows_in(const TensorMap& feed, const std::vector<Input>& inputs);
 

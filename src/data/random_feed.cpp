@@ -28,7 +28,7 @@ Shape complete_shape(const Input& input, const Shape& image_shape, std::int64_t 
                input.spec.name);
   }
   Shape shape = input.spec.shape;
-  if (input.batch_axis >= 0 && shape[input.batch_axis] < 0) shape[input.batch_axis] = std::max<std::int64_t>(batch, 1);
+  if (input.batch_axis >= 0 && shape[input.batch_axis] < 0) shape[input.batch_axis] = batch;
   for (std::size_t axis = 0; axis < shape.size() && shape.size() == image_shape.size(); ++axis) {
     if (shape[axis] < 0) shape[axis] = image_shape[axis];
   }
@@ -44,16 +44,7 @@ Shape complete_shape(const Input& input, const Shape& image_shape, std::int64_t 
 TensorMap random_feed(const DataOptions& options, const std::vector<TensorSpec>& inputs,
                       const std::map<std::string, std::string>& model_metadata, std::int64_t batch) {
   const std::vector<Input> sized = describe_inputs(inputs, options);
-  for (const Input& input : sized) {
-    if (input.fixed_batch() < 0) continue;
-    if (batch > 0 && batch != input.fixed_batch()) {
-      fail_input(
-          "Cannot run a batch of {}: the input {} has its batch set by the model or by --shape. Leave out "
-          "--batch, or export the model with a dynamic batch.",
-          batch, specs_text({input.spec}));
-    }
-    batch = input.fixed_batch();
-  }
+  const std::int64_t rows = settle_batch(sized, batch);
   Shape image_shape;
   if (inputs.size() == 1 && !is_static(sized.front().spec) && options.shapes.empty() && options.dims.empty()) {
     const Feeder feeder(options, inputs, model_metadata);
@@ -62,7 +53,7 @@ TensorMap random_feed(const DataOptions& options, const std::vector<TensorSpec>&
   std::mt19937_64 generator(options.seed.value_or(0));
   TensorMap feed;
   for (const Input& input : sized) {
-    feed[input.spec.name] = random_values(input.spec.type, complete_shape(input, image_shape, batch), generator);
+    feed[input.spec.name] = random_values(input.spec.type, complete_shape(input, image_shape, rows), generator);
   }
   return feed;
 }

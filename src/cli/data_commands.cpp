@@ -1,0 +1,51 @@
+// The commands that run a model over samples.
+
+#include <filesystem>
+
+#include "cli/commands.h"
+#include "cli/common_flags.h"
+#include "cli/results.h"
+
+namespace octile::cli {
+namespace {
+
+/// What `run` and `eval` have in common.
+struct Request {
+  std::filesystem::path model;
+  bool json = false;
+
+  [[nodiscard]] bool parse(const Invocation& invocation, const Flag& own, RunOptions& options) {
+    DataChoice data;
+    const bool proceed = parse_flags(invocation, {{"Options", {model_flag(model), own, batch_flag(options.batch)}},
+                                                  data_flags(data, DataUse::Required),
+                                                  preprocessing_flags(data.options),
+                                                  engine_flags(options.engine),
+                                                  message_flags(json)});
+    options.data = data.options;
+    return proceed;
+  }
+};
+
+}  // namespace
+
+ExitStatus run_command(const Invocation& invocation) {
+  Request request;
+  RunOptions options;
+  std::filesystem::path output;
+  if (request.parse(invocation, required({"-o,--output", "FILE", "The .npz file for the outputs", store(output)}),
+                    options)) {
+    print_report(RunReport{output, run_model(request.model, output, options)}, request.json);
+  }
+  return ExitStatus::Done;
+}
+
+ExitStatus eval_command(const Invocation& invocation) {
+  Request request;
+  EvaluateOptions options;
+  const Flag reference{"--reference", "FILE", "A model to compare with, usually the float one",
+                       store(options.reference)};
+  if (request.parse(invocation, reference, options)) print_report(evaluate(request.model, options), request.json);
+  return ExitStatus::Done;
+}
+
+}  // namespace octile::cli

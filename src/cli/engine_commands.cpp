@@ -1,0 +1,157 @@
+// The commands that need only the shapes of a model's inputs.
+
+#include <algorithm>
+#include <filesystem>
+
+#include "cli/commands.h"
+#include "cli/common_flags.h"
+#include "cli/results.h"
+#include "core/log.h"
+#include "core/progress.h"
+#include "core/text.h"
+#include "data/inputs.h"
+#include "engine/engine_file.h"
+#include "pipeline/samples.h"
+
+namespace octile::cli {
+namespace {
+
+/// What `build`, `bench` and `inspect` have in common.
+struct Request {
+  std::filesystem::path model;
+  DataChoice data;
+  EngineOptions engine;
+  std::int64_t batch = 0;
+  bool json = false;
+
+  [[nodiscard]] bool parse(const Invocation& invocation, std::vector<Flag> own) {
+    own.insert(own.begin(), model_flag(model));
+    own.push_back(batch_flag(batch));
+    return parse_flags(invocation, {{"Options", own},
+                                    data_flags(data, DataUse::RandomByDefault),
+                                    preprocessing_flags(data.options),
+                                    engine_flags(engine),
+                                    message_flags(json)});
+  }
+
+  /// Real samples have their own sizes; random ones take the top of each range.
+  [[nodiscard]] TensorMap feed(const Session& session) const {
+    return example_feed(data.options.path.empty() ? data.at_highest() : data.options, session.model(), batch);
+  }
+};
+
+Shapes shapes_of(const TensorMap& feed) {
+  Shapes shapes;
+  for (const auto& [name, tensor] : feed) shapes[name] = tensor.shape();
+  return shapes;
+}
+
+bool is_quantized(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) {
+    const auto holds_quantized = [](const auto& attribute) {
+      const auto* body = std::get_if<std::shared_ptr<const Graph>>(&attribute.second);
+      return body != nullptr && is_quantized(**body);
+    };
+    return node.op == "DequantizeLinear" || node.op.starts_with("QLinear") || node.op.ends_with("Integer") ||
+           std::ranges::any_of(node.attributes, holds_quantized);
+  });
+}
+
+/// The precision of the engine, which must be the one that was `asked` for, if any.
+std::string confirm_precision(const Session& session, const std::string& asked) {
+  const Model& model = session.model();
+  const bool quantized = is_quantized(model.graph);
+  if (asked == "int8" && !quantized) {
+    fail_input("Cannot build '{}' in INT8: it is a float model. Run 'octile quantize' on it first.", model.source);
+  }
+  if (quantized && asked.starts_with("fp")) {
+    fail_input(
+        "Cannot build '{0}' in {1}: it is quantized. Build the float model, or give --float {1} for the layers "
+        "that are not INT8.",
+        model.source, asked);
+  }
+  return quantized ? "int8" : session.options().float_precision == FloatPrecision::Fp16 ? "fp16" : "fp32";
+}
+
+/// Runs the shapes that were asked for. A range is covered by doubling from its low end.
+std::vector<Shapes> tune(Session& session, const Request& request) {
+  const DataChoice& data = request.data;
+  const DataOptions last = data.options.path.empty() ? data.at_highest() : data.options;
+  std::vector<DataOptions> steps;
+  for (int doublings = 0; data.options.path.empty(); ++doublings) {
+    DataOptions step = data.at_step(doublings);
+    if (step.shapes == last.shapes && step.dims == last.dims) break;
+    steps.push_back(std::move(step));
+  }
+  steps.push_back(last);
+
+  std::vector<Shapes> tuned;
+  Progress progress("Tuning", std::ssize(steps));
+  for (const DataOptions& step : steps) {
+    const TensorMap feed = example_feed(step, session.model(), request.batch);
+    session.run(feed);
+    tuned.push_back(shapes_of(feed));
+    progress.advance();
+  }
+  return tuned;
+}
+
+}  // namespace
+
+ExitStatus build_command(const Invocation& invocation) {
+  Request request;
+  std::filesystem::path output;
+  std::string precision;
+  const auto set_precision = [&](const std::string& value) {
+    choice_of(value, {"fp32", "fp16", "int8"});
+    precision = lower_case(value);
+  };
+  if (!request.parse(invocation,
+                     {required({"-o,--output", "FILE", "The engine file", store(output)}),
+                      {"--precision", "TYPE", "fp32, fp16, or int8 for a quantized model (default: the model's)",
+                       set_precision}})) {
+    return ExitStatus::Done;
+  }
+  if (precision.starts_with("fp")) {
+    const FloatPrecision wanted = precision == "fp16" ? FloatPrecision::Fp16 : FloatPrecision::Fp32;
+    if (request.engine.float_precision != FloatPrecision::Auto && request.engine.float_precision != wanted) {
+      fail_input("--precision {} and --float disagree. Give only --precision for a float model.", precision);
+    }
+    request.engine.float_precision = wanted;
+  }
+  check_output(output, {request.model, request.data.options.path});
+  Session session = open_session(request.model, request.engine);
+  const BuildReport report{output, session.device_description(), confirm_precision(session, precision),
+                           tune(session, request)};
+  save_engine(session, output);
+  print_report(report, request.json);
+  return ExitStatus::Done;
+}
+
+ExitStatus bench_command(const Invocation& invocation) {
+  Request request;
+  double seconds = 2;
+  const auto set_seconds = [&](const std::string& value) {
+    seconds = parse_number(value).value_or(0);
+    if (seconds <= 0) throw BadValue{"a number above 0"};
+  };
+  if (!request.parse(invocation, {{"--seconds", "X", "How long to measure (default: 2)", set_seconds}}))
+    return ExitStatus::Done;
+  Session session = open_session(request.model, request.engine);
+  const TensorMap feed = request.feed(session);
+  const std::int64_t rows = rows_in(feed, describe_inputs(session.model().graph.inputs));
+  print_report(BenchReport{session.device_description(), shapes_of(feed), rows, session.bench(feed, seconds)},
+               request.json);
+  return ExitStatus::Done;
+}
+
+ExitStatus inspect_command(const Invocation& invocation) {
+  Request request;
+  if (!request.parse(invocation, {})) return ExitStatus::Done;
+  Session session = open_session(request.model, request.engine);
+  const TensorMap feed = request.feed(session);
+  print_report(InspectReport{session.device_description(), shapes_of(feed), session.inspect(feed)}, request.json);
+  return ExitStatus::Done;
+}
+
+}  // namespace octile::cli

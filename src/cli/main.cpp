@@ -1,0 +1,85 @@
+#include <algorithm>
+#include <array>
+#include <csignal>
+#include <exception>
+#include <filesystem>
+#include <new>
+#include <string_view>
+
+#include "cli/commands.h"
+#include "cli/results.h"
+#include "core/log.h"
+
+namespace octile::cli {
+namespace {
+
+struct Command {
+  std::string_view name;
+  std::string_view summary;
+  ExitStatus (*run)(const Invocation&);
+};
+
+constexpr std::array kCommands{
+    Command{"quantize", "Turn a float ONNX model into an INT8 one, calibrated on samples", quantize_command},
+    Command{"eval", "Measure a model's accuracy, and its distance from a reference", eval_command},
+    Command{"bench", "Time a model", bench_command},
+    Command{"inspect", "Show the kernel, precision and time of each layer", inspect_command},
+    Command{"build", "Compile and tune a model into an engine file", build_command},
+    Command{"run", "Run a model on samples and save its outputs", run_command},
+};
+
+std::string usage() {
+  std::string text = "Octile quantizes ONNX models to INT8 and runs them.\n\nUsage: octile COMMAND MODEL [OPTIONS]\n\n";
+  for (const Command& command : kCommands) text += formatted("  {:<10}{}\n", command.name, command.summary);
+  return text + R"(
+For example:
+  octile quantize model.onnx --data images/ --preprocess imagenet -o model.int8.onnx
+  octile eval model.int8.onnx --data val.txt --reference model.onnx
+
+'octile COMMAND --help' lists a command's options, and 'octile --version' gives the release.
+)";
+}
+
+ExitStatus dispatch(std::vector<std::string> arguments) {
+  if (arguments.empty()) fail_input("No command was given.\n\n{}", usage());
+  if (arguments.size() == 2 && arguments[0] == "help") arguments = {arguments[1], "--help"};
+  const std::string& name = arguments.front();
+  if (name == "--version" || name == "--help" || name == "-h" || name == "help") {
+    print(name == "--version" ? "octile " OCTILE_VERSION "\n" : usage());
+    return ExitStatus::Done;
+  }
+  const auto* const command = std::ranges::find(kCommands, name, &Command::name);
+  if (command == kCommands.end()) fail_input("There is no command '{}'.\n\n{}", name, usage());
+  return command->run({name, std::string(command->summary), {arguments.begin() + 1, arguments.end()}});
+}
+
+ExitStatus report(ExitStatus status, std::string_view message) {
+  log_line(Verbosity::Silent, formatted("error: {}", message));
+  return status;
+}
+
+ExitStatus run_program(std::vector<std::string> arguments) {
+  try {
+    return dispatch(std::move(arguments));
+  } catch (const Error& error) {
+    return report(error.kind() == Error::Kind::BadInput ? ExitStatus::BadInput : ExitStatus::MachineFailed,
+                  error.what());
+  } catch (const std::bad_alloc&) {
+    return report(ExitStatus::MachineFailed, "Out of memory. Use a smaller --batch or fewer --threads.");
+  } catch (const std::filesystem::filesystem_error& error) {
+    return report(ExitStatus::BadInput, formatted("Cannot use '{}': {}. Check the path and its permissions.",
+                                                  error.path1().string(), error.code().message()));
+  } catch (const std::exception& error) {
+    return report(ExitStatus::MachineFailed, formatted("Unexpected failure: {}. Please report it.", error.what()));
+  }
+}
+
+}  // namespace
+}  // namespace octile::cli
+
+int main(int argc, char** argv) {
+  // Past a limit on file size, let the write fail and be reported instead of killing the process.
+  static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
+  octile::set_verbosity(octile::Verbosity::Notes);
+  return static_cast<int>(octile::cli::run_program({argv + 1, argv + argc}));
+}

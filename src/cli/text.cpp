@@ -1,0 +1,190 @@
+// The results as text for people.
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+
+#include "cli/results.h"
+#include "core/error.h"
+#include "core/tensors.h"
+#include "core/text.h"
+
+namespace octile::cli {
+namespace {
+
+using Row = std::vector<std::string>;
+
+constexpr std::size_t kLongestList = 8;
+
+/// `alignment` has '<' or '>' for each column.
+std::string table(const std::vector<Row>& rows, std::string_view alignment = "<<") {
+  std::vector<std::size_t> widths(alignment.size());
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
+  }
+  std::string text;
+  for (const Row& row : rows) {
+    for (std::size_t i = 0; i < row.size(); ++i) {
+      const std::string padding(widths[i] - row[i].size(), ' ');
+      text += (alignment[i] == '<' ? row[i] + padding : padding + row[i]) + "  ";
+    }
+    text.erase(text.find_last_not_of(' ') + 1) += '\n';
+  }
+  return text;
+}
+
+/// Adds lines under one title, up to `most` of them.
+void add_list(std::vector<Row>& rows, const std::string& title, const std::vector<std::string>& lines,
+              std::size_t most = kLongestList) {
+  const std::size_t shown = lines.size() > most + 1 ? most : lines.size();
+  for (std::size_t i = 0; i < shown; ++i) rows.push_back({i == 0 ? title : "", lines[i]});
+  if (shown < lines.size()) rows.push_back({"", formatted("and {} more (see --json)", lines.size() - shown)});
+}
+
+std::string percent(double fraction) { return formatted("{:.2f}%", 100 * fraction); }
+
+std::string size_text(std::int64_t bytes) {
+  const auto size = static_cast<double>(bytes);
+  return size < 1e6 ? formatted("{:.1f} kB", size / 1e3) : formatted("{:.1f} MB", size / 1e6);
+}
+
+std::vector<std::string> shape_lines(const Shapes& shapes) {
+  std::vector<std::string> lines;
+  for (const auto& [name, shape] : shapes) lines.push_back(formatted("{}:{}", name, shape_text(shape)));
+  return lines;
+}
+
+template <typename Output>
+std::string distance_text(const Output& output) {
+  if (output.sqnr_db == INFINITY) return output.name + ": identical";
+  return formatted("{}: SQNR {:.1f} dB, cosine {:.5f}", output.name, output.sqnr_db, output.cosine);
+}
+
+void add_accuracy(std::vector<Row>& rows, const Evaluation& evaluation, const std::string& reference_name) {
+  if (const auto& own = evaluation.accuracy) {
+    rows.push_back({"Top-1", percent(own->top1)});
+    rows.push_back({"Top-5", percent(own->top5)});
+  }
+  if (const auto& difference = evaluation.top1_difference) {
+    rows[rows.size() - 2][1] += formatted(" ({}: {})", reference_name, percent(evaluation.reference_accuracy->top1));
+    rows.back()[1] += formatted(" ({}: {})", reference_name, percent(evaluation.reference_accuracy->top5));
+    rows.push_back({"Difference", formatted("{:+.2f} points of top-1 (95% confidence: {:+.2f} to {:+.2f})",
+                                            100 * difference->value, 100 * difference->low, 100 * difference->high)});
+  }
+  if (evaluation.agreement) rows.push_back({"Agreement", percent(*evaluation.agreement)});
+}
+
+std::vector<std::string> quality_lines(const QuantizeResult& result) {
+  std::vector<std::string> lines;
+  for (const OutputQuality& output : result.outputs) {
+    std::string& line = lines.emplace_back(distance_text(output));
+    if (!output.worst_slice.empty() && output.sqnr_db != INFINITY) {
+      line += formatted("; worst slice {:.1f} dB ({})", output.worst_slice_sqnr_db, output.worst_slice);
+    }
+    if (output.collapsed) line += "; COLLAPSED";
+  }
+  return lines;
+}
+
+/// A line for each reason, since many layers usually share one.
+std::vector<std::string> float_layer_lines(const std::vector<FloatLayer>& layers) {
+  std::map<std::string, std::vector<std::string>> by_reason;
+  for (const FloatLayer& layer : layers) by_reason[layer.reason].push_back(layer.name);
+  std::vector<std::string> lines;
+  for (const auto& [reason, names] : by_reason) {
+    const std::string who =
+        names.size() > 3 ? formatted("{} and {} more", names.front(), names.size() - 1) : joined(names);
+    lines.push_back(formatted("{}: {}", who, reason));
+  }
+  return lines;
+}
+
+/// The end of a long name is the part that tells layers apart.
+std::string shortened(const std::string& name) {
+  constexpr std::size_t kWidth = 48;
+  return name.size() <= kWidth ? name : "..." + name.substr(name.size() - (kWidth - 3));
+}
+
+}  // namespace
+
+void print(const std::string& text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    fail_machine("Cannot write to standard output. Check the disk or the pipe that it goes to.");
+  }
+}
+
+std::string as_text(const QuantizeReport& report) {
+  const QuantizeResult& result = report.result;
+  std::vector<Row> rows{
+      {"Samples", formatted("{}; checked on {} {}", result.samples, result.check_samples, result.checked_on)}};
+  add_list(rows, "Outputs", quality_lines(result));
+  if (report.evaluation) add_accuracy(rows, *report.evaluation, "float");
+  rows.push_back({"INT8", formatted("{:.1f}% of the multiply-adds, in {}", 100 * result.int8_mac_share,
+                                    counted(result.int8_layers, "layer"))});
+  add_list(rows, "Float", float_layer_lines(result.float_layers));
+  rows.push_back({"Size", formatted("{} (was {})", size_text(result.quantized_bytes), size_text(result.float_bytes))});
+  add_list(rows, "Wrote", {result.files.begin(), result.files.end()});
+  add_list(rows, "Notes", result.notes, result.notes.size());
+  return table(rows);
+}
+
+std::string as_text(const BuildReport& report) {
+  std::vector<Row> rows{{"Device", report.device}, {"Precision", report.precision}};
+  std::vector<std::string> tuned;
+  tuned.reserve(report.tuned_for.size());
+  for (const Shapes& shapes : report.tuned_for) tuned.push_back(joined(shape_lines(shapes)));
+  add_list(rows, "Tuned for", tuned);
+  const auto bytes = static_cast<std::int64_t>(std::filesystem::file_size(report.file));
+  rows.push_back({"Wrote", formatted("{} ({})", report.file.string(), size_text(bytes))});
+  return table(rows);
+}
+
+std::string as_text(const RunReport& report) {
+  std::vector<Row> rows{{"Samples", std::to_string(report.result.samples)}};
+  add_list(rows, "Arrays", shape_lines(report.result.arrays));
+  rows.push_back({"Wrote", report.file.string()});
+  return table(rows);
+}
+
+std::string as_text(const Evaluation& evaluation) {
+  std::vector<Row> rows{{"Samples", std::to_string(evaluation.samples)}};
+  add_accuracy(rows, evaluation, "reference");
+  std::vector<std::string> distances(evaluation.outputs.size());
+  std::ranges::transform(evaluation.outputs, distances.begin(), distance_text<OutputDistance>);
+  add_list(rows, "Outputs", distances, distances.size());
+  return table(rows);
+}
+
+std::string as_text(const BenchReport& report) {
+  const Timing& timing = report.timing;
+  std::vector<Row> rows{{"Device", report.device},
+                        {"Inputs", joined(shape_lines(report.inputs))},
+                        {"Latency", formatted("{:.3f} ms median, {:.3f} ms at the 99th percentile, of {}",
+                                              timing.median_ms, timing.p99_ms, counted(timing.runs, "run"))},
+                        {"Throughput", formatted("{:.1f} samples a second", report.samples_per_second())},
+                        {"Memory", formatted("{:.1f} MB", timing.memory_mb)}};
+  if (timing.transfer_ms > 0)
+    rows.push_back({"Transfers", formatted("{:.3f} ms more, to and from the host", timing.transfer_ms)});
+  return table(rows);
+}
+
+std::string as_text(const InspectReport& report) {
+  std::vector<Row> layers{{"Layer", "Nodes", "Kernel", "Precision", "ms", "Why not INT8"}};
+  double total_ms = 0;
+  std::int64_t fallbacks = 0;
+  for (const LayerReport& layer : report.layers) {
+    layers.push_back({shortened(layer.name), std::to_string(layer.nodes.size()), layer.kernel, layer.precision,
+                      formatted("{:.3f}", layer.ms), (layer.fallback ? "fallback: " : "") + layer.reason});
+    total_ms += layer.ms;
+    if (layer.fallback) ++fallbacks;
+  }
+  const std::vector<Row> summary{
+      {"Device", report.device},
+      {"Inputs", joined(shape_lines(report.inputs))},
+      {"Time", formatted("{:.3f} ms in {}, each timed alone", total_ms, counted(std::ssize(report.layers), "layer"))},
+      {"INT8", formatted("{:.1f}% of the multiply-adds", 100 * int8_mac_share(report.layers))},
+      {"Fallbacks", fallbacks == 0 ? "none" : counted(fallbacks, "node") + " in ONNX Runtime"}};
+  return table(layers, "<><<><") + '\n' + table(summary);
+}
+
+}  // namespace octile::cli

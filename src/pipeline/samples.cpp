@@ -1,0 +1,95 @@
+#include "pipeline/samples.h"
+
+#include <algorithm>
+#include <memory>
+
+#include "core/error.h"
+#include "core/files.h"
+#include "core/log.h"
+#include "core/progress.h"
+#include "core/tensors.h"
+#include "data/array.h"
+#include "data/random_feed.h"
+#include "pipeline/runner.h"
+
+namespace octile {
+namespace {
+
+/// Whether an output may have a row for each thing found, which cannot be told from a row for each sample.
+bool has_data_dependent_rows(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) {
+    return node.is("NonMaxSuppression") || node.is("NonZero") || node.is("Compress") || node.is("Unique");
+  });
+}
+
+Dataset with_recorded_states(Dataset dataset, Session& session, const DataOptions& options) {
+  const auto recorded = std::make_shared<std::vector<std::map<std::string, Array>>>();
+  const std::vector<TensorSpec>& inputs = session.model().graph.inputs;
+  Runner runner(session, inputs, options);
+  Spool spool;
+  Progress progress("Recording states", dataset.size);
+  for_each_batch(dataset, inputs, 1, session.options().threads, [&](const Batch& batch) {
+    std::map<std::string, Array>& states = recorded->emplace_back();
+    for (const auto& [name, state] : runner.states()) states[name] = append_to(spool, state);
+    runner.run(batch);
+    progress.advance();
+  });
+  dataset.read = [read = dataset.read, recorded](std::int64_t index) {
+    Sample sample = read(index);
+    for (const auto& [name, state] : (*recorded)[index]) {
+      sample.feed[name] = cast(read_whole(state), sample.feed[name].type());
+    }
+    return sample;
+  };
+  return dataset;
+}
+
+}  // namespace
+
+Dataset open_samples(const DataOptions& options, const Model& model, const EngineOptions& engine) {
+  Dataset dataset = open_dataset(options, model.graph.inputs, model.metadata);
+  if (options.states.empty()) return dataset;
+  Session session(model, engine);
+  return with_recorded_states(std::move(dataset), session, options);
+}
+
+std::int64_t usable_batch(Session& session, const Dataset& dataset, std::int64_t wanted) {
+  const Graph& graph = session.model().graph;
+  const bool fixed = batch_size_for(graph.inputs, 1) == batch_size_for(graph.inputs, 2);
+  if (fixed || wanted <= 1) return batch_size_for(graph.inputs, 1);
+  const Sample sample = dataset.read(0);
+  if (!can_stack(sample, sample, graph.inputs) || has_data_dependent_rows(graph)) return 1;
+  try {
+    const Batch batch = stack_samples(std::vector(wanted, sample), graph.inputs);
+    if (Runner(session, graph.inputs, {}).run(batch).back().size() == graph.outputs.size()) return wanted;
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::BadInput) throw;
+  }
+  note("Running one sample at a time: the model declares a dynamic batch, but does not work on one of {}.", wanted);
+  return 1;
+}
+
+TensorMap example_feed(const DataOptions& options, const Model& model, std::int64_t batch) {
+  const std::vector<TensorSpec>& inputs = model.graph.inputs;
+  if (options.path.empty()) return random_feed(options, inputs, model.metadata, batch);
+  const std::int64_t rows = settle_batch(describe_inputs(inputs, options), batch);
+  const Dataset dataset = open_dataset(options, inputs, model.metadata);
+  std::vector<Sample> samples{dataset.read(0)};
+  while (std::ssize(samples) < rows && can_stack(samples.front(), samples.front(), inputs)) {
+    Sample next = dataset.read(std::ssize(samples) % dataset.size);
+    samples.push_back(can_stack(samples.front(), next, inputs) ? next : samples.front());
+  }
+  return stack_samples(std::move(samples), inputs).feed;
+}
+
+void check_output(const std::filesystem::path& output, const std::vector<std::filesystem::path>& inputs) {
+  for (const std::filesystem::path& input : inputs) {
+    std::error_code either_is_missing;
+    if (!std::filesystem::equivalent(output, input, either_is_missing)) continue;
+    fail_input("Cannot write '{}': that would overwrite the input '{}'. Choose another output path.", output.string(),
+               input.string());
+  }
+  static_cast<void>(AtomicFile(output));
+}
+
+}  // namespace octile
