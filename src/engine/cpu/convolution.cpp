@@ -15,6 +15,8 @@ const Multiplier& fastest_multiplier(const Layer& layer) {
   return tiles ? *set.tiles : *set.bytes;
 }
 
+int tile_side(Algorithm winograd) { return winograd == Algorithm::Winograd2 ? 2 : 4; }
+
 }  // namespace
 
 Kernel make_kernel(const Convolution& convolution, const Step& step, const Machine& machine, WeightCache& cache) {
@@ -23,17 +25,19 @@ Kernel make_kernel(const Convolution& convolution, const Step& step, const Machi
 
   const Multiplier& multiplier = fastest_multiplier(layer);
   double least = direct_cycles(layer, multiplier);
-  int best = 0;
-  for (const auto& [algorithm, outputs] : {std::pair{Algorithm::Winograd2, 2}, std::pair{Algorithm::Winograd4, 4}}) {
+  Algorithm best = Algorithm::Direct;
+  for (const Algorithm algorithm : {Algorithm::Chained, Algorithm::Winograd2, Algorithm::Winograd4}) {
     const bool forced = machine.algorithm == algorithm;
     if (!forced && machine.algorithm != Algorithm::Fastest) continue;
-    const std::optional<double> cycles = winograd_cycles(layer, outputs);
+    const std::optional<double> cycles =
+        algorithm == Algorithm::Chained ? chained_cycles(layer) : winograd_cycles(layer, tile_side(algorithm));
     if (cycles && (forced || *cycles < least)) {
       least = *cycles;
-      best = outputs;
+      best = algorithm;
     }
   }
-  return best == 0 ? direct_kernel(layer, multiplier) : winograd_kernel(layer, best);
+  if (best == Algorithm::Direct) return direct_kernel(layer, multiplier);
+  return best == Algorithm::Chained ? chained_kernel(layer) : winograd_kernel(layer, tile_side(best));
 }
 
 double overlapped_cycles(double multiply_cycles, double weight_bytes) {
@@ -41,9 +45,18 @@ double overlapped_cycles(double multiply_cycles, double weight_bytes) {
   return std::hypot(multiply_cycles, weight_bytes / kBytesPerCycle);
 }
 
-bool worth_sharing(std::int64_t multiply_adds, const Multiplier& multiplier) {
-  constexpr std::int64_t kLeastMultiplyAdds = 100'000;
-  return multiply_adds >= kLeastMultiplyAdds * (multiplier.element == Element::Byte ? 2 : 1);
+int useful_threads(const Layer& layer) {
+  // Loading a weight or finishing an output takes about as long as this many multiply-adds.
+  constexpr std::int64_t kMoveCost = 8;
+  constexpr std::int64_t kLeastWork = 200'000;
+  const std::int64_t moved = layer.convolution.weights.size() + element_count(layer.step.outputs[0].shape);
+  return multiply_adds(layer.step) + kMoveCost * moved < kLeastWork ? 1 : layer.machine.threads;
+}
+
+std::int64_t filters_per_task(std::int64_t filters, std::int64_t unit, std::int64_t pieces, int threads) {
+  constexpr std::int64_t kTasksPerThread = 8;
+  const std::int64_t parts = threads == 1 ? 1 : ceil_div(kTasksPerThread * threads, pieces);
+  return round_up(ceil_div(filters, parts), unit);
 }
 
 void stage_row(const Image& input, const RowPiece& piece, const Staging& staging, const Workspace& workspace,

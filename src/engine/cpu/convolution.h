@@ -21,6 +21,9 @@ struct Layer {
 double direct_cycles(const Layer& layer, const Multiplier& multiplier);
 Kernel direct_kernel(const Layer& layer, const Multiplier& multiplier);
 
+std::optional<double> chained_cycles(const Layer& layer);
+Kernel chained_kernel(const Layer& layer);
+
 /// `outputs` is the side of a tile of the output: 2 or 4.
 std::optional<double> winograd_cycles(const Layer& layer, int outputs);
 Kernel winograd_kernel(const Layer& layer, int outputs);
@@ -31,8 +34,11 @@ Kernel depthwise_kernel(const Layer& layer);
 /// Cycles for work that streams `weight_bytes` from memory while it multiplies.
 double overlapped_cycles(double multiply_cycles, double weight_bytes);
 
-/// Whether `multiply_adds` on `multiplier` take long enough to share between threads.
-bool worth_sharing(std::int64_t multiply_adds, const Multiplier& multiplier);
+/// The machine's threads, or 1 if the layer is over before they could share it.
+int useful_threads(const Layer& layer);
+
+/// How many filters, in multiples of `unit`, a task should take so that `pieces` of the input give each thread a few.
+std::int64_t filters_per_task(std::int64_t filters, std::int64_t unit, std::int64_t pieces, int threads);
 
 /// `count` pixels of one input row, `step` apart, starting at column `x`. They may reach into the padding.
 struct RowPiece {

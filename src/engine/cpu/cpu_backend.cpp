@@ -145,9 +145,11 @@ class CpuBackend : public Backend {
 Algorithm algorithm_named(const std::string& suffix) {
   if (suffix.empty()) return Algorithm::Fastest;
   if (suffix == ":direct") return Algorithm::Direct;
+  if (suffix == ":chains") return Algorithm::Chained;
   if (suffix == ":winograd2") return Algorithm::Winograd2;
   if (suffix == ":winograd4") return Algorithm::Winograd4;
-  fail_input("The CPU has no algorithm '{}'. Use direct, winograd2 or winograd4, or leave it out.", suffix.substr(1));
+  fail_input("The CPU has no algorithm '{}'. Use direct, chains, winograd2 or winograd4, or leave it out.",
+             suffix.substr(1));
 }
 
 }  // namespace

@@ -27,16 +27,13 @@ class DepthwiseConvolution {
         ring_rows_((window_.kernel[0] - 1) * window_.dilation[0] + 1),
         channels_(piece_length(input_.channels, kStripChannels, 2 * vectors_->lanes)),
         strips_(ceil_div(input_.channels, channels_)) {
-    const std::int64_t taps = window_.kernel[0] * window_.kernel[1];
-    weights_ = layer.cache.get(layer.convolution, "depthwise", strips_ * taps * channels_ * kWordBytes,
-                               [&](std::byte* packed) { pack(layer.convolution.weights, packed); });
+    weights_ = layer.cache.get(layer.convolution, "depthwise", [&] { return pack(layer.convolution.weights); });
     const std::int64_t fitting = kRingBytes / (ring_rows_ * window_.stride[1] * channels_ * kWordBytes);
     columns_ = piece_length(output_.width, std::max<std::int64_t>(fitting, 14), kDepthwiseOverrun);
     pieces_ = ceil_div(output_.width, columns_);
 
     // Bands of rows give each thread the part of the image that it has in other layers.
-    const bool shared = worth_sharing(8 * multiply_adds(layer.step), vectors_->floats);
-    const std::int64_t bands = shared ? std::min<std::int64_t>(layer.machine.threads, output_.height / 7) : 1;
+    const std::int64_t bands = std::min<std::int64_t>(useful_threads(layer), output_.height / 7);
     rows_ = ceil_div(output_.height, std::max<std::int64_t>(bands, 1));
     if (output_.height > 28) rows_ = piece_length(rows_, 14);
     bands_ = ceil_div(output_.height, rows_);
@@ -59,14 +56,16 @@ class DepthwiseConvolution {
   }
 
   /// By strip, tap and channel.
-  void pack(const Tensor& weights, std::byte* packed) const {
+  [[nodiscard]] Tensor pack(const Tensor& weights) const {
     const std::vector<float> values = to_floats(weights);
     const std::int64_t taps = window_.kernel[0] * window_.kernel[1];
+    Tensor packed = allocate_bytes(strips_ * taps * channels_ * kWordBytes);
     for (std::int64_t channel = 0; channel < input_.channels; ++channel) {
       const std::int64_t strip = channel / channels_;
-      float* first = reinterpret_cast<float*>(packed) + strip * taps * channels_ + channel % channels_;
+      float* first = static_cast<float*>(packed.data()) + strip * taps * channels_ + channel % channels_;
       for (std::int64_t tap = 0; tap < taps; ++tap) first[tap * pitch_of(strip)] = values[channel * taps + tap];
     }
+    return packed;
   }
 
   void run(std::int64_t task, Workspace& workspace) const {

@@ -1,6 +1,9 @@
 #include "engine/cpu/kernel.h"
 
+#include <sys/mman.h>
+
 #include <cstring>
+#include <new>
 
 #include "core/error.h"
 
@@ -24,12 +27,11 @@ void copy_elements(const Block from, const Block to) {
 }  // namespace
 
 std::shared_ptr<const Tensor> WeightCache::get(const Convolution& convolution, const std::string& layout,
-                                               std::int64_t bytes, const std::function<void(std::byte*)>& pack) {
+                                               const std::function<Tensor()>& pack) {
   const std::string key = formatted("{} {} {} {} {}", convolution.weights_hash, type_name(convolution.weights.type()),
                                     shape_text(convolution.weights.shape()), convolution.groups, layout);
   if (std::shared_ptr<const Tensor> shared = packed_[key].lock()) return shared;
-  auto packed = std::make_shared<Tensor>(allocate_bytes(bytes));
-  pack(static_cast<std::byte*>(packed->data()));
+  auto packed = std::make_shared<Tensor>(pack());
   packed_[key] = packed;
   return packed;
 }
@@ -58,6 +60,20 @@ void copy_block(const VectorKernels& vectors, const Block& from, const Block& to
   }
 }
 
-Tensor allocate_bytes(std::int64_t bytes) { return {DataType::UInt8, {bytes + kMaxVectorBytes}}; }
+Tensor allocate_bytes(std::int64_t bytes) {
+  constexpr std::int64_t kHugePage = 2 << 20;
+  const std::int64_t size = bytes + kMaxVectorBytes;
+  if (size < kHugePage / 2) return {DataType::UInt8, {size}};
+  // A spare huge page makes room to align; pages that are never touched cost nothing.
+  const std::int64_t mapped = round_up(size, kHugePage) + kHugePage;
+  void* const block = ::mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (block == MAP_FAILED) throw std::bad_alloc();
+  const std::shared_ptr<void> owner(block, [mapped](void* address) { ::munmap(address, mapped); });
+  void* start = block;
+  std::size_t space = mapped;
+  std::align(kHugePage, size, start, space);
+  ::madvise(start, (size + kHugePage / 2) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  return {DataType::UInt8, {size}, {owner, start}};
+}
 
 }  // namespace octile::cpu

@@ -40,16 +40,16 @@ struct Kernel {
 /// Packed weights, for as long as some kernel uses them.
 class WeightCache {
  public:
-  /// `layout` names all that the packed form depends on, apart from the weights. `pack` fills `bytes` zeroed bytes.
-  std::shared_ptr<const Tensor> get(const Convolution& convolution, const std::string& layout, std::int64_t bytes,
-                                    const std::function<void(std::byte*)>& pack);
+  /// `layout` names all that the packed form depends on, apart from the weights.
+  std::shared_ptr<const Tensor> get(const Convolution& convolution, const std::string& layout,
+                                    const std::function<Tensor()>& pack);
 
  private:
   std::map<std::string, std::weak_ptr<const Tensor>> packed_;
 };
 
-/// How to run 3x3 convolutions where there is a choice.
-enum class Algorithm : std::uint8_t { Fastest, Direct, Winograd2, Winograd4 };
+/// How to run convolutions where there is a choice.
+enum class Algorithm : std::uint8_t { Fastest, Direct, Chained, Winograd2, Winograd4 };
 
 /// What kernels are made for.
 struct Machine {

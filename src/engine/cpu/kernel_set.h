@@ -35,15 +35,19 @@ enum class Element : std::uint8_t {
 };
 constexpr int kWordBytes = 4;
 
-/// sums[row][filter] = initial[filter] + the dot product of the row's runs with the filter's weights. Integer sums
-/// wrap around.
-struct Product {
-  const std::byte* input = nullptr;
-  const std::int32_t* row_offsets = nullptr;  ///< In bytes from `input`. At least two, even for one row.
-  int rows = 0;
+/// The rows of a matrix of inputs. Each is the same few runs of words.
+struct Rows {
+  const std::byte* data = nullptr;
+  const std::int32_t* offsets = nullptr;  ///< In bytes from `data`. At least two, even for one row.
+  int count = 0;
   const std::int32_t* run_offsets = nullptr;  ///< In bytes from the start of a row.
   int runs = 0;
   int run_words = 0;
+};
+
+/// sums[row][filter] = initial[filter] + the dot product of the row and the filter. Integer sums wrap around.
+struct Product {
+  Rows rows;
   const std::byte* weights = nullptr;  ///< One panel: runs x run_words x panel words. The next one is prefetched.
   int filters = 0;                     ///< How many of the panel's filters are wanted.
   const std::int32_t* initial = nullptr;
@@ -60,6 +64,32 @@ struct Multiplier {
   int granule = 1;
   int multiply_adds_per_cycle = 0;  ///< Roughly, for choosing between algorithms.
   void (*multiply)(const Product&) = nullptr;
+};
+
+constexpr int kChainLanes = 8;
+constexpr int kChainPixels = 7 * kChainLanes;
+constexpr int kMaxChainLength = 4;
+
+/// sums[filter][pixel] += the filter's chains, applied to a tile; chained.cpp explains them. Both the tile and the sums
+/// have rows of kChainPixels words.
+struct ChainedProduct {
+  const std::byte* tile = nullptr;  ///< A row for each word of the depth.
+  int pixels = 0;
+  /// For each filter a 16-bit count of chains. Each has `length` words of weights, then the 16-bit offsets of their
+  /// rows in the tile, in bytes.
+  const std::byte* chains = nullptr;
+  int length = 0;
+  int filters = 0;
+  const std::int32_t* initial = nullptr;  ///< Unless null, what each filter's sums start from.
+  std::int32_t* sums = nullptr;
+};
+
+struct ChainKernels {
+  /// May write three more rows of the tile.
+  void (*transpose_rows)(const Rows&, std::byte* tile) = nullptr;
+  /// Returns the end of the chains.
+  const std::byte* (*multiply)(const ChainedProduct&) = nullptr;
+  void (*transpose_sums)(const ChainedProduct&, std::int32_t* by_pixel, std::int64_t pitch) = nullptr;
 };
 
 /// The usual end of an INT8 convolution: clamp(round(sums * scales + biases + residual * residual_scale)).
@@ -156,6 +186,7 @@ struct KernelSet {
   const Multiplier* shorts = nullptr;
   const Multiplier* bytes = nullptr;  ///< Null without an instruction that sums byte products exactly.
   const Multiplier* tiles = nullptr;  ///< Null without a matrix unit.
+  const ChainKernels* chains = nullptr;
 };
 
 /// Those of this build, fastest first, whether or not this machine can run them.
@@ -164,5 +195,6 @@ std::vector<KernelSet> kernel_sets();
 extern const VectorKernels kPortableVectors, kAvx2Vectors, kAvx512Vectors;
 extern const Multiplier kPortableShorts, kAvx2Shorts, kAvxVnniShorts, kAvxVnniBytes, kAvx512Shorts, kAvx512Bytes,
     kAmxTiles;
+extern const ChainKernels kAvx2Chains;
 
 }  // namespace octile::cpu

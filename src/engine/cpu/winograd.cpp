@@ -49,7 +49,7 @@ std::int64_t largest_sum(const Tensor& weights, const Operand& input) {
 }
 
 /// By panel, position, pair of channels and filter.
-void pack_weights(const Tensor& weights, int outputs, std::int64_t panel, std::int16_t* packed) {
+Tensor pack_weights(const Tensor& weights, int outputs, std::int64_t panel) {
   const WeightTransform transform = weight_transform(outputs);
   const std::int64_t filters = weights.shape()[0];
   const std::int64_t channels = weights.shape()[1];
@@ -65,14 +65,17 @@ void pack_weights(const Tensor& weights, int outputs, std::int64_t panel, std::i
       }
     }
   };
+  const std::int64_t panel_pitch = std::ssize(transform) * std::ssize(transform) * position_pitch;
+  Tensor packed = allocate_bytes(ceil_div(filters, panel) * panel_pitch * 2);
   for (std::int64_t first = 0; first < filters; first += panel) {
+    auto* const words = static_cast<std::int16_t*>(packed.data()) + first / panel * panel_pitch;
     for (std::int64_t channel = 0; channel < channels; ++channel) {
       for (std::int64_t i = 0; i < std::min(panel, filters - first); ++i) {
-        pack_one(source + ((first + i) * channels + channel) * 9, packed + (channel / 2 * panel + i) * 2 + channel % 2);
+        pack_one(source + ((first + i) * channels + channel) * 9, words + (channel / 2 * panel + i) * 2 + channel % 2);
       }
     }
-    packed += std::ssize(transform) * std::ssize(transform) * position_pitch;
   }
+  return packed;
 }
 
 class WinogradConvolution {
@@ -91,11 +94,9 @@ class WinogradConvolution {
         tiles_(output_.images * tiles_down_ * tiles_across_),
         tile_pitch_(round_up(input_.channels, multiplier_.panel)),
         padding_(tile_pitch_ + kMaxVectorBytes, static_cast<std::uint8_t>(layer.step.inputs[0].grid.zero_point)) {
-    const std::int64_t bytes = ceil_div(output_.channels, multiplier_.panel) * positions_ * position_bytes();
-    weights_ = layer.cache.get(layer.convolution, formatted("winograd {}", outputs), bytes, [&](std::byte* packed) {
-      pack_weights(layer.convolution.weights, outputs, multiplier_.panel, reinterpret_cast<std::int16_t*>(packed));
-    });
-    split(worth_sharing(multiply_adds(layer.step), multiplier_) ? layer.machine.threads : 1);
+    weights_ = layer.cache.get(layer.convolution, formatted("winograd {}", outputs),
+                               [&] { return pack_weights(layer.convolution.weights, outputs, multiplier_.panel); });
+    split(useful_threads(layer));
     for (std::int64_t tile = 0; tile <= band_; ++tile) {
       row_offsets_.push_back(static_cast<std::int32_t>(tile * tile_pitch_ * sizeof(std::int16_t)));
     }
@@ -128,7 +129,7 @@ class WinogradConvolution {
     std::int64_t bands = ceil_div(tiles_, limit);
     if (bands >= threads) bands = round_up(bands, threads);
     band_ = ceil_div(tiles_, bands);
-    task_filters_ = threads > 1 ? multiplier_.panel : output_.channels;
+    task_filters_ = filters_per_task(output_.channels, multiplier_.panel, bands, threads);
     blocks_ = ceil_div(output_.channels, task_filters_);
   }
 
@@ -176,12 +177,12 @@ class WinogradConvolution {
   void multiply(const std::int16_t* transformed, std::int64_t tiles, std::int64_t filter, int filters,
                 std::int32_t* sums) const {
     static constexpr std::array<std::int32_t, 2 * kMaxLanes> kZeros{};
-    Product product{.input = reinterpret_cast<const std::byte*>(transformed),
-                    .row_offsets = row_offsets_.data(),
-                    .rows = static_cast<int>(tiles),
-                    .run_offsets = kZeros.data(),
-                    .runs = 1,
-                    .run_words = static_cast<int>(ceil_div(input_.channels, 2)),
+    Product product{.rows{.data = reinterpret_cast<const std::byte*>(transformed),
+                          .offsets = row_offsets_.data(),
+                          .count = static_cast<int>(tiles),
+                          .run_offsets = kZeros.data(),
+                          .runs = 1,
+                          .run_words = static_cast<int>(ceil_div(input_.channels, 2))},
                     .weights = static_cast<const std::byte*>(weights_->data()) +
                                filter / multiplier_.panel * positions_ * position_bytes(),
                     .filters = filters,
@@ -190,7 +191,7 @@ class WinogradConvolution {
                     .sums_pitch = multiplier_.panel};
     for (int position = 0; position < positions_; ++position) {
       multiplier_.multiply(product);
-      product.input += input_pitch() * sizeof(std::int16_t);
+      product.rows.data += input_pitch() * sizeof(std::int16_t);
       product.weights += position_bytes();
       product.sums += sums_pitch();
     }

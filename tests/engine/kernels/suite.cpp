@@ -17,8 +17,9 @@ namespace {
 
 /// Every CPU kernel set and CUDA architecture, and the variants that OCTILE_TEST_CUDA_KERNELS lists with commas.
 std::vector<Target> all_targets() {
-  std::vector<Target> targets{{"cpu", cpu::available_kernel_sets().front(), 1}};
+  std::vector<Target> targets;
   for (const std::string& kernels : cpu::available_kernel_sets()) targets.push_back({"cpu", kernels, 3});
+  targets.push_back({"cpu", "auto:chains", 1});
   const char* variants = std::getenv("OCTILE_TEST_CUDA_KERNELS");
   std::istringstream names(std::string("sm90,sm80,sm75,") + (variants ? variants : ""));
   for (std::string kernels; std::getline(names, kernels, ',');) targets.push_back({"cuda", kernels});

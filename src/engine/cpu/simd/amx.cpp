@@ -49,16 +49,17 @@ struct Prefetcher {
 /// kTall and kWide say whether the second 16 rows and the second 16 filters are wanted.
 template <bool kTall, bool kWide>
 void multiply_tile(const Product& product, int first_row, Prefetcher& prefetcher) {
-  const std::int64_t pitch = product.row_offsets[1] - product.row_offsets[0];
+  const std::int64_t pitch = product.rows.offsets[1] - product.rows.offsets[0];
   _tile_loadd(0, product.initial, 0);
   if (kWide) _tile_loadd(1, product.initial + kSide, 0);
   if (kTall) _tile_loadd(2, product.initial, 0);
   if (kTall && kWide) _tile_loadd(3, product.initial + kSide, 0);
 
   const std::byte* weights = product.weights;
-  for (int run = 0; run < product.runs; ++run) {
-    const std::byte* input = product.input + product.row_offsets[first_row] + product.run_offsets[run];
-    for (int word = 0; word < product.run_words; word += kSide, input += kRowBytes, weights += kSide * kPanelPitch) {
+  for (int run = 0; run < product.rows.runs; ++run) {
+    const std::byte* input = product.rows.data + product.rows.offsets[first_row] + product.rows.run_offsets[run];
+    for (int word = 0; word < product.rows.run_words;
+         word += kSide, input += kRowBytes, weights += kSide * kPanelPitch) {
       _tile_loadd(4, input, pitch);
       _tile_loadd(6, weights, kPanelPitch);
       _tile_dpbusd(0, 4, 6);
@@ -82,12 +83,12 @@ void multiply_tile(const Product& product, int first_row, Prefetcher& prefetcher
 
 template <bool kWide>
 void multiply_rows(const Product& product) {
-  const int tiles = (product.rows + 2 * kSide - 1) / (2 * kSide);
-  const std::int64_t panel_bytes = std::int64_t{product.runs} * product.run_words * kPanelPitch;
+  const int tiles = (product.rows.count + 2 * kSide - 1) / (2 * kSide);
+  const std::int64_t panel_bytes = std::int64_t{product.rows.runs} * product.rows.run_words * kPanelPitch;
   Prefetcher prefetcher{product.weights + panel_bytes, (2 * kSide + tiles - 1) / tiles};
   int row = 0;
-  for (; product.rows - row > kSide; row += 2 * kSide) multiply_tile<true, kWide>(product, row, prefetcher);
-  if (row < product.rows) multiply_tile<false, kWide>(product, row, prefetcher);
+  for (; product.rows.count - row > kSide; row += 2 * kSide) multiply_tile<true, kWide>(product, row, prefetcher);
+  if (row < product.rows.count) multiply_tile<false, kWide>(product, row, prefetcher);
 }
 
 void multiply(const Product& product) {

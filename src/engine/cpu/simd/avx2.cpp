@@ -19,6 +19,6 @@ struct ShortDot {
 }  // namespace
 
 constexpr VectorKernels kAvx2Vectors = vector_kernels();
-constexpr Multiplier kAvx2Shorts = multiplier<ShortDot>(Element::Short, 2);
+constexpr Multiplier kAvx2Shorts = multiplier<ShortDot>(Element::Short, 25);
 
 }  // namespace octile::cpu

@@ -21,7 +21,7 @@ struct ByteDot {
 }  // namespace
 
 constexpr VectorKernels kAvx512Vectors = vector_kernels();
-constexpr Multiplier kAvx512Shorts = multiplier<ShortDot>(Element::Short, 2);
-constexpr Multiplier kAvx512Bytes = multiplier<ByteDot>(Element::Byte, 2);
+constexpr Multiplier kAvx512Shorts = multiplier<ShortDot>(Element::Short, 56);
+constexpr Multiplier kAvx512Bytes = multiplier<ByteDot>(Element::Byte, 112);
 
 }  // namespace octile::cpu

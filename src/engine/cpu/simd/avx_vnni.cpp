@@ -20,7 +20,7 @@ struct ByteDot {
 
 }  // namespace
 
-constexpr Multiplier kAvxVnniShorts = multiplier<ShortDot>(Element::Short, 2);
-constexpr Multiplier kAvxVnniBytes = multiplier<ByteDot>(Element::Byte, 2);
+constexpr Multiplier kAvxVnniShorts = multiplier<ShortDot>(Element::Short, 30);
+constexpr Multiplier kAvxVnniBytes = multiplier<ByteDot>(Element::Byte, 60);
 
 }  // namespace octile::cpu

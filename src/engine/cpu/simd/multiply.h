@@ -29,7 +29,7 @@ template <typename Dot, int kRows, int kVectors>
   Ints sums[kRows][kVectors];
   const std::byte* rows[kRows];
   unrolled<kRows>([&](auto row) {
-    rows[row] = product.input + product.row_offsets[first_row + row];
+    rows[row] = product.rows.data + product.rows.offsets[first_row + row];
     unrolled<kVectors>([&](auto v) { sums[row][v] = read<Ints>(product.initial + v * kLanes); });
   });
 
@@ -44,15 +44,15 @@ template <typename Dot, int kRows, int kVectors>
     });
   };
   Prefetcher ahead = prefetcher;
-  for (int run = 0; run < product.runs; ++run) {
-    std::int64_t at = product.run_offsets[run];
-    const std::int64_t end = at + product.run_words / kUnroll * kUnroll * kWordBytes;
+  for (int run = 0; run < product.rows.runs; ++run) {
+    std::int64_t at = product.rows.run_offsets[run];
+    const std::int64_t end = at + product.rows.run_words / kUnroll * kUnroll * kWordBytes;
     for (; at != end; at += kUnroll * kWordBytes) {
       __builtin_prefetch(ahead.next, 0, 2);
       ahead.next += ahead.step;
       unrolled<kUnroll>([&](auto word) { step(at + word * kWordBytes); });
     }
-    if (product.run_words % kUnroll != 0) step(at);
+    if (product.rows.run_words % kUnroll != 0) step(at);
   }
   prefetcher = ahead;
 
@@ -64,16 +64,16 @@ template <typename Dot, int kRows, int kVectors>
 
 template <typename Dot, int kVectors>
 void multiply_rows(const Product& product) {
-  const int tiles = (product.rows + kTileRows - 1) / kTileRows;
-  const std::int64_t panel_bytes = std::int64_t{product.runs} * product.run_words * kPanel * kWordBytes;
+  const int tiles = (product.rows.count + kTileRows - 1) / kTileRows;
+  const std::int64_t panel_bytes = std::int64_t{product.rows.runs} * product.rows.run_words * kPanel * kWordBytes;
   Prefetcher prefetcher{product.weights + panel_bytes, std::min(kCacheLine, (4 * kVectorBytes + tiles - 1) / tiles)};
   int row = 0;
-  for (; product.rows - row >= 2 * kTileRows; row += kTileRows) {
+  for (; product.rows.count - row >= 2 * kTileRows; row += kTileRows) {
     multiply_tile<Dot, kTileRows, kVectors>(product, row, prefetcher);
   }
   // The last two tiles share their rows evenly, because a very low tile waits for its weights.
-  while (row < product.rows) {
-    const int left = product.rows - row;
+  while (row < product.rows.count) {
+    const int left = product.rows.count - row;
     const int rows = left > kTileRows ? (left + 1) / 2 : left;
     unrolled<kTileRows>([&](auto less) {
       if (rows == kTileRows - less) multiply_tile<Dot, kTileRows - less, kVectors>(product, row, prefetcher);
@@ -87,13 +87,12 @@ void multiply(const Product& product) {
   (product.filters > kLanes ? multiply_rows<Dot, 2> : multiply_rows<Dot, 1>)(product);
 }
 
-/// `per_cycle` is how many of Dot's operations a core finishes in a cycle.
 template <typename Dot>
-constexpr Multiplier multiplier(Element element, int per_cycle) {
+constexpr Multiplier multiplier(Element element, int multiply_adds_per_cycle) {
   return {.element = element,
           .panel = kPanel,
           .tile_rows = kTileRows,
-          .multiply_adds_per_cycle = per_cycle * kVectorBytes / static_cast<int>(element),
+          .multiply_adds_per_cycle = multiply_adds_per_cycle,
           .multiply = multiply<Dot>};
 }
 

@@ -19,6 +19,6 @@ struct ShortDot {
 }  // namespace
 
 constexpr VectorKernels kPortableVectors = vector_kernels();
-constexpr Multiplier kPortableShorts = multiplier<ShortDot>(Element::Short, 1);
+constexpr Multiplier kPortableShorts = multiplier<ShortDot>(Element::Short, 10);
 
 }  // namespace octile::cpu

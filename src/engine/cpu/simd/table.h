@@ -34,7 +34,7 @@ constexpr VectorKernels vector_kernels() {
           .depthwise = depthwise,
           .winograd2 = {transform_input<Winograd2>, transform_output<Winograd2>},
           .winograd4 = {transform_input<Winograd4>, transform_output<Winograd4>},
-          .floats = multiplier<FloatDot>(Element::Float, 2)};
+          .floats = multiplier<FloatDot>(Element::Float, 2 * kLanes)};
 }
 
 }  // namespace

@@ -1,0 +1,139 @@
+#include "engine/cpu/bands.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace octile::cpu {
+namespace {
+
+std::vector<std::int32_t> zero_point_terms(const Tensor& weights, int zero_point) {
+  const std::int64_t filters = weights.shape()[0];
+  std::vector<std::int32_t> terms(filters + 2 * kMaxLanes);
+  if (zero_point == 0) return terms;
+  const std::int64_t depth = weights.size() / filters;
+  for (std::int64_t filter = 0; filter < filters; ++filter) {
+    const auto own = weights.values<std::int8_t>().subspan(filter * depth, depth);
+    terms[filter] = static_cast<std::int32_t>(-zero_point * std::accumulate(own.begin(), own.end(), std::int64_t{0}));
+  }
+  return terms;
+}
+
+}  // namespace
+
+Geometry::Geometry(const Layer& layer, Element elements, int panel, int row_granule)
+    : element(elements),
+      granule(row_granule),
+      input(layer.step.inputs[0]),
+      window(layer.convolution.window),
+      height(layer.step.outputs[0].shape[2]),
+      width(layer.step.outputs[0].shape[3]),
+      groups(layer.convolution.groups) {
+  const bool pointwise = window.kernel == std::array{1, 1} && window.stride == std::array{1, 1} &&
+                         window.pad == std::array{0, 0} && height == input.height && width == input.width;
+  if (const std::int64_t pitch = pixel_pitch(layer.step.inputs[0]); pointwise && pitch != 0) {
+    input.width = width = input.images * height * width;
+    input.images = input.height = height = 1;
+    input.pixel_stride = pitch;
+  }
+  if (window.kernel[1] == 1) column_step = std::exchange(window.stride[1], 1);
+
+  // Float groups stay apart, because zero times infinity would leak from one to the next.
+  const std::int64_t all_filters = layer.convolution.weights.shape()[0];
+  for (std::int64_t count = 2; count * (all_filters / groups) <= panel; ++count) {
+    if (groups % count == 0 && element != Element::Float) merged = count;
+  }
+  groups /= merged;
+  channels = input.channels / groups;
+  filters = all_filters / groups;
+
+  run_taps = window.dilation[1] == 1 ? window.kernel[1] : 1;
+  runs = window.kernel[0] * (window.kernel[1] / run_taps);
+  run_words = round_up(ceil_div(run_taps * pixel_bytes(), kWordBytes), granule);
+}
+
+Bands::Bands(const Layer& layer, const Geometry& shape, std::int64_t count, std::int64_t unit)
+    : shape_(shape),
+      staging_{layer.machine.set.vectors, shape.element, shape.channels},
+      rows_(ceil_div(shape.height, count)),
+      columns_(shape.width) {
+  const Operand& input = layer.step.inputs[0];
+  if (shape.element == Element::Byte) {
+    staging_.zero_byte = input.grid.zero_point + (input.type == DataType::Int8 ? 128 : 0);
+  }
+  initial_ = zero_point_terms(layer.convolution.weights, staging_.zero_byte);
+  if (count >= 2 * shape.height)
+    columns_ = std::min(columns_, round_up(ceil_div(columns_, count / shape.height), unit));
+  across_ = ceil_div(shape.width, columns_);
+  per_image_ = ceil_div(shape.height, rows_) * across_;
+  span_ = shape.granule > 1 ? shape.staged_windows(columns_) : columns_;
+  lay_out();
+}
+
+void Bands::lay_out() {
+  const Window& window = shape_.window;
+  const std::int64_t window_step = window.stride[1] * shape_.pixel_bytes();
+  row_bytes_ = shape_.staged_windows(columns_) * window_step;
+  const auto phase_of = [&](int row) {
+    return std::ranges::find(phases_, row * window.dilation[0] % window.stride[0], &Phase::remainder);
+  };
+  for (int row = 0; row < window.kernel[0]; ++row) {
+    if (phase_of(row) == phases_.end()) phases_.push_back({row * window.dilation[0] % window.stride[0]});
+    phase_of(row)->extra_rows = row * window.dilation[0] / window.stride[0];
+  }
+  for (Phase& phase : phases_) {
+    phase.offset = staged_bytes_;
+    staged_bytes_ += (rows_ + phase.extra_rows) * row_bytes_;
+  }
+  // Runs and rows are read in whole vectors or granules; what lies beyond them meets zero weights or is dropped.
+  staged_bytes_ = round_up(staged_bytes_ + shape_.granule * window_step + kMaxVectorBytes, kMaxVectorBytes);
+
+  for (int row = 0; row < window.kernel[0]; ++row) {
+    const std::int64_t start = phase_of(row)->offset + row * window.dilation[0] / window.stride[0] * row_bytes_;
+    for (std::int64_t tap = 0; tap < window.kernel[1]; tap += shape_.run_taps) {
+      run_offsets_.push_back(static_cast<std::int32_t>(start + tap * window.dilation[1] * shape_.pixel_bytes()));
+    }
+  }
+  for (std::int64_t i = 0; i <= rows_ * span_; ++i) {
+    row_offsets_.push_back(static_cast<std::int32_t>(i / span_ * row_bytes_ + i % span_ * window_step));
+  }
+}
+
+Band Bands::at(std::int64_t index) const {
+  const std::int64_t plane = index / per_image_;
+  Band band{.group = plane / shape_.input.images,
+            .image = plane % shape_.input.images,
+            .y = index % per_image_ / across_ * rows_,
+            .x = index % per_image_ % across_ * columns_};
+  band.rows = std::min(rows_, shape_.height - band.y);
+  band.columns = std::min(columns_, shape_.width - band.x);
+  band.first_pixel = (band.image * shape_.height + band.y) * shape_.width + band.x;
+  band.windows = (band.rows - 1) * span_ + band.columns;
+  return band;
+}
+
+void Bands::stage(const Band& band, const Workspace& workspace, std::byte* staged) const {
+  const Window& window = shape_.window;
+  RowPiece piece{.image = band.image,
+                 .x = band.x * window.stride[1] * shape_.column_step - window.pad[1],
+                 .step = shape_.column_step,
+                 .count = (band.columns - 1) * window.stride[1] + (window.kernel[1] - 1) * window.dilation[1] + 1,
+                 .first_channel = band.group * shape_.channels,
+                 .channels = shape_.channels};
+  for (const Phase& phase : phases_) {
+    for (std::int64_t row = 0; row < band.rows + phase.extra_rows; ++row) {
+      piece.y = (band.y + row) * window.stride[0] + phase.remainder - window.pad[0];
+      stage_row(shape_.input, piece, staging_, workspace, staged + phase.offset + row * row_bytes_);
+    }
+  }
+}
+
+Rows Bands::rows(const std::byte* staged, std::int64_t first_window, std::int64_t windows) const {
+  return {.data = staged,
+          .offsets = &row_offsets_[first_window],
+          .count = static_cast<int>(windows),
+          .run_offsets = run_offsets_.data(),
+          .runs = static_cast<int>(shape_.runs),
+          .run_words = static_cast<int>(shape_.run_words)};
+}
+
+}  // namespace octile::cpu
