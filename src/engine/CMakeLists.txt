@@ -3,6 +3,7 @@ set(program_sources program.cpp arena.cpp backend.cpp)
 octile_layer(program ${program_sources} USES core)
 
 add_subdirectory(cpu)
+add_subdirectory(cuda)
 add_subdirectory(ort)
 
 octile_layer(devices devices.cpp USES program PRIVATE octile_cpu ${CMAKE_DL_LIBS})

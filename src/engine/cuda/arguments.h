@@ -1,0 +1,287 @@
+#pragma once
+
+// The argument of each kernel and the tile shapes that are compiled. Plain data: plan/ fills it in without CUDA.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "engine/program.h"
+
+namespace octile::cuda {
+
+/// Divides numbers below 2^31 with one multiplication: (high half of n * multiplier + n) >> shift.
+struct Divisor {
+  std::uint32_t value = 1;
+  std::uint32_t multiplier = 1;
+  std::uint32_t shift = 0;
+};
+
+enum class Storage : int { Byte = 1, Half = 2, Float = 4 };  // The size of an element.
+
+/// How to read and write an operand's elements. Int8 is handled as UInt8 with the top bit flipped.
+struct View {
+  std::byte* data = nullptr;
+  Storage storage = Storage::Float;
+  float scale = 1;
+  float inverse_scale = 1;
+  float zero = 0;          ///< The zero point after the flip.
+  std::uint32_t flip = 0;  ///< XOR for four bytes.
+};
+
+struct Function {
+  Activation::Kind kind = Activation::Kind::None;
+  float alpha = 0;
+  float beta = 0;
+};
+
+/// An N x C x H x W operand, with strides in elements.
+struct Image {
+  View view;
+  int channels = 0, height = 0, width = 0;
+  int image_stride = 0, channel_stride = 0, row_stride = 0, column_stride = 0;
+};
+
+struct Extent {
+  int y = 0;
+  int x = 0;
+};
+
+struct Taps {
+  Extent kernel, stride, dilation, pad;
+};
+
+/// Numbers positions image by image, then row by row.
+struct Raster {
+  Divisor height, width;
+  int count = 0;
+};
+
+// ---- Convolutions ----
+
+enum class Multiplier : int { Int8, UInt8, Half, Float };  // The input's type.
+
+/// Neighbouring filters whose results one thread finishes and stores at once. Weights are packed in the order that
+/// puts them in that thread's accumulators, so results need no trip through shared memory.
+constexpr int kNarrowRun = 8;
+constexpr int kWideRun = 16;
+
+/// Evenly spaced pixels.
+struct Pixels {
+  View view;
+  int pitch = 0;
+};
+
+/// Scale and bias of two neighbouring accumulator columns.
+struct alignas(16) ColumnPair {
+  float scales[2];
+  float biases[2];
+};
+
+/// From sums to outputs.
+struct Epilogue {
+  enum class Residual : int { None, BeforeActivation, AfterActivation };
+
+  const ColumnPair* columns = nullptr;  ///< In the order of the packed weights.
+  const float* slopes = nullptr;        ///< By filter.
+  int filters = 0;
+  bool integer_sums = false;
+  /// The short way: one aligned 8-bit output, at most an aligned 8-bit residual and a Clip. Scales, biases, bounds
+  /// and the residual's scale are then in the output's levels.
+  bool levels = false;
+  bool stage_residual = false;  ///< Whether a tile's residual travels to shared memory during its multiplication.
+  Function activation;
+  Residual residual_kind = Residual::None;
+  Pixels residual;
+  int output_count = 0;
+  Pixels outputs[2];
+};
+
+/// A filter tile of a grouped convolution reads only the channels of its own groups.
+struct Groups {
+  Divisor filters;    ///< In one group.
+  int depth = 0;      ///< Channels in one group.
+  int alignment = 1;  ///< Channels in 16 bytes; a tile's first channel is rounded down to it.
+};
+
+/// Accumulators of one warpgroup: `stack` blocks of 64 pixels by `columns` filters.
+struct WarpgroupTile {
+  int stack;
+  int columns;
+  int max_warpgroups;       ///< As many as the register file holds.
+  int loader_threads = 64;  ///< A whole warpgroup where the loaders must give their registers to the others.
+};
+constexpr WarpgroupTile kWarpgroupTiles[] = {{1, 32, 4}, {2, 32, 4},  {1, 64, 4},  {2, 64, 3},
+                                             {1, 96, 3}, {1, 128, 3}, {1, 160, 2}, {2, 128, 2, 128}};
+constexpr int kMaxHaloTaps = 49;
+constexpr int kMaxStages = 16;
+constexpr int kBarrierBytes = 4 * kMaxStages * 8;
+
+struct WarpgroupConvolution {
+  alignas(64) std::byte input_map[128] = {};  ///< A CUtensorMap.
+  Epilogue epilogue;
+  const std::byte* weights = nullptr;  ///< Slice, tap, filter, bytes of the slice; swizzled.
+  int weight_block_pitch = 0;          ///< Bytes from one tap to the next.
+  Multiplier multiplier = Multiplier::Int8;
+  Groups groups;
+  Taps taps;
+  Raster positions;  ///< Output pixels; with a halo, pixels of the padded input.
+  Extent output;
+  bool matrix = false;    ///< The input map has two dimensions and no window.
+  bool halo = false;      ///< One load serves every tap.
+  bool resident = false;  ///< The block's weights are loaded once.
+  bool backwards = false;
+  int slices = 0, slice_bytes = 0, slice_channels = 0;
+  int row_tiles = 0, loads_per_tile = 0, taps_per_load = 0;
+  int tap_offsets[kMaxHaloTaps + 1] = {};  ///< Into a load, in units of 16 bytes.
+  int input_stages = 0, input_stage_bytes = 0, input_load_bytes = 0;
+  int weight_stages = 0;
+  int weights_at = 0, residual_at = 0, columns_at = 0, barriers_at = 0;  ///< In shared memory, after the input.
+};
+
+/// Four warps, each with `stack` blocks of 16 pixels by `columns` filters, `across` of them side by side.
+struct WarpTile {
+  int stack;
+  int columns;
+  int across;
+};
+constexpr WarpTile kWarpTiles[] = {{1, 32, 1}, {2, 32, 1}, {2, 64, 1}, {4, 64, 2}};
+constexpr int kWarpFloatStack = 2;  ///< The tallest that is compiled for FP32.
+constexpr int kWarpTileThreads = 128;
+constexpr int kWarpSliceBytes = 64;
+constexpr int kWarpStages = 4;
+
+struct WarpConvolution {
+  Epilogue epilogue;
+  Image input;
+  const std::byte* weights = nullptr;          ///< Filter, tap, channel.
+  const std::int32_t* initial_sums = nullptr;  ///< By column: takes the input's zero point out. Null if that is 0.
+  std::uint32_t padding = 0;                   ///< Four bytes of real zero.
+  Multiplier multiplier = Multiplier::Int8;
+  bool turing = false;
+  Groups groups;
+  Taps taps;
+  Divisor kernel_width, pieces_per_tap, filter_tiles;  ///< A piece is 16 bytes.
+  Raster positions;
+  int slices = 0;
+};
+
+constexpr int kStemMaxStrips = 8;
+constexpr int kStemStripWidth = 16;
+constexpr int kStemPooledStripWidth = 7;
+
+struct StemConvolution {
+  Epilogue epilogue;
+  Image source;
+  View patch;                          ///< The type and grid that the source is converted to.
+  bool planar_floats = false;          ///< The source's rows can be read four floats at a time.
+  const std::byte* weights = nullptr;  ///< Filter tile, step, 16 filters, lane, four words.
+  const std::int32_t* initial_sums = nullptr;
+  Multiplier multiplier = Multiplier::Int8;
+  bool turing = false;
+  Taps taps;
+  int steps = 0;    ///< Of eight words each.
+  Extent features;  ///< The convolution's output, and
+  Extent output;    ///< what is left of it after pooling.
+  int block_rows = 0;
+  Divisor kernel_width, filter_tiles;
+  Raster blocks;
+  Divisor patch_quads;  ///< Groups of four pixels in a row of the patch.
+  int patch_rows = 0;
+  int weights_at = 0, offsets_at = 0, columns_at = 0;  ///< In shared memory, after the patch.
+};
+
+/// Output rows of one thread. Only the first is compiled with the general epilogue.
+constexpr int kDepthwiseRows[] = {2, 4, 7};
+
+struct DepthwiseConvolution {
+  Epilogue epilogue;
+  Image input;
+  const std::uint32_t* weights = nullptr;  ///< Kernel row, channel; a word holds a row's taps.
+  const std::int32_t* initial_sums = nullptr;
+  std::uint32_t padding = 0;
+  bool backwards = false;
+  Extent pad, output;
+  Divisor channel_words;
+  Raster patches;
+};
+
+struct DirectConvolution {
+  Epilogue epilogue;
+  Image input;
+  const float* weights = nullptr;  ///< Tap, channel of the group, filter.
+  Groups groups;
+  Taps taps;
+  Divisor runs;  ///< Of kNarrowRun filters.
+  Raster positions;
+};
+
+// ---- Other steps ----
+
+constexpr int kBlockThreads = 128;
+constexpr int kRun = 8;  ///< Elements that one thread handles.
+
+/// Numbers the work of a step, fastest axis first, and locates it in up to three operands.
+struct Walk {
+  int rank = 0;
+  int count = 0;
+  Divisor lengths[kMaxRank + 1];
+  int strides[3][kMaxRank + 1] = {};
+};
+
+struct ElementwiseArguments {
+  View operands[3];         ///< The output, then the inputs.
+  Walk walk;                ///< Over runs.
+  int run_axis = 0;         ///< The axis of `walk` that counts runs,
+  int run_axis_length = 0;  ///< and its length in elements.
+  int run_strides[3] = {};
+  Elementwise::Op op = Elementwise::Op::Copy;
+  Function activation;
+};
+
+/// Reductions and Softmax.
+struct LineArguments {
+  View output, input;
+  Walk walk;  ///< Over lines.
+  int length = 0, output_stride = 0, input_stride = 0;
+  int lanes = 1;  ///< Threads that share a line: 1 or 32.
+  bool softmax = false;
+  Reduction::Op op = Reduction::Op::Sum;
+};
+
+struct GatherArguments {
+  View output, input;
+  const std::byte* indices = nullptr;
+  bool wide_indices = false;
+  Raster runs;  ///< Outer axis, index, run of the inner axis.
+  int inner = 0, table_length = 0, index_stride = 0;
+  int output_strides[3] = {}, input_strides[3] = {};
+};
+
+struct PoolingArguments {
+  Image output, input;
+  Taps taps;
+  Divisor kernel_width, runs;
+  Raster positions;
+  int lane_bits = 0;  ///< 2^lane_bits threads share a window.
+  bool maximum = false;
+  bool count_padding = false;
+};
+
+struct ResampleArguments {
+  Image output, input;
+  const Resample::Tap* rows = nullptr;
+  const Resample::Tap* columns = nullptr;
+  Divisor runs;
+  Raster positions;
+};
+
+/// A dense tensor seen as lines of `length` values, which belong to the channels in turn.
+struct HistogramArguments {
+  const float* values = nullptr;
+  std::int64_t lines = 0, length = 0;
+  int channels = 1;
+  unsigned long long* bins = nullptr;  ///< By leading bits, then one for the zeros.
+  std::int32_t* extremes = nullptr;    ///< Per channel: minus the minimum and the maximum, as ordered integers.
+};
+
+}  // namespace octile::cuda

@@ -1,0 +1,22 @@
+#pragma once
+
+// The kernels, as cudaLaunchKernel takes them. Each has one parameter, from arguments.h.
+
+namespace octile::cuda {
+
+/// Null in a build without sm_90.
+const void* warpgroup_convolution_kernel(int tile);
+const void* warp_convolution_kernel(int tile);
+/// Bit 0: 64 filters instead of 32. Bit 1: with pooling.
+const void* stem_kernel(int variant);
+/// Bit 0: stride 2. The rest: 0 for the general epilogue, else 1 + an index into kDepthwiseRows.
+const void* depthwise_kernel(int variant);
+const void* direct_convolution_kernel();
+const void* elementwise_kernel();
+const void* gather_kernel();
+const void* line_kernel();
+const void* pooling_kernel();
+const void* resample_kernel();
+const void* histogram_kernel();
+
+}  // namespace octile::cuda

@@ -1,0 +1,132 @@
+#pragma once
+
+// Thin wrappers of sm_90a's barriers, bulk copies (TMA) and wgmma. Shared memory is named by its 32-bit address.
+
+#include "engine/cuda/kernels/basics.cuh"
+
+namespace octile::cuda {
+
+OCTILE_DEVICE void init_barrier(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+/// Makes fresh barriers visible to the copy engine.
+OCTILE_DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// True in one thread of the warp. The compiler knows that, and issues copies without looping over the lanes.
+OCTILE_DEVICE bool is_elected() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+/// Does nothing if `barrier` is 0.
+OCTILE_DEVICE void arrive_once_per_warp(uint32_t barrier) {
+  asm volatile(
+      "{.reg .pred p; setp.eq.u32 p, %1, 0; setp.ne.and.u32 p, %0, 0, p;\n"
+      "@p mbarrier.arrive.shared::cta.b64 _, [%0];}" ::"r"(barrier),
+      "r"(threadIdx.x % 32)
+      : "memory");
+}
+
+OCTILE_DEVICE void arrive_expecting(uint32_t barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+OCTILE_DEVICE void await_phase(uint32_t barrier, uint32_t parity) {
+  asm volatile(
+      "{.reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again;}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+OCTILE_DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
+
+OCTILE_DEVICE void load_bytes(uint32_t shared, const void* global, int bytes, uint32_t barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared),
+               "l"(global), "r"(bytes), "r"(barrier)
+               : "memory");
+}
+
+OCTILE_DEVICE void load_matrix_box(uint32_t shared, const void* map, int column, int row, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          shared),
+      "l"(map), "r"(column), "r"(row), "r"(barrier)
+      : "memory");
+}
+
+/// Loads the map's number of pixels, walking from `corner` by the map's strides, each displaced by `tap`.
+OCTILE_DEVICE void load_pixels(uint32_t shared, const void* map, int channel, const Position& corner, const Extent& tap,
+                               uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(shared),
+      "l"(map), "r"(channel), "r"(corner.x), "r"(corner.y), "r"(corner.image), "r"(barrier),
+      "h"(static_cast<std::uint16_t>(tap.x)), "h"(static_cast<std::uint16_t>(tap.y))
+      : "memory");
+}
+
+OCTILE_DEVICE void open_multiplies() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+OCTILE_DEVICE void close_multiplies() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int Pending>
+OCTILE_DEVICE void await_multiplies() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+/// Keeps the compiler from moving uses of `count` registers across an asynchronous multiplication.
+template <int Count>
+OCTILE_DEVICE void pin_registers(uint32_t* registers) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+/// Describes K-major rows of `RowBytes`, swizzled at that width, that start `sixteenths` * 16 bytes into shared
+/// memory. The swizzle depends on the address alone, so a matrix may start at any row.
+template <int RowBytes>
+OCTILE_DEVICE std::uint64_t describe_rows(uint32_t sixteenths) {
+  constexpr std::uint64_t kSwizzle = RowBytes == 128 ? 1 : RowBytes == 64 ? 2 : 3;
+  return kSwizzle << 62 | std::uint64_t{8 * RowBytes / 16} << 32 | sixteenths;
+}
+
+// clang-format off
+#define OCTILE_SUMS_4(at) "+r"(sums[at]), "+r"(sums[at + 1]), "+r"(sums[at + 2]), "+r"(sums[at + 3])
+#define OCTILE_SUMS_16(at) OCTILE_SUMS_4(at), OCTILE_SUMS_4(at + 4), OCTILE_SUMS_4(at + 8), OCTILE_SUMS_4(at + 12)
+#define OCTILE_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define OCTILE_NAMES_32 OCTILE_NAMES_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define OCTILE_NAMES_64 OCTILE_NAMES_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+                                        ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define OCTILE_WGMMA(shape, operands, ...)                                                                            \
+  if constexpr (Type == Multiplier::Int8) {                                                                           \
+    asm volatile("wgmma.mma_async.sync.aligned." shape "k32.s32.s8.s8 " operands ", 1;" : __VA_ARGS__ : "l"(a), "l"(b)); \
+  } else if constexpr (Type == Multiplier::UInt8) {                                                                   \
+    asm volatile("wgmma.mma_async.sync.aligned." shape "k32.s32.u8.s8 " operands ", 1;" : __VA_ARGS__ : "l"(a), "l"(b)); \
+  } else {                                                                                                            \
+    asm volatile("wgmma.mma_async.sync.aligned." shape "k16.f32.f16.f16 " operands ", 1, 1, 1, 0, 0;"                 \
+                 : __VA_ARGS__ : "l"(a), "l"(b));                                                                     \
+  }
+// clang-format on
+
+/// Starts sums += 64 rows at `left` times `Columns` rows at `right`, over 32 bytes of each.
+template <Multiplier Type, int Columns, int RowBytes>
+OCTILE_DEVICE void start_multiply(uint32_t* sums, uint32_t left, uint32_t right) {
+  constexpr int kDone = Columns >= 128 ? 128 : Columns >= 64 ? 64 : 32;
+  const std::uint64_t a = describe_rows<RowBytes>(left);
+  const std::uint64_t b = describe_rows<RowBytes>(right);
+  if constexpr (kDone == 128) {
+    OCTILE_WGMMA("m64n128", "{" OCTILE_NAMES_64 "}, %64, %65", OCTILE_SUMS_16(0), OCTILE_SUMS_16(16),
+                 OCTILE_SUMS_16(32), OCTILE_SUMS_16(48))
+  } else if constexpr (kDone == 64) {
+    OCTILE_WGMMA("m64n64", "{" OCTILE_NAMES_32 "}, %32, %33", OCTILE_SUMS_16(0), OCTILE_SUMS_16(16))
+  } else {
+    OCTILE_WGMMA("m64n32", "{" OCTILE_NAMES_16 "}, %16, %17", OCTILE_SUMS_16(0))
+  }
+  if constexpr (Columns > kDone) {
+    start_multiply<Type, Columns - kDone, RowBytes>(sums + kDone / 2, left, right + kDone * RowBytes / 16);
+  }
+}
+
+}  // namespace octile::cuda

@@ -1,0 +1,87 @@
+#pragma once
+
+// mma.sync: 16 rows by 8 columns over 32 bytes. Turing has only instructions of half that depth (and for integers half
+// that height), which take the same registers.
+
+#include <type_traits>
+
+#include "engine/cuda/kernels/basics.cuh"
+
+namespace octile::cuda {
+
+// clang-format off
+#define OCTILE_MMA_8X16(types, first, a, b)                                                                \
+  asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0,%1}, {%2}, {%3}, {%0,%1};"                   \
+      : "+r"(sums[first]), "+r"(sums[first + 1]) : "r"(a), "r"(b))
+#define OCTILE_MMA_16X32(form)                                                                             \
+  asm("mma.sync.aligned." form " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                    \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])                                         \
+      : "r"(rows.at[0]), "r"(rows.at[1]), "r"(rows.at[2]), "r"(rows.at[3]), "r"(columns[0]), "r"(columns[1]))
+// clang-format on
+
+template <Multiplier Type>
+OCTILE_DEVICE void multiply_as_turing(uint32_t* sums, const Words<4>& rows, const uint32_t* columns) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if constexpr (Type == Multiplier::Int8) {
+      OCTILE_MMA_8X16("s8.s8", 0, rows.at[2 * half], columns[half]);
+      OCTILE_MMA_8X16("s8.s8", 2, rows.at[2 * half + 1], columns[half]);
+    } else if constexpr (Type == Multiplier::UInt8) {
+      OCTILE_MMA_8X16("u8.s8", 0, rows.at[2 * half], columns[half]);
+      OCTILE_MMA_8X16("u8.s8", 2, rows.at[2 * half + 1], columns[half]);
+    } else {
+      asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+          : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+          : "r"(rows.at[2 * half]), "r"(rows.at[2 * half + 1]), "r"(columns[half]));
+    }
+  }
+}
+
+/// Names a family of tensor-core instructions.
+template <Multiplier Type, bool Turing>
+struct TensorCores {
+  static OCTILE_DEVICE void multiply(uint32_t* sums, const Words<4>& rows, const uint32_t* columns) {
+    if constexpr (Turing) {
+      multiply_as_turing<Type>(sums, rows, columns);
+    } else if constexpr (Type == Multiplier::Int8) {
+      OCTILE_MMA_16X32("m16n8k32.row.col.s32.s8.s8.s32");
+    } else if constexpr (Type == Multiplier::UInt8) {
+      OCTILE_MMA_16X32("m16n8k32.row.col.s32.u8.s8.s32");
+    } else {
+      OCTILE_MMA_16X32("m16n8k16.row.col.f32.f16.f16.f32");
+    }
+  }
+};
+
+template <bool Turing, typename Work>
+OCTILE_DEVICE void with_tensor_cores_of(Multiplier type, const Work& work) {
+  if (type == Multiplier::UInt8) {
+    work(TensorCores<Multiplier::UInt8, Turing>());
+  } else if (type == Multiplier::Int8) {
+    work(TensorCores<Multiplier::Int8, Turing>());
+  } else {
+    work(TensorCores<Multiplier::Half, Turing>());
+  }
+}
+
+/// Calls `work` with the TensorCores for `type`. Later GPUs run Turing's instructions too, which is how they are
+/// tested.
+template <typename Work>
+OCTILE_DEVICE void with_tensor_cores(Multiplier type, bool turing, const Work& work) {
+#if __CUDA_ARCH__ >= 800
+  if (!turing) return with_tensor_cores_of<false>(type, work);
+#endif
+  with_tensor_cores_of<true>(type, work);
+}
+
+/// Four 8 x 16-byte matrices; each lane gives the address of one row.
+OCTILE_DEVICE Words<4> load_matrices(const std::byte* row) {
+  Words<4> words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return words;
+}
+
+}  // namespace octile::cuda

@@ -1,0 +1,272 @@
+// INT8 and FP16 convolution on sm_90a as an implicit GEMM: M = pixels, N = filters, K = channel slices * taps.
+//
+// Roles     One warp loads the input and one the weights, by TMA, each into a ring of its own. One to four warpgroups
+//           multiply, each its own rows of the tile. The weight loader never waits for the previous kernel.
+// Blocks    Persistent. A block keeps one tile of filters, so weights that fit are loaded once (`resident`).
+// Halo      At stride 1 the padded input is taken as one long row of pixels. A tile and its halo are loaded once, and
+//           a tap is only an offset into them, which spares L2 eight ninths of a 3x3 layer's input traffic. Results
+//           at padding positions are dropped.
+// Requires  Input zero point 0, because TMA pads with zero bytes.
+
+#include "engine/cuda/kernels/entry_points.h"
+
+#ifdef OCTILE_WITHOUT_HOPPER
+const void* octile::cuda::warpgroup_convolution_kernel(int /*tile*/) { return nullptr; }
+#else
+
+#include <utility>
+
+#include "engine/cuda/kernels/epilogue.cuh"
+#include "engine/cuda/kernels/hopper.cuh"
+
+namespace octile::cuda {
+namespace {
+
+using Arguments = WarpgroupConvolution;
+
+/// A position in a ring of stages, each with a `full` and an `empty` barrier.
+struct Ring {
+  uint32_t barriers;
+  int stages;
+  int stage = 0;
+  uint32_t parity = 0;
+
+  OCTILE_DEVICE uint32_t full() const { return barriers + stage * 16; }
+  OCTILE_DEVICE uint32_t empty() const { return full() + 8; }
+  OCTILE_DEVICE void advance() {
+    if (++stage < stages) return;
+    stage = 0;
+    parity ^= 1;
+  }
+  /// Waits until the stage is free, and announces its bytes.
+  OCTILE_DEVICE void claim(int bytes) const {
+    await_phase(empty(), parity ^ 1);
+    arrive_expecting(full(), bytes);
+  }
+};
+
+OCTILE_DEVICE int first_row(const Arguments& a, int turn, int tile_rows) {
+  return (a.backwards ? a.row_tiles - 1 - turn : turn) * tile_rows;
+}
+
+OCTILE_DEVICE void load_input(const Arguments& a, uint32_t shared, Ring ring, int first_filter, int warpgroup_rows,
+                              int warpgroups) {
+  prefetch_map(a.input_map);
+  const Extent taps = a.halo ? Extent{1, 1} : a.taps.kernel;
+  const int channel = first_channel(a.groups, first_filter);
+  await_previous_kernel();
+  for (int turn = blockIdx.y; turn < a.row_tiles; turn += gridDim.y) {
+    const int row = first_row(a, turn, warpgroup_rows * warpgroups);
+    const Position corner = under_tap(locate(row, a.positions), a.taps, 0, 0);
+    for (int slice = 0; slice < a.slices; ++slice) {
+      for (int y = 0; y < taps.y; ++y) {
+        for (int x = 0; x < taps.x; ++x, ring.advance()) {
+          ring.claim(a.input_load_bytes);
+          const uint32_t stage = shared + ring.stage * a.input_stage_bytes;
+          const int from = channel + slice * a.slice_channels;
+          if (!a.matrix) {
+            load_pixels(stage, a.input_map, from, corner, {y * a.taps.dilation.y, x * a.taps.dilation.x}, ring.full());
+            continue;
+          }
+#pragma unroll 1
+          for (int done = 0; done < warpgroups * warpgroup_rows; done += warpgroup_rows) {
+            load_matrix_box(stage + done * a.slice_bytes, a.input_map, from, row + done, ring.full());
+          }
+        }
+      }
+    }
+  }
+}
+
+OCTILE_DEVICE void load_weights(const Arguments& a, uint32_t shared, Ring ring, int first_filter, int columns) {
+  const int bytes = columns * a.slice_bytes;
+  const int blocks = a.slices * a.taps.kernel.y * a.taps.kernel.x;
+  const auto load = [&](int block, int stage) {
+    const std::byte* source =
+        a.weights + static_cast<std::int64_t>(block) * a.weight_block_pitch + first_filter * a.slice_bytes;
+    load_bytes(shared + a.weights_at + stage * bytes, source, bytes, ring.full());
+  };
+  if (a.resident) {
+    arrive_expecting(ring.full(), blocks * bytes);
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block) load(block, block);
+    return;
+  }
+  for (int turn = blockIdx.y; turn < a.row_tiles; turn += gridDim.y) {
+#pragma unroll 1
+    for (int block = 0; block < blocks; ++block, ring.advance()) {
+      ring.claim(bytes);
+      load(block, ring.stage);
+    }
+  }
+}
+
+/// What a multiplying warpgroup carries from tile to tile. Addresses are in units of 16 bytes.
+struct Feed {
+  Ring input, weights;
+  uint32_t input_at, weights_at;
+};
+
+template <Multiplier Type, int SliceBytes, int Stack, int Columns>
+OCTILE_DEVICE void multiply_slice(Sums<Stack, Columns>& sums, uint32_t left, uint32_t right) {
+  open_multiplies();
+#pragma unroll
+  for (int k = 0; k < SliceBytes / 16; k += 2) {
+#pragma unroll
+    for (int block = 0; block < Stack; ++block) {
+      start_multiply<Type, Columns, SliceBytes>(sums[block], left + block * 64 * SliceBytes / 16 + k, right + k);
+    }
+  }
+  close_multiplies();
+}
+
+/// A stage is released one group of multiplications late, so that the tensor cores always have one queued.
+template <Multiplier Type, int SliceBytes, bool Resident, int Stack, int Columns>
+OCTILE_DEVICE void multiply_tile(const Arguments& a, Feed& feed, Sums<Stack, Columns>& sums) {
+  constexpr int kWeightStage = Columns * SliceBytes / 16;
+  uint32_t used_input = 0;
+  uint32_t used_weights = 0;
+  uint32_t right = feed.weights_at;
+  int load = 0;
+#pragma unroll 1
+  do {
+    const uint32_t left = feed.input_at + feed.input.stage * (static_cast<uint32_t>(a.input_stage_bytes) / 16);
+    await_phase(feed.input.full(), feed.input.parity);
+    int tap = 0;
+    int offset = 0;
+#pragma unroll 1
+    do {
+      if constexpr (!Resident) {
+        right = feed.weights_at + feed.weights.stage * kWeightStage;
+        await_phase(feed.weights.full(), feed.weights.parity);
+      }
+      const int next_offset = a.tap_offsets[++tap];
+      multiply_slice<Type, SliceBytes, Stack, Columns>(sums, left + offset, right);
+      offset = next_offset;
+      if constexpr (Resident) {
+        right += kWeightStage;
+      } else {
+        await_multiplies<1>();
+        arrive_once_per_warp(used_input);
+        arrive_once_per_warp(used_weights);
+        used_input = 0;
+        used_weights = feed.weights.empty();
+        feed.weights.advance();
+      }
+    } while (tap < a.taps_per_load);
+    if constexpr (Resident) {
+      await_multiplies<1>();
+      arrive_once_per_warp(used_input);
+    }
+    used_input = feed.input.empty();
+    feed.input.advance();
+  } while (++load < a.loads_per_tile);
+  await_multiplies<0>();
+  pin_registers<Stack * Columns / 2>(sums[0]);
+  arrive_once_per_warp(used_input);
+  if constexpr (!Resident) arrive_once_per_warp(used_weights);
+}
+
+/// The output pixel of a position, or -1.
+OCTILE_DEVICE int pixel_at(const Arguments& a, int position) {
+  if (position >= a.positions.count) return -1;
+  if (!a.halo) return position;
+  const Position at = locate(position, a.positions);
+  return at.y < a.output.y && at.x < a.output.x ? (at.image * a.output.y + at.y) * a.output.x + at.x : -1;
+}
+
+template <Multiplier Type, int Stack, int Columns, int SliceBytes = 128>
+OCTILE_DEVICE void multiply_tile_of_type(const Arguments& a, Feed& feed, Sums<Stack, Columns>& sums) {
+  if constexpr (SliceBytes > 32) {
+    if (a.slice_bytes < SliceBytes) return multiply_tile_of_type<Type, Stack, Columns, SliceBytes / 2>(a, feed, sums);
+  }
+  if (a.resident) {
+    multiply_tile<Type, SliceBytes, true, Stack, Columns>(a, feed, sums);
+  } else {
+    multiply_tile<Type, SliceBytes, false, Stack, Columns>(a, feed, sums);
+  }
+}
+
+template <int Stack, int Columns>
+OCTILE_DEVICE void compute(const Arguments& a, Feed feed, Destination<Stack> to, int tile_rows, int row_in_tile) {
+  if (a.resident) await_phase(feed.weights.full(), 0);
+  await_previous_kernel();
+  for (int turn = blockIdx.y; turn < a.row_tiles; turn += gridDim.y) {
+    const int row = first_row(a, turn, tile_rows) + row_in_tile;
+#pragma unroll
+    for (int i = 0; i < 2 * Stack; ++i) to.pixels[i / 2][i % 2] = pixel_at(a, row + i / 2 * 64 + i % 2 * 8);
+    stage_residual<Stack, Columns>(a.epilogue, to);
+    Sums<Stack, Columns> sums = {};
+    pin_registers<Stack * Columns / 2>(sums[0]);
+    if (a.multiplier == Multiplier::UInt8) {
+      multiply_tile_of_type<Multiplier::UInt8, Stack, Columns>(a, feed, sums);
+    } else if (a.multiplier == Multiplier::Int8) {
+      multiply_tile_of_type<Multiplier::Int8, Stack, Columns>(a, feed, sums);
+    } else {
+      multiply_tile_of_type<Multiplier::Half, Stack, Columns>(a, feed, sums);
+    }
+    finish_tile<Stack, Columns>(a.epilogue, sums, to);
+  }
+}
+
+template <int Stack, int Columns, int MaxWarpgroups, int LoaderThreads>
+__global__ void __launch_bounds__(MaxWarpgroups * 128 + LoaderThreads, 1)
+    warpgroup_convolution(const __grid_constant__ Arguments a) {
+  extern __shared__ __align__(1024) std::byte memory[];
+  let_next_kernel_start();
+  const uint32_t shared = shared_address(memory);
+  const int warpgroups = (static_cast<int>(blockDim.x) - LoaderThreads) / 128;
+  const int first_filter = static_cast<int>(blockIdx.x) * Columns;
+  const Ring input{shared + a.barriers_at, a.input_stages};
+  const Ring weights{input.barriers + kBarrierBytes / 2, a.weight_stages};
+  auto* columns = reinterpret_cast<ColumnPair*>(memory + a.columns_at);
+
+  if (threadIdx.x < kBarrierBytes / 8) {
+    init_barrier(input.barriers + threadIdx.x * 8, threadIdx.x % 2 == 0 ? 1 : warpgroups * 4);
+    publish_barriers();
+  }
+  __syncthreads();
+
+  // The shuffle tells the compiler that a warp agrees, which keeps the descriptors in uniform registers.
+  const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / 32, 0);
+  if (warp >= warpgroups * 4) {
+    if constexpr (LoaderThreads == 128) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (warp % 4 >= 2 || !is_elected()) return;
+    if (warp % 4 == 0) {
+      load_input(a, shared, input, first_filter, Stack * 64, warpgroups);
+    } else {
+      load_weights(a, shared, weights, first_filter, Columns);
+    }
+    return;
+  }
+  if constexpr (LoaderThreads == 128) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+  if (threadIdx.x < Columns / 2) columns[threadIdx.x] = a.epilogue.columns[first_filter / 2 + threadIdx.x];
+  asm volatile("bar.sync 1, %0;" ::"r"(warpgroups * 128) : "memory");
+  const int warpgroup_row = warp / 4 * Stack * 64;
+  compute<Stack, Columns>(a,
+                          {input, weights, (shared + warpgroup_row * a.slice_bytes) / 16, (shared + a.weights_at) / 16},
+                          {.first_filter = first_filter,
+                           .columns = columns,
+                           .staging = memory + a.residual_at,
+                           .thread = static_cast<int>(threadIdx.x),
+                           .threads = warpgroups * 128},
+                          warpgroups * Stack * 64, warpgroup_row + warp % 4 * 16 + threadIdx.x % 32 / 4);
+}
+
+template <std::size_t... Tiles>
+const void* kernel_of(int tile, std::index_sequence<Tiles...> /*all*/) {
+  const void* const kernels[] = {reinterpret_cast<const void*>(
+      warpgroup_convolution<kWarpgroupTiles[Tiles].stack, kWarpgroupTiles[Tiles].columns,
+                            kWarpgroupTiles[Tiles].max_warpgroups, kWarpgroupTiles[Tiles].loader_threads>)...};
+  return kernels[tile];
+}
+
+}  // namespace
+
+const void* warpgroup_convolution_kernel(int tile) {
+  return kernel_of(tile, std::make_index_sequence<std::size(kWarpgroupTiles)>());
+}
+
+}  // namespace octile::cuda
+
+#endif

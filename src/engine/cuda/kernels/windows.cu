@@ -1,0 +1,90 @@
+// Pooling and resizing. A thread takes one run of channels of one output pixel.
+
+#include "engine/cuda/kernels/entry_points.h"
+#include "engine/cuda/kernels/runs.cuh"
+
+namespace octile::cuda {
+namespace {
+
+OCTILE_DEVICE void load_channels(const Image& image, const Position& at, int channel, float (&values)[kRun]) {
+  load_run(image.view, offset_of(image, at) + channel, 1, image.channels - channel, values);
+}
+
+OCTILE_DEVICE void store_channels(const Image& image, const Position& at, int channel, const float (&values)[kRun]) {
+  store_run(image.view, offset_of(image, at) + channel, 1, image.channels - channel, values);
+}
+
+/// Large windows are shared among lanes that lie far apart in the warp, so that neighbouring lanes read neighbouring
+/// channels.
+__global__ void __launch_bounds__(kBlockThreads) pooling(const __grid_constant__ PoolingArguments a) {
+  let_next_kernel_start();
+  const int lanes = 1 << a.lane_bits;
+  const int windows_per_warp = 32 >> a.lane_bits;
+  const int lane = static_cast<int>(threadIdx.x) % 32 >> (5 - a.lane_bits);
+  int pixel = static_cast<int>(blockIdx.x * (kBlockThreads / 32) + threadIdx.x / 32) * windows_per_warp +
+              (static_cast<int>(threadIdx.x) & (windows_per_warp - 1));
+  const int channel = split_off(pixel, a.runs) * kRun;
+  const Position output = locate(pixel, a.positions);
+  const int taps = pixel < a.positions.count ? a.taps.kernel.y * a.taps.kernel.x : 0;
+  const auto fold = [&](float x, float y) { return a.maximum ? fmaxf(x, y) : x + y; };
+  float results[kRun];
+  for (float& result : results) result = a.maximum ? -INFINITY : 0;
+  int inside = 0;
+  await_previous_kernel();
+  for (int tap = lane; tap < taps; tap += lanes) {
+    int y = tap;
+    const int x = split_off(y, a.kernel_width);
+    const Position at = under_tap(output, a.taps, y, x);
+    if (!is_inside(a.input, at)) continue;
+    float values[kRun];
+    load_channels(a.input, at, channel, values);
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) results[i] = fold(results[i], values[i]);
+    ++inside;
+  }
+  for (int distance = windows_per_warp; distance < 32; distance *= 2) {
+    for (float& result : results) result = fold(result, __shfl_xor_sync(kAllLanes, result, distance));
+    inside += __shfl_xor_sync(kAllLanes, inside, distance);
+  }
+  if (lane != 0 || taps == 0) return;
+  if (!a.maximum) {
+    const float share = 1 / static_cast<float>(a.count_padding ? taps : inside);
+    for (float& result : results) result *= share;
+  }
+  store_channels(a.output, output, channel, results);
+}
+
+/// Leaves `values` as they are if the weight is 0, so nearest resizing reads one pixel.
+template <typename Load>
+OCTILE_DEVICE void blend(const Resample::Tap& tap, float (&values)[kRun], const Load& load) {
+  load(tap.first, values);
+  if (tap.weight == 0) return;
+  float others[kRun];
+  load(tap.second, others);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) values[i] = fmaf(tap.weight, others[i] - values[i], values[i]);
+}
+
+__global__ void __launch_bounds__(kBlockThreads) resample(const __grid_constant__ ResampleArguments a) {
+  let_next_kernel_start();
+  int pixel = thread_number();
+  const int channel = split_off(pixel, a.runs) * kRun;
+  const Position output = locate(pixel, a.positions);
+  const Resample::Tap row = a.rows[output.y];
+  const Resample::Tap column = a.columns[output.x];
+  await_previous_kernel();
+  if (pixel >= a.positions.count) return;
+  float results[kRun];
+  blend(row, results, [&](int y, float (&line)[kRun]) {
+    blend(column, line,
+          [&](int x, float (&values)[kRun]) { load_channels(a.input, {output.image, y, x}, channel, values); });
+  });
+  store_channels(a.output, output, channel, results);
+}
+
+}  // namespace
+
+const void* pooling_kernel() { return reinterpret_cast<const void*>(pooling); }
+const void* resample_kernel() { return reinterpret_cast<const void*>(resample); }
+
+}  // namespace octile::cuda

@@ -1,0 +1,33 @@
+#pragma once
+
+// Each kernel's candidates for a step; none if the kernel does not apply. Names are stored in engine files.
+
+#include "engine/cuda/plan/task.h"
+
+namespace octile::cuda {
+
+using Candidates = std::vector<Candidate>;
+
+/// `backwards` starts at the end of the input, which the kernel before has just left in L2.
+Candidates warpgroup_candidates(const Step& step, const Machine& machine, bool backwards);
+Candidates warp_candidates(const Step& step, const Machine& machine);
+Candidates depthwise_candidates(const Step& step, bool backwards);
+Candidates direct_candidates(const Step& step);
+
+/// A narrow convolution, with the conversion before it and the pooling after it if they are fused.
+struct Stem {
+  const Step* conversion = nullptr;
+  const Step* convolution = nullptr;
+  const Step* pooling = nullptr;
+};
+bool is_stem_conversion(const Step& step, const Step& convolution);
+bool is_stem_pooling(const Step& step, const Step& convolution);
+Candidates stem_candidates(const Stem& stem, const Machine& machine);
+
+Candidates elementwise_candidates(const Step& step);
+Candidates line_candidates(const Step& step);
+Candidates gather_candidates(const Step& step);
+Candidates pooling_candidates(const Step& step);
+Candidates resample_candidates(const Step& step);
+
+}  // namespace octile::cuda

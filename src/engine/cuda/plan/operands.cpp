@@ -1,0 +1,70 @@
+#include "engine/cuda/plan/operands.h"
+
+#include <bit>
+
+#include "core/hash.h"
+#include "core/tensors.h"
+
+namespace octile::cuda {
+
+Divisor divisor(std::int64_t value) {
+  const auto number = static_cast<std::uint64_t>(value);
+  const auto shift = static_cast<std::uint32_t>(std::bit_width(number - 1));
+  const std::uint64_t multiplier = (((std::uint64_t{1} << shift) - number) << 32U) / number + 1;
+  return {static_cast<std::uint32_t>(number), static_cast<std::uint32_t>(multiplier), shift};
+}
+
+Raster raster(std::int64_t images, std::int64_t height, std::int64_t width) {
+  return {divisor(height), divisor(width), static_cast<int>(images * height * width)};
+}
+
+Raster raster_of(const Operand& operand) { return raster(operand.shape[0], operand.shape[2], operand.shape[3]); }
+
+Extent extent_of(const Operand& operand) {
+  return {static_cast<int>(operand.shape[2]), static_cast<int>(operand.shape[3])};
+}
+
+Taps taps_of(const Window& window) {
+  const auto extent = [](const std::array<int, 2>& pair) { return Extent{pair[0], pair[1]}; };
+  return {extent(window.kernel), extent(window.stride), extent(window.dilation), extent(window.pad)};
+}
+
+Function function_of(const Activation& activation) { return {activation.kind, activation.alpha, activation.beta}; }
+
+Multiplier multiplier_of(DataType input) {
+  if (is_8bit(input)) return input == DataType::Int8 ? Multiplier::Int8 : Multiplier::UInt8;
+  return input == DataType::Float16 ? Multiplier::Half : Multiplier::Float;
+}
+
+View format_of(const Operand& operand) {
+  const bool flipped = operand.type == DataType::Int8;
+  return {.storage = static_cast<Storage>(element_size(operand.type)),
+          .scale = operand.grid.scale,
+          .inverse_scale = 1 / operand.grid.scale,
+          .zero = static_cast<float>(operand.grid.zero_point + (flipped ? 128 : 0)),
+          .flip = flipped ? 0x80808080 : 0};
+}
+
+View view_of(const Operand& operand, const Memory& memory) {
+  View view = format_of(operand);
+  view.data = memory.buffer(operand.buffer) + operand.offset * element_size(operand.type);
+  return view;
+}
+
+Image image_of(const Operand& operand, const Memory& memory) {
+  const auto length = [&](int axis) { return static_cast<int>(operand.shape[axis]); };
+  const auto stride = [&](int axis) { return length(axis) == 1 ? 0 : static_cast<int>(operand.strides[axis]); };
+  return {view_of(operand, memory), length(1), length(2), length(3), stride(0), stride(1), stride(2), stride(3)};
+}
+
+std::uint32_t padding_of(const Operand& operand) {
+  return static_cast<std::uint8_t>(operand.grid.zero_point) * 0x01010101U;
+}
+
+Extent blocks_for(std::int64_t threads) { return {1, static_cast<int>(ceil_div(threads, kBlockThreads))}; }
+
+const void* upload_bytes(std::span<const std::byte> bytes, const Memory& memory) {
+  return memory.table(std::to_string(hash_bytes(bytes)), [&] { return Bytes(bytes.begin(), bytes.end()); });
+}
+
+}  // namespace octile::cuda

@@ -1,0 +1,170 @@
+// Launches of kernels/strided.cu and kernels/windows.cu.
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/tensors.h"
+#include "engine/cuda/plan/candidates.h"
+#include "engine/cuda/plan/operands.h"
+
+namespace octile::cuda {
+namespace {
+
+struct Axis {
+  std::int64_t length = 1;
+  std::array<std::int64_t, 3> strides{};  ///< Of the output, then the inputs.
+};
+
+/// The output's axes from the innermost in memory outwards, merged wherever every operand allows it. Never empty.
+std::vector<Axis> merged_axes(const Step& step, int skipped = -1) {
+  std::vector<Axis> axes;
+  const Operand& output = step.outputs[0];
+  for (int axis = 0; axis < std::ssize(output.shape); ++axis) {
+    if (axis == skipped || output.shape[axis] == 1) continue;
+    axes.push_back({output.shape[axis],
+                    {output.strides[axis], step.inputs.front().strides[axis], step.inputs.back().strides[axis]}});
+  }
+  std::ranges::sort(axes, {}, [](const Axis& axis) { return axis.strides[0]; });
+  std::vector<Axis> merged;
+  for (const Axis& axis : axes) {
+    const auto continues = [&](std::int64_t outer, std::int64_t inner) {
+      return outer == inner * merged.back().length;
+    };
+    if (!merged.empty() && std::ranges::equal(axis.strides, merged.back().strides, continues)) {
+      merged.back().length *= axis.length;
+    } else {
+      merged.push_back(axis);
+    }
+  }
+  if (merged.empty()) merged.emplace_back();
+  return merged;
+}
+
+Walk walk_of(const std::vector<Axis>& axes) {
+  Walk walk{.count = 1};
+  for (const Axis& axis : axes) {
+    walk.lengths[walk.rank] = divisor(axis.length);
+    for (int operand = 0; operand < 3; ++operand)
+      walk.strides[operand][walk.rank] = static_cast<int>(axis.strides[operand]);
+    walk.count *= static_cast<int>(axis.length);
+    ++walk.rank;
+  }
+  return walk;
+}
+
+Launch bind_elementwise(const Step& step, const Memory& memory) {
+  const auto& elementwise = std::get<Elementwise>(step.operation);
+  ElementwiseArguments a{.operands = {view_of(step.outputs[0], memory), view_of(step.inputs.front(), memory),
+                                      view_of(step.inputs.back(), memory)},
+                         .op = elementwise.op,
+                         .activation = function_of(elementwise.activation)};
+  std::vector<Axis> axes = merged_axes(step);
+  // Runs follow the output's innermost axis, unless it is too short to fill them.
+  a.run_axis = axes.size() > 1 && axes[0].length < kRun / 2 && axes[1].length >= kRun ? 1 : 0;
+  Axis& run_axis = axes[a.run_axis];
+  a.run_axis_length = static_cast<int>(run_axis.length);
+  std::ranges::copy(run_axis.strides, a.run_strides);
+  run_axis.length = ceil_div(run_axis.length, kRun);
+  for (std::int64_t& stride : run_axis.strides) stride *= kRun;
+  // In a transposition, neighbouring threads follow the input instead, so that both sides move whole sectors.
+  const auto along_input = std::ranges::find(axes, 1, [](const Axis& axis) { return axis.strides[1]; });
+  if (along_input != axes.end() && along_input - axes.begin() > a.run_axis) {
+    std::rotate(axes.begin(), along_input, along_input + 1);
+    ++a.run_axis;
+  }
+  a.walk = walk_of(axes);
+  return {a, 0, blocks_for(a.walk.count)};
+}
+
+Launch bind_lines(const Step& step, int lanes, const Memory& memory) {
+  const auto* reduction = std::get_if<Reduction>(&step.operation);
+  const int axis = reduction != nullptr ? reduction->axis : std::get<Softmax>(step.operation).axis;
+  const LineArguments a{.output = view_of(step.outputs[0], memory),
+                        .input = view_of(step.inputs[0], memory),
+                        .walk = walk_of(merged_axes(step, axis)),
+                        .length = static_cast<int>(step.inputs[0].shape[axis]),
+                        .output_stride = static_cast<int>(step.outputs[0].strides[axis]),
+                        .input_stride = static_cast<int>(step.inputs[0].strides[axis]),
+                        .lanes = lanes,
+                        .softmax = reduction == nullptr,
+                        .op = reduction != nullptr ? reduction->op : Reduction::Op::Sum};
+  return {a, 0, blocks_for(std::int64_t{a.walk.count} * lanes)};
+}
+
+Launch bind_gather(const Step& step, const Memory& memory) {
+  const Operand& output = step.outputs[0];
+  const Operand& indices = step.inputs[1];
+  GatherArguments a{.output = view_of(output, memory),
+                    .input = view_of(step.inputs[0], memory),
+                    .indices = view_of(indices, memory).data,
+                    .wide_indices = indices.type == DataType::Int64,
+                    .runs = raster(output.shape[0], output.shape[1], ceil_div(output.shape[2], kRun)),
+                    .inner = static_cast<int>(output.shape[2]),
+                    .table_length = static_cast<int>(step.inputs[0].shape[1]),
+                    .index_stride = static_cast<int>(indices.strides[0])};
+  std::ranges::copy(output.strides, a.output_strides);
+  std::ranges::copy(step.inputs[0].strides, a.input_strides);
+  return {a, 0, blocks_for(a.runs.count)};
+}
+
+Launch bind_pooling(const Step& step, int lane_bits, const Memory& memory) {
+  const auto& pooling = std::get<Pooling>(step.operation);
+  const PoolingArguments a{.output = image_of(step.outputs[0], memory),
+                           .input = image_of(step.inputs[0], memory),
+                           .taps = taps_of(pooling.window),
+                           .kernel_width = divisor(pooling.window.kernel[1]),
+                           .runs = divisor(ceil_div(step.outputs[0].shape[1], kRun)),
+                           .positions = raster_of(step.outputs[0]),
+                           .lane_bits = lane_bits,
+                           .maximum = pooling.kind == Pooling::Kind::Max,
+                           .count_padding = pooling.count_padding};
+  return {a, 0, blocks_for((std::int64_t{a.positions.count} * a.runs.value) << lane_bits)};
+}
+
+Launch bind_resample(const Step& step, const Memory& memory) {
+  const auto& resample = std::get<Resample>(step.operation);
+  const ResampleArguments a{.output = image_of(step.outputs[0], memory),
+                            .input = image_of(step.inputs[0], memory),
+                            .rows = upload(resample.rows, memory),
+                            .columns = upload(resample.columns, memory),
+                            .runs = divisor(ceil_div(step.outputs[0].shape[1], kRun)),
+                            .positions = raster_of(step.outputs[0])};
+  return {a, 0, blocks_for(std::int64_t{a.positions.count} * a.runs.value)};
+}
+
+}  // namespace
+
+Candidates elementwise_candidates(const Step& step) {
+  return {{"elementwise", [&step](const Memory& memory) { return bind_elementwise(step, memory); }}};
+}
+
+Candidates line_candidates(const Step& step) {
+  Candidates candidates;
+  for (const int lanes : {1, 32}) {
+    candidates.push_back(
+        {formatted("{} /{}", std::holds_alternative<Softmax>(step.operation) ? "softmax" : "reduce", lanes),
+         [&step, lanes](const Memory& memory) { return bind_lines(step, lanes, memory); }});
+  }
+  return candidates;
+}
+
+Candidates gather_candidates(const Step& step) {
+  return {{"gather", [&step](const Memory& memory) { return bind_gather(step, memory); }}};
+}
+
+Candidates pooling_candidates(const Step& step) {
+  const Window& window = std::get<Pooling>(step.operation).window;
+  Candidates candidates;
+  for (const int bits : {0, 2, 3, 4, 5}) {
+    if (1 << bits > window.kernel[0] * window.kernel[1]) break;
+    candidates.push_back({formatted("pooling /{}", 1 << bits),
+                          [&step, bits](const Memory& memory) { return bind_pooling(step, bits, memory); }});
+  }
+  return candidates;
+}
+
+Candidates resample_candidates(const Step& step) {
+  return {{"resample", [&step](const Memory& memory) { return bind_resample(step, memory); }}};
+}
+
+}  // namespace octile::cuda

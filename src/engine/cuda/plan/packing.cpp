@@ -1,0 +1,158 @@
+#include "engine/cuda/plan/packing.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "core/error.h"
+#include "core/tensors.h"
+#include "engine/cuda/plan/operands.h"
+
+namespace octile::cuda {
+namespace {
+
+const Convolution& operation_of(const Step& step) { return std::get<Convolution>(step.operation); }
+
+int filters_of(const Step& step) { return static_cast<int>(step.outputs[0].shape[1]); }
+
+int tap_count(const Step& step) { return operation_of(step).window.kernel[0] * operation_of(step).window.kernel[1]; }
+
+int group_start(const Groups& groups, int filter) {
+  return filter / static_cast<int>(groups.filters.value) * groups.depth;
+}
+
+int tile_start(const Groups& groups, int first_filter) { return group_start(groups, first_filter) & -groups.alignment; }
+
+template <typename To, typename From, typename Convert>
+void fill_rows(const Step& step, const Columns& columns, int tap_bytes, Bytes& rows, const Convert& convert) {
+  const Groups groups = groups_of(step);
+  const std::int64_t taps = tap_count(step);
+  const From* weights = operation_of(step).weights.values<From>().data();
+  for (int column = 0; column < columns.count; ++column) {
+    const int filter = filter_in(columns, column);
+    if (filter >= filters_of(step)) continue;
+    const int lead = group_start(groups, filter) - tile_start(groups, column / columns.tile * columns.tile);
+    const From* source = weights + filter * taps * groups.depth;
+    for (std::int64_t tap = 0; tap < taps; ++tap) {
+      To* target = reinterpret_cast<To*>(&rows[rows.size() / columns.count * column + tap * tap_bytes]) + lead;
+      for (int channel = 0; channel < groups.depth; ++channel) target[channel] = convert(source[channel * taps + tap]);
+    }
+  }
+}
+
+}  // namespace
+
+Columns columns_of(const Step& convolution, int tile, int run) {
+  return {tile, static_cast<int>(round_up(filters_of(convolution), tile)), run};
+}
+
+int filter_in(const Columns& columns, int column) {
+  if (columns.run == 0) return column;
+  // Of every eight columns, thread t of a quad holds 2t and 2t + 1.
+  const int within = column % (4 * columns.run);
+  return column - within + within % 8 / 2 * columns.run + within / 8 * 2 + within % 2;
+}
+
+Groups groups_of(const Step& convolution) {
+  const Convolution& operation = operation_of(convolution);
+  return {.filters = divisor(filters_of(convolution) / operation.groups),
+          .depth = static_cast<int>(operation.weights.shape()[1]),
+          .alignment = static_cast<int>(16 / element_size(convolution.inputs[0].type))};
+}
+
+int channel_span(const Step& convolution, int tile) {
+  const Groups groups = groups_of(convolution);
+  const int filters = filters_of(convolution);
+  int span = 0;
+  for (int first = 0; first < filters; first += tile) {
+    const int end = group_start(groups, std::min(first + tile, filters) - 1) + groups.depth;
+    span = std::max(span, end - tile_start(groups, first));
+  }
+  return span;
+}
+
+bool is_wasteful(const Step& convolution, int tile) {
+  constexpr int kNarrowest = 32;
+  const auto work = [&](int width) {
+    return round_up(filters_of(convolution), width) * channel_span(convolution, width);
+  };
+  return 3 * work(tile) > 4 * work(kNarrowest);
+}
+
+Bytes pack_rows(const Step& convolution, const Columns& columns, int tap_bytes, int row_bytes) {
+  Bytes rows(static_cast<std::size_t>(columns.count) * row_bytes);
+  const DataType type = convolution.inputs[0].type;
+  if (is_8bit(type)) {
+    fill_rows<std::int8_t, std::int8_t>(convolution, columns, tap_bytes, rows, std::identity());
+  } else if (type == DataType::Float16) {
+    fill_rows<std::uint16_t, float>(convolution, columns, tap_bytes, rows, float_to_half);
+  } else {
+    fill_rows<float, float>(convolution, columns, tap_bytes, rows, std::identity());
+  }
+  return rows;
+}
+
+Bytes pack_slices(const Step& convolution, const Columns& columns, int slices, int slice_bytes) {
+  const std::size_t taps = tap_count(convolution);
+  const Bytes rows =
+      pack_rows(convolution, columns, slices * slice_bytes, static_cast<int>(taps) * slices * slice_bytes);
+  Bytes packed(rows.size());
+  const std::size_t swizzle_mask = slice_bytes / 16 - 1;
+  std::size_t at = 0;
+  for (std::size_t block = 0; block < slices * taps; ++block) {
+    for (int column = 0; column < columns.count; ++column) {
+      const std::byte* source = &rows[((column * taps + block % taps) * slices + block / taps) * slice_bytes];
+      for (int byte = 0; byte < slice_bytes; byte += 16, at += 16) {
+        std::memcpy(&packed[at ^ ((at / 128 & swizzle_mask) * 16)], source + byte, 16);
+      }
+    }
+  }
+  return packed;
+}
+
+Bytes pack_fragments(const Step& convolution, const Columns& columns, int steps) {
+  const auto tap_bytes = static_cast<int>(4 * element_size(convolution.inputs[0].type));
+  const Bytes rows = pack_rows(convolution, columns, tap_bytes, steps * 32);
+  Bytes packed(rows.size());
+  for (std::size_t word = 0; word < packed.size() / 4; ++word) {
+    const std::size_t lane = word / 4 % 32;
+    const std::size_t sixteen = word / 128 % (columns.tile / 16);
+    const std::size_t step = word / 8 / columns.tile % steps;
+    const std::size_t tile = word / 8 / columns.tile / steps;
+    const std::size_t column = tile * columns.tile + sixteen * 16 + word % 4 / 2 * 8 + lane / 4;
+    std::memcpy(&packed[word * 4], &rows[((column * steps + step) * 8 + word % 2 * 4 + lane % 4) * 4], 4);
+  }
+  return packed;
+}
+
+const std::byte* upload_weights(const Step& convolution, const Columns& columns, const std::string& layout,
+                                const std::function<Bytes()>& pack, const Memory& memory) {
+  const Convolution& operation = operation_of(convolution);
+  const std::string key =
+      formatted("{} {} {} {} {} {} {} {}", operation.weights_hash, shape_text(operation.weights.shape()),
+                element_size(convolution.inputs[0].type), operation.groups, operation.groups > 1 ? columns.tile : 0,
+                columns.count, columns.run, layout);
+  return static_cast<const std::byte*>(memory.table(key, pack));
+}
+
+std::vector<std::int32_t> zero_point_corrections(const Step& convolution, const Columns& columns, int zero_point) {
+  const std::span<const std::int8_t> weights = operation_of(convolution).weights.values<std::int8_t>();
+  const std::size_t depth = weights.size() / filters_of(convolution);
+  std::vector<std::int32_t> corrections(columns.count);
+  for (int column = 0; column < columns.count; ++column) {
+    const int filter = filter_in(columns, column);
+    if (filter >= filters_of(convolution)) continue;
+    const auto row = weights.subspan(filter * depth, depth);
+    // It may wrap; so does the sum that it is added to.
+    corrections[column] =
+        static_cast<std::int32_t>(-zero_point * std::accumulate(row.begin(), row.end(), std::int64_t{0}));
+  }
+  return corrections;
+}
+
+const std::int32_t* upload_initial_sums(const Step& convolution, const Columns& columns, const Memory& memory) {
+  const int zero_point = convolution.inputs[0].grid.zero_point;
+  return zero_point == 0 ? nullptr : upload(zero_point_corrections(convolution, columns, zero_point), memory);
+}
+
+}  // namespace octile::cuda

@@ -1,0 +1,159 @@
+#include "engine/cuda/plan/task.h"
+
+#include <algorithm>
+#include <bit>
+#include <iterator>
+#include <limits>
+
+#include "core/error.h"
+#include "core/tensors.h"
+#include "engine/cuda/plan/candidates.h"
+
+namespace octile::cuda {
+namespace {
+
+/// Kernels index with 32 bits, and tiles reach a little past the end.
+constexpr std::int64_t kMaxElements = std::numeric_limits<int>::max() - (1 << 20);
+
+template <typename Visit>
+void for_each_operand(const Step& step, const Visit& visit) {
+  std::ranges::for_each(step.inputs, visit);
+  std::ranges::for_each(step.outputs, visit);
+}
+
+/// Rounds to three significant bits.
+std::int64_t bucket(std::int64_t size) {
+  return round_up(
+      size, std::int64_t{1} << std::max(0, static_cast<int>(std::bit_width(static_cast<std::uint64_t>(size))) - 3));
+}
+
+std::string describe_window(const Window& window) {
+  return formatted(" k{}x{} s{}x{} d{}x{}", window.kernel[0], window.kernel[1], window.stride[0], window.stride[1],
+                   window.dilation[0], window.dilation[1]);
+}
+
+std::string describe_problem(const Step& step) {
+  std::string text;
+  for_each_operand(step, [&](const Operand& operand) { text += type_name(operand.type) + " "; });
+  const Shape& output = step.outputs[0].shape;
+  if (const auto* convolution = std::get_if<Convolution>(&step.operation)) {
+    const bool pointwise = convolution->window.kernel[0] * convolution->window.kernel[1] == 1;
+    text += formatted("conv {}>{} g{} a{} pixels {} width {}", step.inputs[0].shape[1], output[1], convolution->groups,
+                      static_cast<int>(convolution->activation.kind), bucket(element_count(output) / output[1]),
+                      pointwise ? 0 : bucket(output[3]));
+    return text + describe_window(convolution->window) + (step.inputs[0].grid.zero_point == 0 ? "" : " shifted");
+  }
+  text += formatted("step {} {}>{}", step.operation.index(), bucket(element_count(step.inputs[0].shape)),
+                    bucket(element_count(output)));
+  if (const auto* pooling = std::get_if<Pooling>(&step.operation)) return text + describe_window(pooling->window);
+  const auto* softmax = std::get_if<Softmax>(&step.operation);
+  return softmax == nullptr ? text : text + formatted(" along {}", bucket(output[softmax->axis]));
+}
+
+void append(Candidates& all, Candidates more) { std::ranges::move(more, std::back_inserter(all)); }
+
+Candidates convolution_candidates(const Step& step, const Machine& machine, bool backwards) {
+  if (is_narrow(step)) {
+    Candidates stems = stem_candidates({.convolution = &step}, machine);
+    return stems.empty() ? direct_candidates(step) : stems;
+  }
+  Candidates candidates = depthwise_candidates(step, backwards);
+  append(candidates, warpgroup_candidates(step, machine, backwards));
+  append(candidates, warp_candidates(step, machine));
+  if (std::get<Convolution>(step.operation).weights.shape()[1] <= 4) append(candidates, direct_candidates(step));
+  return candidates;
+}
+
+Candidates candidates_of(const Step& step, const Machine& machine, bool backwards) {
+  const Operation& operation = step.operation;
+  if (std::holds_alternative<Convolution>(operation)) return convolution_candidates(step, machine, backwards);
+  if (std::holds_alternative<Pooling>(operation)) return pooling_candidates(step);
+  if (std::holds_alternative<Elementwise>(operation)) return elementwise_candidates(step);
+  if (std::holds_alternative<Resample>(operation)) return resample_candidates(step);
+  if (std::holds_alternative<Gather>(operation)) return gather_candidates(step);
+  return line_candidates(step);
+}
+
+/// By buffer: whether it is scratch that only one writer and one reader touch, so that fusing them removes it.
+std::vector<bool> find_private_buffers(const Program& program) {
+  std::vector<int> uses(program.buffers.size());
+  for (const Step& step : program.steps)
+    for_each_operand(step, [&](const Operand& operand) { ++uses[operand.buffer]; });
+  std::vector<bool> is_private(uses.size());
+  for (std::size_t i = 0; i < uses.size(); ++i)
+    is_private[i] = uses[i] == 2 && program.buffers[i].kind == Buffer::Kind::Scratch;
+  return is_private;
+}
+
+/// The stem that starts at step `first`; it has no convolution if there is none.
+Stem find_stem(const std::vector<Step>& steps, std::size_t first, const std::vector<bool>& is_private) {
+  const auto is_narrow_convolution = [&](std::size_t at) {
+    return at < steps.size() && std::holds_alternative<Convolution>(steps[at].operation) && is_narrow(steps[at]);
+  };
+  const auto feeds_only_next = [&](std::size_t at) {
+    return at + 1 < steps.size() && is_private[steps[at].outputs[0].buffer];
+  };
+  Stem stem;
+  if (is_narrow_convolution(first + 1) && feeds_only_next(first) &&
+      is_stem_conversion(steps[first], steps[first + 1])) {
+    stem.conversion = &steps[first++];
+  }
+  if (!is_narrow_convolution(first)) return {};
+  stem.convolution = &steps[first];
+  if (feeds_only_next(first) && is_stem_pooling(steps[first + 1], steps[first])) stem.pooling = &steps[first + 1];
+  return stem;
+}
+
+/// Lists the task's buffers, without those that only pass from one of its steps to the next.
+void complete(Task& task, const Program& program) {
+  std::vector<int> fused_away;
+  for (const int index : task.steps) {
+    const Step& step = program.steps[index];
+    for_each_operand(step, [&](const Operand& operand) { task.buffers.push_back(operand.buffer); });
+    if (index != task.steps.back()) fused_away.push_back(step.outputs[0].buffer);
+    task.problem += (task.problem.empty() ? "" : ", ") + describe_problem(step);
+  }
+  for (const int buffer : fused_away) std::erase(task.buffers, buffer);
+}
+
+void require_indexable(const Program& program) {
+  for (const Step& step : program.steps) {
+    for_each_operand(step, [&](const Operand& operand) {
+      if (program.buffers[operand.buffer].bytes / element_size(operand.type) <= kMaxElements) return;
+      fail_input("Cannot run '{}' on the GPU: '{}' takes over 2^31 elements. Use a smaller batch.", step.name,
+                 operand.tensor);
+    });
+  }
+}
+
+}  // namespace
+
+std::optional<std::string> refusal(const Step& step) {
+  bool too_large = false;
+  for_each_operand(step, [&](const Operand& operand) { too_large |= element_count(operand.shape) > kMaxElements; });
+  if (too_large) return "a tensor has over 2^31 elements";
+  return std::nullopt;
+}
+
+std::vector<Task> plan_tasks(const Program& program, const Machine& machine) {
+  require_indexable(program);
+  const std::vector<bool> is_private = find_private_buffers(program);
+  std::vector<Task> tasks;
+  for (int first = 0; first < std::ssize(program.steps); first = tasks.back().steps.back() + 1) {
+    Task task{.steps = {first}};
+    const Stem stem = find_stem(program.steps, first, is_private);
+    if (stem.convolution != nullptr) task.candidates = stem_candidates(stem, machine);
+    if (task.candidates.empty()) {
+      task.candidates = candidates_of(program.steps[first], machine, tasks.size() % 2 == 1);
+    } else {
+      for (const Step* fused : {stem.conversion, stem.pooling}) {
+        if (fused != nullptr) task.steps.push_back(task.steps.back() + 1);
+      }
+    }
+    complete(task, program);
+    tasks.push_back(std::move(task));
+  }
+  return tasks;
+}
+
+}  // namespace octile::cuda

@@ -1,0 +1,79 @@
+#pragma once
+
+// Turns a Program into kernel launches. Nothing in this folder needs CUDA, so it is tested on any machine.
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "engine/cuda/arguments.h"
+#include "engine/program.h"
+
+namespace octile::cuda {
+
+enum class KernelSet : std::uint8_t { Turing, Ampere, Hopper };
+
+struct Machine {
+  KernelSet kernels = KernelSet::Hopper;
+  int multiprocessors = 132;
+  int shared_bytes_per_block = 227 << 10;
+};
+
+/// What a CUtensorMap is made from. Axes run from the channels outwards, and a matrix has only two.
+struct InputMap {
+  std::byte* data = nullptr;
+  int element_bytes = 1;
+  bool matrix = false;
+  std::array<std::uint64_t, 4> lengths{};
+  std::array<std::uint64_t, 3> byte_strides{};
+  int box_channels = 0;
+  int box_pixels = 0;
+  Extent lower_corner, upper_corner, step;  ///< The corners are relative to the image's first and last pixel.
+};
+
+using Arguments = std::variant<WarpgroupConvolution, WarpConvolution, StemConvolution, DepthwiseConvolution,
+                               DirectConvolution, ElementwiseArguments, GatherArguments, LineArguments,
+                               PoolingArguments, ResampleArguments, HistogramArguments>;
+
+struct Launch {
+  Arguments arguments;  ///< Its type names the kernel,
+  int variant = 0;      ///< and this the instance.
+  Extent blocks{1, 1};
+  int threads = kBlockThreads;
+  int shared_bytes = 0;
+  std::optional<InputMap> input_map;
+};
+
+using Bytes = std::vector<std::byte>;
+
+/// Device addresses.
+struct Memory {
+  std::function<std::byte*(int buffer)> buffer;
+  /// Constant data. `make` is called only if nothing under `key` is on the device yet.
+  std::function<const void*(const std::string& key, const std::function<Bytes()>& make)> table;
+};
+
+/// One way to do a task. It costs nothing until it is bound.
+struct Candidate {
+  std::string name;
+  std::function<Launch(const Memory&)> bind;
+};
+
+/// The work of one launch.
+struct Task {
+  std::vector<int> steps;
+  std::vector<int> buffers;  ///< Those it reads or writes.
+  std::string problem;       ///< Equal for tasks whose sizes are close enough to share a choice.
+  std::vector<Candidate> candidates;
+};
+
+std::optional<std::string> refusal(const Step& step);
+
+/// The candidates refer to `program`, which must outlive them.
+std::vector<Task> plan_tasks(const Program& program, const Machine& machine);
+
+}  // namespace octile::cuda

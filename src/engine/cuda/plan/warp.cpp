@@ -1,0 +1,82 @@
+// Tilings for kernels/warp_convolution.cu.
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/tensors.h"
+#include "engine/cuda/plan/candidates.h"
+#include "engine/cuda/plan/epilogue.h"
+#include "engine/cuda/plan/operands.h"
+
+namespace octile::cuda {
+namespace {
+
+struct Layout {
+  int tile = 0;  ///< In kWarpTiles.
+  int rows = 0;
+  int filters = 0;
+  int pieces_per_tap = 0;
+  int slices = 0;
+  EpilogueChoice epilogue;
+  int shared_bytes = 0;
+};
+
+Layout lay_out(const Step& step, int index) {
+  const WarpTile& tile = kWarpTiles[index];
+  const Window& window = std::get<Convolution>(step.operation).window;
+  Layout layout{.tile = index,
+                .rows = 4 / tile.across * tile.stack * 16,
+                .filters = tile.across * tile.columns,
+                .epilogue = choose_epilogue(step, tile.columns, true)};
+  layout.pieces_per_tap = static_cast<int>(ceil_div(channel_span(step, layout.filters), groups_of(step).alignment));
+  layout.slices =
+      static_cast<int>(ceil_div(window.kernel[0] * window.kernel[1] * layout.pieces_per_tap * 16, kWarpSliceBytes));
+  layout.shared_bytes = std::min(layout.slices, kWarpStages) * (layout.rows + layout.filters) * kWarpSliceBytes +
+                        layout.filters / 2 * static_cast<int>(sizeof(ColumnPair)) +
+                        staging_bytes(step, layout.epilogue, layout.rows * layout.filters);
+  return layout;
+}
+
+Launch bind(const Step& step, const Layout& layout, bool turing, const Memory& memory) {
+  const Operand& input = step.inputs[0];
+  const Columns columns = columns_of(step, layout.filters, layout.epilogue.run);
+  const Taps taps = taps_of(std::get<Convolution>(step.operation).window);
+  const auto pack = [&] {
+    return pack_rows(step, columns, layout.pieces_per_tap * 16, layout.slices * kWarpSliceBytes);
+  };
+  const WarpConvolution a{.epilogue = bind_epilogue(step, layout.epilogue, columns, memory),
+                          .input = image_of(input, memory),
+                          .weights = upload_weights(step, columns, "rows", pack, memory),
+                          .initial_sums = upload_initial_sums(step, columns, memory),
+                          .padding = padding_of(input),
+                          .multiplier = multiplier_of(input.type),
+                          .turing = turing,
+                          .groups = groups_of(step),
+                          .taps = taps,
+                          .kernel_width = divisor(taps.kernel.x),
+                          .pieces_per_tap = divisor(layout.pieces_per_tap),
+                          .filter_tiles = divisor(columns.count / columns.tile),
+                          .positions = raster_of(step.outputs[0]),
+                          .slices = layout.slices};
+  const auto blocks = static_cast<int>(ceil_div(a.positions.count, layout.rows) * a.filter_tiles.value);
+  return {a, layout.tile, {1, blocks}, kWarpTileThreads, layout.shared_bytes};
+}
+
+}  // namespace
+
+Candidates warp_candidates(const Step& step, const Machine& machine) {
+  const bool floats = step.inputs[0].type == DataType::Float32;
+  const bool turing = machine.kernels == KernelSet::Turing;
+  Candidates candidates;
+  for (int index = 0; index < std::ssize(kWarpTiles); ++index) {
+    const Layout layout = lay_out(step, index);
+    if (is_wasteful(step, layout.filters) || layout.shared_bytes > machine.shared_bytes_per_block) continue;
+    if (floats && kWarpTiles[index].stack > kWarpFloatStack) continue;
+    candidates.push_back(
+        {formatted("{} {}x{}", floats ? "fma" : "mma", layout.rows, layout.filters),
+         [&step, layout, turing](const Memory& memory) { return bind(step, layout, turing, memory); }});
+  }
+  return candidates;
+}
+
+}  // namespace octile::cuda

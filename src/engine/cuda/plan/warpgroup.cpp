@@ -1,0 +1,258 @@
+// Tilings and pipelines for kernels/warpgroup_convolution.cu.
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.h"
+#include "core/tensors.h"
+#include "engine/cuda/plan/candidates.h"
+#include "engine/cuda/plan/epilogue.h"
+#include "engine/cuda/plan/operands.h"
+
+namespace octile::cuda {
+namespace {
+
+// Limits of TMA's im2col mode.
+constexpr int kMaxLoadPixels = 1024;
+constexpr int kMaxCorner = 127;
+constexpr int kMaxStep = 8;
+
+constexpr int kReservedSharedBytes = 1024;  // For each block, by the system.
+
+/// The positions that a kernel numbers in each image.
+struct Canvas {
+  bool halo = false;
+  Extent size;
+  int halo_pixels = 0;
+};
+
+struct Tiling {
+  int tile = 0;  ///< In kWarpgroupTiles.
+  int warpgroups = 1;
+  int blocks_per_multiprocessor = 1;
+  bool resident = false;
+};
+
+/// A launch that lacks only its addresses.
+struct Layout {
+  WarpgroupConvolution arguments;
+  EpilogueChoice epilogue;
+  Extent blocks;
+  int shared_bytes = 0;
+};
+
+int reach(const Window& window, int axis) { return (window.kernel[axis] - 1) * window.dilation[axis]; }
+
+/// The far padding of one row or image is the near padding of the next, so only the larger takes room.
+int padded_length(const Step& step, const Window& window, int axis) {
+  const auto input = static_cast<int>(step.inputs[0].shape[2 + axis]);
+  const auto output = static_cast<int>(step.outputs[0].shape[2 + axis]);
+  const int read = output + reach(window, axis);
+  return std::min(read, std::max({input + window.pad[axis], read - window.pad[axis], output}));
+}
+
+InputMap input_map_of(const Step& step, const Canvas& canvas) {
+  const Operand& input = step.inputs[0];
+  const Taps taps = taps_of(std::get<Convolution>(step.operation).window);
+  const Extent size = extent_of(input);
+  InputMap map{.element_bytes = static_cast<int>(element_size(input.type)),
+               .lengths = {static_cast<std::uint64_t>(input.shape[1])},
+               .lower_corner = {-taps.pad.y, -taps.pad.x},
+               .upper_corner = {(canvas.size.y - 1) * taps.stride.y - taps.pad.y - (size.y - 1),
+                                (canvas.size.x - 1) * taps.stride.x - taps.pad.x - (size.x - 1)},
+               .step = taps.stride};
+  std::int64_t dense = round_up(input.shape[1] * map.element_bytes, 16);
+  for (int depth = 0; const int axis : {3, 2, 0}) {
+    map.byte_strides[depth] = input.shape[axis] == 1 ? dense : input.strides[axis] * map.element_bytes;
+    dense = static_cast<std::int64_t>(map.byte_strides[depth]) * input.shape[axis];
+    map.lengths[++depth] = input.shape[axis];
+  }
+  map.matrix = taps.kernel.y * taps.kernel.x * taps.stride.y * taps.stride.x == 1 && taps.pad.y + taps.pad.x == 0 &&
+               canvas.size.y == size.y && canvas.size.x == size.x && pixel_pitch(input) > 0;
+  if (map.matrix) {
+    map.lengths = {map.lengths[0], static_cast<std::uint64_t>(raster_of(input).count), 1, 1};
+    map.byte_strides = {static_cast<std::uint64_t>(pixel_pitch(input) * map.element_bytes)};
+  }
+  return map;
+}
+
+bool is_loadable(const Step& step, const Canvas& canvas) {
+  const InputMap map = input_map_of(step, canvas);
+  if (map.byte_strides[0] < map.lengths[0] * map.element_bytes) return false;
+  if (map.matrix) return true;
+  const Window& window = std::get<Convolution>(step.operation).window;
+  const int farthest = std::max({-map.lower_corner.y, -map.lower_corner.x, std::abs(map.upper_corner.y),
+                                 std::abs(map.upper_corner.x), reach(window, 0), reach(window, 1)});
+  const std::int64_t positions = step.inputs[0].shape[0] * canvas.size.y * canvas.size.x;
+  return farthest <= kMaxCorner && std::max(map.step.y, map.step.x) <= kMaxStep &&
+         std::ranges::is_sorted(map.byte_strides) && positions < std::numeric_limits<int>::max() - kMaxLoadPixels;
+}
+
+std::vector<Canvas> canvases_of(const Step& step) {
+  const Window& window = std::get<Convolution>(step.operation).window;
+  std::vector<Canvas> canvases{{.size = extent_of(step.outputs[0])}};
+  const int taps = window.kernel[0] * window.kernel[1];
+  if (taps > 1 && taps <= kMaxHaloTaps && window.stride[0] * window.stride[1] == 1) {
+    const Extent size{padded_length(step, window, 0), padded_length(step, window, 1)};
+    canvases.push_back({true, size, reach(window, 0) * size.x + reach(window, 1)});
+  }
+  std::erase_if(canvases, [&](const Canvas& canvas) { return !is_loadable(step, canvas); });
+  return canvases;
+}
+
+/// The widest slice that does not multiply too many zeros.
+int slice_bytes_for(std::int64_t channel_bytes) {
+  int slice = 128;
+  while (3 * round_up(channel_bytes, slice) > 4 * round_up(channel_bytes, 32)) slice /= 2;
+  return slice;
+}
+
+WarpgroupConvolution tiled_arguments(const Step& step, const Canvas& canvas, int tile_rows, int columns) {
+  const Operand& input = step.inputs[0];
+  WarpgroupConvolution a{.multiplier = multiplier_of(input.type),
+                         .groups = groups_of(step),
+                         .taps = taps_of(std::get<Convolution>(step.operation).window),
+                         .positions = raster(input.shape[0], canvas.size.y, canvas.size.x),
+                         .output = extent_of(step.outputs[0]),
+                         .halo = canvas.halo};
+  const std::int64_t channel_bytes = channel_span(step, columns) * element_size(input.type);
+  const int taps = a.taps.kernel.y * a.taps.kernel.x;
+  a.slice_bytes = slice_bytes_for(channel_bytes);
+  a.slice_channels = a.slice_bytes / static_cast<int>(element_size(input.type));
+  a.slices = static_cast<int>(ceil_div(channel_bytes, a.slice_bytes));
+  a.row_tiles = static_cast<int>(ceil_div(a.positions.count, tile_rows));
+  a.taps_per_load = canvas.halo ? taps : 1;
+  a.loads_per_tile = a.slices * taps / a.taps_per_load;
+  for (int tap = 0; tap < a.taps_per_load; ++tap) {
+    const int pixel =
+        tap / a.taps.kernel.x * a.taps.dilation.y * canvas.size.x + tap % a.taps.kernel.x * a.taps.dilation.x;
+    a.tap_offsets[tap] = pixel * a.slice_bytes / 16;
+  }
+  a.input_load_bytes = (tile_rows + canvas.halo_pixels) * a.slice_bytes;
+  a.input_stage_bytes = static_cast<int>(round_up(a.input_load_bytes, 1024));
+  return a;
+}
+
+/// Divides `room` between the two rings, and returns the bytes that the weights take, or nothing if they do not fit.
+std::optional<int> size_rings(WarpgroupConvolution& a, int columns, int tiles_per_block, int room) {
+  const int loads =
+      static_cast<int>(std::min<std::int64_t>(std::int64_t{a.loads_per_tile} * tiles_per_block, kMaxStages));
+  const int weight_stage = columns * a.slice_bytes;
+  const std::int64_t all_weights = std::int64_t{a.loads_per_tile} * a.taps_per_load * weight_stage;
+  if (a.resident) {
+    if (all_weights > room) return std::nullopt;
+    a.weight_stages = 1;
+    a.input_stages = std::min(loads, (room - static_cast<int>(all_weights)) / a.input_stage_bytes);
+    return a.input_stages >= std::min(loads, a.halo ? 2 : 3) ? std::optional<int>(all_weights) : std::nullopt;
+  }
+  a.input_stages = std::min(loads, a.halo ? 2 : room / (a.input_stage_bytes + weight_stage));
+  a.weight_stages = std::min(kMaxStages, (room - a.input_stages * a.input_stage_bytes) / weight_stage);
+  // Streaming is pointless where all the weights would fit.
+  if (a.input_stages < std::min(loads, 2) || a.weight_stages < 3 || a.weight_stages * weight_stage >= all_weights) {
+    return std::nullopt;
+  }
+  return a.weight_stages * weight_stage;
+}
+
+int shared_bytes_for(const Machine& machine, int blocks_per_multiprocessor) {
+  return (machine.shared_bytes_per_block + kReservedSharedBytes) / blocks_per_multiprocessor - kReservedSharedBytes;
+}
+
+/// Leaves out tilings that cannot win, to keep tuning short.
+bool is_promising(const Tiling& tiling, std::int64_t tiles, int filter_tiles, const Machine& machine) {
+  const WarpgroupTile& tile = kWarpgroupTiles[tiling.tile];
+  const int area = tile.stack * tiling.warpgroups * tile.columns;
+  const int groups_at_once = tiling.warpgroups * tiling.blocks_per_multiprocessor;
+  if (tiles <= std::int64_t{machine.multiprocessors} * (tiling.blocks_per_multiprocessor - 1)) return false;
+  if (tiles * 4 < machine.multiprocessors && area > 64) return false;
+  if (tiles > machine.multiprocessors * 4 && groups_at_once == 1) return false;
+  return tiles <= machine.multiprocessors * 16 || tile.columns > 32 || filter_tiles == 1 || tile.stack > 1;
+}
+
+std::optional<Layout> lay_out(const Step& step, const Canvas& canvas, const Tiling& tiling, const Machine& machine) {
+  const WarpgroupTile& tile = kWarpgroupTiles[tiling.tile];
+  const int tile_rows = tiling.warpgroups * tile.stack * 64;
+  if (tile_rows + canvas.halo_pixels > kMaxLoadPixels) return std::nullopt;
+  Layout layout{tiled_arguments(step, canvas, tile_rows, tile.columns), choose_epilogue(step, tile.columns, true)};
+  WarpgroupConvolution& a = layout.arguments;
+  a.resident = tiling.resident;
+  const auto filter_tiles = static_cast<int>(ceil_div(step.outputs[0].shape[1], tile.columns));
+  if (!is_promising(tiling, std::int64_t{a.row_tiles} * filter_tiles, filter_tiles, machine)) return std::nullopt;
+  const int slots = machine.multiprocessors * tiling.blocks_per_multiprocessor;
+  layout.blocks = {std::clamp(slots / filter_tiles, 1, a.row_tiles), filter_tiles};
+  const auto tiles_per_block = static_cast<int>(ceil_div(a.row_tiles, layout.blocks.y));
+
+  const int staging = staging_bytes(step, layout.epilogue, tile_rows * tile.columns);
+  const int table = tile.columns / 2 * static_cast<int>(sizeof(ColumnPair));
+  const int room = shared_bytes_for(machine, tiling.blocks_per_multiprocessor) - staging - table - kBarrierBytes;
+  const std::optional<int> weights = room > 0 ? size_rings(a, tile.columns, tiles_per_block, room) : std::nullopt;
+  if (!weights) return std::nullopt;
+  a.weights_at = a.input_stages * a.input_stage_bytes;
+  a.residual_at = a.weights_at + *weights;
+  a.columns_at = a.residual_at + staging;
+  a.barriers_at = a.columns_at + table;
+  layout.shared_bytes = a.barriers_at + kBarrierBytes;
+  // Long-running blocks start wherever the previous kernel frees room first. Were there room for one more, some
+  // multiprocessors would get twice the work and others none.
+  if (tiles_per_block > 1) {
+    layout.shared_bytes =
+        std::max(layout.shared_bytes, shared_bytes_for(machine, tiling.blocks_per_multiprocessor + 1) + 128);
+  }
+  return layout;
+}
+
+Launch bind(const Step& step, const Canvas& canvas, const Tiling& tiling, const Layout& layout, const Memory& memory) {
+  const WarpgroupTile& tile = kWarpgroupTiles[tiling.tile];
+  const Columns columns = columns_of(step, tile.columns, layout.epilogue.run);
+  WarpgroupConvolution a = layout.arguments;
+  a.epilogue = bind_epilogue(step, layout.epilogue, columns, memory);
+  const auto pack = [&] { return pack_slices(step, columns, a.slices, a.slice_bytes); };
+  a.weights = upload_weights(step, columns, "slices", pack, memory);
+  a.weight_block_pitch = columns.count * a.slice_bytes;
+  InputMap map = input_map_of(step, canvas);
+  a.matrix = map.matrix;
+  map.data = view_of(step.inputs[0], memory).data;
+  map.box_channels = a.slice_channels;
+  map.box_pixels = map.matrix ? tile.stack * 64 : a.input_load_bytes / a.slice_bytes;
+  return {a, tiling.tile, layout.blocks, tiling.warpgroups * 128 + tile.loader_threads, layout.shared_bytes, map};
+}
+
+std::vector<Tiling> tilings_of(const Step& step) {
+  std::vector<Tiling> tilings;
+  for (int index = 0; index < std::ssize(kWarpgroupTiles); ++index) {
+    const WarpgroupTile& tile = kWarpgroupTiles[index];
+    if (is_wasteful(step, tile.columns)) continue;
+    const std::int64_t most_threads = round_up(tile.max_warpgroups * 128 + tile.loader_threads, 128);
+    for (int warpgroups = 1; warpgroups <= tile.max_warpgroups; ++warpgroups) {
+      for (int blocks = 1; blocks * (warpgroups * 128 + tile.loader_threads) <= most_threads; ++blocks) {
+        for (const bool resident : {true, false}) tilings.push_back({index, warpgroups, blocks, resident});
+      }
+    }
+  }
+  return tilings;
+}
+
+}  // namespace
+
+Candidates warpgroup_candidates(const Step& step, const Machine& machine, bool backwards) {
+  const Operand& input = step.inputs[0];
+  if (machine.kernels != KernelSet::Hopper || input.type == DataType::Float32 || input.grid.zero_point != 0) return {};
+  Candidates candidates;
+  for (const Canvas& canvas : canvases_of(step)) {
+    for (const Tiling& tiling : tilings_of(step)) {
+      std::optional<Layout> layout = lay_out(step, canvas, tiling, machine);
+      if (!layout) continue;
+      layout->arguments.backwards = backwards;
+      const WarpgroupTile& tile = kWarpgroupTiles[tiling.tile];
+      candidates.push_back(
+          {formatted("wgmma {}x{}x{} *{}{}{}", tiling.warpgroups, tile.stack * 64, tile.columns,
+                     tiling.blocks_per_multiprocessor, canvas.halo ? " halo" : "", tiling.resident ? " resident" : ""),
+           [&step, canvas, tiling, layout](const Memory& memory) {
+             return bind(step, canvas, tiling, *layout, memory);
+           }});
+    }
+  }
+  return candidates;
+}
+
+}  // namespace octile::cuda

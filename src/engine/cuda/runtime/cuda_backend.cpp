@@ -1,0 +1,52 @@
+// The plug-in's one exported function, and the Backend that it returns.
+
+#include "core/error.h"
+#include "engine/backend.h"
+#include "engine/cuda/runtime/device_histogram.h"
+#include "engine/cuda/runtime/executable.h"
+#include "engine/cuda/runtime/resources.h"
+
+namespace octile::cuda {
+namespace {
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(std::shared_ptr<Device> device) : device_(std::move(device)) {}
+
+  [[nodiscard]] std::string description() const override {
+    return formatted("cuda:{} ({}, {})", device_->ordinal, device_->name, device_->kernel_set);
+  }
+  [[nodiscard]] std::optional<std::string> refusal(const Step& step) const override { return cuda::refusal(step); }
+  std::unique_ptr<Executable> compile(const Program& program, KernelChoices& choices) override {
+    return make_executable(device_, program, choices);
+  }
+  [[nodiscard]] bool uses_host_memory() const override { return false; }
+
+  std::shared_ptr<void> allocate(std::size_t bytes) override {
+    const DeviceScope scope(device_->ordinal);
+    return allocate_on_device(bytes);
+  }
+  void upload(void* device, const void* host, std::size_t bytes) override {
+    const DeviceScope scope(device_->ordinal);
+    copy_to_device(device, host, bytes);
+  }
+  void download(void* host, const void* device, std::size_t bytes) override {
+    const DeviceScope scope(device_->ordinal);
+    copy_to_host(host, device, bytes);
+  }
+  double time(const std::function<void()>& work) override {
+    const DeviceScope scope(device_->ordinal);
+    return time_on_stream(nullptr, work);
+  }
+  std::unique_ptr<DeviceHistogram> make_histogram() override { return make_device_histogram(device_); }
+
+ private:
+  std::shared_ptr<Device> device_;
+};
+
+}  // namespace
+}  // namespace octile::cuda
+
+extern "C" octile::Backend* octile_make_cuda_backend(int device, const char* kernels) {
+  return new octile::cuda::CudaBackend(octile::cuda::open_device(device, kernels));
+}

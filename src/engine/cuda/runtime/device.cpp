@@ -1,0 +1,86 @@
+#include "engine/cuda/runtime/device.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/error.h"
+#include "core/hash.h"
+#include "engine/cuda/kernels/entry_points.h"
+#include "engine/cuda/runtime/resources.h"
+
+namespace octile::cuda {
+namespace {
+
+struct KernelSetRow {
+  std::string_view name;
+  KernelSet kernels;
+  int lowest_capability;
+  int highest_capability;
+  int shared_bytes;  ///< The most that a card of this kind gives a block.
+};
+
+// Fastest first: "auto" takes the first that the card runs.
+constexpr std::array kKernelSets{KernelSetRow{"sm90", KernelSet::Hopper, 90, 90, 227 << 10},
+                                 KernelSetRow{"sm80", KernelSet::Ampere, 80, 1000, 163 << 10},
+                                 KernelSetRow{"sm75", KernelSet::Turing, 75, 1000, 64 << 10}};
+
+cudaDeviceProp properties_of(int ordinal) {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    fail_machine("No GPU can be used: {}. Check the driver with nvidia-smi, or use --device cpu.",
+                 cudaGetErrorString(status));
+  }
+  if (ordinal >= count) fail_input("There is no cuda:{}: this machine has {} GPUs, counted from 0.", ordinal, count);
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, ordinal), "starting");
+  return properties;
+}
+
+KernelSetRow find_kernel_set(const std::string& name, const cudaDeviceProp& properties) {
+  if (name != "auto" && std::ranges::count(kKernelSets, name, &KernelSetRow::name) == 0) {
+    fail_input("CUDA has no kernels '{}'. Use auto, sm90, sm80 or sm75.", name);
+  }
+  const int capability = properties.major * 10 + properties.minor;
+  for (const KernelSetRow& row : kKernelSets) {
+    const bool runs = capability >= row.lowest_capability && capability <= row.highest_capability;
+    const bool built = row.kernels != KernelSet::Hopper || warpgroup_convolution_kernel(0) != nullptr;
+    if (runs && built && (name == "auto" || name == row.name)) return row;
+  }
+  fail_machine("The {} (compute capability {}.{}) cannot run the kernels '{}'; the oldest need 7.5. Use {}.",
+               std::string(properties.name), properties.major, properties.minor, name,
+               capability < 75 ? "--device cpu" : "--kernels auto");
+}
+
+}  // namespace
+
+std::shared_ptr<Device> open_device(int ordinal, const std::string& kernels) {
+  const cudaDeviceProp properties = properties_of(ordinal);
+  const std::size_t colon = kernels.find(':');
+  const KernelSetRow row = find_kernel_set(kernels.substr(0, colon), properties);
+  const DeviceScope scope(ordinal);
+  // Fails now, while "auto" can still turn to the CPU, if the build has no code for this card.
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, elementwise_kernel()), "loading a kernel");
+
+  auto device = std::make_shared<Device>();
+  device->ordinal = ordinal;
+  device->name = properties.name;
+  device->kernel_set = row.name;
+  device->machine = {row.kernels, properties.multiProcessorCount,
+                     std::min(row.shared_bytes, static_cast<int>(properties.sharedMemPerBlockOptin))};
+  if (colon != std::string::npos) device->seed = hash_text(kernels);
+  return device;
+}
+
+std::shared_ptr<Table> share_table(Device& device, const std::string& key, const std::function<Bytes()>& make) {
+  const std::scoped_lock lock(device.tables_mutex);
+  std::shared_ptr<Table> table = device.tables[key].lock();
+  if (table) return table;
+  const Bytes bytes = make();
+  table = std::make_shared<Table>(allocate_on_device(bytes.size()), bytes.size());
+  copy_to_device(table->memory.get(), bytes.data(), bytes.size());
+  device.tables[key] = table;
+  return table;
+}
+
+}  // namespace octile::cuda

@@ -1,0 +1,132 @@
+#include "engine/cuda/runtime/launcher.h"
+
+#include <cuda.h>
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "core/error.h"
+#include "engine/cuda/kernels/entry_points.h"
+
+namespace octile::cuda {
+namespace {
+
+struct KernelOf {
+  int variant;
+
+  const void* operator()(const WarpgroupConvolution& /*a*/) const { return warpgroup_convolution_kernel(variant); }
+  const void* operator()(const WarpConvolution& /*a*/) const { return warp_convolution_kernel(variant); }
+  const void* operator()(const StemConvolution& /*a*/) const { return stem_kernel(variant); }
+  const void* operator()(const DepthwiseConvolution& /*a*/) const { return depthwise_kernel(variant); }
+  const void* operator()(const DirectConvolution& /*a*/) const { return direct_convolution_kernel(); }
+  const void* operator()(const ElementwiseArguments& /*a*/) const { return elementwise_kernel(); }
+  const void* operator()(const GatherArguments& /*a*/) const { return gather_kernel(); }
+  const void* operator()(const LineArguments& /*a*/) const { return line_kernel(); }
+  const void* operator()(const PoolingArguments& /*a*/) const { return pooling_kernel(); }
+  const void* operator()(const ResampleArguments& /*a*/) const { return resample_kernel(); }
+  const void* operator()(const HistogramArguments& /*a*/) const { return histogram_kernel(); }
+};
+
+/// Asking the runtime spares the plug-in a link to the driver, which machines without a GPU lack.
+template <typename Function>
+Function* driver_function(const char* name) {
+  void* address = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, nullptr), "loading its driver");
+  if (address == nullptr) fail_machine("The GPU's driver lacks {}. Update the driver, or use --kernels sm80.", name);
+  return reinterpret_cast<Function*>(address);
+}
+
+/// Drivers up to 13.1 set a bit in the maps of tensors under 128 KiB with which the copy engine can fault.
+void repair_small_map(CUtensorMap& encoded, const InputMap& map) {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "loading its driver");
+  std::uint64_t bytes = map.lengths[0] * map.element_bytes;
+  for (int axis = 0; axis < 3; ++axis) bytes += (map.lengths[axis + 1] - 1) * map.byte_strides[axis];
+  if (driver <= 13010 && bytes < (128U << 10U)) encoded.opaque[1] &= ~(std::uint64_t{1} << 21U);
+}
+
+CUtensorMap encode(const InputMap& map) {
+  static auto* const encode_tiled = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  static auto* const encode_im2col = driver_function<decltype(cuTensorMapEncodeIm2col)>("cuTensorMapEncodeIm2col");
+  const CUtensorMapDataType type =
+      map.element_bytes == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const int row_bytes = map.box_channels * map.element_bytes;
+  CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_32B;
+  if (row_bytes > 32) swizzle = row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
+  const std::array<cuuint32_t, 2> box{static_cast<cuuint32_t>(map.box_channels),
+                                      static_cast<cuuint32_t>(map.box_pixels)};
+  const std::array<cuuint32_t, 4> steps{1, static_cast<cuuint32_t>(map.step.x), static_cast<cuuint32_t>(map.step.y), 1};
+  const std::array lower{map.lower_corner.x, map.lower_corner.y};
+  const std::array upper{map.upper_corner.x, map.upper_corner.y};
+  CUtensorMap encoded{};
+  const CUresult status =
+      map.matrix ? encode_tiled(&encoded, type, 2, map.data, map.lengths.data(), map.byte_strides.data(), box.data(),
+                                steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
+                 : encode_im2col(&encoded, type, 4, map.data, map.lengths.data(), map.byte_strides.data(), lower.data(),
+                                 upper.data(), box[0], box[1], steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    fail_machine("The GPU's driver refused a tensor map (error {}). Use --kernels sm80.", static_cast<int>(status));
+  }
+  repair_small_map(encoded, map);
+  return encoded;
+}
+
+/// A multiprocessor must drain before it changes its split of L1 and shared memory, which would keep short kernels
+/// from overlapping. Long ones gain more from the cache.
+bool wants_most_shared_memory(const Launch& launch, const Machine& machine) {
+  return launch.input_map || launch.blocks.x * launch.blocks.y <= 4 * machine.multiprocessors;
+}
+
+void enqueue_one(Launch launch, const Machine& machine, cudaStream_t stream) {
+  const void* kernel = std::visit(KernelOf{launch.variant}, launch.arguments);
+  if (launch.input_map) {
+    const CUtensorMap map = encode(*launch.input_map);
+    std::memcpy(std::get<WarpgroupConvolution>(launch.arguments).input_map, &map, sizeof map);
+  }
+  if (launch.shared_bytes > 48 << 10) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, machine.shared_bytes_per_block),
+          "loading a kernel");
+  }
+  std::vector<cudaLaunchAttribute> attributes;
+  if (machine.kernels == KernelSet::Hopper) {
+    attributes.push_back({.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                          .val = {.programmaticStreamSerializationAllowed = 1}});
+    if (wants_most_shared_memory(launch, machine)) {
+      attributes.push_back({.id = cudaLaunchAttributePreferredSharedMemoryCarveout, .val = {.sharedMemCarveout = 100}});
+    }
+  }
+  const cudaLaunchConfig_t configuration{.gridDim = dim3(launch.blocks.x, launch.blocks.y),
+                                         .blockDim = dim3(launch.threads),
+                                         .dynamicSmemBytes = static_cast<std::size_t>(launch.shared_bytes),
+                                         .stream = stream,
+                                         .attrs = attributes.data(),
+                                         .numAttrs = static_cast<unsigned>(attributes.size())};
+  void* argument = std::visit([](auto& arguments) -> void* { return &arguments; }, launch.arguments);
+  check(cudaLaunchKernelExC(&configuration, kernel, &argument), "starting a kernel");
+}
+
+}  // namespace
+
+void enqueue(std::span<const Launch> launches, const Machine& machine, cudaStream_t stream) {
+  for (const Launch& launch : launches) enqueue_one(launch, machine, stream);
+}
+
+Graph record_launches(std::span<const Launch> launches, const Machine& machine, cudaStream_t stream) {
+  return record_graph(stream, [&] { enqueue(launches, machine, stream); });
+}
+
+double time_launches(std::span<const Launch> launches, const Machine& machine, cudaStream_t stream, int rounds) {
+  const Graph graph = record_launches(launches, machine, stream);
+  const auto replay = [&] { check(cudaGraphLaunch(graph.get(), stream), "starting a graph"); };
+  double least = std::numeric_limits<double>::infinity();
+  for (int round = 0; round < rounds; ++round) {
+    replay();  // Warms the caches, and keeps the device busy while the host queues the timed one.
+    least = std::min(least, time_on_stream(stream, replay));
+  }
+  return least;
+}
+
+}  // namespace octile::cuda
