@@ -17,9 +17,11 @@ namespace {
 constexpr FoldOptions kStoredFolds{.largest_growth = std::size_t{1} << 20};
 constexpr FoldOptions kSpecializedFolds{.largest_growth = std::size_t{1} << 28, .reject_misfits = true};
 
-void prepare(Graph& graph) {
-  if (std::ranges::any_of(graph.nodes, has_body)) make_names_unique(graph);
-  remove_dead_nodes(graph);
+/// Establishes for a model that was built in memory what the reader guarantees and the passes rely on.
+void prepare(Model& model) {
+  if (std::ranges::any_of(model.graph.nodes, has_body)) make_names_unique(model.graph);
+  upgrade_opset(model, kMinimumOpset);
+  remove_dead_nodes(model.graph);
 }
 
 void fix_shape(const Model& model, TensorSpec& input, const Shape& shape) {
@@ -46,7 +48,7 @@ void simplify(Model& model, const Evaluator& evaluate, const SimplifyOptions& op
     fold_constants(model, evaluate, kStoredFolds);
     remove_dead_nodes(graph);
   };
-  prepare(graph);
+  prepare(model);
   refresh();
   // Each pass handles whole chains, so a few rounds reach the fixed point.
   for (bool changed = true; std::exchange(changed, false);) {
@@ -68,7 +70,7 @@ void specialize(Model& model, const std::map<std::string, Shape>& input_shapes, 
       fix_shape(model, input, shape->second);
     }
   }
-  prepare(graph);
+  prepare(model);
   fold_constants(model, evaluate, kSpecializedFolds);
   remove_identities(graph);
   remove_dead_nodes(graph);

@@ -123,6 +123,8 @@ bool says_unknown_operator(const Ort::Exception& failure) {
 /// ONNX Runtime cannot list its operators, but says so when a model of one node has an unknown one.
 bool is_unknown(const Node& node, const Model& model, const Ort::SessionOptions& options) {
   if (node.domain.empty() && operator_version(node.op, model.opsets.at("")) > 0) return false;
+  // ONNX Runtime declares TensorRT's plug-ins, but cannot run them.
+  if (node.domain.empty() && node.op.ends_with("_TRT")) return true;
   Model probe{.opsets = model.opsets};
   probe.graph.nodes = {{.name = "probe", .op = node.op, .domain = node.domain, .inputs = {"x"}, .outputs = {"y"}}};
   probe.graph.inputs = {{.name = "x", .type = DataType::Float32}};
@@ -164,6 +166,26 @@ void reject_unknown_operators(const Model& model, const Ort::SessionOptions& opt
       model.source, list);
 }
 
+/// Turns into inputs, which ONNX Runtime reads in place, the large constants that it would copy for too little gain:
+/// tables that are only indexed, and all of them if it may not optimize or if copies would strain the memory.
+TensorMap constants_to_inputs(Graph& graph, bool optimize) {
+  constexpr std::size_t kLarge = std::size_t{1} << 16;
+  constexpr std::size_t kMostToCopy = std::size_t{1} << 30;
+  std::size_t total = 0;
+  for (const auto& [name, value] : graph.constants) total += value.byte_size();
+  const GraphIndex index(graph);
+  const auto is_gather = [&](int position) { return graph.nodes[position].is("Gather"); };
+  TensorMap moved;
+  for (const auto& [name, value] : graph.constants) {
+    if (value.byte_size() < kLarge) continue;
+    if (optimize && total <= kMostToCopy && !std::ranges::all_of(index.consumers(name), is_gather)) continue;
+    graph.inputs.push_back({.name = name, .type = value.type(), .has_rank = true, .shape = value.shape()});
+    moved[name] = value;
+  }
+  for (const auto& [name, value] : moved) graph.constants.erase(name);
+  return moved;
+}
+
 }  // namespace
 
 struct OrtSession::State {
@@ -172,7 +194,8 @@ struct OrtSession::State {
   std::vector<std::string> computed;   ///< The outputs that nodes write.
   std::vector<std::string> forwarded;  ///< The outputs that are inputs.
   TensorMap constant_outputs;
-  TensorMap weights;  ///< ONNX Runtime may use them in place.
+  TensorMap fed_constants;
+  TensorMap weights;  ///< The other large constants. Some releases of ONNX Runtime keep pointers to them.
   Ort::SessionOptions options{nullptr};
   Ort::Session session{nullptr};
 
@@ -209,6 +232,10 @@ struct OrtSession::State {
       input_names.push_back(name.c_str());
       values.push_back(to_value(feed.at(name)));
     }
+    for (const auto& [name, value] : fed_constants) {
+      input_names.push_back(name.c_str());
+      values.push_back(to_value(value));
+    }
     std::vector<const char*> output_names;
     output_names.reserve(computed.size());
     for (const std::string& name : computed) output_names.push_back(name.c_str());
@@ -229,11 +256,12 @@ OrtSession::OrtSession(const Model& model, const OrtOptions& options) : state_(s
   if (state_->computed.empty()) return;
   remove_dead_nodes(prepared.graph);
   lower_opset(prepared);
+  state_->fed_constants = constants_to_inputs(prepared.graph, options.optimize);
   state_->options = session_options(options);
   try {
     state_->open(prepared);
   } catch (const Ort::Exception& failure) {
-    if (says_unknown_operator(failure)) reject_unknown_operators(prepared, state_->options);
+    reject_unknown_operators(prepared, state_->options);
     fail_runtime(model.source, failure, "Export that node with other types or an older opset.");
   }
 }

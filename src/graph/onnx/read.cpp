@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <optional>
 #include <utility>
 
@@ -52,7 +53,7 @@ std::string take_bytes(TensorProto& proto, DataType type) {
   return low_bytes(proto.int32_data(), width);
 }
 
-/// The value of a Constant node, unless it is sparse or text.
+/// The value of a Constant node, unless it is a list of strings.
 std::optional<Tensor> constant_value(const Node& node) {
   if (!node.is("Constant") || node.attributes.size() != 1 || node.outputs.size() != 1) return std::nullopt;
   const Attribute& value = node.attributes.begin()->second;
@@ -64,21 +65,19 @@ std::optional<Tensor> constant_value(const Node& node) {
   return std::nullopt;
 }
 
-/// A Constant node that carries an initializer which a Tensor cannot hold. ONNX Runtime understands it.
-Node opaque_constant(const std::string& name, const AttributeProto& value) {
-  return {.op = "Constant", .outputs = {name}, .attributes = {{value.name(), Opaque{value.SerializeAsString()}}}};
-}
-
 class GraphReader {
  public:
   GraphReader(const std::filesystem::path& file, const std::string& source) : source_(source), data_(file, source) {}
 
   Graph read_graph(onnx::GraphProto& proto, bool is_body) {
     Graph graph{.name = proto.name()};
-    const std::set<std::string> initializers = read_initializers(proto, graph);
+    for (TensorProto& tensor : *proto.mutable_initializer()) graph.constants[tensor.name()] = read_tensor(tensor);
+    for (onnx::SparseTensorProto& sparse : *proto.mutable_sparse_initializer()) {
+      graph.constants[sparse.values().name()] = read_sparse(sparse);
+    }
     // Old exporters list every weight as an input too. Nobody feeds those.
     for (const onnx::ValueInfoProto& input : proto.input()) {
-      if (!initializers.contains(input.name())) graph.inputs.push_back(read_value(input, graph));
+      if (!graph.constant(input.name())) graph.inputs.push_back(read_value(input, graph));
     }
     for (const onnx::ValueInfoProto& output : proto.output()) graph.outputs.push_back(read_value(output, graph));
     // Recorded shapes are often stale, but the types are all that is known about a custom operator's outputs.
@@ -100,23 +99,6 @@ class GraphReader {
   }
 
  private:
-  std::set<std::string> read_initializers(onnx::GraphProto& proto, Graph& graph) {
-    std::set<std::string> names;
-    for (TensorProto& tensor : *proto.mutable_initializer()) {
-      names.insert(tensor.name());
-      graph.constants[tensor.name()] = read_tensor(tensor);
-    }
-    for (const onnx::SparseTensorProto& sparse : proto.sparse_initializer()) {
-      AttributeProto value;
-      value.set_name("sparse_value");
-      value.set_type(AttributeProto::SPARSE_TENSOR);
-      *value.mutable_sparse_tensor() = sparse;
-      names.insert(sparse.values().name());
-      graph.nodes.push_back(opaque_constant(sparse.values().name(), value));
-    }
-    return names;
-  }
-
   static TensorSpec read_value(const onnx::ValueInfoProto& value, Graph& graph) {
     if (is_other_type(value.type())) graph.other_types[value.name()] = {value.type().SerializeAsString()};
     return read_spec(value.name(), value.type());
@@ -145,6 +127,27 @@ class GraphReader {
     return bytes->size() < kWorthSharing ? tensor.clone() : tensor;
   }
 
+  /// The indices are either flat or a row of coordinates for each value.
+  Tensor read_sparse(onnx::SparseTensorProto& proto) {
+    const Tensor values = read_tensor(*proto.mutable_values());
+    const std::vector<std::int64_t> indices = to_integers(read_tensor(*proto.mutable_indices()));
+    Tensor dense(values.type(), Shape(proto.dims().begin(), proto.dims().end()));
+    const Shape strides = std::ssize(indices) == values.size() ? Shape{1} : dense_strides(dense.shape());
+    const std::int64_t width = element_size(values.type());
+    const bool inside = std::ranges::all_of(indices, [&](std::int64_t i) { return i >= 0 && i < dense.size(); });
+    if (!inside || width == 0 || std::ssize(indices) != values.size() * std::ssize(strides)) {
+      reject(proto.values(), "sparse indices that do not fit");
+    }
+    for (std::int64_t i = 0; i < values.size(); ++i) {
+      const std::int64_t position = std::inner_product(strides.begin(), strides.end(),
+                                                       indices.begin() + i * std::ssize(strides), std::int64_t{0});
+      if (position < 0 || position >= dense.size()) reject(proto.values(), "sparse indices that do not fit");
+      std::copy_n(static_cast<const char*>(values.data()) + i * width, width,
+                  static_cast<char*>(dense.data()) + position * width);
+    }
+    return dense;
+  }
+
   Attribute read_attribute(AttributeProto& proto) {
     switch (proto.type()) {
       case AttributeProto::INT: return std::int64_t{proto.i()};
@@ -164,7 +167,11 @@ class GraphReader {
     node.inputs.assign(proto.input().begin(), proto.input().end());
     node.outputs.assign(proto.output().begin(), proto.output().end());
     for (AttributeProto& attribute : *proto.mutable_attribute()) {
-      node.attributes[attribute.name()] = read_attribute(attribute);
+      if (node.is("Constant") && attribute.has_sparse_tensor()) {
+        node.attributes["value"] = read_sparse(*attribute.mutable_sparse_tensor());
+      } else {
+        node.attributes[attribute.name()] = read_attribute(attribute);
+      }
     }
     return node;
   }

@@ -103,6 +103,12 @@ std::int64_t ir_version_for(std::int64_t opset) {
   return 7 + std::ranges::count_if(kFirstOpsets, [&](int first) { return first <= opset; });
 }
 
+void require_fit(const Model& model, std::size_t bytes) {
+  if (bytes <= std::numeric_limits<std::int32_t>::max()) return;
+  fail_input("Cannot store the model '{}' in one piece: it is over 2 GB. Use it as ONNX with external data.",
+             model.source);
+}
+
 std::string serialize(const Model& model, const Placer& placer) {
   onnx::ModelProto proto;
   proto.set_ir_version(ir_version_for(model.opsets.contains("") ? model.opsets.at("") : kMinimumOpset));
@@ -114,10 +120,7 @@ std::string serialize(const Model& model, const Placer& placer) {
   }
   for (const auto& [key, value] : model.metadata) set_entry(*proto.add_metadata_props(), key, value);
   write_graph(model.graph, placer, *proto.mutable_graph());
-  if (proto.ByteSizeLong() > std::numeric_limits<std::int32_t>::max()) {
-    fail_input("Cannot store the model '{}' in one piece: it is over 2 GB. Use it as ONNX with external data.",
-               model.source);
-  }
+  require_fit(model, proto.ByteSizeLong());
   return proto.SerializeAsString();
 }
 
@@ -186,7 +189,10 @@ void write_attribute(const std::string& name, const Attribute& value, AttributeP
   proto.set_name(name);
 }
 
-std::string serialize_model(const Model& model) { return serialize(model, keep_inside); }
+std::string serialize_model(const Model& model) {
+  require_fit(model, constant_bytes(model.graph));  // Before gigabytes are copied in vain.
+  return serialize(model, keep_inside);
+}
 
 std::string serialize_without_weights(const Model& model, TensorMap& weights) {
   return serialize(model, [&](const Graph& graph, const std::string& name) {

@@ -38,6 +38,7 @@ class Folder {
  private:
   void visit(Node node) {
     if (node.is("If") && inline_branch(node)) return;
+    if (node.is("CastLike")) fix_target_type(node);
     std::string fault = known_.infer(node);
     if (!can_wait(node) && needs_waiting_value(node)) {
       flush();
@@ -53,6 +54,15 @@ class Folder {
       waiting_.erase("");
     }
     graph_.nodes.push_back(std::move(node));
+  }
+
+  /// A CastLike needs only the type of its second input, so as a Cast it can fold without that input's value.
+  void fix_target_type(Node& node) const {
+    const TensorSpec* like = graph_.spec(node.inputs[1]);
+    if (!like) return;
+    node.op = "Cast";
+    node.attributes["to"] = static_cast<std::int64_t>(like->type);
+    node.inputs.pop_back();
   }
 
   /// Names are unique across sub-graphs, so the branch's nodes can move out as they are.

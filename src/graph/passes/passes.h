@@ -23,7 +23,7 @@ void fold_constants(Model& model, const Evaluator& evaluate, const FoldOptions& 
 /// Bypasses the nodes that return their input unchanged. Specs stay valid.
 bool remove_identities(Graph& graph);
 
-/// Moves zero padding into the Conv that follows it.
+/// Moves zero padding into the Conv or pooling that follows it.
 bool fold_pads(Graph& graph);
 
 /// Moves per-channel scales and shifts into the weights and bias of the Conv, ConvTranspose, Gemm or MatMul before

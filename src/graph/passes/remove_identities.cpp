@@ -41,7 +41,7 @@ bool is_identity(const Graph& graph, const GraphIndex& index, const Node& node) 
   const TensorSpec* input = graph.spec(node.inputs[0]);
   const TensorSpec* output = graph.spec(node.outputs.at(0));
   if (!input || !output) return false;
-  if (is_one_of(node, {"Cast", "CastLike"})) return input->type == output->type;
+  if (node.op == "Cast") return input->type == output->type;
   if (is_one_of(node, {"Add", "Sub"})) return has_neutral_operand(graph, node, *input, 0);
   if (is_one_of(node, {"Mul", "Div"})) return has_neutral_operand(graph, node, *input, 1);
   if (!is_static(*input) || !is_static(*output) || input->shape != output->shape) return false;

@@ -1,0 +1,1 @@
+octile_test(graph octile_test_reference ONNX::onnx_proto protobuf::libprotobuf)
