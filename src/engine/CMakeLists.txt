@@ -10,5 +10,5 @@ octile_layer(devices devices.cpp USES program PRIVATE octile_cpu ${CMAKE_DL_LIBS
 target_compile_definitions(octile_devices PRIVATE OCTILE_LIBRARY_FOLDER="${CMAKE_LIBRARY_OUTPUT_DIRECTORY}")
 
 file(GLOB compiler_sources CONFIGURE_DEPENDS compiler/*.cpp)
-octile_layer(engine engine.cpp engine_file.cpp session.cpp ${compiler_sources} USES devices graph)
-target_link_libraries(octile_engine PUBLIC $<TARGET_NAME_IF_EXISTS:octile_ort>)
+set(runtime_sources builder.cpp engine.cpp engine_file.cpp layers.cpp runner.cpp session.cpp timing.cpp)
+octile_layer(engine ${runtime_sources} ${compiler_sources} USES devices graph ort)

@@ -2,12 +2,13 @@
 
 #include <dlfcn.h>
 
-#include <charconv>
 #include <filesystem>
 #include <string_view>
+#include <utility>
 
 #include "core/error.h"
 #include "core/machine.h"
+#include "core/text.h"
 #include "engine/cpu/cpu_backend.h"
 
 namespace octile {
@@ -39,12 +40,8 @@ std::unique_ptr<Backend> open_cuda(int device, const std::string& kernels) {
 int cuda_device_number(const std::string& device) {
   constexpr std::string_view kPrefix = "cuda:";
   if (device == "cuda") return 0;
-  if (device.starts_with(kPrefix)) {
-    int number = 0;
-    const char* end = device.data() + device.size();
-    const auto [rest, error] = std::from_chars(device.data() + kPrefix.size(), end, number);
-    if (error == std::errc() && rest == end && number >= 0) return number;
-  }
+  const auto number = device.starts_with(kPrefix) ? parse_integer(device.substr(kPrefix.size())) : std::nullopt;
+  if (number && *number >= 0 && std::in_range<int>(*number)) return static_cast<int>(*number);
   fail_input("Unknown device '{}'. Use cpu, cuda, cuda:N or auto.", device);
 }
 

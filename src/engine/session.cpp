@@ -1,77 +1,236 @@
 #include "engine/session.h"
 
+#include <algorithm>
+#include <atomic>
+#include <future>
+#include <list>
 #include <utility>
 
 #include "core/error.h"
+#include "core/machine.h"
+#include "core/tensors.h"
+#include "core/text.h"
+#include "engine/builder.h"
 #include "engine/devices.h"
-#include "engine/ort/ort_session.h"
+#include "engine/timing.h"
 
 namespace octile {
+namespace {
 
-struct Session::State {
-  Model model;
-  EngineOptions options;
-  std::shared_ptr<Backend> backend;
-  std::shared_ptr<OrtSession> fallback;
-  std::map<std::string, Histogram> histograms;
+/// Each set of shapes holds working memory of its own, so only the most recent stay compiled.
+constexpr std::size_t kMostRunners = 16;
+
+template <typename Map>
+const typename Map::mapped_type& find_tensor(const Map& tensors, const TensorSpec& spec, const Model& model) {
+  const auto found = tensors.find(spec.name);
+  if (found != tensors.end()) return found->second;
+  std::vector<std::string> names;
+  names.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) names.push_back(formatted("'{}'", name));
+  fail_input("Cannot run '{}': it needs a tensor for '{}', but was given {}. Use the model's own names.", model.source,
+             spec.name, names.empty() ? "none" : joined(names));
+}
+
+const Shape& checked_shape(const Shape& shape, const TensorSpec& input, const Model& model) {
+  const auto fits = [](std::int64_t declared, std::int64_t given) { return declared < 0 || declared == given; };
+  if (input.has_rank && !std::ranges::equal(input.shape, shape, fits)) {
+    fail_input("Cannot run '{}': its input '{}' has the shape {}, not {}. Give data of that shape.", model.source,
+               input.name, shape_text(input.shape), shape_text(shape));
+  }
+  return shape;
+}
+
+void* checked_address(const DeviceTensor& tensor, const std::string& name, const Model& model) {
+  if (element_count(tensor.shape) > 0 && (!tensor.data || !is_aligned(tensor.data))) {
+    fail_input("Cannot run '{}': the address of '{}' is null or not a multiple of 16. Align it.", model.source, name);
+  }
+  return tensor.data;
+}
+
+/// Only the model's inputs, so that a stray entry cannot pass for an inner tensor.
+TensorMap checked_feed(const TensorMap& feed, const Model& model) {
+  TensorMap inputs;
+  for (const TensorSpec& input : model.graph.inputs) {
+    const Tensor& tensor = inputs[input.name] = find_tensor(feed, input, model);
+    if (tensor.type() != input.type) {
+      fail_input("Cannot run '{}': its input '{}' is {}, not {}. Convert the data.", model.source, input.name,
+                 type_name(input.type), type_name(tensor.type()));
+    }
+    checked_shape(tensor.shape(), input, model);
+  }
+  return inputs;
+}
+
+void require_device_only(const Runner& runner, const Model& model) {
+  if (!runner.schedule().fallbacks.empty()) {
+    const auto& [node, reason] = *runner.schedule().fallbacks.begin();
+    fail_input("Cannot enqueue '{}': its node '{}' runs on the host, because {}. Call run instead.", model.source, node,
+               reason);
+  }
+  for (const TensorSpec& output : model.graph.outputs) {
+    if (runner.device_spec(output.name) && std::ranges::count(model.graph.inputs, output.name, &TensorSpec::name) == 0)
+      continue;
+    fail_input("Cannot enqueue '{}': its output '{}' is a constant or an input. Call run instead.", model.source,
+               output.name);
+  }
+}
+
+void require_output_shape(const Shape& given, const Shape& actual, const std::string& name, const Model& model) {
+  if (given == actual) return;
+  fail_input("Cannot run '{}': its output '{}' has the shape {}, not {}. Give memory of that shape.", model.source,
+             name, shape_text(actual), shape_text(given));
+}
+
+struct Observation {
+  Histogram* histogram = nullptr;
+  Tensor tensor;
+  int channel_axis = -1;
 };
 
-double int8_mac_share(const std::vector<LayerReport>& layers) {
-  double all = 0;
-  double int8 = 0;
-  for (const LayerReport& layer : layers) {
-    all += static_cast<double>(layer.multiply_adds);
-    if (layer.precision == "int8") int8 += static_cast<double>(layer.multiply_adds);
-  }
-  return all > 0 ? int8 / all : 0;
+void add_in_parallel(const std::vector<Observation>& observations, int threads) {
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    for (std::size_t i = next++; i < observations.size(); i = next++) {
+      add_to_histogram(*observations[i].histogram, observations[i].tensor, observations[i].channel_axis);
+    }
+  };
+  std::vector<std::future<void>> helpers(std::clamp<std::size_t>(observations.size(), 1, threads) - 1);
+  for (std::future<void>& helper : helpers) helper = std::async(std::launch::async, work);
+  work();
+  for (std::future<void>& helper : helpers) helper.get();
 }
 
-Session::Session(Model model, const EngineOptions& options, KernelChoices /*choices*/)
-    : state_(new State{std::move(model), options, open_backend(options)}) {
-  state_->fallback = std::make_shared<OrtSession>(
-      state_->model, OrtOptions{.threads = options.threads, .operator_libraries = options.operator_libraries});
-}
+}  // namespace
+
+struct Session::State {
+  std::shared_ptr<Builder> builder;
+  std::list<std::pair<InputShapes, Runner>> runners;  ///< The most recent first.
+  std::map<std::string, Histogram> histograms;
+  std::map<std::string, std::unique_ptr<DeviceHistogram>> device_histograms;
+
+  Runner& runner_for(InputShapes shapes) {
+    if (!builder->depends_on_shapes()) shapes.clear();
+    const auto found = std::ranges::find_if(runners, [&](const auto& entry) { return entry.first == shapes; });
+    if (found != runners.end()) {
+      runners.splice(runners.begin(), runners, found);
+    } else {
+      runners.emplace_front(shapes, Runner(builder->build(shapes), builder->backend()));
+      if (runners.size() > kMostRunners) runners.pop_back();
+    }
+    return runners.front().second;
+  }
+
+  Runner& runner_for(const TensorMap& inputs) {
+    InputShapes shapes;
+    for (const auto& [name, tensor] : inputs) shapes[name] = tensor.shape();
+    return runner_for(std::move(shapes));
+  }
+
+  /// Null unless the tensor can be summarized without leaving the device.
+  DeviceHistogram* device_histogram(const Runner& runner, const Values& values, const std::string& tensor) {
+    if (values.host.contains(tensor) || runner.device_spec(tensor)->type != DataType::Float32) return nullptr;
+    std::unique_ptr<DeviceHistogram>& histogram = device_histograms[tensor];
+    if (!histogram) histogram = builder->backend()->make_histogram();
+    return histogram.get();
+  }
+};
+
+Session::Session(Model model, const EngineOptions& options, KernelChoices choices)
+    : Session(std::move(model), options, open_backend(options), std::move(choices)) {}
+Session::Session(Model model, const EngineOptions& options, std::shared_ptr<Backend> backend, KernelChoices choices)
+    : Session(std::make_unique<State>(
+          std::make_shared<Builder>(std::move(model), options, std::move(backend), std::move(choices)))) {}
 Session::Session(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Session::Session(Session&&) noexcept = default;
 Session& Session::operator=(Session&&) noexcept = default;
 Session::~Session() = default;
 
-Session Session::new_context() const {
-  return Session(std::make_unique<State>(State{state_->model, state_->options, state_->backend, state_->fallback}));
-}
+Session Session::new_context() const { return Session(std::make_unique<State>(state_->builder)); }
 
-const Model& Session::model() const { return state_->model; }
-const EngineOptions& Session::options() const { return state_->options; }
-KernelChoices Session::kernel_choices() const { return {}; }
-std::string Session::device_description() const { return state_->backend->description(); }
-bool Session::on_gpu() const { return !state_->backend->uses_host_memory(); }
+const Model& Session::model() const { return state_->builder->model(); }
+const EngineOptions& Session::options() const { return state_->builder->options(); }
+KernelChoices Session::kernel_choices() const { return state_->builder->kernel_choices(); }
+std::string Session::device_description() const { return state_->builder->backend()->description(); }
+bool Session::on_gpu() const { return !state_->builder->backend()->uses_host_memory(); }
 
-TensorMap Session::run(const TensorMap& feed) { return state_->fallback->run(feed); }
+TensorMap Session::run(const TensorMap& feed) { return observe(feed, {}); }
 
-void Session::enqueue(const DeviceTensorMap& /*inputs*/, const DeviceTensorMap& /*outputs*/, void* /*stream*/) {
-  fail_input("Cannot enqueue '{}': it runs in ONNX Runtime. Call run instead.", state_->model.source);
+void Session::enqueue(const DeviceTensorMap& inputs, const DeviceTensorMap& outputs, void* stream) {
+  Values values;
+  InputShapes shapes;
+  for (const TensorSpec& input : model().graph.inputs) {
+    const DeviceTensor& tensor = find_tensor(inputs, input, model());
+    shapes[input.name] = checked_shape(tensor.shape, input, model());
+    values.device[input.name] = checked_address(tensor, input.name, model());
+    if (!on_gpu()) values.host[input.name] = Tensor(input.type, tensor.shape, {std::shared_ptr<void>(), tensor.data});
+  }
+  Runner& runner = state_->runner_for(std::move(shapes));
+  if (on_gpu()) require_device_only(runner, model());
+  for (const TensorSpec& output : model().graph.outputs) {
+    const DeviceTensor& tensor = find_tensor(outputs, output, model());
+    values.destinations[output.name] = checked_address(tensor, output.name, model());
+    if (const TensorSpec* spec = runner.device_spec(output.name))
+      require_output_shape(tensor.shape, spec->shape, output.name, model());
+  }
+  runner.run(values, stream);
+
+  // What is left was made by ONNX Runtime, so the device is the CPU.
+  for (const auto& [name, address] : values.destinations) {
+    if (const auto written = values.device.find(name); written != values.device.end() && written->second == address)
+      continue;
+    const Tensor& result = values.host.at(name);
+    require_output_shape(outputs.at(name).shape, result.shape(), name, model());
+    if (result.type() == DataType::String)
+      fail_input("Cannot enqueue '{}': '{}' is text. Call run instead.", model().source, name);
+    if (result.size() > 0) state_->builder->backend()->upload(address, result.data(), result.byte_size());
+  }
 }
 
 TensorMap Session::observe(const TensorMap& feed, const std::vector<Observer>& observers) {
-  TensorMap outputs = run(feed);
-  for (const Observer& observer : observers) {
-    add_to_histogram(state_->histograms[observer.tensor], outputs.at(observer.tensor), observer.channel_axis);
-    outputs.erase(observer.tensor);
+  std::map<std::string, int> channel_axes;
+  for (const Observer& observer : observers) channel_axes[observer.tensor] = observer.channel_axis;
+  Values values{.host = checked_feed(feed, model())};
+  Runner& runner = state_->runner_for(values.host);
+  runner.run(values);
+
+  TensorMap outputs;
+  std::vector<Observation> observations;
+  for (const TensorSpec& output : model().graph.outputs) {
+    const std::string& name = output.name;
+    const auto observed = channel_axes.extract(name);
+    if (!observed) {
+      const Tensor& result = runner.on_host(values, name);
+      const auto given = feed.find(name);
+      outputs[name] = given != feed.end() && given->second.data() == result.data() ? result.clone() : result;
+    } else if (DeviceHistogram* histogram = state_->device_histogram(runner, values, name)) {
+      histogram->add(values.device.at(name), runner.device_spec(name)->shape, observed.mapped());
+    } else {
+      observations.push_back({&state_->histograms[name], runner.on_host(values, name), observed.mapped()});
+    }
   }
+  if (!channel_axes.empty()) {
+    fail_input("Cannot observe '{}' in '{}': it is not an output. Make it one.", channel_axes.begin()->first,
+               model().source);
+  }
+  if (!observations.empty()) add_in_parallel(observations, resolve_threads(options().threads));
   return outputs;
 }
 
-std::map<std::string, Histogram> Session::take_histograms() { return std::exchange(state_->histograms, {}); }
-
-std::vector<LayerReport> Session::inspect(const TensorMap& feed) {
-  const double ms = state_->backend->time([&] { run(feed); });
-  return {{.name = "model", .kernel = "onnxruntime", .precision = "fp32", .ms = ms, .fallback = true}};
+std::map<std::string, Histogram> Session::take_histograms() {
+  for (const auto& [tensor, histogram] : std::exchange(state_->device_histograms, {})) {
+    if (histogram) merge_histograms(state_->histograms[tensor], histogram->result());
+  }
+  return std::exchange(state_->histograms, {});
 }
 
-Timing Session::bench(const TensorMap& feed, double /*seconds*/) {
-  run(feed);
-  const double ms = state_->backend->time([&] { run(feed); });
-  return {.median_ms = ms, .p99_ms = ms, .runs = 1};
+std::vector<LayerReport> Session::inspect(const TensorMap& feed) {
+  Values values{.host = checked_feed(feed, model())};
+  return state_->runner_for(values.host).profile(values);
+}
+
+Timing Session::bench(const TensorMap& feed, double seconds) {
+  const TensorMap inputs = checked_feed(feed, model());
+  return time_runs(state_->runner_for(inputs), *state_->builder->backend(), inputs, model().graph.outputs, seconds);
 }
 
 }  // namespace octile

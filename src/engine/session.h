@@ -19,11 +19,11 @@ struct LayerReport {
   std::vector<std::string> nodes;
   std::string kernel;
   std::string precision;  ///< "int8", "fp16" or "fp32".
-  double ms = 0;          ///< Nodes that fall back together share their sub-graph's time.
+  double ms = 0;          ///< Nodes that fall back together share their sub-graph's time by their sizes.
   std::int64_t multiply_adds = 0;
   std::int64_t bytes = 0;  ///< The least it must read and write.
   bool fallback = false;
-  std::string reason;  ///< Why it fell back or multiplies in float; else empty.
+  std::string reason;  ///< Why it fell back, computes in float, or only converts or copies; else empty.
 };
 
 /// The share of all multiply-adds that INT8 kernels do; 0 if there are none.
@@ -41,6 +41,8 @@ struct Timing {
 class Session {
  public:
   Session(Model model, const EngineOptions& options, KernelChoices choices = {});
+  /// On a given back end, whatever device the options name.
+  Session(Model model, const EngineOptions& options, std::shared_ptr<Backend> backend, KernelChoices choices);
   Session(Session&&) noexcept;
   Session& operator=(Session&&) noexcept;
   Session(const Session&) = delete;

@@ -1,0 +1,108 @@
+#include "engine/builder.h"
+
+#include <algorithm>
+
+#include "core/hash.h"
+#include "core/tensors.h"
+#include "engine/compiler/compiler.h"
+#include "engine/layers.h"
+#include "graph/edit.h"
+#include "graph/onnx_io.h"
+#include "graph/simplify.h"
+
+namespace octile {
+namespace {
+
+bool is_quantized(const Model& model) {
+  bool found = false;
+  for_each_node(model.graph, [&](const Node& node) {
+    found |= node.op == "DequantizeLinear" || node.op.starts_with("QLinear") || node.op == "QGemm";
+  });
+  return found;
+}
+
+OrtOptions ort_options(const EngineOptions& options) {
+  return {.threads = options.threads, .operator_libraries = options.operator_libraries};
+}
+
+std::uint64_t hash_model(const Model& model) {
+  TensorMap weights;
+  std::uint64_t hash = hash_text(serialize_without_weights(model, weights));
+  for (const auto& [name, value] : weights) hash = hash_tensor(value, hash);
+  return hash;
+}
+
+void forget_dimensions(Graph& graph) {
+  graph.specs.clear();
+  for (std::vector<TensorSpec>* specs : {&graph.inputs, &graph.outputs}) {
+    for (TensorSpec& spec : *specs) {
+      std::ranges::fill(spec.shape, -1);
+      spec.dim_names.clear();
+    }
+  }
+}
+
+}  // namespace
+
+Builder::Builder(Model model, EngineOptions options, std::shared_ptr<Backend> backend, KernelChoices choices)
+    : model_(std::move(model)),
+      options_(std::move(options)),
+      backend_(std::move(backend)),
+      choices_(std::move(choices)) {
+  if (backend_->uses_host_memory() && options_.allow_fallback && !is_quantized(model_)) {
+    whole_model_ = std::make_shared<const OrtSession>(model_, ort_options(options_));
+    return;
+  }
+  simplified_ = model_;
+  simplify(*simplified_, evaluate_constants);
+}
+
+KernelChoices Builder::kernel_choices() const {
+  const std::scoped_lock lock(mutex_);
+  return choices_;
+}
+
+Schedule Builder::build(const InputShapes& shapes) {
+  Schedule schedule;
+  if (!simplified_) {
+    schedule.stages.push_back({.model = model_, .fallback = whole_model_});
+    return schedule;
+  }
+  Model model = *simplified_;
+  specialize(model, shapes, evaluate_constants);
+  for (const TensorSpec& output : model.graph.outputs) {
+    if (const Tensor* value = model.graph.constant(output.name)) schedule.constant_outputs[output.name] = *value;
+  }
+
+  const std::scoped_lock lock(mutex_);
+  compiler::CompiledModel compiled = compiler::compile(model, *backend_, options_);
+  schedule.fallbacks = std::move(compiled.fallbacks);
+  for (compiler::Segment& segment : compiled.segments) {
+    if (segment.native) {
+      schedule.stages.push_back(native_stage(std::move(segment.model), *segment.native));
+    } else {
+      schedule.stages.push_back({.model = segment.model, .fallback = open_fallback(segment.model)});
+    }
+  }
+  return schedule;
+}
+
+/// Schedules for other shapes, and those of other contexts, often have the same sub-graph and can share its session.
+std::shared_ptr<const OrtSession> Builder::open_fallback(Model model) {
+  if (!std::ranges::all_of(model_.graph.inputs, is_static)) forget_dimensions(model.graph);
+  std::erase_if(fallbacks_, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<const OrtSession>& known = fallbacks_[hash_model(model)];
+  std::shared_ptr<const OrtSession> session = known.lock();
+  if (!session) known = session = std::make_shared<const OrtSession>(model, ort_options(options_));
+  return session;
+}
+
+Stage Builder::native_stage(Model model, const compiler::PlacedProgram& placed) {
+  Stage stage{.model = {.graph = {.inputs = std::move(model.graph.inputs), .outputs = std::move(model.graph.outputs)},
+                        .source = model.source},
+              .executable = backend_->compile(placed.program, choices_)};
+  stage.kernels = describe_kernels(placed, *stage.executable);
+  return stage;
+}
+
+}  // namespace octile

@@ -1,0 +1,139 @@
+#include "engine/compiler/compiler.h"
+
+#include <algorithm>
+
+#include "core/tensors.h"
+#include "engine/compiler/passes.h"
+#include "engine/compiler/rules.h"
+
+namespace octile::compiler {
+namespace {
+
+constexpr std::size_t kMostNodesInError = 10;
+
+const Rule* find_rule(const Node& node) {
+  for (const std::span<const Rule> rules : {weighted_rules(), window_rules(), arithmetic_rules(), movement_rules()}) {
+    const auto rule = std::ranges::find_if(rules, [&](const Rule& row) { return node.is(row.op); });
+    if (rule != rules.end()) return &*rule;
+  }
+  return nullptr;
+}
+
+void lower_node(Lowering& lowering, const Node& node, const Backend& backend) {
+  const Rule* rule = find_rule(node);
+  require(rule != nullptr, "the engine has no kernel for {}{}{}", node.domain, node.domain.empty() ? "" : ".", node.op);
+  const std::vector<Op>& ops = lowering.flow().ops;
+  const std::size_t first = ops.size();
+  lowering.begin(node);
+  rule->lower(lowering);
+  for (const Op& op : std::span(ops).subspan(first)) {
+    if (op.moves()) continue;  // Every back end copies.
+    Step step = as_step(op);
+    if (op.elementwise() && op.elementwise()->activation.kind == Activation::Kind::PRelu) {
+      step.operation = Elementwise{Elementwise::Op::Mul};
+    }
+    if (std::optional<std::string> reason = backend.refusal(step)) throw Unsupported{*std::move(reason)};
+  }
+}
+
+/// Returns nothing, and adds to `fallbacks`, unless every node can be lowered.
+std::optional<Flow> lower(const Graph& graph, const Backend& backend, FloatPrecision precision, Fallbacks& fallbacks) {
+  Lowering lowering(graph, precision);
+  bool whole = true;
+  for (const Node& node : graph.nodes) {
+    try {
+      lower_node(lowering, node, backend);
+    } catch (Unsupported& unsupported) {
+      fallbacks.emplace(node.name, std::move(unsupported.reason));
+      whole = false;
+    }
+  }
+  return whole ? std::optional(lowering.finish()) : std::nullopt;
+}
+
+PlacedProgram optimize_and_place(Flow flow, const Backend& backend) {
+  recognize_activations(flow, backend);
+  fuse(flow, backend);
+  expand_prelus(flow);
+  choose_formats(flow, backend);
+  fuse(flow, backend);  // Now that writers round, a clip between two equal roundings is next to its writer.
+  expand_convolutions(flow);
+  return place(flow);
+}
+
+/// Why a part that has all its kernels is still better off in ONNX Runtime; null if it is not.
+const char* reason_to_leave(const Flow& flow, const Backend& backend, bool alone) {
+  const bool host = backend.uses_host_memory();
+  const auto pays = [&](const Op& op) {
+    return std::holds_alternative<Convolution>(op.operation) && (!host || is_8bit(op.inputs[0].type));
+  };
+  if (std::ranges::any_of(flow.ops, pays) || (alone && !host)) return nullptr;
+  if (host) return "no INT8 convolution is next to it, and on the CPU ONNX Runtime is as fast in float";
+  return "it is next to a fallback, and is too little work to move to the device";
+}
+
+bool can_cross_between_parts(const TensorSpec& tensor) { return element_bits(tensor.type) >= 8; }
+
+[[noreturn]] void fail_for_fallbacks(const Model& model, const Fallbacks& fallbacks) {
+  std::string list;
+  std::size_t listed = 0;
+  for (const Node& node : model.graph.nodes) {
+    const auto found = fallbacks.find(node.name);
+    if (found == fallbacks.end() || ++listed > kMostNodesInError) continue;
+    list += formatted("\n  {} '{}': {}", node.op, node.name, found->second);
+  }
+  if (listed > kMostNodesInError) list += formatted("\n  and {} more", listed - kMostNodesInError);
+  fail_input("Cannot run '{}' without the fallback. Allow it, or replace these nodes:{}", model.source, list);
+}
+
+void leave(const Part& part, const std::string& reason, Fallbacks& fallbacks) {
+  for (const std::string& node : part.members) fallbacks.emplace(node, reason);
+}
+
+/// Joins the parts around each tensor that only ONNX Runtime can hold, such as a sequence or one of unknown type.
+void keep_opaque_tensors_inside(const std::vector<Part>& parts, Fallbacks& fallbacks) {
+  for (std::size_t i = 0; i + 1 < parts.size(); ++i) {
+    const std::vector<TensorSpec>& outputs = parts[i].model.graph.outputs;
+    for (const TensorSpec& tensor : outputs) {
+      const auto reads = [&](const Part& part) {
+        return std::ranges::find(part.model.graph.inputs, tensor.name, &TensorSpec::name) !=
+               part.model.graph.inputs.end();
+      };
+      if (can_cross_between_parts(tensor) || std::none_of(parts.begin() + i + 1, parts.end(), reads)) continue;
+      leave(parts[i + 1], formatted("it lies between nodes that share '{}', whose type is unknown", tensor.name),
+            fallbacks);
+    }
+  }
+}
+
+}  // namespace
+
+CompiledModel compile(const Model& model, const Backend& backend, const EngineOptions& options) {
+  const FloatPrecision precision = backend.uses_host_memory() ? FloatPrecision::Fp32 : options.float_precision;
+  CompiledModel compiled;
+  Fallbacks& fallbacks = compiled.fallbacks;
+  // A cut can take a grid from a convolution's input, so repeat until no more nodes leave. Three rounds are usual.
+  for (;;) {
+    const std::size_t before = fallbacks.size();
+    std::vector<Part> parts = partition(model, fallbacks);
+    std::vector<std::optional<Flow>> flows;
+    flows.reserve(parts.size());
+    for (const Part& part : parts) {
+      flows.push_back(part.native ? lower(part.model.graph, backend, precision, fallbacks) : std::nullopt);
+      if (!flows.back() || !options.allow_fallback) continue;
+      if (const char* reason = reason_to_leave(*flows.back(), backend, parts.size() == 1))
+        leave(part, reason, fallbacks);
+    }
+    if (!options.allow_fallback && !fallbacks.empty()) fail_for_fallbacks(model, fallbacks);
+    if (fallbacks.size() == before) keep_opaque_tensors_inside(parts, fallbacks);
+    if (fallbacks.size() > before) continue;
+
+    for (std::size_t i = 0; i < parts.size(); ++i) {
+      Segment& segment = compiled.segments.emplace_back(std::move(parts[i].model));
+      if (flows[i]) segment.native = optimize_and_place(*std::move(flows[i]), backend);
+    }
+    return compiled;
+  }
+}
+
+}  // namespace octile::compiler

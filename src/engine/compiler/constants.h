@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace octile::compiler {
+
+/// A constant as the model stores it: plain, or as integers behind a DequantizeLinear.
+struct StoredConstant {
+  Tensor stored;
+  std::vector<float> scales;  ///< None for a plain constant, one for the whole tensor, or one for each index of `axis`.
+  std::vector<std::int64_t> zero_points;  ///< As many as `scales`.
+  int axis = 0;
+
+  [[nodiscard]] bool is_quantized() const { return !scales.empty(); }
+};
+
+/// Nothing if `tensor` is computed, or is quantized in blocks or to fewer than 8 bits.
+std::optional<StoredConstant> find_constant(const Graph& graph, const GraphIndex& index, const std::string& tensor);
+
+/// The real numbers, as Float32.
+Tensor dequantized(const StoredConstant& constant);
+
+/// The levels of a quantized constant less their zero points, as Int8, if they all fit.
+std::optional<Tensor> centered(const StoredConstant& constant);
+
+}  // namespace octile::compiler

@@ -1,0 +1,177 @@
+#include "engine/compiler/flow.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "core/tensors.h"
+
+namespace octile::compiler {
+namespace {
+
+/// The N x C x H x W shape of a convolution's operand.
+Shape image_shape(const Op& convolution, const Shape& shape) {
+  if (convolution.form.matrix) return {element_count(shape) / shape.back(), shape.back(), 1, 1};
+  return shape.size() == 3 ? Shape{shape[0], shape[1], 1, shape[2]} : shape;
+}
+
+}  // namespace
+
+const Activation* Op::lone_activation() const {
+  const Elementwise* step = elementwise();
+  return step && step->op == Elementwise::Op::Copy ? &step->activation : nullptr;
+}
+
+std::string Flow::take_name(const std::string& wanted) {
+  std::string name = wanted;
+  for (std::size_t number = names_.size(); !names_.insert(name).second; ++number) {
+    name = wanted + "#" + std::to_string(number);
+  }
+  return name;
+}
+
+void Flow::attribute_to(std::string name, std::vector<std::string> nodes, std::string tensor) {
+  op_name_ = std::move(name);
+  op_nodes_ = std::move(nodes);
+  tensor_name_ = std::move(tensor);
+}
+
+Operand Flow::add(Operation operation, std::vector<Operand> operands, Operand result) {
+  if (result.tensor.empty()) result.tensor = take_name(tensor_name_);
+  ops.push_back({Step{op_name_, op_nodes_, std::move(operation), std::move(operands), {result}}});
+  return result;
+}
+
+Operand Flow::move(Movement movement, std::vector<Operand> operands, Operand result) {
+  result = add(Elementwise{}, std::move(operands), std::move(result));
+  ops.back().movement = std::move(movement);
+  return result;
+}
+
+Operand Flow::reshape(const Operand& x, const Shape& shape) {
+  return shape == x.shape ? x : move(Reshape{}, {x}, like(x, shape));
+}
+
+Operand Flow::permute(const Operand& x, const std::vector<int>& order) {
+  Shape shape;
+  for (const int axis : order) shape.push_back(x.shape[axis]);
+  return move(Select{order, Shape(order.size(), 1), Shape(order.size(), 0)}, {x}, like(x, shape));
+}
+
+Operand Flow::slice(const Operand& x, const Shape& starts, const Shape& steps, const Shape& shape) {
+  if (shape == x.shape) return x;
+  std::vector<int> axes(shape.size());
+  std::iota(axes.begin(), axes.end(), 0);
+  return move(Select{axes, steps, starts}, {x}, like(x, shape));
+}
+
+Operand Flow::activate(const Operand& x, Activation activation, DataType type) {
+  return add(Elementwise{.activation = std::move(activation)}, {x}, {.type = type, .shape = x.shape});
+}
+
+Operand Flow::combine(Elementwise::Op op, const Operand& a, const Operand& b, DataType type) {
+  return add(Elementwise{.op = op}, {a, b}, {.type = type, .shape = broadcast_shape(a.shape, b.shape).value()});
+}
+
+Operand Flow::leak(const Operand& x, const Operand& slopes, DataType type) {
+  using enum Elementwise::Op;
+  const auto known = values(slopes);
+  if (known && std::ranges::max(*known) <= 1) return combine(Max, x, combine(Mul, x, slopes, type), type);
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  const Operand below = combine(Mul, activate(x, {Activation::Kind::Clip, -kInfinity, 0}, type), slopes, type);
+  return combine(Add, activate(x, {Activation::Kind::Clip, 0, kInfinity}, type), below, type);
+}
+
+Operand Flow::constant(Tensor value, Grid grid) {
+  Operand operand{.tensor = take_name("constant"), .type = value.type(), .shape = value.shape(), .grid = grid};
+  constants.emplace(operand.tensor, std::move(value));
+  return operand;
+}
+
+std::optional<std::vector<float>> Flow::values(const Operand& operand) const {
+  const auto found = constants.find(operand.tensor);
+  if (found == constants.end()) return std::nullopt;
+  std::vector<float> numbers = to_floats(found->second);
+  for (float& number : numbers) number = operand.grid.scale * (number - static_cast<float>(operand.grid.zero_point));
+  return numbers;
+}
+
+void Flow::drop_removed_ops() {
+  std::erase_if(ops, [](const Op& op) { return op.removed(); });
+}
+
+FlowIndex::FlowIndex(const Flow& flow) {
+  for (int position = 0; const Op& op : flow.ops) {
+    for (int input = 0; input < std::ssize(op.inputs); ++input) {
+      uses_[op.inputs[input].tensor].push_back({position, input});
+    }
+    for (const Operand& output : op.outputs) writers_[output.tensor] = position;
+    ++position;
+  }
+}
+
+int FlowIndex::writer(const std::string& tensor) const {
+  const auto found = writers_.find(tensor);
+  return found == writers_.end() ? -1 : found->second;
+}
+
+const std::vector<FlowIndex::Use>& FlowIndex::uses(const std::string& tensor) const {
+  static const std::vector<Use> kNone;
+  const auto found = uses_.find(tensor);
+  return found == uses_.end() ? kNone : found->second;
+}
+
+std::optional<Shape> broadcast_shape(const Shape& a, const Shape& b) {
+  if (a.size() < b.size()) return broadcast_shape(b, a);
+  Shape shape = a;
+  for (std::size_t axis = a.size() - b.size(); const std::int64_t length : b) {
+    if (shape[axis] == 1) shape[axis] = length;
+    if (length != 1 && length != shape[axis]) return std::nullopt;
+    ++axis;
+  }
+  return shape;
+}
+
+int channel_axis(const Op& convolution) {
+  return convolution.form.matrix ? static_cast<int>(convolution.outputs[0].shape.size()) - 1 : 1;
+}
+
+std::optional<std::vector<float>> channel_values(const Flow& flow, const Operand& operand, const Shape& shape,
+                                                 int axis) {
+  const std::int64_t count = element_count(operand.shape);
+  const std::int64_t own_axis = axis - (std::ssize(shape) - std::ssize(operand.shape));
+  if (operand.shape.size() > shape.size()) return std::nullopt;
+  if (count != 1 && (count != shape[axis] || own_axis < 0 || operand.shape[own_axis] != count)) return std::nullopt;
+  std::optional<std::vector<float>> values = flow.values(operand);
+  if (values) values->resize(shape[axis], float{values->front()});
+  return values;
+}
+
+std::vector<float> spread_over_blocks(const Op& convolution, const std::vector<float>& values) {
+  const std::int64_t group_size = std::ssize(values) / std::get<Convolution>(convolution.operation).groups;
+  std::vector<float> spread;
+  for (auto group = values.begin(); group != values.end(); group += group_size) {
+    for (int i = 0; i < convolution.form.block_size(); ++i) spread.insert(spread.end(), group, group + group_size);
+  }
+  return spread;
+}
+
+Step as_step(const Op& op) {
+  Step step = static_cast<const Step&>(op);
+  if (op.moves()) step.inputs.resize(1);
+  if (std::holds_alternative<Elementwise>(step.operation)) {
+    if (step.outputs[0].shape.empty()) step.outputs[0].shape = {1};
+    for (Operand& input : step.inputs) input.shape = step.outputs[0].shape;
+  } else if (std::holds_alternative<Convolution>(step.operation)) {
+    for (Operand& input : step.inputs) input.shape = image_shape(op, input.shape);
+    for (Operand& output : step.outputs) {
+      output.shape = image_shape(op, output.shape);
+      output.shape[1] *= op.form.block_size();
+      for (const int i : {0, 1})
+        output.shape[2 + i] = ceil_div(output.shape[2 + i] + op.form.crop[i], op.form.block[i]);
+    }
+  }
+  return step;
+}
+
+}  // namespace octile::compiler

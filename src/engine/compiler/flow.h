@@ -1,0 +1,141 @@
+#pragma once
+
+// The compiler's own form of a graph: steps over named tensors that have no place in memory yet, and the data movement
+// between them. Like a step, a movement reads real numbers and writes its output's format, so it can also convert.
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <variant>
+#include <vector>
+
+#include "engine/backend.h"
+#include "engine/program.h"
+
+namespace octile::compiler {
+
+/// The same elements in row-major order. Between equal shapes it only converts.
+struct Reshape {};
+
+/// Transposes, slices and broadcasts.
+struct Select {
+  std::vector<int> axes;  ///< For each output axis, the input axis that it walks along, or -1 for none.
+  Shape steps;            ///< For each output axis; positive.
+  Shape starts;           ///< For each input axis.
+};
+
+struct Concat {
+  int axis = 0;
+};
+
+using Movement = std::variant<std::monostate, Reshape, Select, Concat>;
+
+/// How a convolution stands for its node. Until `expand_convolutions` its operands keep the node's shapes, so that
+/// fusion sees it next to its neighbours.
+struct ConvolutionForm {
+  bool matrix = false;  ///< The channels are the last axis, and every other axis counts pixels.
+  /// A transposed convolution yields a block of this height and width for each pixel, as channels in the order
+  /// group, row, column, channel of the group.
+  std::array<int, 2> block{1, 1};
+  std::array<int, 2> crop{0, 0};  ///< Rows and columns to drop from the start of those blocks.
+
+  [[nodiscard]] int block_size() const { return block[0] * block[1]; }
+};
+
+/// A step or, with `movement` set, data movement. The inputs of an Elementwise step broadcast to its output.
+struct Op : Step {
+  Movement movement;
+  ConvolutionForm form;
+  std::string reason;  ///< Why a convolution multiplies in float.
+
+  [[nodiscard]] bool moves() const { return !std::holds_alternative<std::monostate>(movement); }
+  [[nodiscard]] bool removed() const { return outputs.empty(); }
+  /// Null for other ops.
+  [[nodiscard]] const Elementwise* elementwise() const {
+    return moves() ? nullptr : std::get_if<Elementwise>(&operation);
+  }
+  /// The function of an op that does nothing but apply one; else null.
+  [[nodiscard]] const Activation* lone_activation() const;
+};
+
+class Flow {
+ public:
+  std::vector<Op> ops;  ///< In topological order.
+  std::vector<Operand> inputs;
+  std::vector<Operand> outputs;  ///< Each is written by a Concat of one input, and read by no op.
+  std::unordered_map<std::string, Tensor> constants;
+
+  /// A tensor name that is not taken yet.
+  std::string take_name(const std::string& wanted);
+  /// Gives its name and nodes to the ops that are added from now on, and `tensor` to their results.
+  void attribute_to(std::string name, std::vector<std::string> nodes, std::string tensor);
+
+  // Each of these appends an op and returns its result.
+  Operand add(Operation operation, std::vector<Operand> operands, Operand result);
+  Operand move(Movement movement, std::vector<Operand> operands, Operand result);
+  Operand reshape(const Operand& x, const Shape& shape);
+  Operand permute(const Operand& x, const std::vector<int>& order);
+  Operand slice(const Operand& x, const Shape& starts, const Shape& steps, const Shape& shape);
+  Operand activate(const Operand& x, Activation activation, DataType type);
+  /// The shapes must broadcast.
+  Operand combine(Elementwise::Op op, const Operand& a, const Operand& b, DataType type);
+  /// x < 0 ? slopes * x : x, out of steps that every back end has.
+  Operand leak(const Operand& x, const Operand& slopes, DataType type);
+
+  Operand constant(Tensor value, Grid grid = {});
+  Operand scalar(float value) { return constant(Tensor::from<float>({}, {value})); }
+  /// The real numbers of a constant operand.
+  [[nodiscard]] std::optional<std::vector<float>> values(const Operand& operand) const;
+
+  void drop_removed_ops();
+
+ private:
+  std::unordered_set<std::string> names_;
+  std::string op_name_;
+  std::vector<std::string> op_nodes_;
+  std::string tensor_name_ = "constant";
+};
+
+/// Who writes and who reads each tensor, as positions in `Flow::ops`.
+class FlowIndex {
+ public:
+  struct Use {
+    int op = 0;
+    int input = 0;
+  };
+
+  explicit FlowIndex(const Flow& flow);
+
+  /// -1 for an input or a constant.
+  [[nodiscard]] int writer(const std::string& tensor) const;
+  [[nodiscard]] const std::vector<Use>& uses(const std::string& tensor) const;
+
+ private:
+  std::unordered_map<std::string, int> writers_;
+  std::unordered_map<std::string, std::vector<Use>> uses_;
+};
+
+/// Whether the same bits mean the same numbers in both.
+inline bool same_format(const Operand& a, const Operand& b) { return a.type == b.type && a.grid == b.grid; }
+/// A nameless operand in the format of `x`.
+inline Operand like(const Operand& x, Shape shape) {
+  return {.type = x.type, .shape = std::move(shape), .grid = x.grid};
+}
+/// The shape that NumPy's rules give, if any.
+std::optional<Shape> broadcast_shape(const Shape& a, const Shape& b);
+
+/// The axis of a convolution's operands that counts channels.
+int channel_axis(const Op& convolution);
+/// The values of `operand` for each index along `axis` of `shape`, if it is a constant that varies along no other axis.
+std::optional<std::vector<float>> channel_values(const Flow& flow, const Operand& operand, const Shape& shape,
+                                                 int axis);
+/// Repeats values for the node's output channels into values for those of its convolution.
+std::vector<float> spread_over_blocks(const Op& convolution, const std::vector<float>& values);
+
+/// `op` with the shapes that a back end will see. A movement becomes a Copy.
+Step as_step(const Op& op);
+
+}  // namespace octile::compiler

@@ -1,0 +1,118 @@
+#include <algorithm>
+#include <ranges>
+
+#include "core/tensors.h"
+#include "engine/compiler/passes.h"
+
+namespace octile::compiler {
+namespace {
+
+using Uses = std::vector<FlowIndex::Use>;
+
+const Activation* lone_clip(const Op& op) {
+  const Activation* activation = op.lone_activation();
+  return activation && activation->kind == Activation::Kind::Clip ? activation : nullptr;
+}
+
+/// Whether rounding the data that `op` reads gives what rounding its result would.
+bool commutes_with_rounding(const Op& op) {
+  if (op.moves() || lone_clip(op) || std::holds_alternative<Gather>(op.operation)) return true;
+  if (const auto* pooling = std::get_if<Pooling>(&op.operation)) return pooling->kind == Pooling::Kind::Max;
+  const auto* resample = std::get_if<Resample>(&op.operation);
+  const auto picks = [](const Resample::Tap& tap) { return tap.weight == 0; };
+  return resample && std::ranges::all_of(resample->rows, picks) && std::ranges::all_of(resample->columns, picks);
+}
+
+/// Whether the result of `op` is not rounded to 8 bits by `op` itself, so that it may as well be stored otherwise.
+bool is_unrounded(const Op& op) {
+  const Operand& result = op.outputs[0];
+  if (!is_8bit(result.type)) return true;
+  const auto on_grid = [&](const Operand& input) { return same_format(input, result); };
+  return commutes_with_rounding(op) &&
+         std::ranges::all_of(op.inputs | std::views::take(op.moves() ? op.inputs.size() : 1), on_grid);
+}
+
+/// A format, and the readers that are best served by it.
+struct Demand {
+  Operand format;
+  Uses uses;
+};
+
+/// The most popular first. Empty if a reader gives the stored levels a meaning of its own.
+std::vector<Demand> demands_on(const Flow& flow, const Operand& tensor, const Uses& uses) {
+  std::vector<Demand> demands;
+  for (const FlowIndex::Use& use : uses) {
+    const Op& reader = flow.ops[use.op];
+    if (!same_format(reader.inputs[use.input], tensor)) return {};
+    // A clip to another float type may be there to bring the values within that type's range.
+    const bool passes = commutes_with_rounding(reader) && (!lone_clip(reader) || is_8bit(reader.outputs[0].type));
+    const Operand& format = passes ? reader.outputs[0] : tensor;
+    auto demand = std::ranges::find_if(demands, [&](const Demand& known) { return same_format(known.format, format); });
+    if (demand == demands.end()) demand = demands.insert(demand, {like(format, tensor.shape)});
+    demand->uses.push_back(use);
+  }
+  std::ranges::stable_sort(demands, std::greater{}, [](const Demand& demand) { return demand.uses.size(); });
+  return demands;
+}
+
+/// The outputs that `op` should have. Readers that none of them lists keep the original one.
+std::vector<Demand> outputs_for(const Op& op, std::vector<Demand> demands) {
+  if (demands.size() == 1) return demands;
+  if (!std::holds_alternative<Convolution>(op.operation) || op.form.block_size() > 1) return {};
+  const std::size_t count = demands.size();
+  std::erase_if(demands, [](const Demand& demand) { return !is_8bit(demand.format.type); });
+  if (demands.empty() || (count == 2 && demands.size() == 2)) return demands;
+  return {demands[0], {op.outputs[0]}};
+}
+
+/// Gives `op` those outputs and has their readers use them, unless the back end refuses one of these ops.
+void change_outputs(Flow& flow, Op& op, std::vector<Demand> outputs, const Backend& backend) {
+  Op writer = op;
+  writer.outputs.clear();
+  for (Demand& output : outputs) {
+    const bool keeps_name = &output == &outputs.back();
+    output.format.tensor = keeps_name ? op.outputs[0].tensor : flow.take_name(op.outputs[0].tensor);
+    writer.outputs.push_back(output.format);
+    for (const FlowIndex::Use& use : output.uses) {
+      if (flow.ops[use.op].moves()) continue;  // Every back end copies.
+      Op reader = flow.ops[use.op];
+      reader.inputs[use.input] = output.format;
+      if (backend.refusal(as_step(reader))) return;
+    }
+  }
+  if (!writer.moves() && backend.refusal(as_step(writer))) return;
+  op = std::move(writer);
+  for (const Demand& output : outputs) {
+    for (const FlowIndex::Use& use : output.uses) flow.ops[use.op].inputs[use.input] = output.format;
+  }
+}
+
+/// Whether `op` clips an 8-bit tensor to bounds that its grid does not pass anyway.
+bool clips_nothing(const Op& op) {
+  const Operand& x = op.inputs[0];
+  const Activation* clip = lone_clip(op);
+  if (!clip || !is_8bit(x.type)) return false;
+  const int lowest = (x.type == DataType::Int8 ? -128 : 0) - x.grid.zero_point;
+  return clip->alpha <= x.grid.scale * static_cast<float>(lowest) &&
+         clip->beta >= x.grid.scale * static_cast<float>(lowest + 255);
+}
+
+}  // namespace
+
+void choose_formats(Flow& flow, const Backend& backend) {
+  const FlowIndex index(flow);
+  for (Op& op : std::views::reverse(flow.ops)) {
+    if (!is_unrounded(op)) continue;
+    const Operand& result = op.outputs[0];
+    std::vector<Demand> outputs = outputs_for(op, demands_on(flow, result, index.uses(result.tensor)));
+    if (outputs.empty() || same_format(outputs[0].format, result)) continue;
+    change_outputs(flow, op, std::move(outputs), backend);
+  }
+  for (Op& op : flow.ops) {
+    if (!clips_nothing(op)) continue;
+    op.operation = Elementwise{};
+    op.movement = Reshape{};
+  }
+}
+
+}  // namespace octile::compiler

@@ -1,0 +1,137 @@
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+#include "core/tensors.h"
+#include "engine/compiler/passes.h"
+
+namespace octile::compiler {
+namespace {
+
+using Kind = Activation::Kind;
+
+/// Null for an op that cannot have one.
+Activation* activation_of(Op& op) {
+  if (auto* convolution = std::get_if<Convolution>(&op.operation)) return &convolution->activation;
+  return op.elementwise() ? &std::get<Elementwise>(op.operation).activation : nullptr;
+}
+
+bool append_activation(Op& op, const Activation& next) {
+  Activation& own = *activation_of(op);
+  const auto* convolution = std::get_if<Convolution>(&op.operation);
+  if (next.kind == Kind::None) return true;
+  if (convolution && convolution->residual_after_activation) return false;
+  if (own.kind == Kind::None) {
+    own = next;
+    return true;
+  }
+  if (own.kind != Kind::Clip || next.kind != Kind::Clip || next.alpha > next.beta) return false;
+  own.alpha = std::clamp(own.alpha, next.alpha, next.beta);
+  own.beta = std::clamp(own.beta, next.alpha, next.beta);
+  return true;
+}
+
+/// Multiplies each output channel's weights by its factor. INT8 weights keep their levels, or their negatives.
+bool scale_weights(Convolution& convolution, const std::vector<float>& factors) {
+  const std::int64_t run = convolution.weights.size() / std::ssize(factors);
+  const bool int8 = convolution.weights.type() == DataType::Int8;
+  if (!int8 || std::ranges::min(factors) < 0) convolution.weights = convolution.weights.clone();
+  for (std::int64_t channel = 0; const float factor : factors) {
+    if (!std::isfinite(factor)) return false;
+    convolution.bias[channel] *= factor;
+    if (int8) convolution.weight_scales[channel] *= std::abs(factor);
+    if (!int8) {
+      for (float& weight : convolution.weights.values<float>().subspan(channel * run, run)) weight *= factor;
+    } else if (factor < 0) {
+      for (std::int8_t& level : convolution.weights.values<std::int8_t>().subspan(channel * run, run)) {
+        if (level == std::numeric_limits<std::int8_t>::min()) return false;
+        level = static_cast<std::int8_t>(-level);
+      }
+    }
+    ++channel;
+  }
+  return true;
+}
+
+/// Takes in `next`, whose other input is `values`, one for each output channel.
+bool append_per_channel(Op& op, const Elementwise& next, bool result_first, std::vector<float> values) {
+  using enum Elementwise::Op;
+  auto& convolution = std::get<Convolution>(op.operation);
+  if (next.activation.kind == Kind::PRelu) {
+    return result_first && append_activation(op, {.kind = Kind::PRelu, .slopes = std::move(values)});
+  }
+  if (convolution.activation.kind != Kind::None) return false;
+  if (next.op == Add || (next.op == Sub && result_first)) {
+    for (std::size_t i = 0; i < values.size(); ++i) convolution.bias[i] += next.op == Add ? values[i] : -values[i];
+    return append_activation(op, next.activation);
+  }
+  if (op.inputs.size() > 1 || (next.op != Mul && (next.op != Div || !result_first))) return false;
+  if (next.op == Div) std::ranges::transform(values, values.begin(), [](float value) { return 1 / value; });
+  return scale_weights(convolution, values) && append_activation(op, next.activation);
+}
+
+bool append_residual(Op& op, const Elementwise& next, const Operand& residual) {
+  auto& convolution = std::get<Convolution>(op.operation);
+  if (next.op != Elementwise::Op::Add || op.inputs.size() > 1 || residual.shape != op.outputs[0].shape) return false;
+  if (op.form.block_size() > 1) return false;
+  op.inputs.push_back(residual);
+  convolution.residual_after_activation = convolution.activation.kind != Kind::None;
+  return append_activation(op, next.activation);
+}
+
+/// Makes `op` also do what `next` does with its result, which is input `side` of `next`.
+bool append(const Flow& flow, Op& op, const Op& next, int side) {
+  const Operand& link = op.outputs[0];
+  const Activation* activation = next.lone_activation();
+  if (is_8bit(link.type)) {
+    // Rounding, clipping and rounding to the same grid is the same as clipping and rounding.
+    return activation && activation->kind == Kind::Clip && same_format(link, next.inputs[0]) &&
+           same_format(link, next.outputs[0]) && append_activation(op, *activation);
+  }
+  if (activation) return append_activation(op, *activation);
+  if (!std::holds_alternative<Convolution>(op.operation) || next.outputs[0].shape != link.shape) return false;
+  const Operand& other = next.inputs[1 - side];
+  if (const auto values = channel_values(flow, other, link.shape, channel_axis(op))) {
+    return append_per_channel(op, *next.elementwise(), side == 0, spread_over_blocks(op, *values));
+  }
+  return append_residual(op, *next.elementwise(), other);
+}
+
+}  // namespace
+
+void fuse(Flow& flow, const Backend& backend) {
+  const FlowIndex index(flow);
+  for (Op& op : flow.ops) {
+    if (op.outputs.size() != 1 || !activation_of(op)) continue;
+    const std::vector<FlowIndex::Use>& uses = index.uses(op.outputs[0].tensor);
+    if (uses.size() != 1 || !flow.ops[uses[0].op].elementwise()) continue;
+    Op& next = flow.ops[uses[0].op];
+    // `next` may itself be a fusion by now, with other inputs.
+    if (uses[0].input >= std::ssize(next.inputs) || next.inputs[uses[0].input].tensor != op.outputs[0].tensor) continue;
+
+    Op fused = op;
+    if (!append(flow, fused, next, uses[0].input)) continue;
+    fused.outputs = next.outputs;
+    fused.nodes.insert(fused.nodes.end(), next.nodes.begin(), next.nodes.end());
+    if (backend.refusal(as_step(fused))) continue;
+    // In the later place the residual exists, and this loop comes to the op again.
+    next = std::move(fused);
+    op.outputs.clear();
+  }
+  flow.drop_removed_ops();
+}
+
+void expand_prelus(Flow& flow) {
+  for (Op& op : std::exchange(flow.ops, {})) {
+    if (!op.elementwise() || op.elementwise()->activation.kind != Kind::PRelu) {
+      flow.ops.push_back(std::move(op));
+      continue;
+    }
+    flow.attribute_to(op.name, op.nodes, op.outputs[0].tensor);
+    flow.leak(op.inputs[0], op.inputs[1], op.outputs[0].type);
+    flow.ops.back().outputs = op.outputs;
+  }
+}
+
+}  // namespace octile::compiler

@@ -1,0 +1,142 @@
+#include "engine/compiler/homes.h"
+
+#include <algorithm>
+#include <ranges>
+
+#include "core/tensors.h"
+
+namespace octile::compiler {
+namespace {
+
+constexpr std::int64_t kNarrowChannels = 4;
+
+/// A place from which a reader would not have to copy a tensor.
+struct Offer {
+  Layout layout;
+  bool final = false;         ///< It is part of a Concat or an output, and so nothing else will do for that reader.
+  std::int64_t elements = 0;  ///< How much of the tensor it is for. The parts of a Split may together cover it all.
+};
+
+struct Wishes {
+  std::vector<Offer> offers;
+  std::vector<Need> needs;
+};
+
+class HomeFinder {
+ public:
+  HomeFinder(const Flow& flow, Buffers& buffers) : buffers_(buffers) {
+    for (int buffer = static_cast<int>(flow.inputs.size()); const Operand& output : flow.outputs) {
+      offer(output, {{buffer++, 0, dense_strides(output.shape)}, true, element_count(output.shape)});
+    }
+    for (const Op& op : std::views::reverse(flow.ops)) visit(op);
+  }
+
+  std::unordered_map<std::string, Layout> take() { return std::move(homes_); }
+
+ private:
+  void visit(const Op& op) {
+    for (const Operand& output : op.outputs) {
+      if (output_need(op) != Need::Nothing) wishes_[output.tensor].needs.push_back(output_need(op));
+      const std::optional<Offer> home = choose(output, std::holds_alternative<Concat>(op.movement));
+      if (!home) continue;
+      homes_[output.tensor] = home->layout;
+      if (op.moves()) pass_back(op, *home);
+    }
+    for (std::size_t i = 0; i < op.inputs.size(); ++i) {
+      if (input_need(op, i) != Need::Nothing) wishes_[op.inputs[i].tensor].needs.push_back(input_need(op, i));
+    }
+  }
+
+  std::optional<Offer> choose(const Operand& tensor, bool always) {
+    Wishes& wishes = wishes_[tensor.tensor];
+    const std::int64_t elements = element_count(tensor.shape);
+    std::ranges::stable_partition(wishes.offers, &Offer::final);
+    for (const Offer& offer : wishes.offers) {
+      const auto met = [&](Need need) { return buffers_.suits(offer.layout, tensor, need); };
+      if (offer.elements == elements && std::ranges::all_of(wishes.needs, met)) return offer;
+    }
+    if (wishes.needs.empty() && !always) return std::nullopt;
+    const auto has = [&](Need need) { return std::ranges::find(wishes.needs, need) != wishes.needs.end(); };
+    const Need padding = has(Need::Aligned) ? Need::Aligned : has(Need::Narrow) ? Need::Narrow : Need::Nothing;
+    return Offer{buffers_.add_natural(tensor, padding), false, elements};
+  }
+
+  void pass_back(const Op& op, const Offer& home) {
+    const Operand& output = op.outputs[0];
+    if (std::holds_alternative<Concat>(op.movement)) {
+      for (std::size_t i = 0; const Layout& place : concat_parts(op, home.layout)) {
+        const Operand& part = op.inputs[i++];
+        if (same_format(part, output)) offer(part, {place, true, element_count(part.shape)});
+      }
+      return;
+    }
+    if (!same_format(op.inputs[0], output)) return;
+    const auto* select = std::get_if<Select>(&op.movement);
+    const std::optional<Layout> layout = select ? unselected(home.layout, *select, output.shape)
+                                                : reshaped(home.layout, output.shape, op.inputs[0].shape);
+    if (layout) offer(op.inputs[0], {*layout, home.final, home.elements});
+  }
+
+  void offer(const Operand& tensor, const Offer& offer) {
+    std::vector<Offer>& offers = wishes_[tensor.tensor].offers;
+    // Homes do not overlap, so parts that agree on the layout are different parts.
+    if (!offers.empty() && same_place(offers.back().layout, offer.layout, tensor.shape)) {
+      offers.back().elements += offer.elements;
+    } else {
+      offers.push_back(offer);
+    }
+  }
+
+  Buffers& buffers_;
+  std::unordered_map<std::string, Wishes> wishes_;
+  std::unordered_map<std::string, Layout> homes_;
+};
+
+}  // namespace
+
+Buffers::Buffers(const Flow& flow) {
+  const auto bytes = [](const Operand& tensor) { return element_count(tensor.shape) * element_size(tensor.type); };
+  for (const Operand& input : flow.inputs) buffers_.push_back({Buffer::Kind::Input, bytes(input)});
+  for (const Operand& output : flow.outputs) buffers_.push_back({Buffer::Kind::Output, bytes(output)});
+}
+
+Layout Buffers::add(const Operand& tensor, Shape strides) {
+  std::int64_t elements = 1;
+  for (std::size_t axis = 0; axis < strides.size(); ++axis)
+    elements = std::max(elements, tensor.shape[axis] * strides[axis]);
+  buffers_.push_back({Buffer::Kind::Scratch, elements * element_size(tensor.type)});
+  return {static_cast<int>(buffers_.size()) - 1, 0, std::move(strides)};
+}
+
+Layout Buffers::add_natural(const Operand& tensor, Need need) {
+  if (tensor.shape.size() != 4) return add(tensor, dense_strides(tensor.shape));
+  std::int64_t pitch = tensor.shape[1];
+  if (need == Need::Aligned || pitch > kNarrowChannels)
+    pitch = round_up(pitch, kVectorBytes / element_size(tensor.type));
+  if (need == Need::Narrow) pitch = kNarrowChannels;
+  return add(tensor, channels_last_strides(tensor.shape, pitch));
+}
+
+int Buffers::add_constant(const Tensor& value) {
+  buffers_.push_back({Buffer::Kind::Constant, static_cast<std::int64_t>(value.byte_size()), value});
+  return static_cast<int>(buffers_.size()) - 1;
+}
+
+bool Buffers::suits(const Layout& layout, const Operand& tensor, Need need) const {
+  return satisfies(layout, tensor, need, buffers_[layout.buffer].kind == Buffer::Kind::Scratch);
+}
+
+std::vector<Layout> concat_parts(const Op& concat, const Layout& whole) {
+  const int axis = std::get<Concat>(concat.movement).axis;
+  std::vector<Layout> parts(concat.inputs.size(), whole);
+  for (std::size_t i = 1; i < parts.size(); ++i) {
+    parts[i].offset = parts[i - 1].offset + concat.inputs[i - 1].shape[axis] * whole.strides[axis];
+  }
+  return parts;
+}
+
+std::unordered_map<std::string, Layout> find_homes(const Flow& flow, Buffers& buffers) {
+  return HomeFinder(flow, buffers).take();
+}
+
+}  // namespace octile::compiler

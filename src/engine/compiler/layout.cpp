@@ -1,0 +1,125 @@
+#include "engine/compiler/layout.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/tensors.h"
+
+namespace octile::compiler {
+namespace {
+
+/// Whether images, rows and pixels follow each other in that order without overlap.
+bool is_nested(const Shape& shape, const Shape& strides) {
+  std::int64_t extent = shape[1];
+  for (const int axis : {3, 2, 0}) {
+    if (strides[axis] < extent) return false;
+    extent += (shape[axis] - 1) * strides[axis];
+  }
+  return true;
+}
+
+}  // namespace
+
+bool same_place(const Layout& a, const Layout& b, const Shape& shape) {
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return a.buffer == b.buffer && a.offset == b.offset;
+}
+
+std::optional<Layout> reshaped(const Layout& layout, const Shape& from, const Shape& to) {
+  Layout result{layout.buffer, layout.offset, Shape(to.size(), 1)};
+  // From the innermost axis outwards, `length` elements at `stride` are what is left of a run of evenly spaced ones.
+  std::int64_t length = 1;
+  std::int64_t stride = 1;
+  std::size_t source = from.size();
+  for (std::size_t axis = to.size(); axis-- > 0;) {
+    while (length % to[axis] != 0) {
+      if (from[--source] == 1) continue;
+      if (length == 1) stride = layout.strides[source];
+      if (layout.strides[source] != stride * length) return std::nullopt;
+      length *= from[source];
+    }
+    result.strides[axis] = stride;
+    stride *= to[axis];
+    length /= to[axis];
+  }
+  return result;
+}
+
+Layout selected(const Layout& layout, const Select& select) {
+  Layout result{layout.buffer,
+                std::inner_product(select.starts.begin(), select.starts.end(), layout.strides.begin(), layout.offset)};
+  for (std::size_t axis = 0; axis < select.axes.size(); ++axis) {
+    result.strides.push_back(select.axes[axis] < 0 ? 0 : layout.strides[select.axes[axis]] * select.steps[axis]);
+  }
+  return result;
+}
+
+std::optional<Layout> unselected(const Layout& layout, const Select& select, const Shape& shape) {
+  Layout result{layout.buffer, layout.offset, Shape(select.starts.size(), 0)};
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    const int source = select.axes[axis];
+    if (shape[axis] > 1 && (source < 0 || select.steps[axis] != 1)) return std::nullopt;
+    if (source < 0) continue;
+    result.strides[source] = layout.strides[axis];
+    result.offset -= select.starts[source] * layout.strides[axis];
+  }
+  return result;
+}
+
+Need input_need(const Op& op, std::size_t input) {
+  if (!std::holds_alternative<Convolution>(op.operation)) return output_need(op);
+  if (input > 0) return Need::Pixels;
+  return is_narrow(op) ? Need::Narrow : Need::Aligned;
+}
+
+Need output_need(const Op& op) {
+  if (std::holds_alternative<Convolution>(op.operation)) return Need::Pixels;
+  const bool image = std::holds_alternative<Pooling>(op.operation) || std::holds_alternative<Resample>(op.operation);
+  return image ? Need::Channels : Need::Nothing;
+}
+
+bool satisfies(const Layout& layout, const Operand& operand, Need need, bool has_slack) {
+  if (need == Need::Nothing || need == Need::Narrow) return true;
+  const Shape& shape = operand.shape;
+  const Shape strides = regular_image_strides(shape, layout.strides);
+  if (strides[1] != 1 || !is_nested(shape, strides)) return false;
+  if (need == Need::Pixels) return pixel_pitch({.shape = shape, .strides = strides}) != 0;
+  const auto aligned = [&](std::int64_t elements) { return elements * element_size(operand.type) % kVectorBytes == 0; };
+  return need == Need::Channels || (aligned(layout.offset) && aligned(strides[0]) && aligned(strides[2]) &&
+                                    aligned(strides[3]) && (has_slack || aligned(shape[1])));
+}
+
+Shape channels_last_strides(const Shape& shape, std::int64_t pitch) {
+  return {shape[2] * shape[3] * pitch, 1, shape[3] * pitch, pitch};
+}
+
+Shape strides_in_order_of(const Shape& shape, const Shape& model) {
+  std::vector<int> inner_first(shape.size());
+  std::iota(inner_first.rbegin(), inner_first.rend(), 0);
+  std::ranges::stable_sort(inner_first, {}, [&](int axis) { return std::pair(model[axis] == 0, model[axis]); });
+  Shape strides(shape.size());
+  for (std::int64_t stride = 1; const int axis : inner_first) {
+    strides[axis] = stride;
+    stride *= shape[axis];
+  }
+  return strides;
+}
+
+bool is_channels_last(const Shape& shape, const Shape& strides) {
+  if (shape.size() != 4 || shape[1] == 1 || strides[1] == 0) return false;
+  return std::ranges::all_of(std::array{0, 2, 3},
+                             [&](int axis) { return shape[axis] == 1 || strides[axis] > strides[1]; });
+}
+
+Shape regular_image_strides(const Shape& shape, Shape strides) {
+  if (shape[1] == 1) strides[1] = 1;
+  if (shape[3] == 1)
+    strides[3] = shape[2] > 1 ? strides[2] : shape[0] > 1 ? strides[0] : round_up(shape[1], kVectorBytes);
+  if (shape[2] == 1) strides[2] = shape[3] * strides[3];
+  if (shape[0] == 1) strides[0] = shape[2] * strides[2];
+  return strides;
+}
+
+}  // namespace octile::compiler

@@ -1,0 +1,160 @@
+#include "engine/compiler/lowering.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/tensors.h"
+
+namespace octile::compiler {
+namespace {
+
+bool is_engine_float(DataType type) { return type == DataType::Float32 || type == DataType::Float16; }
+
+Operand boundary_operand(const TensorSpec& spec) {
+  return {.tensor = spec.name, .type = spec.type, .shape = spec.shape};
+}
+
+}  // namespace
+
+Lowering::Lowering(const Graph& graph, FloatPrecision precision) : graph_(graph), index_(graph), precision_(precision) {
+  for (const TensorSpec& input : graph.inputs) flow_.inputs.push_back(boundary_operand(input));
+  for (const TensorSpec& output : graph.outputs) flow_.outputs.push_back(boundary_operand(output));
+  for (const Operand& input : flow_.inputs) flow_.take_name(input.tensor);
+  for (const Operand& output : flow_.outputs) flow_.take_name(output.tensor);
+}
+
+void Lowering::begin(const Node& node) {
+  node_ = &node;
+  first_op_ = flow_.ops.size();
+  nodes_ = claim_nodes(node.inputs);
+  nodes_.push_back(node.name);
+  nodes_.insert(nodes_.end(), node.absorbed.begin(), node.absorbed.end());
+  flow_.attribute_to(node.name, nodes_, node.outputs.empty() ? node.name : node.outputs[0]);
+}
+
+Flow Lowering::finish() {
+  for (Operand output : flow_.outputs) {
+    flow_.attribute_to(output.tensor, claim_nodes({output.tensor}), output.tensor);
+    const Operand value = operand_of(output.tensor);
+    if (is_8bit(output.type)) output.grid = value.grid;
+    flow_.move(Concat{}, {value}, output);
+  }
+  return std::move(flow_);
+}
+
+Operand Lowering::stored(std::size_t input) {
+  const TensorSpec& spec = static_spec(input_name(input));
+  require(is_engine_float(spec.type) || is_8bit(spec.type), "the engine has no {} kernels", type_name(spec.type));
+  return operand_of(spec.name);
+}
+
+Operand Lowering::real(std::size_t input) {
+  Operand operand = stored(input);
+  require(is_real(input), "the engine has no kernels for arithmetic on plain integers");
+  return operand;
+}
+
+bool Lowering::is_real(std::size_t input) const { return is_engine_float(static_spec(input_name(input)).type); }
+
+Operand Lowering::indices(std::size_t input) {
+  const TensorSpec& spec = static_spec(input_name(input));
+  require(spec.type == DataType::Int32 || spec.type == DataType::Int64, "its indices are {}", type_name(spec.type));
+  const Tensor* known = graph_.constant(spec.name);
+  Operand operand = known ? flow_.constant(*known) : boundary_operand(spec);
+  operand.shape = {element_count(spec.shape)};
+  return operand;
+}
+
+const Tensor& Lowering::constant(std::size_t input) const {
+  const Tensor* value = graph_.constant(input_name(input));
+  require(value != nullptr, "its input '{}' is not a constant", input_name(input));
+  return *value;
+}
+
+std::optional<StoredConstant> Lowering::weights(std::size_t input) const {
+  return find_constant(graph_, index_, input_name(input));
+}
+
+const TensorSpec& Lowering::output(std::size_t index) const {
+  require(index < node_->outputs.size(), "it lacks an output");
+  return static_spec(node_->outputs[index]);
+}
+
+DataType Lowering::float_type() const {
+  const DataType declared = output().type;
+  require(is_engine_float(declared), "the engine has no {} kernels", type_name(declared));
+  if (precision_ == FloatPrecision::Auto) return declared;
+  return precision_ == FloatPrecision::Fp16 ? DataType::Float16 : DataType::Float32;
+}
+
+Operand Lowering::converted(const Operand& x, DataType type, Grid grid) {
+  if (x.type == type && x.grid == grid) return x;
+  Operand& result = conversions_[{x.tensor, x.grid.scale, x.grid.zero_point, type, grid.scale, grid.zero_point}];
+  if (result.tensor.empty()) result = flow_.move(Reshape{}, {x}, {.type = type, .shape = x.shape, .grid = grid});
+  return result;
+}
+
+void Lowering::define(const Operand& result, std::size_t index) {
+  const TensorSpec& spec = output(index);
+  require(result.shape == spec.shape, "its output should be {} but is declared as {}", shape_text(result.shape),
+          shape_text(spec.shape));
+  const bool made_ops = flow_.ops.size() > first_op_;
+  values_[spec.name] = {result, made_ops ? std::vector<std::string>() : nodes_};
+}
+
+bool Lowering::define_lazily() {
+  if (!is_engine_float(output().type) || !find_constant(graph_, index_, output().name)) return false;
+  values_[output().name].unclaimed_nodes = nodes_;
+  return true;
+}
+
+const std::string& Lowering::input_name(std::size_t input) const {
+  require(node_->has_input(input), "it lacks input {}", input + 1);
+  return node_->inputs[input];
+}
+
+const TensorSpec& Lowering::static_spec(const std::string& tensor) const {
+  const TensorSpec* spec = graph_.spec(tensor);
+  require(spec != nullptr && is_static(*spec), "the shape of '{}' is not known before the model runs", tensor);
+  require(element_count(spec->shape) > 0, "'{}' is empty", tensor);
+  require(spec->shape.size() <= kMaxRank, "'{}' has more than {} dimensions", tensor, kMaxRank);
+  return *spec;
+}
+
+Operand Lowering::operand_of(const std::string& tensor) {
+  Operand& operand = values_[tensor].operand;
+  if (operand.tensor.empty()) operand = first_operand_of(tensor);
+  return operand;
+}
+
+/// For a tensor that no op writes.
+Operand Lowering::first_operand_of(const std::string& tensor) {
+  if (const std::optional<StoredConstant> constant = find_constant(graph_, index_, tensor)) {
+    if (is_8bit(constant->stored.type()) && !constant->is_quantized()) return flow_.constant(constant->stored);
+    if (is_8bit(constant->stored.type()) && constant->scales.size() == 1 && constant->scales[0] > 0) {
+      return flow_.constant(constant->stored, {constant->scales[0], static_cast<int>(constant->zero_points[0])});
+    }
+    return flow_.constant(dequantized(*constant));
+  }
+  const Operand input = boundary_operand(static_spec(tensor));
+  const bool widen = input.type == DataType::Float16 && precision_ == FloatPrecision::Fp32;
+  return widen ? converted(input, DataType::Float32) : input;
+}
+
+std::vector<std::string> Lowering::claim_nodes(const std::vector<std::string>& tensors) {
+  std::vector<std::string> nodes;
+  for (const std::string& tensor : tensors) {
+    const auto found = values_.find(tensor);
+    if (found != values_.end())
+      std::ranges::move(std::exchange(found->second.unclaimed_nodes, {}), std::back_inserter(nodes));
+  }
+  return nodes;
+}
+
+int checked_axis(std::int64_t axis, std::size_t rank) {
+  const auto count = static_cast<std::int64_t>(rank);
+  require(axis >= -count && axis < count, "its axis {} is out of range", axis);
+  return static_cast<int>(axis < 0 ? axis + count : axis);
+}
+
+}  // namespace octile::compiler

@@ -1,0 +1,97 @@
+#pragma once
+
+// Lowering turns nodes into ops. DequantizeLinear makes no op: its readers take the 8-bit tensor and its grid.
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <tuple>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "core/error.h"
+#include "engine/compiler/constants.h"
+#include "engine/compiler/flow.h"
+#include "graph/graph.h"
+#include "octile/engine.h"
+
+namespace octile::compiler {
+
+/// Thrown by a rule for a node that has to run in ONNX Runtime.
+struct Unsupported {
+  std::string reason;
+};
+
+template <typename... Arguments>
+void require(bool condition, std::format_string<const Arguments&...> reason, const Arguments&... arguments) {
+  if (!condition) throw Unsupported{formatted(reason, arguments...)};
+}
+
+/// What a rule sees: one node of a graph with static shapes, and the flow so far. Inputs and outputs are by position.
+class Lowering {
+ public:
+  /// With `precision` Auto, float tensors keep the types that the graph gives them.
+  Lowering(const Graph& graph, FloatPrecision precision);
+
+  void begin(const Node& node);
+  /// Adds the ops that write the graph's outputs.
+  Flow finish();
+
+  [[nodiscard]] const Node& node() const { return *node_; }
+  Flow& flow() { return flow_; }
+
+  /// A float or 8-bit input. The grid of one that the graph types as an integer is arbitrary.
+  Operand stored(std::size_t input);
+  /// An input that the graph types as a float.
+  Operand real(std::size_t input);
+  [[nodiscard]] bool is_real(std::size_t input) const;
+  /// An Int32 or Int64 input, flattened.
+  Operand indices(std::size_t input);
+  [[nodiscard]] const Tensor& constant(std::size_t input) const;
+  /// For an input that decides the output's shape, of which the graph's word alone is only a promise.
+  void require_constant(std::size_t input) const { static_cast<void>(constant(input)); }
+  [[nodiscard]] std::optional<StoredConstant> weights(std::size_t input) const;
+
+  [[nodiscard]] const TensorSpec& output(std::size_t index = 0) const;
+  /// The type in which to store a float result.
+  [[nodiscard]] DataType float_type() const;
+  /// `x` in another format. Equal conversions are shared.
+  Operand converted(const Operand& x, DataType type, Grid grid = {});
+  void define(const Operand& result, std::size_t index = 0);
+  /// If the node's output is a quantized constant, leaves it for each reader to take in the form it needs.
+  bool define_lazily();
+
+  /// Marks a Float32 result that might overflow Float16, such as a square. Sums of such tensors stay in Float32 too.
+  void mark_large(const Operand& x) { large_.insert(x.tensor); }
+  [[nodiscard]] bool is_large(const Operand& x) const { return large_.contains(x.tensor); }
+
+ private:
+  struct Value {
+    Operand operand;
+    std::vector<std::string> unclaimed_nodes;  ///< Nodes that made no op; the first reader reports them as its own.
+  };
+
+  [[nodiscard]] const std::string& input_name(std::size_t input) const;
+  [[nodiscard]] const TensorSpec& static_spec(const std::string& tensor) const;
+  Operand operand_of(const std::string& tensor);
+  Operand first_operand_of(const std::string& tensor);
+  std::vector<std::string> claim_nodes(const std::vector<std::string>& tensors);
+
+  const Graph& graph_;
+  GraphIndex index_;
+  FloatPrecision precision_;
+  Flow flow_;
+  const Node* node_ = nullptr;
+  std::vector<std::string> nodes_;
+  std::size_t first_op_ = 0;
+  std::unordered_map<std::string, Value> values_;
+  std::map<std::tuple<std::string, float, int, DataType, float, int>, Operand> conversions_;
+  std::unordered_set<std::string> large_;
+};
+
+/// An axis attribute as an index from the front.
+int checked_axis(std::int64_t axis, std::size_t rank);
+
+}  // namespace octile::compiler

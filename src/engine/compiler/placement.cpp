@@ -1,0 +1,247 @@
+#include "engine/compiler/placement.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/error.h"
+#include "core/hash.h"
+#include "core/tensors.h"
+#include "engine/compiler/homes.h"
+
+namespace octile::compiler {
+namespace {
+
+/// About as many INT8 multiply-adds take the time of copying one element to another layout.
+constexpr std::int64_t kMultiplyAddsPerCopy = 128;
+
+Operand at(Operand operand, const Layout& layout) {
+  operand.buffer = layout.buffer;
+  operand.offset = layout.offset;
+  operand.strides = layout.strides;
+  if (operand.shape.empty()) operand.shape = operand.strides = {1};
+  return operand;
+}
+
+Operand with_shape(Operand operand, Shape shape) {
+  operand.shape = std::move(shape);
+  return operand;
+}
+
+/// Repeats `operand` to `shape` by NumPy's rules.
+void broadcast_to(Operand& operand, const Shape& shape) {
+  const std::size_t missing = shape.size() - operand.shape.size();
+  operand.shape.insert(operand.shape.begin(), missing, 1);
+  operand.strides.insert(operand.strides.begin(), missing, 0);
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (operand.shape[axis] != shape[axis]) operand.strides[axis] = 0;
+  }
+  operand.shape = shape;
+}
+
+/// Empty if the formats are the same.
+std::string conversion_reason(const Operand& from, const Operand& to) {
+  if (same_format(from, to)) return "";
+  if (is_8bit(from.type) && is_8bit(to.type)) {
+    return formatted("requantizes '{}' from scale {:g} to {:g}; one scale for both would save this step", from.tensor,
+                     from.grid.scale, to.grid.scale);
+  }
+  if (is_8bit(to.type)) return formatted("quantizes '{}', which is an input or is also needed in float", from.tensor);
+  return formatted("{} '{}' to {}", is_8bit(from.type) ? "dequantizes" : "converts", from.tensor, type_name(to.type));
+}
+
+/// Inserts zero weights for `lead` channels before the first and for `stride` - 1 between neighbours.
+Tensor spaced_weights(const Tensor& weights, std::int64_t channels, std::int64_t lead, std::int64_t stride) {
+  const Shape& shape = weights.shape();
+  Tensor spaced(DataType::Int8, {shape[0], channels, shape[2], shape[3]});
+  const std::int64_t taps = shape[2] * shape[3];
+  for (std::int64_t i = 0; i < shape[0] * shape[1]; ++i) {
+    const std::int64_t place = i / shape[1] * channels + lead + i % shape[1] * stride;
+    std::ranges::copy(weights.values<std::int8_t>().subspan(i * taps, taps),
+                      &spaced.values<std::int8_t>()[place * taps]);
+  }
+  return spaced;
+}
+
+class Placer {
+ public:
+  explicit Placer(const Flow& flow) : flow_(flow), buffers_(flow), homes_(find_homes(flow, buffers_)) {
+    for (int buffer = 0; const Operand& input : flow.inputs) dense_buffers_[input.tensor] = buffer++;
+  }
+
+  PlacedProgram run() {
+    for (const Op& op : flow_.ops) {
+      if (std::holds_alternative<Concat>(op.movement)) {
+        place_concat(op);
+      } else if (op.moves()) {
+        place_view(op);
+      } else {
+        place_step(op);
+      }
+    }
+    result_.program.buffers = buffers_.take();
+    return std::move(result_);
+  }
+
+ private:
+  Layout layout_of(const Operand& tensor) {
+    if (const auto found = layouts_.find(tensor.tensor); found != layouts_.end()) return found->second;
+    const auto [dense, is_new] = dense_buffers_.try_emplace(tensor.tensor);
+    if (is_new) dense->second = buffers_.add_constant(flow_.constants.at(tensor.tensor));
+    return {dense->second, 0, dense_strides(tensor.shape)};
+  }
+
+  /// The tensor's home, or else a new place that orders the axes as `model` does.
+  Layout home_of(const Operand& tensor, const Operand* model) {
+    if (const auto found = homes_.find(tensor.tensor); found != homes_.end()) return found->second;
+    if (!model || is_channels_last(model->shape, model->strides)) return buffers_.add_natural(tensor, Need::Nothing);
+    return buffers_.add(tensor, strides_in_order_of(tensor.shape, model->strides));
+  }
+
+  void add_step(Step step, StepNote note) {
+    for (const Operand& input : step.inputs) {
+      const std::vector<std::string> nodes = std::exchange(unclaimed_nodes_[input.buffer], {});
+      step.nodes.insert(step.nodes.begin(), nodes.begin(), nodes.end());
+    }
+    for (const Operand& output : step.outputs) last_writers_[output.buffer] = result_.program.steps.size();
+    result_.program.steps.push_back(std::move(step));
+    result_.notes.push_back(std::move(note));
+  }
+
+  /// Credits a movement that needs no step to the step that wrote its data, or else to the first that reads it.
+  void credit(const Op& op, int buffer) {
+    const auto writer = last_writers_.find(buffer);
+    auto& nodes =
+        writer == last_writers_.end() ? unclaimed_nodes_[buffer] : result_.program.steps[writer->second].nodes;
+    nodes.insert(nodes.end(), op.nodes.begin(), op.nodes.end());
+  }
+
+  void copy(const Op& op, const Operand& from, const Operand& to, const std::string& reason) {
+    const std::string conversion = conversion_reason(from, to);
+    add_step({op.name, op.moves() ? op.nodes : std::vector<std::string>(), Elementwise{}, {from}, {to}},
+             {conversion.empty() ? reason : conversion});
+  }
+
+  void place_concat(const Op& op) {
+    const Operand& output = op.outputs[0];
+    const Layout whole = layouts_[output.tensor] = homes_.at(output.tensor);
+    for (std::size_t i = 0; const Layout& place : concat_parts(op, whole)) {
+      const Operand& part = op.inputs[i++];
+      const Layout source = layout_of(part);
+      if (same_format(part, output) && same_place(source, place, part.shape)) continue;
+      copy(op, at(part, source), at(with_shape(output, part.shape), place),
+           op.inputs.size() == 1
+               ? formatted("puts the output '{}' in row-major order", output.tensor)
+               : formatted("'{}' cannot be written straight into the concatenation '{}'", part.tensor, output.tensor));
+    }
+    credit(op, whole.buffer);
+  }
+
+  void place_view(const Op& op) {
+    const Operand& input = op.inputs[0];
+    const Operand& output = op.outputs[0];
+    const Layout source = layout_of(input);
+    const auto* select = std::get_if<Select>(&op.movement);
+    const std::optional<Layout> view = select ? selected(source, *select) : reshaped(source, input.shape, output.shape);
+    if (!view) return place_reordering(op, source);
+    if (same_format(input, output)) {
+      layouts_[output.tensor] = *view;
+      return credit(op, view->buffer);
+    }
+    const Operand from = at(with_shape(input, output.shape), *view);
+    copy(op, from, at(output, layouts_[output.tensor] = home_of(output, &from)), "");
+  }
+
+  /// A Reshape that strides cannot express copies in the shape of its input.
+  void place_reordering(const Op& op, const Layout& source) {
+    const Operand& input = op.inputs[0];
+    const Operand& output = op.outputs[0];
+    Layout home = home_of(output, nullptr);
+    if (!reshaped(home, output.shape, input.shape)) home = buffers_.add(output, dense_strides(output.shape));
+    layouts_[output.tensor] = home;
+    copy(op, at(input, source), at(with_shape(output, input.shape), reshaped(home, output.shape, input.shape).value()),
+         formatted("reorders '{}', because no strides give it the shape {}", input.tensor, shape_text(output.shape)));
+  }
+
+  /// Lets an INT8 convolution whose input channels are offset or spaced out read all the channels around them, with
+  /// weights of zero for the others, where that is cheaper than a copy.
+  bool read_through_gaps(Step& step, const Layout& layout) const {
+    auto& convolution = std::get<Convolution>(step.operation);
+    const Operand& input = step.inputs[0];
+    const std::int64_t stride = layout.strides[1];
+    if (!is_8bit(input.type) || convolution.groups != 1 || stride == 0) return false;
+    const std::int64_t lead = layout.offset % kVectorBytes;
+    Operand wide = input;
+    wide.shape[1] = lead + (input.shape[1] - 1) * stride + 1;
+    Layout place{layout.buffer, layout.offset - lead, layout.strides};
+    place.strides[1] = 1;
+    const std::int64_t extra = (wide.shape[1] - input.shape[1]) * convolution.weights.size() / input.shape[1];
+    if (extra > kMultiplyAddsPerCopy * input.shape[1] || !buffers_.suits(place, wide, Need::Aligned)) return false;
+    convolution.weights = spaced_weights(convolution.weights, wide.shape[1], lead, stride);
+    convolution.weights_hash = hash_tensor(convolution.weights);
+    step.inputs[0] = at(wide, place);
+    return true;
+  }
+
+  void place_input(const Op& op, Step& step, std::size_t i) {
+    const Operand& input = op.inputs[i];
+    const Need need = input_need(op, i);
+    Layout layout = layout_of(input);
+    if (!buffers_.suits(layout, input, need)) {
+      if (need == Need::Aligned && read_through_gaps(step, layout)) return;
+      const Layout source = std::exchange(layout, buffers_.add_natural(input, need));
+      layouts_[input.tensor] = layout;
+      copy(op, at(input, source), at(input, layout),
+           formatted("puts the channels of '{}' last and aligns them", input.tensor));
+    }
+    step.inputs[i] = at(input, layout);
+  }
+
+  /// The input whose order of axes a result should follow: the largest that is not a constant.
+  [[nodiscard]] const Operand* leading_input(const Step& step) const {
+    const auto weight = [&](const Operand& input) {
+      return flow_.constants.contains(input.tensor) ? 0 : element_count(input.shape);
+    };
+    const Operand& input = std::holds_alternative<Gather>(step.operation)
+                               ? step.inputs[0]
+                               : *std::ranges::max_element(step.inputs, {}, weight);
+    return input.shape.size() == step.outputs[0].shape.size() ? &input : nullptr;
+  }
+
+  [[nodiscard]] std::string float_reason(const Op& op) const {
+    if (std::holds_alternative<Convolution>(op.operation)) return op.reason;
+    const auto is_float_tensor = [&](const Operand& input) {
+      return is_float(input.type) && !flow_.constants.contains(input.tensor);
+    };
+    const auto input = std::ranges::find_if(op.inputs, is_float_tensor);
+    return input == op.inputs.end() ? "" : formatted("its input '{}' is not quantized", input->tensor);
+  }
+
+  void place_step(const Op& op) {
+    Step step = static_cast<const Step&>(op);
+    for (std::size_t i = 0; i < op.inputs.size(); ++i) place_input(op, step, i);
+    const Operand* model = leading_input(step);
+    for (Operand& output : step.outputs) output = at(output, layouts_[output.tensor] = home_of(output, model));
+    for (auto* operands : {&step.inputs, &step.outputs}) {
+      for (Operand& operand : *operands) {
+        if (op.elementwise()) broadcast_to(operand, step.outputs[0].shape);
+        if (output_need(op) != Need::Nothing) operand.strides = regular_image_strides(operand.shape, operand.strides);
+      }
+    }
+    add_step(std::move(step), {float_reason(op), multiply_adds(op)});
+  }
+
+  const Flow& flow_;
+  Buffers buffers_;
+  std::unordered_map<std::string, Layout> homes_;
+  std::unordered_map<std::string, Layout> layouts_;
+  std::unordered_map<std::string, int> dense_buffers_;  ///< Of inputs and constants.
+  std::unordered_map<int, std::size_t> last_writers_;   ///< By buffer.
+  std::unordered_map<int, std::vector<std::string>> unclaimed_nodes_;
+  PlacedProgram result_;
+};
+
+}  // namespace
+
+PlacedProgram place(const Flow& flow) { return Placer(flow).run(); }
+
+}  // namespace octile::compiler

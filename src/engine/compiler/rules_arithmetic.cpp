@@ -1,0 +1,222 @@
+// Element-wise arithmetic, activations, Softmax and changes of type.
+
+#include <cmath>
+#include <limits>
+
+#include "core/tensors.h"
+#include "engine/compiler/rules.h"
+
+namespace octile::compiler {
+namespace {
+
+using Kind = Activation::Kind;
+using enum Elementwise::Op;
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+/// Serves operators with any number of inputs.
+template <Elementwise::Op kOp>
+void lower_combination(Lowering& lowering) {
+  Operand result = lowering.real(0);
+  for (std::size_t i = 1; i < lowering.node().inputs.size(); ++i) {
+    const Operand other = lowering.real(i);
+    require(broadcast_shape(result.shape, other.shape).has_value(), "its inputs do not broadcast");
+    const bool large = kOp == Pow || (kOp == Mul && result.tensor == other.tensor) ||
+                       (kOp == Add && (lowering.is_large(result) || lowering.is_large(other)));
+    result = lowering.flow().combine(kOp, result, other, large ? DataType::Float32 : lowering.float_type());
+    if (large) lowering.mark_large(result);
+  }
+  lowering.define(result);
+}
+
+void define_activation(Lowering& lowering, Activation activation) {
+  const Operand x = lowering.real(0);
+  const bool large = activation.kind == Kind::Exp;
+  const Operand result =
+      lowering.flow().activate(x, std::move(activation), large ? DataType::Float32 : lowering.float_type());
+  if (large) lowering.mark_large(result);
+  lowering.define(result);
+}
+
+template <Kind kKind>
+void lower_function(Lowering& lowering) {
+  define_activation(lowering, {kKind});
+}
+
+/// For bounds that are levels of the input's grid, so that the result stays on it.
+void define_exact_clip(Lowering& lowering, const Operand& x, float low, float high) {
+  lowering.define(lowering.flow().add(Elementwise{.activation = {Kind::Clip, low, high}}, {x}, like(x, x.shape)));
+}
+
+void lower_relu(Lowering& lowering) {
+  const Operand x = lowering.real(0);
+  if (is_8bit(x.type)) return define_exact_clip(lowering, x, 0, kInfinity);
+  define_activation(lowering, {Kind::Clip, 0, kInfinity});
+}
+
+void lower_clip(Lowering& lowering) {
+  const auto bound = [&](std::size_t input, float otherwise) {
+    if (!lowering.node().has_input(input)) return otherwise;
+    require(lowering.constant(input).size() == 1, "its bounds are not scalars");
+    return to_floats(lowering.constant(input))[0];
+  };
+  const Operand x = lowering.stored(0);
+  const float low = bound(1, -kInfinity);
+  const float high = bound(2, kInfinity);
+  if (lowering.is_real(0)) return define_activation(lowering, {Kind::Clip, low, high});
+  const auto real = [&](float level) { return x.grid.scale * (level - static_cast<float>(x.grid.zero_point)); };
+  define_exact_clip(lowering, x, real(low), real(high));
+}
+
+void lower_leaky_relu(Lowering& lowering) {
+  define_activation(lowering, {Kind::LeakyRelu, lowering.node().attribute("alpha", 0.01F)});
+}
+
+void lower_hard_sigmoid(Lowering& lowering) {
+  const Node& node = lowering.node();
+  define_activation(lowering, {Kind::HardSigmoid, node.attribute("alpha", 0.2F), node.attribute("beta", 0.5F)});
+}
+
+void lower_hard_swish(Lowering& lowering) { define_activation(lowering, {Kind::HardSwish, 1.0F / 6, 0.5F}); }
+
+void lower_gelu(Lowering& lowering) {
+  require(lowering.node().attribute<std::string>("approximate", "none") == "none", "the engine has only exact Gelu");
+  define_activation(lowering, {Kind::Gelu});
+}
+
+/// Until fusion a PRelu is a Mul with that activation; `expand_prelus` replaces those that found no convolution.
+void lower_prelu(Lowering& lowering) {
+  const Operand x = lowering.real(0);
+  const Operand slopes = lowering.real(1);
+  require(broadcast_shape(x.shape, slopes.shape) == x.shape, "its slopes do not broadcast");
+  Flow& flow = lowering.flow();
+  const auto known = element_count(slopes.shape) == 1 ? flow.values(slopes) : std::nullopt;
+  if (known) return define_activation(lowering, {Kind::LeakyRelu, known->front()});
+  lowering.define(
+      flow.add(Elementwise{Mul, {Kind::PRelu}}, {x, slopes}, {.type = lowering.float_type(), .shape = x.shape}));
+}
+
+void lower_neg(Lowering& lowering) {
+  const Operand x = lowering.real(0);
+  lowering.define(lowering.flow().combine(Mul, x, lowering.flow().scalar(-1), lowering.float_type()));
+}
+
+void lower_reciprocal(Lowering& lowering) {
+  const Operand x = lowering.real(0);
+  lowering.define(lowering.flow().combine(Div, lowering.flow().scalar(1), x, lowering.float_type()));
+}
+
+void lower_batch_normalization(Lowering& lowering) {
+  const Node& node = lowering.node();
+  require(node.integer("training_mode", 0) == 0 && node.outputs.size() == 1, "it is in training mode");
+  const Operand x = lowering.real(0);
+  require(x.shape.size() >= 2, "its input has no channels");
+  const auto parameter = [&](std::size_t input) {
+    require(lowering.constant(input).size() == x.shape[1], "it lacks a parameter for each channel");
+    return to_floats(lowering.constant(input));
+  };
+  std::vector<float> gain = parameter(1);
+  std::vector<float> shift = parameter(2);
+  const std::vector<float> mean = parameter(3);
+  const std::vector<float> variance = parameter(4);
+  for (std::size_t channel = 0; channel < gain.size(); ++channel) {
+    gain[channel] /= std::sqrt(variance[channel] + node.attribute("epsilon", 1e-5F));
+    shift[channel] -= gain[channel] * mean[channel];
+  }
+  Shape shape(x.shape.size() - 1, 1);
+  shape[0] = x.shape[1];
+  Flow& flow = lowering.flow();
+  const Operand scaled = flow.combine(Mul, x, flow.constant(Tensor::from(shape, gain)), lowering.float_type());
+  lowering.define(flow.combine(Add, scaled, flow.constant(Tensor::from(shape, shift)), lowering.float_type()));
+}
+
+void lower_softmax(Lowering& lowering) {
+  const Operand x = lowering.real(0);
+  const int axis = checked_axis(lowering.node().integer("axis", -1), x.shape.size());
+  lowering.define(lowering.flow().add(Softmax{axis}, {x}, {.type = lowering.float_type(), .shape = x.shape}));
+}
+
+void lower_log_softmax(Lowering& lowering) {
+  const Operand x = lowering.real(0);
+  const int axis = checked_axis(lowering.node().integer("axis", -1), x.shape.size());
+  Operand reduced{.shape = x.shape};
+  reduced.shape[axis] = 1;
+  Flow& flow = lowering.flow();
+  const Operand shifted =
+      flow.combine(Sub, x, flow.add(Reduction{Reduction::Op::Max, axis}, {x}, reduced), reduced.type);
+  const Operand sum =
+      flow.add(Reduction{Reduction::Op::Sum, axis}, {flow.activate(shifted, {Kind::Exp}, reduced.type)}, reduced);
+  lowering.define(flow.combine(Sub, shifted, flow.activate(sum, {Kind::Log}, reduced.type), lowering.float_type()));
+}
+
+Grid read_grid(const Lowering& lowering, DataType type) {
+  require(is_8bit(type), "the engine has no kernels for tensors quantized to {}", type_name(type));
+  const bool has_zero_point = lowering.node().has_input(2);
+  require(lowering.constant(1).size() == 1 && (!has_zero_point || lowering.constant(2).size() == 1),
+          "it has several scales, and the engine takes one for each activation");
+  const Grid grid{to_floats(lowering.constant(1))[0],
+                  has_zero_point ? static_cast<int>(to_integers(lowering.constant(2))[0]) : 0};
+  require(std::isnormal(grid.scale) && grid.scale > 0, "its scale is {}", grid.scale);
+  return grid;
+}
+
+void lower_quantize(Lowering& lowering) {
+  const DataType type = lowering.output().type;
+  const Grid grid = read_grid(lowering, type);
+  lowering.define(lowering.converted(lowering.real(0), type, grid));
+}
+
+void lower_dequantize(Lowering& lowering) {
+  if (lowering.define_lazily()) return;
+  Operand x = lowering.stored(0);
+  require(!lowering.is_real(0), "its input is not quantized");
+  x.grid = read_grid(lowering, x.type);
+  require(lowering.output().type != DataType::BFloat16, "the engine has no bfloat16 kernels");
+  lowering.define(x);
+}
+
+void lower_cast(Lowering& lowering) {
+  Operand x = lowering.stored(0);
+  const DataType type = lowering.float_type();
+  if (!lowering.is_real(0)) x.grid = {};
+  lowering.define(is_8bit(x.type) ? x : lowering.converted(x, type));
+}
+
+constexpr std::array kRules{
+    Rule{"Abs", lower_function<Kind::Abs>},
+    Rule{"Add", lower_combination<Add>},
+    Rule{"BatchNormalization", lower_batch_normalization},
+    Rule{"Cast", lower_cast},
+    Rule{"Clip", lower_clip},
+    Rule{"DequantizeLinear", lower_dequantize},
+    Rule{"Div", lower_combination<Div>},
+    Rule{"Erf", lower_function<Kind::Erf>},
+    Rule{"Exp", lower_function<Kind::Exp>},
+    Rule{"Gelu", lower_gelu},
+    Rule{"HardSigmoid", lower_hard_sigmoid},
+    Rule{"HardSwish", lower_hard_swish},
+    Rule{"LeakyRelu", lower_leaky_relu},
+    Rule{"Log", lower_function<Kind::Log>},
+    Rule{"LogSoftmax", lower_log_softmax},
+    Rule{"Max", lower_combination<Max>},
+    Rule{"Min", lower_combination<Min>},
+    Rule{"Mul", lower_combination<Mul>},
+    Rule{"Neg", lower_neg},
+    Rule{"PRelu", lower_prelu},
+    Rule{"Pow", lower_combination<Pow>},
+    Rule{"QuantizeLinear", lower_quantize},
+    Rule{"Reciprocal", lower_reciprocal},
+    Rule{"Relu", lower_relu},
+    Rule{"Sigmoid", lower_function<Kind::Sigmoid>},
+    Rule{"Softmax", lower_softmax},
+    Rule{"Sqrt", lower_function<Kind::Sqrt>},
+    Rule{"Sub", lower_combination<Sub>},
+    Rule{"Sum", lower_combination<Add>},
+    Rule{"Tanh", lower_function<Kind::Tanh>},
+};
+
+}  // namespace
+
+std::span<const Rule> arithmetic_rules() { return kRules; }
+
+}  // namespace octile::compiler

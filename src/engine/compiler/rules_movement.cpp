@@ -1,0 +1,268 @@
+// Operators that only move elements. Their results keep the format of their inputs, so an 8-bit tensor stays one.
+
+#include <algorithm>
+#include <numeric>
+
+#include "core/tensors.h"
+#include "engine/compiler/rules.h"
+
+namespace octile::compiler {
+namespace {
+
+std::vector<int> in_order(std::size_t rank) {
+  std::vector<int> axes(rank);
+  std::iota(axes.begin(), axes.end(), 0);
+  return axes;
+}
+
+void define_reshaped(Lowering& lowering, const Operand& x) {
+  const Shape& shape = lowering.output().shape;
+  require(element_count(shape) == element_count(x.shape), "it cannot make {} out of {}", shape_text(shape),
+          shape_text(x.shape));
+  lowering.define(lowering.flow().reshape(x, shape));
+}
+
+void lower_reshape(Lowering& lowering) {
+  if (lowering.node().has_input(1)) lowering.require_constant(1);
+  define_reshaped(lowering, lowering.stored(0));
+}
+
+void lower_transpose(Lowering& lowering) {
+  const Operand x = lowering.stored(0);
+  const std::vector<int> all = in_order(x.shape.size());
+  const std::vector<std::int64_t> perm = lowering.node().integers("perm", {all.rbegin(), all.rend()});
+  require(std::ranges::is_permutation(perm, all), "its permutation does not suit its input");
+  lowering.define(lowering.flow().permute(x, {perm.begin(), perm.end()}));
+}
+
+Operand broadcast(Flow& flow, const Operand& x, const Shape& shape) {
+  Select select{.steps = Shape(shape.size(), 1), .starts = Shape(x.shape.size(), 0)};
+  for (int axis = static_cast<int>(x.shape.size() - shape.size()); axis < std::ssize(x.shape); ++axis) {
+    select.axes.push_back(axis >= 0 && x.shape[axis] > 1 ? axis : -1);
+  }
+  return flow.move(select, {x}, like(x, shape));
+}
+
+void lower_expand(Lowering& lowering) {
+  const Operand x = lowering.stored(0);
+  const std::optional<Shape> shape = broadcast_shape(x.shape, to_integers(lowering.constant(1)));
+  require(shape == lowering.output().shape, "its input does not broadcast");
+  lowering.define(broadcast(lowering.flow(), x, *shape));
+}
+
+/// The result has one axis for all the indices.
+Operand gather(Flow& flow, const Operand& x, int axis, const Operand& indices) {
+  const std::int64_t inner = dense_strides(x.shape)[axis];
+  const std::int64_t outer = element_count(x.shape) / inner / x.shape[axis];
+  const Operand rows = flow.reshape(x, {outer, x.shape[axis], inner});
+  Shape shape = x.shape;
+  shape[axis] = indices.shape[0];
+  return flow.reshape(flow.add(Gather{}, {rows, indices}, like(x, {outer, shape[axis], inner})), shape);
+}
+
+/// Takes the given positions along one axis: as a view if they ascend evenly.
+Operand take(Flow& flow, const Operand& x, int axis, const Shape& positions) {
+  const std::int64_t step = positions.size() > 1 ? positions[1] - positions[0] : 1;
+  const auto uneven = [&](std::int64_t a, std::int64_t b) { return b - a != step; };
+  if (step <= 0 || std::ranges::adjacent_find(positions, uneven) != positions.end()) {
+    return gather(flow, x, axis, flow.constant(Tensor::from({std::ssize(positions)}, positions)));
+  }
+  Shape starts(x.shape.size(), 0);
+  Shape steps(x.shape.size(), 1);
+  Shape shape = x.shape;
+  starts[axis] = positions[0];
+  steps[axis] = step;
+  shape[axis] = std::ssize(positions);
+  return flow.slice(x, starts, steps, shape);
+}
+
+Shape progression(std::int64_t first, std::int64_t step, std::int64_t count) {
+  Shape positions(count);
+  for (std::int64_t i = 0; i < count; ++i) positions[i] = first + i * step;
+  return positions;
+}
+
+/// Clamps the bounds as ONNX does.
+Shape slice_positions(std::int64_t start, std::int64_t end, std::int64_t step, std::int64_t length) {
+  require(step != 0, "its step is 0");
+  step = std::clamp(step, -length, length);
+  const std::int64_t low = step > 0 ? 0 : -1;
+  start = std::clamp<std::int64_t>(start < 0 ? start + length : start, 0, length + low);
+  end = std::clamp(end < 0 ? end + length : end, low, length + low);
+  const std::int64_t count = step > 0 ? ceil_div(end - start, step) : ceil_div(start - end, -step);
+  require(count > 0, "its output is empty");
+  return progression(start, step, count);
+}
+
+void lower_slice(Lowering& lowering) {
+  Operand x = lowering.stored(0);
+  const Shape starts = to_integers(lowering.constant(1));
+  const Shape ends = to_integers(lowering.constant(2));
+  const Shape axes =
+      lowering.node().has_input(3) ? to_integers(lowering.constant(3)) : progression(0, 1, std::ssize(starts));
+  const Shape steps = lowering.node().has_input(4) ? to_integers(lowering.constant(4)) : Shape(starts.size(), 1);
+  require(ends.size() == starts.size() && axes.size() == starts.size() && steps.size() == starts.size(),
+          "its bounds differ in length");
+  for (std::size_t i = 0; i < starts.size(); ++i) {
+    const int axis = checked_axis(axes[i], x.shape.size());
+    x = take(lowering.flow(), x, axis, slice_positions(starts[i], ends[i], steps[i], x.shape[axis]));
+  }
+  lowering.define(x);
+}
+
+void lower_split(Lowering& lowering) {
+  const Node& node = lowering.node();
+  if (node.has_input(1)) lowering.require_constant(1);
+  const Operand x = lowering.stored(0);
+  const int axis = checked_axis(node.integer("axis", 0), x.shape.size());
+  std::int64_t start = 0;
+  for (std::size_t i = 0; i < node.outputs.size(); ++i) {
+    const Shape& shape = lowering.output(i).shape;
+    require(shape.size() == x.shape.size() && start + shape[axis] <= x.shape[axis], "its parts exceed its input");
+    lowering.define(take(lowering.flow(), x, axis, progression(start, 1, shape[axis])), i);
+    start += shape[axis];
+  }
+}
+
+void lower_gather(Lowering& lowering) {
+  const Operand x = lowering.stored(0);
+  const int axis = checked_axis(lowering.node().integer("axis", 0), x.shape.size());
+  const Operand indices = lowering.indices(1);
+  if (!lowering.flow().constants.contains(indices.tensor)) {
+    return define_reshaped(lowering, gather(lowering.flow(), x, axis, indices));
+  }
+  Shape positions = to_integers(lowering.constant(1));
+  for (std::int64_t& position : positions) {
+    require(position >= -x.shape[axis] && position < x.shape[axis], "its index {} is out of range", position);
+    if (position < 0) position += x.shape[axis];
+  }
+  define_reshaped(lowering, take(lowering.flow(), x, axis, positions));
+}
+
+Operand concatenate(Lowering& lowering, const std::vector<Operand>& parts, int axis) {
+  Operand result = like(parts[0], parts[0].shape);
+  std::int64_t length = 0;
+  for (const Operand& part : parts) {
+    require(part.shape.size() == result.shape.size(), "its inputs differ in rank");
+    result.shape[axis] = part.shape[axis];
+    require(part.shape == result.shape, "its inputs differ in shape");
+    length += part.shape[axis];
+    if (!same_format(part, parts[0])) result = {.type = lowering.float_type(), .shape = result.shape};
+  }
+  result.shape[axis] = length;
+  return parts.size() == 1 ? parts[0] : lowering.flow().move(Concat{axis}, parts, result);
+}
+
+void lower_concat(Lowering& lowering) {
+  std::vector<Operand> parts{lowering.stored(0)};
+  for (std::size_t i = 1; i < lowering.node().inputs.size(); ++i) {
+    parts.push_back(lowering.stored(i));
+    require(lowering.is_real(i) || parts[i].type == parts[0].type, "its inputs differ in type");
+    if (!lowering.is_real(i)) parts[i].grid = parts[0].grid;
+  }
+  lowering.define(
+      concatenate(lowering, parts, checked_axis(lowering.node().integer("axis", 0), parts[0].shape.size())));
+}
+
+/// The constant that a Pad fills in, in the format of `x` where that can hold it.
+Operand padding_value(Lowering& lowering, const Operand& x) {
+  const std::vector<float> given =
+      lowering.node().has_input(2) ? to_floats(lowering.constant(2)) : std::vector<float>();
+  float value = given.empty() ? 0 : given[0];
+  if (lowering.is_real(0) && (!is_8bit(x.type) || value != 0)) return lowering.flow().scalar(value);
+  if (lowering.is_real(0)) value = static_cast<float>(x.grid.zero_point);
+  return lowering.flow().constant(cast(Tensor::from<float>({}, {value}), x.type), x.grid);
+}
+
+/// The positions of a mirrored or repeated border that starts at `first`, outside the input.
+Shape border_positions(bool reflect, std::int64_t first, std::int64_t count, std::int64_t length) {
+  require(!reflect || count < length, "it reflects more than its input");
+  Shape positions = progression(first, 1, count);
+  for (std::int64_t& position : positions) {
+    const std::int64_t edge = std::clamp<std::int64_t>(position, 0, length - 1);
+    position = reflect ? 2 * edge - position : edge;
+  }
+  return positions;
+}
+
+void lower_pad(Lowering& lowering) {
+  const auto mode = lowering.node().attribute<std::string>("mode", "constant");
+  require(mode == "constant" || mode == "reflect" || mode == "edge", "the engine has no '{}' padding", mode);
+  Operand x = lowering.stored(0);
+  const Shape pads = to_integers(lowering.constant(1));
+  const Shape axes =
+      lowering.node().has_input(3) ? to_integers(lowering.constant(3)) : progression(0, 1, std::ssize(x.shape));
+  require(pads.size() == 2 * axes.size(), "its pads do not suit its input");
+  require(std::ranges::all_of(pads, [](std::int64_t pad) { return pad >= 0; }), "it crops");
+  require(lowering.output().shape.size() == x.shape.size(), "its output differs in rank");
+  Flow& flow = lowering.flow();
+  for (std::size_t i = 0; i < axes.size(); ++i) {
+    const int axis = checked_axis(axes[i], x.shape.size());
+    const auto border = [&](std::int64_t first, std::int64_t count) {
+      if (mode != "constant")
+        return take(flow, x, axis, border_positions(mode == "reflect", first, count, x.shape[axis]));
+      Shape shape = x.shape;
+      shape[axis] = count;
+      return broadcast(flow, padding_value(lowering, x), shape);
+    };
+    std::vector<Operand> parts;
+    if (pads[i] > 0) parts.push_back(border(-pads[i], pads[i]));
+    parts.push_back(x);
+    if (const std::int64_t after = pads[axes.size() + i]; after > 0) parts.push_back(border(x.shape[axis], after));
+    x = concatenate(lowering, parts, axis);
+  }
+  lowering.define(x);
+}
+
+void define_shuffled(Lowering& lowering, const Operand& x, const Shape& split, const std::vector<int>& order) {
+  require(element_count(split) == element_count(x.shape), "its block size does not divide its input");
+  define_reshaped(lowering, lowering.flow().permute(lowering.flow().reshape(x, split), order));
+}
+
+std::int64_t block_size(const Lowering& lowering, const Operand& x) {
+  const std::int64_t block = lowering.node().integer("blocksize", 0);
+  require(x.shape.size() == 4 && block > 0 && block <= element_count(x.shape),
+          "its block size does not suit its input");
+  return block;
+}
+
+void lower_depth_to_space(Lowering& lowering) {
+  const Operand x = lowering.stored(0);
+  const std::int64_t block = block_size(lowering, x);
+  const std::int64_t channels = x.shape[1] / block / block;
+  if (lowering.node().attribute<std::string>("mode", "DCR") == "DCR") {
+    define_shuffled(lowering, x, {x.shape[0], block, block, channels, x.shape[2], x.shape[3]}, {0, 3, 4, 1, 5, 2});
+  } else {
+    define_shuffled(lowering, x, {x.shape[0], channels, block, block, x.shape[2], x.shape[3]}, {0, 1, 4, 2, 5, 3});
+  }
+}
+
+void lower_space_to_depth(Lowering& lowering) {
+  const Operand x = lowering.stored(0);
+  const std::int64_t block = block_size(lowering, x);
+  const Shape split{x.shape[0], x.shape[1], x.shape[2] / block, block, x.shape[3] / block, block};
+  define_shuffled(lowering, x, split, {0, 3, 5, 1, 2, 4});
+}
+
+constexpr std::array kRules{
+    Rule{"Concat", lower_concat},
+    Rule{"DepthToSpace", lower_depth_to_space},
+    Rule{"Expand", lower_expand},
+    Rule{"Flatten", lower_reshape},
+    Rule{"Gather", lower_gather},
+    Rule{"Identity", lower_reshape},
+    Rule{"Pad", lower_pad},
+    Rule{"Reshape", lower_reshape},
+    Rule{"Slice", lower_slice},
+    Rule{"SpaceToDepth", lower_space_to_depth},
+    Rule{"Split", lower_split},
+    Rule{"Squeeze", lower_reshape},
+    Rule{"Transpose", lower_transpose},
+    Rule{"Unsqueeze", lower_reshape},
+};
+
+}  // namespace
+
+std::span<const Rule> movement_rules() { return kRules; }
+
+}  // namespace octile::compiler

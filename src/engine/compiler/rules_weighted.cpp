@@ -1,0 +1,276 @@
+// Conv, ConvTranspose, Gemm and MatMul, which all become a Convolution.
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+
+#include "core/tensors.h"
+#include "engine/compiler/rules.h"
+
+namespace octile::compiler {
+namespace {
+
+/// The most products of an 8-bit difference and an Int8 weight that always sum within INT32.
+constexpr std::int64_t kMostExactTerms = std::numeric_limits<std::int32_t>::max() / (255 * 128);
+
+/// A layer's input and weights in the types that it multiplies. The weights are still in the node's own order.
+struct Factors {
+  Operand input;
+  Tensor weights;
+  std::vector<float> scales{1.0F};  ///< One, or one for each index of the weights' output axis.
+  std::string why_float;
+};
+
+StoredConstant constant_weights(const Lowering& lowering) {
+  std::optional<StoredConstant> weights = lowering.weights(1);
+  require(weights.has_value(), "its second input '{}' is not a constant in float or in 8 to 32 bits",
+          lowering.node().inputs[1]);
+  require(weights->stored.size() > 0, "its weights are empty");
+  return *std::move(weights);
+}
+
+std::string obstacle_to_int8(const Node& node, const Operand& input, const StoredConstant& weights, int output_axis,
+                             std::int64_t terms) {
+  if (!weights.is_quantized()) {
+    return is_8bit(input.type) ? "its weights are not quantized" : "neither its input nor its weights are quantized";
+  }
+  if (!is_8bit(input.type)) return formatted("its input '{}' has no 8-bit per-tensor Q/DQ pair", node.inputs[0]);
+  if (!is_8bit(weights.stored.type())) return formatted("its weights are {}", type_name(weights.stored.type()));
+  if (weights.scales.size() > 1 && weights.axis != output_axis) {
+    return formatted("its weights have scales along axis {}, and its output channels are axis {}", weights.axis,
+                     output_axis);
+  }
+  if (!std::ranges::all_of(weights.scales, [](float scale) { return scale >= 0 && std::isfinite(scale); })) {
+    return "a scale of its weights is negative or not finite";
+  }
+  return terms > kMostExactTerms ? formatted("a sum of {} products could overflow INT32", terms) : "";
+}
+
+/// `terms` products add up to one result.
+Factors choose_factors(Lowering& lowering, const Operand& input, const StoredConstant& weights, int output_axis,
+                       std::int64_t terms) {
+  std::string obstacle = obstacle_to_int8(lowering.node(), input, weights, output_axis, terms);
+  if (obstacle.empty()) {
+    if (const std::optional<Tensor> levels = centered(weights)) return {input, *levels, weights.scales};
+    obstacle = "its weights less their zero point do not fit INT8; quantize them symmetrically";
+  }
+  return {.input = lowering.converted(input, lowering.float_type()),
+          .weights = dequantized(weights),
+          .why_float = std::move(obstacle)};
+}
+
+std::vector<float> read_bias(const Lowering& lowering, std::int64_t channels) {
+  if (!lowering.node().has_input(2)) return std::vector<float>(channels);
+  const std::optional<StoredConstant> bias = lowering.weights(2);
+  require(bias && bias->stored.size() == channels, "its bias is not a constant with a value for each channel");
+  return to_floats(dequantized(*bias));
+}
+
+/// Adds the op. The scales and bias of `convolution` are for the node's output channels.
+Operand add_convolution(Lowering& lowering, const Factors& factors, Convolution convolution, ConvolutionForm form,
+                        const Shape& shape) {
+  Operand result =
+      lowering.flow().add(std::move(convolution), {factors.input}, {.type = lowering.float_type(), .shape = shape});
+  Op& op = lowering.flow().ops.back();
+  op.form = form;
+  op.reason = factors.why_float;
+  auto& added = std::get<Convolution>(op.operation);
+  added.weight_scales = spread_over_blocks(op, added.weight_scales);
+  added.bias = spread_over_blocks(op, added.bias);
+  return result;
+}
+
+/// The i-th of `count` values is values[i / run], round and round.
+std::vector<float> cycled(const std::vector<float>& values, std::int64_t count, std::int64_t run = 1) {
+  std::vector<float> result(count);
+  for (std::int64_t i = 0; i < count; ++i) result[i] = values[i / run % std::ssize(values)];
+  return result;
+}
+
+/// The weights' shape with a height of 1 for a 1-D kernel.
+Shape planar_weight_shape(const Operand& input, const Shape& weights, const Shape& output) {
+  require(input.shape.size() == 3 || input.shape.size() == 4, "the engine has only 1-D and 2-D convolutions");
+  require(weights.size() == input.shape.size() && output.size() == weights.size() && output[0] == input.shape[0],
+          "its weights {} do not suit its input {}", shape_text(weights), shape_text(input.shape));
+  return weights.size() == 3 ? Shape{weights[0], weights[1], 1, weights[2]} : weights;
+}
+
+void lower_conv(Lowering& lowering) {
+  const Operand input = lowering.real(0);
+  const StoredConstant weights = constant_weights(lowering);
+  const Shape& output = lowering.output().shape;
+  const Shape shape = planar_weight_shape(input, weights.stored.shape(), output);
+  const std::int64_t groups = lowering.node().integer("group", 1);
+  require(groups > 0 && shape[0] % groups == 0 && shape[1] * groups == input.shape[1] && shape[0] == output[1],
+          "its weights {} do not suit its input {}", shape_text(shape), shape_text(input.shape));
+
+  const Factors factors = choose_factors(lowering, input, weights, 0, weights.stored.size() / shape[0]);
+  const Shape kernel(weights.stored.shape().begin() + 2, weights.stored.shape().end());
+  Convolution convolution{.window = read_window(lowering.node(), kernel, input.shape, output),
+                          .groups = static_cast<int>(groups),
+                          .weights = factors.weights.reshaped(shape),
+                          .weight_scales = cycled(factors.scales, shape[0]),
+                          .bias = read_bias(lowering, shape[0])};
+  lowering.define(add_convolution(lowering, factors, std::move(convolution), {}, output));
+}
+
+/// One axis of a transposed convolution as an ordinary one: with y + crop = q * stride + r, output y is phase r of the
+/// ordinary convolution at q.
+struct PhasedAxis {
+  int stride = 1;
+  int dilation = 1;
+  int shift = 0;  ///< Phase r meets input q + j at position r + shift - j * stride of the dilated kernel.
+  int crop = 0;
+  int first = 0;  ///< The range of j.
+  int last = 0;
+
+  [[nodiscard]] int taps() const { return last - first + 1; }
+  /// The kernel index that `tap` stands for in `phase`, or -1.
+  [[nodiscard]] std::int64_t source(int phase, std::int64_t tap, std::int64_t kernel) const {
+    const std::int64_t position = phase + shift - (first + tap) * stride;
+    return position >= 0 && position % dilation == 0 && position / dilation < kernel ? position / dilation : -1;
+  }
+};
+
+PhasedAxis phased_axis(int kernel, int stride, int dilation, int pad) {
+  const auto with_crop = [&](int crop) {
+    const int shift = pad - crop;
+    const int first = -(std::max((kernel - 1) * dilation - shift, 0) / stride);
+    return PhasedAxis{stride, dilation, shift, crop, first, (stride - 1 + shift) / stride};
+  };
+  // Cropping aligns the blocks with the kernel, which can save a tap.
+  const PhasedAxis plain = with_crop(0);
+  const PhasedAxis aligned = with_crop(pad % stride);
+  return aligned.taps() < plain.taps() ? aligned : plain;
+}
+
+std::array<PhasedAxis, 2> read_phased_axes(const Node& node, const Shape& weights, const Shape& input,
+                                           const Shape& output) {
+  const std::size_t spatial = input.size() - 2;
+  const std::array<int, 2> stride = read_pair(node, "strides", spatial, 1);
+  const std::array<int, 2> dilation = read_pair(node, "dilations", spatial, 1);
+  const std::array<int, 2> extra = read_pair(node, "output_padding", spatial, 0);
+  std::array<int, 2> pad = read_pair(node, "pads", spatial, 0);
+  const auto auto_pad = node.attribute<std::string>("auto_pad", "NOTSET");
+  std::array<PhasedAxis, 2> axes;
+  for (std::size_t i = 2 - spatial; i < 2; ++i) {
+    const std::size_t axis = spatial + i;
+    const auto kernel = static_cast<int>(weights[2 + i]);
+    if (auto_pad.starts_with("SAME") || node.attributes.contains("output_shape")) {
+      const std::int64_t full = (input[axis] - 1) * stride[i] + extra[i] + (kernel - 1) * dilation[i] + 1;
+      const auto total = static_cast<int>(std::max<std::int64_t>(full - output[axis], 0));
+      require(full >= output[axis] || !auto_pad.starts_with("SAME"), "its automatic padding would be negative");
+      pad[i] = auto_pad == "SAME_UPPER" ? total / 2 : total - total / 2;
+    }
+    axes[i] = phased_axis(kernel, stride[i], dilation[i], pad[i]);
+  }
+  return axes;
+}
+
+/// Rearranges C x (O / groups) x kernel into filters for every group, phase and output channel of the group.
+Tensor phased_weights(const Tensor& weights, std::int64_t groups, const std::array<PhasedAxis, 2>& axes) {
+  const Shape& shape = weights.shape();
+  const auto& [rows, columns] = axes;
+  const std::int64_t inputs = shape[0] / groups;
+  const std::int64_t phases = rows.stride * columns.stride;
+  Tensor result(weights.type(), {groups * phases * shape[1], inputs, rows.taps(), columns.taps()});
+  const std::int64_t size = element_size(weights.type());
+  const std::int64_t taps = rows.taps() * columns.taps();
+  for (std::int64_t filter = 0; filter < result.shape()[0]; ++filter) {
+    const auto phase = static_cast<int>(filter / shape[1] % phases);
+    const std::int64_t first_input = filter / shape[1] / phases * inputs;
+    for (std::int64_t tap = 0; tap < taps; ++tap) {
+      const std::int64_t y = rows.source(phase / columns.stride, tap / columns.taps(), shape[2]);
+      const std::int64_t x = columns.source(phase % columns.stride, tap % columns.taps(), shape[3]);
+      for (std::int64_t input = 0; input < inputs && y >= 0 && x >= 0; ++input) {
+        const std::int64_t from =
+            (((first_input + input) * shape[1] + filter % shape[1]) * shape[2] + y) * shape[3] + x;
+        std::memcpy(static_cast<char*>(result.data()) + ((filter * inputs + input) * taps + tap) * size,
+                    static_cast<const char*>(weights.data()) + from * size, size);
+      }
+    }
+  }
+  return result;
+}
+
+void lower_conv_transpose(Lowering& lowering) {
+  const Operand input = lowering.real(0);
+  const StoredConstant weights = constant_weights(lowering);
+  const Shape& output = lowering.output().shape;
+  const Shape shape = planar_weight_shape(input, weights.stored.shape(), output);
+  const std::int64_t groups = lowering.node().integer("group", 1);
+  require(groups > 0 && shape[0] % groups == 0 && shape[0] == input.shape[1] && shape[1] * groups == output[1],
+          "its weights {} do not suit its input {}", shape_text(shape), shape_text(input.shape));
+
+  // With one input channel in each group, scales along axis 0 are also scales of output channels.
+  const bool by_group = shape[0] == groups && weights.axis == 0;
+  const Factors factors = choose_factors(lowering, input, weights, by_group ? 0 : 1, weights.stored.size() / output[1]);
+  const std::array<PhasedAxis, 2> axes = read_phased_axes(lowering.node(), shape, input.shape, output);
+  const auto& [rows, columns] = axes;
+  Convolution convolution{.window = {.kernel = {rows.taps(), columns.taps()}, .pad = {-rows.first, -columns.first}},
+                          .groups = static_cast<int>(groups),
+                          .weights = phased_weights(factors.weights.reshaped(shape), groups, axes),
+                          .weight_scales = cycled(factors.scales, output[1], by_group ? shape[1] : 1),
+                          .bias = read_bias(lowering, output[1])};
+  const ConvolutionForm form{.block = {rows.stride, columns.stride}, .crop = {rows.crop, columns.crop}};
+  lowering.define(add_convolution(lowering, factors, std::move(convolution), form, output));
+}
+
+/// `input` times the node's weights, whose output channels are along `output_axis`.
+Operand multiply(Lowering& lowering, const Operand& input, const StoredConstant& weights, int output_axis) {
+  const Shape& shape = weights.stored.shape();
+  require(shape.size() == 2, "its weights {} are not a matrix", shape_text(shape));
+  const std::int64_t channels = shape[output_axis];
+  const std::int64_t terms = shape[1 - output_axis];
+  require(!input.shape.empty() && input.shape.back() == terms, "its weights {} do not suit its input {}",
+          shape_text(shape), shape_text(input.shape));
+
+  const Factors factors = choose_factors(lowering, input, weights, output_axis, terms);
+  const Tensor rows = output_axis == 0 ? factors.weights : transposed(factors.weights, {1, 0});
+  Shape output = input.shape;
+  output.back() = channels;
+  Convolution convolution{.weights = rows.reshaped({channels, terms, 1, 1}),
+                          .weight_scales = cycled(factors.scales, channels),
+                          .bias = std::vector<float>(channels)};
+  return add_convolution(lowering, factors, std::move(convolution), {.matrix = true}, output);
+}
+
+void lower_matmul(Lowering& lowering) {
+  const Operand input = lowering.real(0);
+  lowering.define(multiply(lowering, input, constant_weights(lowering), 1));
+}
+
+/// The factors and the addend become steps of their own, which fusion folds into the scales and the bias.
+void lower_gemm(Lowering& lowering) {
+  const Node& node = lowering.node();
+  Flow& flow = lowering.flow();
+  const DataType type = lowering.float_type();
+  Operand input = lowering.real(0);
+  require(input.shape.size() == 2, "its input is not a matrix");
+  if (node.integer("transA", 0) != 0) input = flow.permute(input, {1, 0});
+  Operand result = multiply(lowering, input, constant_weights(lowering), node.integer("transB", 0) != 0 ? 0 : 1);
+  if (const float alpha = node.attribute("alpha", 1.0F); alpha != 1) {
+    result = flow.combine(Elementwise::Op::Mul, result, flow.scalar(alpha), type);
+  }
+  if (const float beta = node.attribute("beta", 1.0F); node.has_input(2) && beta != 0) {
+    Operand addend = lowering.real(2);
+    require(broadcast_shape(addend.shape, result.shape).has_value(), "its third input does not broadcast");
+    if (beta != 1) addend = flow.combine(Elementwise::Op::Mul, addend, flow.scalar(beta), type);
+    result = flow.combine(Elementwise::Op::Add, result, addend, type);
+  }
+  lowering.define(result);
+}
+
+constexpr std::array kRules{
+    Rule{"Conv", lower_conv},
+    Rule{"ConvTranspose", lower_conv_transpose},
+    Rule{"Gemm", lower_gemm},
+    Rule{"MatMul", lower_matmul},
+};
+
+}  // namespace
+
+std::span<const Rule> weighted_rules() { return kRules; }
+
+}  // namespace octile::compiler

@@ -1,0 +1,149 @@
+#include "engine/layers.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "core/tensors.h"
+#include "engine/ort/ort_session.h"
+#include "engine/runner.h"
+#include "graph/edit.h"
+#include "graph/simplify.h"
+
+namespace octile {
+namespace {
+
+/// A CPU does about this many float multiply-adds in the time that it takes to move a byte.
+constexpr double kMultiplyAddsPerByte = 4;
+
+/// Counts a broadcast element once.
+std::int64_t operand_bytes(const Operand& operand) {
+  std::int64_t bytes = element_size(operand.type);
+  for (std::size_t axis = 0; axis < operand.shape.size(); ++axis) {
+    if (operand.strides[axis] != 0) bytes *= operand.shape[axis];
+  }
+  return bytes;
+}
+
+/// What passes between the steps of one kernel need not touch memory.
+std::int64_t kernel_bytes(const Program& program, const std::vector<int>& steps) {
+  std::map<int, std::int64_t> written;
+  std::int64_t bytes = 0;
+  for (const int position : steps) {
+    const Step& step = program.steps[position];
+    if (const auto* convolution = std::get_if<Convolution>(&step.operation)) {
+      bytes += static_cast<std::int64_t>(convolution->weights.byte_size());
+    }
+    for (const Operand& input : step.inputs) {
+      bytes += written.contains(input.buffer) ? -std::exchange(written[input.buffer], 0) : operand_bytes(input);
+    }
+    for (const Operand& output : step.outputs) bytes += written[output.buffer] = operand_bytes(output);
+  }
+  return bytes;
+}
+
+LayerReport describe_kernel(const compiler::PlacedProgram& placed, const KernelInfo& kernel) {
+  const auto work = [&](int step) { return placed.notes[step].multiply_adds; };
+  const int main = std::ranges::max(kernel.steps, {}, work);
+  LayerReport layer{.name = placed.program.steps[main].name,
+                    .kernel = kernel.name,
+                    .precision = precision_name(placed.program.steps[main]),
+                    .bytes = kernel_bytes(placed.program, kernel.steps),
+                    .reason = placed.notes[main].reason};
+  std::set<std::string> listed;
+  for (const int step : kernel.steps) {
+    layer.multiply_adds += work(step);
+    for (const std::string& node : placed.program.steps[step].nodes) {
+      if (listed.insert(node).second) layer.nodes.push_back(node);
+    }
+  }
+  return layer;
+}
+
+/// Empty unless it is static.
+Shape known_shape(const Graph& graph, const std::vector<std::string>& tensors, std::size_t index) {
+  const TensorSpec* spec = index < tensors.size() ? graph.spec(tensors[index]) : nullptr;
+  return spec && is_static(*spec) && element_count(spec->shape) > 0 ? spec->shape : Shape();
+}
+
+/// 0 if the node multiplies no matrices, or if its shapes depend on the data.
+std::int64_t node_multiply_adds(const Graph& graph, const Node& node) {
+  const Shape input = known_shape(graph, node.inputs, 0);
+  const Shape weights = known_shape(graph, node.inputs, node.is("QLinearConv") || node.is("QLinearMatMul") ? 3 : 1);
+  const Shape output = known_shape(graph, node.outputs, 0);
+  if (input.empty() || weights.empty()) return 0;
+  if (is_one_of(node, {"LSTM", "GRU", "RNN"})) {
+    const Shape recurrent = known_shape(graph, node.inputs, 2);
+    return element_count(input) / input.back() * (element_count(weights) + element_count(recurrent));
+  }
+  if (node.is("ConvTranspose")) return element_count(input) * (element_count(weights) / weights[0]);
+  if (output.empty()) return 0;
+  if (is_one_of(node, {"Conv", "ConvInteger", "QLinearConv"}))
+    return element_count(output) * (element_count(weights) / weights[0]);
+  if (is_one_of(node, {"MatMul", "MatMulInteger", "QLinearMatMul"})) return element_count(output) * input.back();
+  return node.is("Gemm") ? element_count(output) * (element_count(input) / output[0]) : 0;
+}
+
+LayerReport describe_node(const Graph& graph, const Node& node) {
+  const bool integer = is_one_of(node, {"ConvInteger", "QLinearConv", "MatMulInteger", "QLinearMatMul"});
+  LayerReport layer{.name = node.name,
+                    .nodes = {node.name},
+                    .kernel = "onnxruntime " + node.op,
+                    .precision = integer ? "int8" : "fp32",
+                    .multiply_adds = node_multiply_adds(graph, node),
+                    .fallback = true};
+  layer.nodes.insert(layer.nodes.end(), node.absorbed.begin(), node.absorbed.end());
+  for (const auto* tensors : {&node.inputs, &node.outputs}) {
+    for (const std::string& tensor : *tensors) {
+      if (const TensorSpec* spec = graph.spec(tensor); spec && is_static(*spec)) layer.bytes += spec_bytes(*spec);
+    }
+  }
+  return layer;
+}
+
+}  // namespace
+
+double int8_mac_share(const std::vector<LayerReport>& layers) {
+  double all = 0;
+  double int8 = 0;
+  for (const LayerReport& layer : layers) {
+    all += static_cast<double>(layer.multiply_adds);
+    if (layer.precision == "int8") int8 += static_cast<double>(layer.multiply_adds);
+  }
+  return all > 0 ? int8 / all : 0;
+}
+
+std::vector<LayerReport> describe_kernels(const compiler::PlacedProgram& placed, const Executable& executable) {
+  std::vector<LayerReport> layers;
+  for (const KernelInfo& kernel : executable.kernels()) layers.push_back(describe_kernel(placed, kernel));
+  return layers;
+}
+
+std::vector<LayerReport> describe_fallback(Model model, const TensorMap& feed, const compiler::Fallbacks& fallbacks,
+                                           double ms) {
+  std::map<std::string, Shape> shapes;
+  for (const TensorSpec& input : model.graph.inputs) shapes[input.name] = feed.at(input.name).shape();
+  specialize(model, shapes, evaluate_constants);
+
+  std::vector<LayerReport> layers;
+  std::vector<std::string> dequantizers;  // They go with the row that follows them.
+  double total = 0;
+  for (const Node& node : model.graph.nodes) {
+    const auto reason = fallbacks.find(node.name);
+    if (node.is("DequantizeLinear") && reason == fallbacks.end()) {
+      dequantizers.push_back(node.name);
+      continue;
+    }
+    LayerReport& layer = layers.emplace_back(describe_node(model.graph, node));
+    std::ranges::move(std::exchange(dequantizers, {}), std::back_inserter(layer.nodes));
+    layer.reason = reason != fallbacks.end() ? reason->second
+                   : fallbacks.empty() ? "the model is not quantized, and on the CPU ONNX Runtime is as fast in float"
+                                       : "it is in a branch of a node that falls back";
+    layer.ms = static_cast<double>(layer.multiply_adds) / kMultiplyAddsPerByte + static_cast<double>(layer.bytes) + 1;
+    total += layer.ms;
+  }
+  for (LayerReport& layer : layers) layer.ms *= ms / total;
+  return layers;
+}
+
+}  // namespace octile
