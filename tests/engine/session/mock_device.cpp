@@ -1,0 +1,158 @@
+#include "engine/session/mock_device.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/hash.h"
+#include "core/tensors.h"
+#include "engine/kernels/oracle.h"
+
+namespace octile::testing {
+namespace {
+
+/// Reads as NaN in both float types.
+constexpr std::uint8_t kGarbage = 0xFF;
+
+bool lies_inside(const Operand& operand, const Buffer& buffer) {
+  if (operand.shape.empty() || operand.shape.size() > kMaxRank || operand.strides.size() != operand.shape.size())
+    return false;
+  std::int64_t last = operand.offset;
+  for (std::size_t axis = 0; axis < operand.shape.size(); ++axis) {
+    if (operand.shape[axis] < 1 || operand.strides[axis] < 0) return false;
+    last += (operand.shape[axis] - 1) * operand.strides[axis];
+  }
+  return operand.offset >= 0 && (last + 1) * element_size(operand.type) <= buffer.bytes;
+}
+
+bool has_channels_last(const Operand& operand) { return operand.shape.size() == 4 && operand.strides[1] == 1; }
+
+void check_convolution(const Step& step, const Convolution& convolution) {
+  const Operand& input = step.inputs[0];
+  const auto aligned = [&](std::int64_t elements) { return elements * element_size(input.type) % 16 == 0; };
+  EXPECT_TRUE(is_narrow(step) || (has_channels_last(input) && aligned(input.offset) && aligned(input.strides[0]) &&
+                                  aligned(input.strides[2]) && aligned(input.strides[3])));
+  const auto evenly_spaced = [&](const Operand& operand) {
+    return operand.shape == step.outputs[0].shape && has_channels_last(operand) && pixel_pitch(operand) > 0;
+  };
+  EXPECT_TRUE(std::ranges::all_of(step.outputs, evenly_spaced));
+  EXPECT_TRUE(std::all_of(step.inputs.begin() + 1, step.inputs.end(), evenly_spaced));
+
+  const Shape& weights = convolution.weights.shape();
+  EXPECT_TRUE(weights[0] == step.outputs[0].shape[1] && weights[1] * convolution.groups == input.shape[1]);
+  EXPECT_TRUE(std::ssize(convolution.bias) == weights[0] && std::ssize(convolution.weight_scales) == weights[0]);
+  EXPECT_EQ(is_8bit(input.type), convolution.weights.type() == DataType::Int8);
+  EXPECT_EQ(convolution.weights_hash, hash_tensor(convolution.weights));
+}
+
+void check_step(const Program& program, const Step& step) {
+  SCOPED_TRACE(step.name);
+  for (const auto* operands : {&step.inputs, &step.outputs}) {
+    for (const Operand& operand : *operands) {
+      const Buffer& buffer = program.buffers.at(operand.buffer);
+      EXPECT_TRUE(lies_inside(operand, buffer)) << operand.tensor;
+      EXPECT_TRUE(operands == &step.inputs || buffer.kind == Buffer::Kind::Scratch ||
+                  buffer.kind == Buffer::Kind::Output);
+      if (std::holds_alternative<Pooling>(step.operation) || std::holds_alternative<Resample>(step.operation)) {
+        EXPECT_TRUE(has_channels_last(operand));
+      } else if (const auto* elementwise = std::get_if<Elementwise>(&step.operation)) {
+        EXPECT_TRUE(operand.shape == step.outputs[0].shape && elementwise->activation.kind != Activation::Kind::PRelu);
+      }
+    }
+  }
+  if (const auto* convolution = std::get_if<Convolution>(&step.operation)) check_convolution(step, *convolution);
+}
+
+class MockExecutable : public Executable {
+ public:
+  MockExecutable(MockDevice& device, Program program) : device_(device), program_(std::move(program)) {}
+
+  void run(std::span<void* const> io, void* stream) override {
+    device_.last_stream = stream;
+    if (!device_.computes) return;
+    Memory memory;
+    for (const Buffer& buffer : program_.buffers) {
+      std::vector<std::uint8_t>& bytes = memory.emplace_back(buffer.bytes, kGarbage);
+      if (buffer.kind == Buffer::Kind::Input) bytes = device_.memory(io[memory.size() - 1]);
+      if (buffer.kind == Buffer::Kind::Constant) std::memcpy(bytes.data(), buffer.value.data(), bytes.size());
+    }
+    for (const Step& step : program_.steps) run_oracle(step, memory);
+    for (std::size_t i = 0; i < io.size(); ++i) {
+      if (program_.buffers[i].kind == Buffer::Kind::Output) device_.memory(io[i]) = memory[i];
+    }
+  }
+
+  [[nodiscard]] std::vector<KernelInfo> kernels() const override {
+    std::vector<KernelInfo> kernels(program_.steps.size());
+    for (int i = 0; i < std::ssize(kernels); ++i) kernels[i] = {is_copy(program_.steps[i]) ? "copy" : "oracle", {i}};
+    return kernels;
+  }
+  std::vector<double> profile(std::span<void* const> /*io*/) override {
+    std::vector<double> ms(program_.steps.size(), 1.0);
+    return ms;
+  }
+  [[nodiscard]] std::int64_t memory_bytes() const override { return 0; }
+
+ private:
+  MockDevice& device_;
+  Program program_;
+};
+
+class MockHistogram : public DeviceHistogram {
+ public:
+  explicit MockHistogram(MockDevice& device) : device_(device) {}
+
+  void add(const void* data, const Shape& shape, int channel_axis) override {
+    const std::span<const std::byte> bytes = std::as_bytes(std::span(device_.memory(data)));
+    add_to_histogram(histogram_, Tensor::copy_of(DataType::Float32, shape, bytes), channel_axis);
+  }
+  [[nodiscard]] Histogram result() const override { return histogram_; }
+
+ private:
+  MockDevice& device_;
+  Histogram histogram_;
+};
+
+}  // namespace
+
+std::optional<std::string> MockDevice::refusal(const Step& step) const {
+  return refuses && refuses(step) ? std::optional<std::string>("the mock refuses it") : std::nullopt;
+}
+
+std::unique_ptr<Executable> MockDevice::compile(const Program& program, KernelChoices& choices) {
+  for (const Step& step : program.steps) {
+    check_step(program, step);
+    EXPECT_FALSE(refusal(step).has_value()) << step.name;
+  }
+  if (choices.emplace("mock steps " + std::to_string(program.steps.size()), "oracle").second) ++tunings;
+  return std::make_unique<MockExecutable>(*this, programs.emplace_back(program));
+}
+
+std::shared_ptr<void> MockDevice::allocate(std::size_t bytes) {
+  std::shared_ptr<void> handle = Backend::allocate(1);
+  memory_[handle.get()].assign(bytes, kGarbage);
+  return handle;
+}
+
+void MockDevice::upload(void* device, const void* host, std::size_t bytes) {
+  ++uploads;
+  ASSERT_EQ(memory(device).size(), bytes);
+  std::memcpy(memory(device).data(), host, bytes);
+}
+
+void MockDevice::download(void* host, const void* device, std::size_t bytes) {
+  ++downloads;
+  ASSERT_EQ(memory(device).size(), bytes);
+  std::memcpy(host, memory(device).data(), bytes);
+}
+
+std::unique_ptr<DeviceHistogram> MockDevice::make_histogram() { return std::make_unique<MockHistogram>(*this); }
+
+bool is_copy(const Step& step) {
+  const auto* elementwise = std::get_if<Elementwise>(&step.operation);
+  return elementwise && elementwise->op == Elementwise::Op::Copy &&
+         elementwise->activation.kind == Activation::Kind::None;
+}
+
+}  // namespace octile::testing
