@@ -8,6 +8,7 @@
 #include "engine/layers.h"
 #include "graph/edit.h"
 #include "graph/onnx_io.h"
+#include "graph/qlinear.h"
 #include "graph/simplify.h"
 
 namespace octile {
@@ -54,6 +55,7 @@ Builder::Builder(Model model, EngineOptions options, std::shared_ptr<Backend> ba
     return;
   }
   simplified_ = model_;
+  expand_quantized_operators(*simplified_);
   simplify(*simplified_, evaluate_constants);
 }
 

@@ -97,6 +97,31 @@ bool clips_nothing(const Op& op) {
          clip->beta >= x.grid.scale * static_cast<float>(lowest + 255);
 }
 
+/// Bypasses the conversions and clips that have nothing left to do, so that fusion sees past them.
+void drop_identities(Flow& flow) {
+  const FlowIndex index(flow);
+  std::unordered_map<std::string, Op*> writers;
+  for (Op& op : flow.ops) {
+    if (clips_nothing(op)) {
+      op.operation = Elementwise{};
+      op.movement = Reshape{};
+    }
+    const Operand& input = op.inputs[0];
+    const Operand& output = op.outputs[0];
+    const auto writer = writers.find(input.tensor);
+    if (!std::holds_alternative<Reshape>(op.movement) || input.shape != output.shape || !same_format(input, output) ||
+        writer == writers.end()) {
+      for (const Operand& written : op.outputs) writers[written.tensor] = &op;
+      continue;
+    }
+    for (const FlowIndex::Use& use : index.uses(output.tensor))
+      flow.ops[use.op].inputs[use.input].tensor = input.tensor;
+    writer->second->nodes.insert(writer->second->nodes.end(), op.nodes.begin(), op.nodes.end());
+    op.outputs.clear();
+  }
+  flow.drop_removed_ops();
+}
+
 }  // namespace
 
 void choose_formats(Flow& flow, const Backend& backend) {
@@ -108,11 +133,7 @@ void choose_formats(Flow& flow, const Backend& backend) {
     if (outputs.empty() || same_format(outputs[0].format, result)) continue;
     change_outputs(flow, op, std::move(outputs), backend);
   }
-  for (Op& op : flow.ops) {
-    if (!clips_nothing(op)) continue;
-    op.operation = Elementwise{};
-    op.movement = Reshape{};
-  }
+  drop_identities(flow);
 }
 
 }  // namespace octile::compiler

@@ -90,7 +90,7 @@ TEST(Compiler, CopiesOnlyWhereItMust) {
 
 TEST(Compiler, RecognizesActivationsHoweverTheyAreSpelled) {
   using enum Activation::Kind;
-  Net net(None);
+  Net net(Quantization::None);
   const std::string input = net.input("x", {2, 8});
   const auto with = [&](const char* op, const std::string& x, float value) {
     return net.add(op, {x, net.scalar(value)});
@@ -118,8 +118,7 @@ TEST(Compiler, RecognizesActivationsHoweverTheyAreSpelled) {
   std::multiset<Activation::Kind> kinds;
   for (const Step& step : steps_of<Convolution>(mocked))
     kinds.insert(std::get<Convolution>(step.operation).activation.kind);
-  EXPECT_TRUE(kinds == std::multiset({Silu, HardSwish, HardSwish, HardSwish, Gelu, Gelu, Activation::Kind::None,
-                                      Activation::Kind::None}));
+  EXPECT_TRUE(kinds == std::multiset({Silu, HardSwish, HardSwish, HardSwish, Gelu, Gelu, None, None}));
 }
 
 TEST(Compiler, KeepsEveryRoundingInTheMiddleOfAChain) {

@@ -7,7 +7,7 @@
 namespace octile::testing {
 namespace {
 
-/// Not a round number, so that sums and means of levels seldom fall on ties.
+/// One scale serves every tensor. The networks pool odd numbers of pixels, so that no mean falls on a tie.
 constexpr float kScale = 0.0237F;
 
 std::string classifier(Net& net, const std::string& x, std::int64_t channels) {
@@ -82,7 +82,7 @@ Model mobilenet(Quantization quantization) {
   const auto hard_swish = [&](const std::string& x) {
     return net.add("Div", {net.add("Mul", {x, relu6(net.add("Add", {x, net.scalar(3)}))}), net.scalar(6)});
   };
-  const std::string stem = hard_swish(net.layer(net.input("x", {2, 3, 16, 16}), 3, 24, 3, 2));
+  const std::string stem = hard_swish(net.layer(net.input("x", {2, 3, 18, 18}), 3, 24, 3, 2));
   std::string x = relu6(net.layer(relu6(net.layer(stem, 24, 72, 1)), 72, 72, 3, 1, 72));
   x = net.add("Add", {net.carry(stem), net.layer(x, 72, 24, 1)});
   x = net.carry(net.add("HardSwish", {net.layer(hard_swish(net.layer(x, 24, 40, 1)), 40, 40, 5, 2, 40)}));
