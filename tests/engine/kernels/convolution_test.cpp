@@ -316,6 +316,26 @@ TEST_P(Kernels, ExtremeValuesSumExactly) {
   }
 }
 
+/// Winograd's larger tiles are exact for sums below 2^25: 115 channels of 255 x 127 are just below, and 116 above.
+TEST_P(Kernels, SumsAtTheLimitOfWinogradTiles) {
+  for (const std::int64_t channels : {115, 116}) {
+    for (const int weight : {127, -127}) {
+      const Layer layer{{1, channels, 8, 8}, 16, square(3)};
+      check(formatted("{}, weights of {}", name_of(layer), weight), sums_program(layer, {255}, {weight}));
+    }
+  }
+}
+
+/// Small weights let byte products share a 16-bit sum. These come just within that limit, and just beyond it.
+TEST_P(Kernels, SumsAtTheLimitOfSixteenBits) {
+  for (const int weight : {16, 17, 21, 22, 32, 33, 64, 65}) {
+    for (const std::vector<int>& weights : {std::vector{weight}, {-weight}, {weight - 1, weight, 0, -weight, 1}}) {
+      const Layer layer{{1, 400, 5, 13}, 24};
+      check(formatted("{}, weights from {}", name_of(layer), weights.front()), sums_program(layer, {255}, weights));
+    }
+  }
+}
+
 TEST_P(Kernels, Float32Convolutions) {
   for (Layer layer : one_of_each_family()) {
     layer.from = kF32;

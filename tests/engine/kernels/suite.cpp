@@ -10,16 +10,27 @@
 #include "core/error.h"
 #include "core/tensors.h"
 #include "engine/cpu/cpu_backend.h"
+#include "engine/cpu/kernel.h"
 #include "engine/devices.h"
+
+namespace octile::cpu {
+extern const VectorKernels kModelledAvx512Vectors;
+extern const Multiplier kModelledAmxTiles, kModelledAvx512Shorts, kModelledAvx512Bytes, kModelledAvxVnniShorts,
+    kModelledAvxVnniBytes;
+}  // namespace octile::cpu
 
 namespace octile::testing {
 namespace {
 
-/// Every CPU kernel set and CUDA architecture, and the variants that OCTILE_TEST_CUDA_KERNELS lists with commas.
+/// Every CPU kernel set, algorithm and CUDA architecture, and the variants that OCTILE_TEST_CUDA_KERNELS lists with
+/// commas.
 std::vector<Target> all_targets() {
   std::vector<Target> targets;
   for (const std::string& kernels : cpu::available_kernel_sets()) targets.push_back({"cpu", kernels, 3});
-  targets.push_back({"cpu", "auto:chains", 1});
+  targets.push_back({"cpu", "algorithms"});
+#ifdef __x86_64__
+  targets.push_back({"cpu", "modelled", 2});
+#endif
   const char* variants = std::getenv("OCTILE_TEST_CUDA_KERNELS");
   std::istringstream names(std::string("sm90,sm80,sm75,") + (variants ? variants : ""));
   for (std::string kernels; std::getline(names, kernels, ',');) targets.push_back({"cuda", kernels});
@@ -33,23 +44,51 @@ std::string target_name(const Target& target) {
   return name;
 }
 
-std::unique_ptr<Backend> open_target(const Target& target) {
-  if (target.device == "cpu") return cpu::make_backend(target.kernels, target.threads);
-  return open_backend({.device = target.device, .kernels = target.kernels});
+/// The instruction sets that model/immintrin.h stands in for, forced on every layer that they can run.
+std::vector<cpu::Machine> modelled_machines() {
+#ifdef __x86_64__
+  using namespace cpu;
+  const KernelSet avx512{"modelled avx512vnni", nullptr, &kModelledAvx512Vectors, &kModelledAvx512Shorts,
+                         &kModelledAvx512Bytes};
+  const KernelSet amx{"modelled amx", nullptr, avx512.vectors, avx512.shorts, &kModelledAmxTiles};
+  const KernelSet avx{"modelled avxvnni", nullptr, &kAvx2Vectors, &kModelledAvxVnniShorts, &kModelledAvxVnniBytes};
+  std::vector<Machine> machines{{avx512, Algorithm::Winograd4}, {amx, Algorithm::Direct}};
+  if (__builtin_cpu_supports("avx2")) machines.push_back({avx, Algorithm::Winograd2});
+  return machines;
+#else
+  return {};
+#endif
+}
+
+BackendList open_target(const Target& target) {
+  BackendList backends;
+  if (target.kernels == "algorithms") {
+    for (const std::string algorithm : {"direct", "chains", "winograd2", "winograd4"}) {
+      backends.push_back(cpu::make_backend("auto:" + algorithm, target.threads));
+    }
+  } else if (target.kernels == "modelled") {
+    for (cpu::Machine machine : modelled_machines()) {
+      machine.threads = target.threads;
+      backends.push_back(cpu::make_backend(machine));
+    }
+  } else {
+    backends.push_back(open_backend({.device = target.device, .threads = target.threads, .kernels = target.kernels}));
+  }
+  return backends;
 }
 
 /// Opens each target once, and closes them all while the CUDA runtime is still loaded.
 class Backends : public ::testing::Environment {
  public:
-  Backend& open(const Target& target) {
-    std::unique_ptr<Backend>& backend = backends_[target_name(target)];
-    if (!backend) backend = open_target(target);
-    return *backend;
+  const BackendList& open(const Target& target) {
+    BackendList& backends = backends_[target_name(target)];
+    if (backends.empty()) backends = open_target(target);
+    return backends;
   }
   void TearDown() override { backends_.clear(); }
 
  private:
-  std::map<std::string, std::unique_ptr<Backend>> backends_;
+  std::map<std::string, BackendList> backends_;
 };
 
 // GoogleTest takes ownership.
@@ -68,7 +107,7 @@ std::ostream& operator<<(std::ostream& stream, const Target& target) { return st
 
 void Kernels::SetUp() {
   try {
-    backend_ = &kBackends->open(GetParam());
+    backends_ = &kBackends->open(GetParam());
   } catch (const Error& error) {
     GTEST_SKIP() << error.what();
   }
@@ -80,14 +119,14 @@ void Kernels::TearDown() {
 
 void Kernels::check(const std::string& name, const TestProgram& program) {
   for (const Step& step : program.steps()) {
-    if (const std::optional<std::string> reason = backend_->refusal(step)) {
+    if (const std::optional<std::string> reason = backends_->front()->refusal(step)) {
       EXPECT_TRUE(may_be_refused(step)) << name << " was refused: " << *reason;
       refusals_ += formatted("  {}: {}\n", name, *reason);
       return;
     }
   }
   try {
-    const std::string faults = program.faults_on(*backend_);
+    const std::string faults = program.faults_on(*backends_);
     if (!faults.empty()) ADD_FAILURE() << name << "\n" << faults;
   } catch (const Error& error) {
     ADD_FAILURE() << name << " threw: " << error.what();

@@ -11,6 +11,7 @@
 
 namespace octile::testing {
 
+/// `kernels` may also be "algorithms" or "modelled", which stand for several CPU back ends.
 struct Target {
   std::string device;
   std::string kernels;
@@ -30,7 +31,7 @@ class Kernels : public ::testing::TestWithParam<Target> {
   void check(const std::string& name, const TestProgram& program);
 
  private:
-  Backend* backend_ = nullptr;
+  const BackendList* backends_ = nullptr;
   std::string refusals_;
 };
 

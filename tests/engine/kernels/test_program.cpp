@@ -175,10 +175,15 @@ double TestProgram::uniform(double low, double high) {
   return low + (high - low) * std::ldexp(static_cast<double>(random_()), -32);
 }
 
-std::string TestProgram::faults_on(Backend& backend) const {
+std::string TestProgram::faults_on(const BackendList& backends) const {
   Memory expected = memory_;
   for (const Step& step : steps_) run_oracle(step, expected);
+  std::string faults;
+  for (const std::unique_ptr<Backend>& backend : backends) faults += faults_on(*backend, expected);
+  return faults;
+}
 
+std::string TestProgram::faults_on(Backend& backend, const Memory& expected) const {
   KernelChoices choices;
   const std::unique_ptr<Executable> executable = backend.compile(assemble(buffers_, steps_, memory_), choices);
   std::vector<int> io_buffers = program_order(buffers_);

@@ -28,6 +28,8 @@ Form channels_last(Form form, std::int64_t channels);
 /// `operand` repeated along its axes of length 1.
 Operand broadcast(Operand operand, const Shape& shape);
 
+using BackendList = std::vector<std::unique_ptr<Backend>>;
+
 class TestProgram {
  public:
   /// Random: 8-bit types take every level, and floats lie in [low, high]. Gaps are poisoned.
@@ -45,10 +47,11 @@ class TestProgram {
 
   [[nodiscard]] const std::vector<Step>& steps() const { return steps_; }
 
-  /// Runs twice. Says what is wrong with the outputs or with the memory around them; empty if nothing is.
-  [[nodiscard]] std::string faults_on(Backend& backend) const;
+  /// Runs twice on each. Says what is wrong with the outputs or with the memory around them; empty if nothing is.
+  [[nodiscard]] std::string faults_on(const BackendList& backends) const;
 
  private:
+  [[nodiscard]] std::string faults_on(Backend& backend, const Memory& expected) const;
   Operand place(Buffer::Kind kind, const Shape& shape, const Form& form);
   void randomize(const Operand& operand, double low, double high);
 

@@ -1,0 +1,1 @@
+octile_test(cpu octile_cpu)
