@@ -1,0 +1,25 @@
+#include "quant/grids.h"
+
+namespace octile {
+
+float power_of_two_above(float scale) { return std::exp2(std::ceil(std::log2(scale))); }
+
+QuantGrid grid_for(Range range, ActivationFormat format, float smallest_scale) {
+  using Kind = ActivationFormat::Kind;
+  const double low = std::min(range.low, 0.0F);
+  const double high = std::max(range.high, 0.0F);
+  const bool is_signed = format.kind == Kind::Signed || (format.kind == Kind::SignedOrUnsigned && low < 0);
+  const double step = is_signed ? std::max(-low, high) / 127 : (high - low) / 255;
+
+  QuantGrid grid{is_signed ? DataType::Int8 : DataType::UInt8, std::max(static_cast<float>(step), smallest_scale)};
+  if (format.power_of_two) grid.scale = power_of_two_above(grid.scale);
+  if (!is_signed) grid.zero_point = std::min(static_cast<int>(std::nearbyint(-low / grid.scale)), 255);
+  return grid;
+}
+
+Range range_of(const QuantGrid& grid) {
+  return {static_cast<float>(grid.lowest() - grid.zero_point) * grid.scale,
+          static_cast<float>(grid.highest() - grid.zero_point) * grid.scale};
+}
+
+}  // namespace octile
