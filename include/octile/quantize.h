@@ -13,12 +13,12 @@ namespace octile {
 
 /// How much work goes into accuracy. Every level checks the written model and repairs a collapsed output.
 enum class Effort : std::uint8_t {
-  Fast,     ///< One pass over the samples; "auto" chooses ranges from the statistics alone.
-  Default,  ///< "auto" also measures each tensor's effect on the outputs.
+  Fast,     ///< Runs each sample once; "auto" chooses ranges from the statistics alone.
+  Default,  ///< Also measures effects on the outputs, to refine ranges, weights and the choice of float layers.
   Max,      ///< Measures on four times as many samples.
 };
 
-/// docs/methods.md explains calibrators and rules.
+/// docs/quantization.md explains calibrators and rules.
 struct QuantizeOptions {
   DataOptions data;       ///< Calibration samples. A few are kept out of calibration, for the final check.
   DataOptions eval_data;  ///< Optional: other samples, on which the written model is measured and nothing is chosen.
@@ -34,6 +34,7 @@ struct QuantizeOptions {
   std::filesystem::path plan;        ///< A Plan to apply as it is, instead of calibrating.
   std::filesystem::path statistics;  ///< Where statistics are saved and reused; empty: beside the output.
   std::vector<std::string> outputs;  ///< Cuts the graph at these tensors; empty: the model's own outputs.
+  std::string pad_mask;  ///< An input that is 0 at padded positions, which then count in no statistic or measure.
   std::int64_t batch = 0;            ///< Samples in one run on the GPU; 0 chooses. The CPU runs one on each thread.
   bool fold_batch_norm = true;
 };

@@ -3,13 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <charconv>
 #include <cmath>
 #include <limits>
 #include <utility>
 #include <vector>
 
 #include "core/error.h"
+#include "core/text.h"
 
 namespace octile {
 namespace {
@@ -196,11 +196,7 @@ float threshold_of(const Histogram& histogram, const Calibrator& calibrator, Act
 }
 
 /// NaN unless all of `text` is a number.
-double number_in(std::string_view text) {
-  double value = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-  return error == std::errc{} && end == text.end() ? value : std::numeric_limits<double>::quiet_NaN();
-}
+double number_in(std::string_view text) { return parse_number(text).value_or(std::numeric_limits<double>::quiet_NaN()); }
 
 }  // namespace
 

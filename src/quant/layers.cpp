@@ -25,4 +25,22 @@ std::optional<WeightLayout> weight_layout(const Graph& graph, const Node& node) 
   return WeightLayout{.input = 1, .axis = node.is("Conv") ? 0 : 1, .result_axis = 1};
 }
 
+std::optional<BiasSlot> bias_slot(const Graph& graph, const GraphIndex& index, int position) {
+  const Node& node = graph.nodes[position];
+  const auto layout = weight_layout(graph, node);
+  if (!layout || layout->axis < 0 || layout->input != 1 || node.attribute("beta", 1.0F) != 1.0F) return std::nullopt;
+  BiasSlot slot{position, 2, graph.constant(node.inputs[1])->shape()[layout->axis]};
+  if (node.is("ConvTranspose")) slot.channels *= node.integer("group", 1);
+  if (node.is("MatMul")) {
+    slot.node = index.sole_consumer(node.outputs[0]);
+    if (slot.node < 0 || !graph.nodes[slot.node].is("Add")) return std::nullopt;
+    slot.input = graph.nodes[slot.node].inputs[0] == node.outputs[0] ? 1 : 0;
+  }
+  const Node& holder = graph.nodes[slot.node];
+  if (!holder.has_input(slot.input)) return slot;
+  const Tensor* bias = graph.constant(holder.inputs[slot.input]);
+  const bool fits = bias && bias->size() == slot.channels && (slot.channels == 1 || bias->shape().back() == slot.channels);
+  return fits ? std::optional(slot) : std::nullopt;
+}
+
 }  // namespace octile

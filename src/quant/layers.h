@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "core/tensors.h"
 #include "graph/graph.h"
 
 namespace octile {
@@ -23,5 +24,27 @@ struct WeightLayout {
 /// Nothing unless `node` is weighted and exactly one of its first two inputs is a constant (for a convolution, the
 /// second).
 std::optional<WeightLayout> weight_layout(const Graph& graph, const Node& node);
+
+/// Where a constant can be added to each of a layer's output channels.
+struct BiasSlot {
+  int node = 0;  ///< The layer itself, or the Add after a MatMul.
+  int input = 2;  ///< Omitted so far, or a constant with one element for each channel.
+  std::int64_t channels = 0;
+};
+
+/// Nothing if the layer at `position` has no constant weights, or a bias that is computed, scaled or broadcast.
+std::optional<BiasSlot> bias_slot(const Graph& graph, const GraphIndex& index, int position);
+
+/// Calls `visit(index along axis, first element, count)` for each run of elements that share that index, in order. An
+/// axis of -1 gives one run.
+template <typename Visit>
+void for_each_run(const Shape& shape, int axis, const Visit& visit) {
+  const std::int64_t size = element_count(shape);
+  const std::int64_t length = axis < 0 ? 1 : shape[axis];
+  const std::int64_t run = axis < 0 ? size : dense_strides(shape)[axis];
+  for (std::int64_t first = 0; first < size;) {
+    for (std::int64_t index = 0; index < length; ++index, first += run) visit(index, first, run);
+  }
+}
 
 }  // namespace octile

@@ -10,6 +10,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "graph/edit.h"
 #include "quant/layers.h"
 
 namespace octile {
@@ -17,27 +18,23 @@ namespace {
 
 using Role = OperatorRule::Role;
 
-bool is_any_of(const Node& node, std::initializer_list<std::string_view> ops) {
-  return std::ranges::any_of(ops, [&](std::string_view op) { return node.is(op); });
-}
-
 /// Operators that work element by element and keep a range in bounds.
 bool is_elementwise(const Node& node) {
-  return is_any_of(node, {"Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Gelu",
+  return is_one_of(node, {"Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Gelu",
                           "Erf", "Elu", "Selu", "Softplus", "Mish", "Abs", "Neg", "Add", "Sub", "Mul", "Div",
                           "BatchNormalization"});
 }
 
 /// A constant that hides positions from a Softmax. It would set the range of any grid after it.
 bool is_mask(const Node& node, const Tensor& constant) {
-  if (!is_any_of(node, {"Add", "Sub"}) || constant.type() != DataType::Float32) return false;
+  if (!is_one_of(node, {"Add", "Sub"}) || constant.type() != DataType::Float32) return false;
   return std::ranges::any_of(constant.values<float>(), [](float value) { return std::abs(value) >= 1e4F; });
 }
 
 /// The inputs that carry values, as opposed to shapes, indices and conditions.
 std::vector<int> operands_of(const Node& node) {
   if (node.is("Where")) return {1, 2};
-  const bool all = is_any_of(node, {"Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min", "Concat"});
+  const bool all = is_one_of(node, {"Add", "Sub", "Mul", "Div", "Sum", "Mean", "Max", "Min", "Concat"});
   std::vector<int> operands(all ? node.inputs.size() : 1);
   std::iota(operands.begin(), operands.end(), 0);
   return operands;
@@ -217,7 +214,7 @@ class Placer {
     Readers readers{.real = index_.is_output(tensor) ? 1 : 0};
     for (const int reader : index_.consumers(tensor)) {
       const Node& node = graph_.nodes[reader];
-      if (is_any_of(node, {"Shape", "Size"})) continue;
+      if (is_one_of(node, {"Shape", "Size"})) continue;
       const auto is_it = [&](int input) { return node.inputs[input] == tensor; };
       ++(std::ranges::any_of(placement_.nodes[reader].quantized_inputs, is_it) ? readers.integer : readers.real);
     }

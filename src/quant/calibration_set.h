@@ -1,0 +1,35 @@
+#pragma once
+
+// The samples, in an order that depends only on their content.
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "data/batches.h"
+
+namespace octile {
+
+struct CalibrationSet {
+  Dataset dataset;
+  std::vector<std::int64_t> calibration;  ///< Positions in `dataset`, by rising hash.
+  std::vector<std::int64_t> kept_out;     ///< Those with the lowest hashes. None if there are too few samples.
+  std::uint64_t hash = 0;                 ///< Of all samples.
+  std::vector<std::string> constant_inputs;  ///< Inputs, other than scalars, that are the same in every sample.
+};
+
+/// Reads every sample once, so that a bad one is refused before any work. Keeps out one in eight, and at most 32.
+CalibrationSet survey_samples(Dataset dataset, int threads);
+
+/// These samples of `dataset`, which must outlive the result.
+Dataset subset_of(const Dataset& dataset, std::span<const std::int64_t> positions);
+
+/// Leaves out of `tensor` the positions at which `mask` (batch x length) is 0. The first axis of that length counts as
+/// the sequence; it and the axes before it become one. A tensor without such an axis comes back as it is.
+Tensor without_padding(const Tensor& tensor, const Tensor& mask);
+
+/// The part of an output or an inner tensor that counts: without rows that only fill the batch, and without padding.
+Tensor counted_part(const Tensor& tensor, const Batch& batch, const std::string& pad_mask);
+
+}  // namespace octile

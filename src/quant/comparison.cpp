@@ -1,0 +1,125 @@
+#include "quant/comparison.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <span>
+
+#include "core/error.h"
+#include "quant/layers.h"
+
+namespace octile {
+namespace {
+
+constexpr double kCollapsedOutputDb = 10;
+constexpr double kCollapsedSliceDb = 3;
+constexpr std::int64_t kMostSlices = 512;
+constexpr std::int64_t kFewestSliceValues = 16;
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+/// Bounded, so that an output that became NaN still leaves a loss that can be compared.
+double noise_ratio(const Similarity& similarity) { return std::min(std::pow(10.0, -similarity.sqnr_db() / 10), 100.0); }
+
+}  // namespace
+
+void Comparison::Part::merge(const Part& other) {
+  similarity.merge(other.similarity);
+  count += other.count;
+  peak = std::max(peak, other.peak);
+}
+
+bool Comparison::Output::counts(const Part& slice) const {
+  return slice.count >= kFewestSliceValues && slice.peak > 0.2F * std::min(whole.peak, 1.0F);
+}
+
+void Comparison::add(const std::string& output, const Tensor& reference, const Tensor& actual) {
+  const Tensor wanted = cast(reference, DataType::Float32);
+  const Tensor got = cast(actual, DataType::Float32);
+  const auto add_to = [](Part& part, std::span<const float> expected, std::span<const float> values) {
+    part.similarity.add(expected, values);
+    part.count += std::ssize(expected);
+    for (const float value : expected) part.peak = std::max(part.peak, std::isfinite(value) ? std::abs(value) : 0.0F);
+  };
+  const std::span<const float> expected = wanted.values<float>();
+  const std::span<const float> values = got.values<float>();
+  Output added{.name = output};
+  add_to(added.whole, expected, values);
+  const Shape& shape = wanted.shape();
+  for (int axis = 0; axis < std::ssize(shape) && shape == got.shape(); ++axis) {
+    std::vector<Part>& slices = added.slices[axis];
+    if (shape[axis] < 2 || shape[axis] > kMostSlices) continue;
+    slices.resize(shape[axis]);
+    for_each_run(shape, axis, [&](std::int64_t index, std::int64_t first, std::int64_t count) {
+      add_to(slices[index], expected.subspan(first, count), values.subspan(first, count));
+    });
+  }
+  merge(added);
+}
+
+void Comparison::merge(const Output& other) {
+  const auto output = std::ranges::find(outputs_, other.name, &Output::name);
+  if (output == outputs_.end()) {
+    outputs_.push_back(other);
+    return;
+  }
+  output->whole.merge(other.whole);
+  for (const auto& [axis, added] : other.slices) {
+    std::vector<Part>& slices = output->slices[axis];
+    if (slices.size() != added.size()) slices.clear();
+    for (std::size_t index = 0; index < slices.size(); ++index) slices[index].merge(added[index]);
+  }
+}
+
+void Comparison::merge(const Comparison& other) {
+  for (const Output& output : other.outputs_) merge(output);
+}
+
+std::vector<OutputQuality> Comparison::qualities() const {
+  std::vector<OutputQuality> qualities;
+  for (const Output& output : outputs_) {
+    const Similarity& whole = output.whole.similarity;
+    OutputQuality quality{.name = output.name, .cosine = whole.cosine(), .sqnr_db = whole.sqnr_db()};
+    quality.collapsed = quality.sqnr_db < kCollapsedOutputDb;
+    for (const auto& [axis, slices] : output.slices) {
+      for (std::size_t index = 0; index < slices.size(); ++index) {
+        if (!output.counts(slices[index])) continue;
+        const double sqnr_db = slices[index].similarity.sqnr_db();
+        quality.collapsed = quality.collapsed || sqnr_db < kCollapsedSliceDb;
+        if (!quality.worst_slice.empty() && sqnr_db >= quality.worst_slice_sqnr_db) continue;
+        quality.worst_slice = formatted("index {} of axis {}", index, axis);
+        quality.worst_slice_sqnr_db = sqnr_db;
+      }
+    }
+    qualities.push_back(std::move(quality));
+  }
+  return qualities;
+}
+
+bool Comparison::has_collapsed() const { return std::ranges::any_of(qualities(), &OutputQuality::collapsed); }
+
+double Comparison::worst_sqnr_db() const {
+  double worst = kInfinity;
+  for (const Output& output : outputs_) worst = std::min(worst, output.whole.similarity.sqnr_db());
+  return worst;
+}
+
+double Comparison::loss() const {
+  double loss = 0;
+  for (const Output& output : outputs_) {
+    double worst_axis = 0;
+    for (const auto& [axis, slices] : output.slices) {
+      double sum = 0;
+      int counted = 0;
+      for (const Part& slice : slices) {
+        if (!output.counts(slice)) continue;
+        sum += noise_ratio(slice.similarity);
+        ++counted;
+      }
+      if (counted > 0) worst_axis = std::max(worst_axis, sum / counted);
+    }
+    loss += noise_ratio(output.whole.similarity) + worst_axis;
+  }
+  return loss;
+}
+
+}  // namespace octile

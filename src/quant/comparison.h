@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/metrics.h"
+#include "octile/quantize.h"
+
+namespace octile {
+
+/// How far outputs are from their references, as wholes and in slices: each index of each short axis. One slice, such
+/// as the scores beside a detector's boxes, can be ruined while the whole looks perfect.
+class Comparison {
+ public:
+  void add(const std::string& output, const Tensor& reference, const Tensor& actual);
+  void merge(const Comparison& other);
+
+  /// An output has collapsed if its SQNR is under 10 dB, or a slice's under 3 dB.
+  [[nodiscard]] std::vector<OutputQuality> qualities() const;
+  [[nodiscard]] bool has_collapsed() const;
+  /// The lowest SQNR of a whole output.
+  [[nodiscard]] double worst_sqnr_db() const;
+  /// One number to minimize: noise over signal, summed over the outputs and their average slices.
+  [[nodiscard]] double loss() const;
+
+ private:
+  struct Part {
+    Similarity similarity;
+    std::int64_t count = 0;
+    float peak = 0;  ///< Of the reference.
+
+    void merge(const Part& other);
+  };
+  struct Output {
+    std::string name;
+    Part whole;
+    std::map<int, std::vector<Part>> slices;  ///< By axis; empty for an axis whose length changes.
+
+    /// Whether a slice says anything: a class that never comes up has only noise.
+    [[nodiscard]] bool counts(const Part& slice) const;
+  };
+
+  void merge(const Output& other);
+
+  std::vector<Output> outputs_;
+};
+
+}  // namespace octile

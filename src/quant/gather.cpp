@@ -1,0 +1,159 @@
+#include "quant/gather.h"
+
+#include <algorithm>
+
+#include "core/machine.h"
+#include "core/parallel.h"
+#include "core/progress.h"
+#include "core/tensors.h"
+#include "engine/session.h"
+#include "quant/calibration_set.h"
+#include "quant/layers.h"
+#include "quant/preparation.h"
+
+namespace octile {
+namespace {
+
+using Histograms = std::map<std::string, Histogram>;
+
+constexpr std::int64_t kGpuBatch = 16;
+
+int channel_axis_of(const Graph& graph, const GraphIndex& index, const std::string& tensor) {
+  for (const int reader : index.consumers(tensor)) {
+    const Node& node = graph.nodes[reader];
+    if (!is_weighted(node) || node.inputs[0] != tensor) continue;
+    if (!node.is("MatMul")) return 1;
+    const TensorSpec* spec = graph.spec(tensor);
+    return spec && spec->has_rank ? static_cast<int>(spec->shape.size()) - 1 : -1;
+  }
+  return -1;
+}
+
+void merge_all(Histograms& into, const Histograms& other) {
+  for (const auto& [tensor, histogram] : other) merge_histograms(into[tensor], histogram);
+}
+
+void divide_counts(Histogram& histogram, std::uint64_t divisor) {
+  const auto divide = [&](std::uint64_t& count) { count = (count + divisor - 1) / divisor; };
+  divide(histogram.zeros);
+  divide(histogram.non_finite);
+  for (auto& [key, page] : histogram.pages) std::ranges::for_each(page, divide);
+}
+
+/// One thread's share of the work.
+class Gatherer {
+ public:
+  Gatherer(Session session, const std::vector<Observer>& observers, const std::string& pad_mask)
+      : session_(std::move(session)), observers_(observers), pad_mask_(pad_mask) {}
+
+  void add(const Batch& batch) {
+    if (batch.rows <= std::ssize(batch.samples)) {
+      observe(batch.feed);
+      return;
+    }
+    // Nothing tells which part of an inner tensor belongs to a row that only fills the batch. So each sample fills a
+    // batch by itself, and its counts are divided.
+    Histograms total = take();
+    for (const Sample& sample : batch.samples) {
+      observe(stack_samples({sample}, session_.model().graph.inputs).feed);
+      for (auto& [tensor, histogram] : take()) {
+        divide_counts(histogram, batch.rows);
+        merge_histograms(total[tensor], histogram);
+      }
+    }
+    on_host_ = std::move(total);
+  }
+
+  Histograms take() {
+    merge_all(on_host_, session_.take_histograms());
+    return std::exchange(on_host_, {});
+  }
+
+ private:
+  void observe(const TensorMap& feed) {
+    if (pad_mask_.empty()) {
+      session_.observe(feed, observers_);
+      return;
+    }
+    const TensorMap values = session_.run(feed);
+    for (const Observer& observer : observers_) {
+      const Tensor& whole = values.at(observer.tensor);
+      const Tensor kept = without_padding(whole, feed.at(pad_mask_));
+      const int merged_axes = static_cast<int>(whole.shape().size() - kept.shape().size());
+      add_to_histogram(on_host_[observer.tensor], kept, observer.channel_axis - merged_axes);
+    }
+  }
+
+  Session session_;
+  const std::vector<Observer>& observers_;
+  const std::string& pad_mask_;
+  Histograms on_host_;
+};
+
+/// The wanted batch, or 1 if the model declares a dynamic batch but cannot run one.
+std::int64_t gpu_batch(Session& session, const Dataset& dataset, const GatherOptions& options) {
+  const std::int64_t wanted = options.batch > 0 ? options.batch : kGpuBatch;
+  const std::vector<TensorSpec>& inputs = session.model().graph.inputs;
+  const Sample first = dataset.read(0);
+  if (batch_size_for(inputs, 2) == batch_size_for(inputs, 1) || !can_stack(first, first, inputs)) return 1;
+  try {
+    session.run(stack_samples(std::vector(wanted, first), inputs).feed);
+    return wanted;
+  } catch (const Error&) {
+    return 1;
+  }
+}
+
+}  // namespace
+
+Histograms gather_histograms(const Model& model, const std::vector<std::string>& tensors, const Dataset& dataset,
+                             const GatherOptions& options) {
+  Histograms total;
+  if (tensors.empty()) return total;
+  const GraphIndex index(model.graph);
+  std::vector<Observer> observers;
+  for (const std::string& tensor : tensors) {
+    observers.push_back({tensor, channel_axis_of(model.graph, index, tensor)});
+    total[tensor] = {};
+  }
+  EngineOptions engine = options.engine;
+  engine.threads = 1;
+  engine.float_precision = FloatPrecision::Fp32;
+  Session session(with_outputs(model, tensors), engine);
+  const std::vector<TensorSpec>& inputs = model.graph.inputs;
+  const int threads = resolve_threads(options.engine.threads);
+  Progress progress(options.title, dataset.size);
+
+  std::vector<Gatherer> gatherers;
+  if (session.on_gpu()) {
+    const std::int64_t batch_size = gpu_batch(session, dataset, options);
+    gatherers.emplace_back(std::move(session), observers, options.pad_mask);
+    for_each_batch(dataset, inputs, batch_size, threads, [&](const Batch& batch) {
+      gatherers[0].add(batch);
+      progress.advance(std::ssize(batch.samples));
+    });
+  } else {
+    const std::int64_t batch_size = batch_size_for(inputs, 1);
+    const std::int64_t batches = ceil_div(dataset.size, batch_size);
+    while (std::ssize(gatherers) < std::min<std::int64_t>(threads, batches)) {
+      gatherers.emplace_back(session.new_context(), observers, options.pad_mask);
+    }
+    for_each_in_parallel(batches, threads, [&](std::int64_t batch, int worker) {
+      std::vector<Sample> samples;
+      const std::int64_t end = std::min((batch + 1) * batch_size, dataset.size);
+      for (std::int64_t position = batch * batch_size; position < end; ++position) {
+        Sample sample = dataset.read(position);
+        if (!samples.empty() && !can_stack(samples[0], sample, inputs)) {
+          gatherers[worker].add(stack_samples(std::exchange(samples, {}), inputs));
+        }
+        samples.push_back(std::move(sample));
+        progress.advance();
+      }
+      gatherers[worker].add(stack_samples(std::move(samples), inputs));
+    });
+  }
+  for (Gatherer& gatherer : gatherers) merge_all(total, gatherer.take());
+  return total;
+}
+
+}  // namespace octile

@@ -1,0 +1,184 @@
+#include "quant/plan.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "core/error.h"
+#include "core/files.h"
+
+namespace octile {
+namespace {
+
+/// Numbers are floats, so that a scale is written with the fewest digits that restore it.
+using Json = nlohmann::basic_json<nlohmann::ordered_map, std::vector, std::string, bool, std::int64_t, std::uint64_t, float>;
+
+constexpr int kVersion = 1;
+constexpr std::string_view kFormat = "octile-plan";
+
+const char* name_of(DataType type) { return type == DataType::Int8 ? "int8" : "uint8"; }
+
+Json json_of(const Equalization& equalization) {
+  return {{"tensor", equalization.tensor}, {"factors", equalization.factors}};
+}
+
+Json json_of(const TensorPlan& tensor) {
+  return {{"name", tensor.name},
+          {"type", name_of(tensor.grid.type)},
+          {"scale", tensor.grid.scale},
+          {"zero_point", tensor.grid.zero_point},
+          {"for_all_readers", tensor.for_all_readers},
+          {"clipped_share", static_cast<float>(tensor.clipped_share)},
+          {"reason", tensor.reason}};
+}
+
+Json json_of(const LayerPlan& layer) {
+  Json json{{"name", layer.name}, {"op", layer.op}, {"precision", layer.int8 ? "int8" : "float"}, {"reason", layer.reason}};
+  if (layer.int8) json["quantized_inputs"] = layer.quantized_inputs;
+  if (const auto& weights = layer.weights) {
+    json["weights"] = {{"input", weights->input}, {"axis", weights->axis},         {"type", name_of(weights->type)},
+                       {"limit", weights->limit}, {"balanced", weights->balanced}, {"scales", weights->scales}};
+    if (!weights->zero_points.empty()) json["weights"]["zero_points"] = weights->zero_points;
+  }
+  if (!layer.bias_correction.empty()) json["bias_correction"] = layer.bias_correction;
+  return json;
+}
+
+/// One entry on each line, which suits grep and diff.
+template <typename Entry>
+std::string list_text(const std::vector<Entry>& entries) {
+  std::string text;
+  for (const Entry& entry : entries) {
+    text += (text.empty() ? "\n    " : ",\n    ") + json_of(entry).dump(-1, ' ', false, Json::error_handler_t::replace);
+  }
+  return "[" + text + (text.empty() ? "]" : "\n  ]");
+}
+
+class Reader {
+ public:
+  explicit Reader(std::string file) : file_(std::move(file)) {}
+
+  [[noreturn]] void fail(std::string_view fault) const {
+    fail_input("Cannot read the Plan '{}': {}{}. Correct it, or quantize without --plan.", file_,
+               entry_.empty() ? "" : formatted("in the entry '{}', ", entry_), fault);
+  }
+
+  Plan plan(const Json& json) {
+    if (!json.is_object() || json.value("format", "") != kFormat) fail("it is another kind of file");
+    if (json.at("version") != kVersion) {
+      fail(formatted("its version is {} and this release reads {}", json.at("version").dump(), kVersion));
+    }
+    Plan read{.target = json.at("target")};
+    const std::string hash = json.at("model_hash");
+    std::from_chars(hash.data(), hash.data() + hash.size(), read.model_hash, 16);
+    for (const Json& entry : json.value("equalizations", Json::array())) {
+      entry_ = entry.at("tensor");
+      read.equalizations.push_back({entry_, positive(entry.at("factors"))});
+    }
+    for (const Json& entry : json.at("tensors")) read.tensors.push_back(tensor(entry));
+    for (const Json& entry : json.at("layers")) read.layers.push_back(layer(entry));
+    return read;
+  }
+
+ private:
+  [[nodiscard]] bool is_first_of(const Json& value, const char* first, const char* second) const {
+    if (value != first && value != second) fail(formatted(R"({} is not "{}" or "{}")", value.dump(), first, second));
+    return value == first;
+  }
+
+  [[nodiscard]] DataType type(const Json& value) const {
+    return is_first_of(value, "int8", "uint8") ? DataType::Int8 : DataType::UInt8;
+  }
+
+  [[nodiscard]] std::vector<float> positive(const Json& list) const {
+    auto values = list.get<std::vector<float>>();
+    if (!std::ranges::all_of(values, [](float value) { return value > 0 && std::isfinite(value); })) {
+      fail("a scale is not positive and finite");
+    }
+    return values;
+  }
+
+  [[nodiscard]] int integer(const Json& value, int lowest, int highest) const {
+    if (!value.is_number_integer() || value < lowest || value > highest) {
+      fail(formatted("{} is not a whole number from {} to {}", value.dump(), lowest, highest));
+    }
+    return value;
+  }
+
+  [[nodiscard]] int zero_point(const Json& value, DataType of) const {
+    const QuantGrid grid{.type = of};
+    return integer(value, grid.lowest(), grid.highest());
+  }
+
+  TensorPlan tensor(const Json& json) {
+    entry_ = json.at("name");
+    QuantGrid grid{type(json.at("type")), positive(Json::array({json.at("scale")}))[0]};
+    grid.zero_point = zero_point(json.at("zero_point"), grid.type);
+    return {entry_, grid, json.value("for_all_readers", false), json.value("clipped_share", 0.0F), json.value("reason", "")};
+  }
+
+  [[nodiscard]] WeightPlan weights(const Json& json) const {
+    WeightPlan read{.input = integer(json.at("input"), 0, 1),
+                    .axis = integer(json.at("axis"), -1, 1),
+                    .type = type(json.at("type")),
+                    .limit = integer(json.at("limit"), 1, 127),
+                    .balanced = json.value("balanced", false),
+                    .scales = positive(json.at("scales"))};
+    for (const Json& value : json.value("zero_points", Json::array())) read.zero_points.push_back(zero_point(value, read.type));
+    return read;
+  }
+
+  LayerPlan layer(const Json& json) {
+    entry_ = json.at("name");
+    LayerPlan read{.name = entry_,
+                   .op = json.value("op", ""),
+                   .int8 = is_first_of(json.at("precision"), "int8", "float"),
+                   .reason = json.value("reason", "")};
+    if (!read.int8) {
+      if (json.contains("quantized_inputs")) read.reason = "the Plan says so";
+      return read;
+    }
+    read.quantized_inputs = json.at("quantized_inputs").get<std::vector<int>>();
+    if (json.contains("weights")) read.weights = weights(json.at("weights"));
+    read.bias_correction = json.value("bias_correction", std::vector<float>{});
+    return read;
+  }
+
+  std::string file_;
+  std::string entry_;
+};
+
+}  // namespace
+
+void save_plan(const Plan& plan, const std::filesystem::path& path) {
+  write_file(path, formatted(R"({{
+  "format": "{}",
+  "version": {},
+  "target": {},
+  "model_hash": "{:016x}",
+  "tensors": {},
+  "layers": {},
+  "equalizations": {}
+}}
+)",
+                             kFormat, kVersion, Json(plan.target).dump(), plan.model_hash, list_text(plan.tensors),
+                             list_text(plan.layers), list_text(plan.equalizations)));
+}
+
+Plan load_plan(const std::filesystem::path& path) {
+  const MappedFile file = map_file(path, "Plan");
+  Reader reader(path.string());
+  const auto limit_depth = [&](int depth, Json::parse_event_t, Json&) {
+    if (depth > 16) reader.fail("it is nested too deeply");
+    return true;
+  };
+  try {
+    return reader.plan(Json::parse(file.text(), limit_depth));
+  } catch (const Json::exception& failure) {
+    const std::string_view message = failure.what();
+    reader.fail(message.substr(message.find("] ") + 2));
+  }
+}
+
+}  // namespace octile

@@ -1,0 +1,185 @@
+#include "quant/planner.h"
+
+#include <algorithm>
+#include <cmath>
+#include <unordered_map>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "graph/edit.h"
+#include "quant/layers.h"
+#include "quant/weights.h"
+
+namespace octile {
+namespace {
+
+using Grids = std::unordered_map<std::string, TensorPlan>;
+
+/// A single weighted sum of a Softmax is an expected value, such as a box edge in pixels, which a detector needs whole.
+bool decodes_distribution(const Graph& graph, const GraphIndex& index, const Node& node, const WeightLayout& layout) {
+  const Shape& shape = graph.constant(node.inputs[layout.input])->shape();
+  if (layout.axis < 0 ? shape.size() != 1 : shape[layout.axis] != 1) return false;
+  int source = index.producer(node.inputs[layout.data_input()]);
+  while (source >= 0 && is_one_of(graph.nodes[source], {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten"})) {
+    source = index.producer(graph.nodes[source].inputs[0]);
+  }
+  return source >= 0 && graph.nodes[source].is("Softmax");
+}
+
+bool has_unusable_weights(const Tensor& weights) {
+  if (weights.type() != DataType::Float32) return false;
+  return weights.size() == 0 || !std::ranges::all_of(weights.values<float>(), [](float w) { return std::isfinite(w); });
+}
+
+/// Why a node that `place` does not consider still multiplies in float, or "".
+std::string other_float_reason(const Node& node) {
+  if (is_one_of(node, {"LSTM", "GRU", "RNN"})) return "recurrent layers are not quantized";
+  if (is_one_of(node, {"Einsum", "Attention", "DeformConv"})) return node.op + " is not quantized";
+  int layers = 0;
+  for_each_body(node, [&](const Graph& body) {
+    for_each_node(body, [&](const Node& inner) {
+      layers += is_weighted(inner) || is_one_of(inner, {"LSTM", "GRU", "RNN"}) ? 1 : 0;
+    });
+  });
+  return layers == 0 ? "" : formatted("sub-graphs are not quantized, and this {} holds {}", node.op, counted(layers, "layer"));
+}
+
+/// The calibrators that rules gave to nodes, by the tensors that those read.
+std::map<std::string, Calibrator> calibrators_by_tensor(const Graph& graph, const Placement& placement,
+                                                        const Choices& choices) {
+  std::map<std::string, Calibrator> calibrators;
+  for (std::size_t position = 0; position < graph.nodes.size(); ++position) {
+    const Node& node = graph.nodes[position];
+    const auto found = choices.input_calibrators.find(node.name);
+    if (found == choices.input_calibrators.end()) continue;
+    for (const int input : placement.nodes[position].quantized_inputs) calibrators[node.inputs[input]] = found->second;
+  }
+  return calibrators;
+}
+
+Grids plan_grids(const Graph& graph, const Target& target, const Statistics& statistics, const Choices& choices,
+                 const Arrangement& arrangement) {
+  const auto by_rule = calibrators_by_tensor(graph, arrangement.placement, choices);
+  Grids grids;
+  for (const GridGroup& group : arrangement.groups) {
+    const Histogram histogram = histogram_of(group, statistics);
+    if (!has_range(histogram)) continue;
+    Calibrator calibrator = choices.calibrator;
+    double measured = 0;
+    for (const std::string& member : group.members) {
+      if (by_rule.contains(member)) calibrator = by_rule.at(member);
+      if (choices.clipping_weights.contains(member)) measured = std::max(measured, choices.clipping_weights.at(member));
+    }
+    std::string reason = formatted("{} on values in [{:.4g}, {:.4g}]", calibrator_name(calibrator), histogram.min, histogram.max);
+    if (measured > 0 && calibrator.kind == Calibrator::Kind::Auto) {
+      calibrator.clipping_weight = measured;
+      reason += formatted(", where clipping harms the outputs {:.3g} times as much as rounding", measured);
+    }
+    const Range range = calibrate(histogram, calibrator, target.activations);
+    const QuantGrid grid = grid_for(range, target.activations, target.smallest_scale);
+    const double clipped = clipped_share(histogram, grid);
+    for (const std::string& member : group.members) {
+      const std::string& first = group.members.front();
+      grids[member] = {member, grid, arrangement.placement.for_all_readers.contains(member), clipped,
+                       member == first ? reason : formatted("shares the grid of '{}'", first)};
+    }
+  }
+  return grids;
+}
+
+void add_weights(LayerPlan& layer, const Graph& graph, const GraphIndex& index, int position, const Target& target,
+                 const Choices& choices, const Grids& grids) {
+  const Node& node = graph.nodes[position];
+  const auto layout = weight_layout(graph, node);
+  if (!layout) return;
+  const bool per_channel = target.weights.per_channel && !choices.per_tensor_nodes.contains(node.name);
+  WeightPlan weights = plan_weights(*graph.constant(node.inputs[layout->input]), per_channel ? layout->axis : -1,
+                                    target.weights, target.smallest_scale);
+  weights.input = layout->input;
+  weights.balanced = choices.balanced_rounding && is_one_of(node, {"Conv", "ConvTranspose"});
+
+  // Also for a target with float biases: runtimes turn them into INT32 when they fuse.
+  const auto slot = bias_slot(graph, index, position);
+  if (const Tensor* bias = slot ? constant_input(graph, graph.nodes[slot->node], slot->input) : nullptr) {
+    const float input_scale = grids.at(node.inputs[0]).grid.scale;
+    const int widened = make_room_for_bias(weights, *bias, input_scale, target.weights.power_of_two);
+    if (widened > 0) layer.reason += formatted("; {} widened so that the bias fits INT32", counted(widened, "scale"));
+  }
+  layer.weights = std::move(weights);
+  if (choices.bias_corrections.contains(node.name)) layer.bias_correction = choices.bias_corrections.at(node.name);
+}
+
+}  // namespace
+
+Placement place_chosen(const Graph& graph, const Target& target, const Choices& choices) {
+  const GraphIndex index(graph);
+  std::map<std::string, std::string> float_nodes = choices.float_nodes;
+  for (const Node& node : graph.nodes) {
+    const auto layout = weight_layout(graph, node);
+    if (!layout) continue;
+    if (has_unusable_weights(*graph.constant(node.inputs[layout->input]))) {
+      float_nodes.emplace(node.name, "its weights are empty or not finite");
+    } else if (!choices.int8_nodes.contains(node.name) && decodes_distribution(graph, index, node, *layout)) {
+      float_nodes.emplace(node.name, "it decodes a coordinate from a distribution");
+    }
+  }
+  Target lenient = target;
+  if (target.declines) {
+    lenient.declines = [&](const Graph& whole, const Node& node) {
+      return choices.int8_nodes.contains(node.name) ? "" : target.declines(whole, node);
+    };
+  }
+  return place(graph, lenient, float_nodes);
+}
+
+Arrangement arrange(const Graph& graph, const Target& target, const Statistics& statistics, Choices choices) {
+  const GraphIndex index(graph);
+  Arrangement arrangement;
+  for (bool settled = false; !settled;) {
+    settled = true;
+    arrangement.placement = place_chosen(graph, target, choices);
+    arrangement.groups = share_grids(graph, arrangement.placement, statistics, target.activations);
+    for (const GridGroup& group : arrangement.groups) {
+      const auto is_seen = [&](const std::string& sink) { return statistics.tensors.contains(sink); };
+      const auto fires = [&](const std::string& sink) { return has_range(statistics.tensors.at(sink)); };
+      const bool seen = std::ranges::all_of(group.sinks, is_seen);
+      if (seen && std::ranges::any_of(group.sinks, fires)) continue;
+      for (const std::string& tensor : group.members) {
+        const std::string reason = formatted("its input '{}' {}", tensor, seen ? "was never other than zero" : "has no statistics");
+        bool is_new = false;
+        for (const int reader : index.consumers(tensor)) {
+          if (arrangement.placement.nodes[reader].quantized_inputs.empty()) continue;
+          is_new = choices.float_nodes.emplace(graph.nodes[reader].name, reason).second || is_new;
+        }
+        if (is_new && seen) arrangement.dead_tensors.push_back(tensor);
+        settled = settled && !is_new;
+      }
+    }
+  }
+  return arrangement;
+}
+
+Plan make_plan(const Graph& graph, const Target& target, const Statistics& statistics, const Choices& choices) {
+  const Arrangement arrangement = arrange(graph, target, statistics, choices);
+  const Grids grids = plan_grids(graph, target, statistics, choices, arrangement);
+  Plan plan{.target = target.name};
+  for (const std::string& tensor : quantized_tensors(graph, arrangement.placement)) {
+    if (grids.contains(tensor)) plan.tensors.push_back(grids.at(tensor));
+  }
+
+  const GraphIndex index(graph);
+  for (int position = 0; position < std::ssize(graph.nodes); ++position) {
+    const Node& node = graph.nodes[position];
+    const NodePlacement& placed = arrangement.placement.nodes[position];
+    LayerPlan layer{.name = node.name,
+                    .op = node.op,
+                    .int8 = !placed.quantized_inputs.empty(),
+                    .quantized_inputs = placed.quantized_inputs,
+                    .reason = placed.reason.empty() ? other_float_reason(node) : placed.reason};
+    if (layer.int8) add_weights(layer, graph, index, position, target, choices, grids);
+    if (!layer.reason.empty()) plan.layers.push_back(std::move(layer));
+  }
+  return plan;
+}
+
+}  // namespace octile

@@ -1,0 +1,218 @@
+#include "quant/preparation.h"
+
+#include <algorithm>
+#include <set>
+#include <span>
+
+#include "core/error.h"
+#include "core/hash.h"
+#include "core/tensors.h"
+#include "core/text.h"
+#include "graph/edit.h"
+#include "graph/simplify.h"
+#include "quant/layers.h"
+
+namespace octile {
+namespace {
+
+bool is_16bit_float(DataType type) { return type == DataType::Float16 || type == DataType::BFloat16; }
+
+bool widen(Tensor& tensor) {
+  if (!is_16bit_float(tensor.type())) return false;
+  tensor = cast(tensor, DataType::Float32);
+  return true;
+}
+
+bool widen_contents(Graph& graph) {
+  bool changed = false;
+  for (auto& [name, constant] : graph.constants) changed |= widen(constant);
+  for (Node& node : graph.nodes) {
+    for (auto& [key, value] : node.attributes) {
+      if (auto* tensor = std::get_if<Tensor>(&value)) changed |= widen(*tensor);
+      const bool names_type = node.domain.empty() && (key == "to" || key == "dtype");
+      if (names_type && is_16bit_float(static_cast<DataType>(node.integer(key, 0)))) {
+        value = static_cast<std::int64_t>(DataType::Float32);
+        changed = true;
+      }
+    }
+    edit_bodies(node, [&](Graph& body) {
+      changed |= widen_contents(body);
+      for (auto* specs : {&body.inputs, &body.outputs}) {
+        for (TensorSpec& spec : *specs) spec.type = is_16bit_float(spec.type) ? DataType::Float32 : spec.type;
+      }
+    });
+  }
+  graph.specs.clear();
+  return changed;
+}
+
+Node cast_node(NameSource& names, const std::string& from, const std::string& to, DataType type) {
+  Node node{.name = names.take(to + "/Cast"), .op = "Cast", .inputs = {from}, .outputs = {to}};
+  node.attributes["to"] = static_cast<std::int64_t>(type);
+  return node;
+}
+
+bool is_custom(const Node& node) {
+  bool custom = !node.domain.empty() && node.domain != "ai.onnx.ml" && node.domain != "com.microsoft";
+  for_each_body(node, [&](const Graph& body) { custom = custom || std::ranges::any_of(body.nodes, is_custom); });
+  return custom;
+}
+
+bool selects(const Node& node) {
+  return is_one_of(node, {"TopK", "NonMaxSuppression", "ArgMax", "ArgMin", "NonZero", "Unique", "Compress", "Hardmax"});
+}
+
+/// The tensors that some marked node influences.
+template <typename IsMarked>
+std::set<std::string> downstream_of(const Graph& graph, const IsMarked& is_marked) {
+  std::set<std::string> tensors;
+  const auto is_reached = [&](const std::string& tensor) { return tensors.contains(tensor); };
+  for (const Node& node : graph.nodes) {
+    if (is_marked(node) || std::ranges::any_of(tensors_read(node), is_reached)) {
+      tensors.insert(node.outputs.begin(), node.outputs.end());
+    }
+  }
+  return tensors;
+}
+
+void require_only_trailing_custom_nodes(const Model& model, const std::set<std::string>& unreachable) {
+  std::vector<std::string> custom;
+  const Node* layer = nullptr;
+  for (const Node& node : model.graph.nodes) {
+    if (is_custom(node)) custom.push_back(formatted("'{}' ({}::{})", node.name, node.domain, node.op));
+    if (!layer && is_weighted(node) && unreachable.contains(node.outputs[0])) layer = &node;
+  }
+  if (!layer) return;
+  fail_input("Cannot calibrate '{}': the layer '{}' comes after custom operators: {}. Give their ONNX Runtime library with "
+             "--operator-library, or cut the model before them with --outputs.",
+             model.source, layer->name, joined(custom));
+}
+
+void add_once(std::vector<std::string>& names, const std::string& name) {
+  if (std::ranges::find(names, name) == names.end()) names.push_back(name);
+}
+
+template <typename T>
+std::uint64_t hash_value(const T& value, std::uint64_t seed) {
+  if constexpr (std::is_arithmetic_v<T>) {
+    return hash_bytes(std::as_bytes(std::span(&value, 1)), seed);
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    return hash_text(value, seed);
+  } else if constexpr (std::is_same_v<T, Tensor>) {
+    return hash_tensor(value, seed);
+  } else if constexpr (std::is_same_v<T, Opaque>) {
+    return hash_text(value.bytes, seed);
+  } else if constexpr (std::is_same_v<T, std::shared_ptr<const Graph>>) {
+    return hash_graph(*value, seed);
+  } else {
+    for (const auto& element : value) seed = hash_value(element, seed);
+    return seed;
+  }
+}
+
+}  // namespace
+
+void require_float_model(const Model& model) {
+  for_each_node(model.graph, [&](const Node& node) {
+    if (node.op.starts_with("QLinear") || node.op.ends_with("uantizeLinear") || node.op.ends_with("Integer")) {
+      fail_input("Cannot quantize '{}': it is already quantized ('{}' is a {}). Give the float model, or run this one as it is.",
+                 model.source, node.name, node.op);
+    }
+  });
+}
+
+bool widen_to_float32(Graph& graph) {
+  const bool changed = widen_contents(graph);
+  const GraphIndex index(graph);
+  NameSource names(graph);
+  Renames renames;
+  std::vector<Node> first;
+  std::vector<Node> last;
+  for (const TensorSpec& input : graph.inputs) {
+    if (!is_16bit_float(input.type)) continue;
+    renames[input.name] = names.take(input.name + "_fp32");
+    first.push_back(cast_node(names, input.name, renames[input.name], DataType::Float32));
+  }
+  for (const TensorSpec& output : graph.outputs) {
+    if (!is_16bit_float(output.type) || renames.contains(output.name)) continue;
+    const std::string& wide = renames[output.name] = names.take(output.name + "_fp32");
+    if (const int producer = index.producer(output.name); producer >= 0) {
+      std::ranges::replace(graph.nodes[producer].outputs, output.name, wide);
+    } else {
+      graph.constants[wide] = graph.constants.extract(output.name).mapped();
+    }
+    last.push_back(cast_node(names, wide, output.name, output.type));
+  }
+  for (Node& node : graph.nodes) rename_reads(node, renames);
+  graph.nodes.insert(graph.nodes.begin(), first.begin(), first.end());
+  graph.nodes.insert(graph.nodes.end(), last.begin(), last.end());
+  return changed || !renames.empty();
+}
+
+Model with_outputs(Model model, const std::vector<std::string>& tensors) {
+  Graph& graph = model.graph;
+  std::vector<TensorSpec> outputs;
+  for (const std::string& tensor : tensors) {
+    const auto declared = std::ranges::find(graph.outputs, tensor, &TensorSpec::name);
+    const TensorSpec* spec = declared != graph.outputs.end() ? &*declared : graph.spec(tensor);
+    outputs.push_back(spec ? *spec : TensorSpec{.name = tensor, .type = DataType::Float32});
+  }
+  graph.outputs = std::move(outputs);
+  remove_dead_nodes(graph);
+  return model;
+}
+
+MeasurablePart measurable_part(const Model& model, bool has_operator_library) {
+  const Graph& graph = model.graph;
+  const auto cannot_run = [&](const Node& node) { return !has_operator_library && is_custom(node); };
+  const std::set<std::string> unreachable = downstream_of(graph, cannot_run);
+  require_only_trailing_custom_nodes(model, unreachable);
+  const std::set<std::string> inexact = downstream_of(graph, [](const Node& node) { return is_weighted(node); });
+  const std::set<std::string> discrete = downstream_of(graph, [&](const Node& node) {
+    const bool decides = selects(node) || (is_one_of(node, {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}) &&
+                                           graph.spec(node.inputs[0]) && is_float(graph.spec(node.inputs[0])->type));
+    return cannot_run(node) || (decides && inexact.contains(node.inputs[0]));
+  });
+
+  MeasurablePart part;
+  std::vector<std::string> outputs;
+  std::vector<std::string> replaced;
+  for (const TensorSpec& output : graph.outputs) {
+    if (!unreachable.contains(output.name)) add_once(outputs, output.name);
+    if (discrete.contains(output.name)) {
+      replaced.push_back(output.name);
+    } else if (element_size(output.type) > 0) {
+      add_once(part.judged, output.name);
+    }
+  }
+  std::vector<std::string> stand_ins;
+  for (const Node& node : graph.nodes) {
+    if (replaced.empty() || node.outputs.empty() || !discrete.contains(node.outputs[0])) continue;
+    for (const std::string& tensor : tensors_read(node)) {
+      const TensorSpec* spec = graph.spec(tensor);
+      if (!inexact.contains(tensor) || unreachable.contains(tensor) || !spec || !is_float(spec->type)) continue;
+      if (cannot_run(node) || unreachable.contains(node.outputs[0]) || !discrete.contains(tensor)) add_once(outputs, tensor);
+      if (!discrete.contains(tensor)) add_once(stand_ins, tensor);
+    }
+  }
+  for (const std::string& tensor : stand_ins) add_once(part.judged, tensor);
+  if (!replaced.empty()) {
+    part.notes.push_back(formatted("'{}' cannot be compared value by value after a selection or a custom operator, so the check used '{}'.",
+                                   joined(replaced, "', '"), joined(stand_ins, "', '")));
+  }
+  part.model = with_outputs(model, outputs);
+  return part;
+}
+
+std::uint64_t hash_graph(const Graph& graph, std::uint64_t seed) {
+  for (const Node& node : graph.nodes) {
+    seed = hash_value(node.outputs, hash_value(node.inputs, hash_text(node.op, hash_text(node.name, seed))));
+    for (const auto& [key, value] : node.attributes) {
+      seed = std::visit([&](const auto& held) { return hash_value(held, hash_text(key, seed)); }, value);
+    }
+  }
+  for (const auto& [name, constant] : graph.constants) seed = hash_tensor(constant, hash_text(name, seed));
+  return seed;
+}
+
+}  // namespace octile

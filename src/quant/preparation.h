@@ -1,0 +1,38 @@
+#pragma once
+
+// What happens to a float model before it is calibrated.
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace octile {
+
+/// Throws if the model already has quantized operators.
+void require_float_model(const Model& model);
+
+/// Makes an FP16 or BF16 model compute in FP32, behind casts that keep the types of its inputs and outputs. Statistics
+/// and scales then cannot overflow or vanish. Returns whether anything changed.
+bool widen_to_float32(Graph& graph);
+
+/// `model` with these tensors as its outputs, and only what they need. `graph.specs` must be filled.
+Model with_outputs(Model model, const std::vector<std::string>& tensors);
+
+/// The part of a model on which quantization can be measured.
+struct MeasurablePart {
+  Model model;  ///< Without trailing custom operators, and with each of `judged` among its outputs.
+  /// The float outputs. For one that depends on a selection such as TopK or NMS, whose order any rounding upsets, or on a
+  /// custom operator, the tensors that enter that node stand in.
+  std::vector<std::string> judged;
+  std::vector<std::string> notes;
+};
+
+/// Throws, listing every custom operator, if layers with weights come after one and no library can run it.
+MeasurablePart measurable_part(const Model& model, bool has_operator_library);
+
+/// Covers the nodes, their attributes and the constants.
+std::uint64_t hash_graph(const Graph& graph, std::uint64_t seed = 0);
+
+}  // namespace octile

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/ort/ort_session.h"
+
+namespace octile {
+
+/// A model cut into consecutive stages, so that the effect of changing one tensor costs only the stages that it reaches.
+/// Several threads may use it at once.
+class StagedModel {
+ public:
+  using Edits = std::map<std::string, std::function<Tensor(const Tensor&)>>;
+
+  /// Ends a stage after the producer of each of `tensors`, unless a value of unknown type would have to cross the cut.
+  /// `model.graph.specs` must be filled.
+  StagedModel(const Model& model, const std::set<std::string>& tensors, const OrtOptions& options);
+
+  /// Whether `run` returns the tensor and `rerun` can change it.
+  [[nodiscard]] bool exposes(const std::string& tensor) const { return exposed_.contains(tensor); }
+
+  /// The feed, the outputs, and every tensor that passes from one stage to another.
+  [[nodiscard]] TensorMap run(const TensorMap& feed) const;
+  /// What `values`, which `run` returned, become if the edited tensors are replaced as they arise.
+  [[nodiscard]] TensorMap rerun(TensorMap values, const Edits& edits) const;
+
+ private:
+  struct Stage {
+    std::vector<std::string> inputs;
+    std::vector<std::string> outputs;
+    std::unique_ptr<OrtSession> session;
+  };
+
+  TensorMap constant_outputs_;
+  std::vector<std::string> inputs_;
+  std::vector<Stage> stages_;
+  std::set<std::string> exposed_;
+};
+
+/// The nodes from `first` to before `end` as a model of their own, which returns `outputs`.
+Model part_of(const Model& model, int first, int end, const std::vector<std::string>& outputs);
+
+}  // namespace octile

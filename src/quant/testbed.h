@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/ort/ort_session.h"
+#include "quant/calibration_set.h"
+#include "quant/comparison.h"
+
+namespace octile {
+
+/// What all measurements on one model have in common. They run in ONNX Runtime, one sample on each thread, and add up
+/// in the order of the samples, so their results depend neither on the device nor on the number of threads.
+struct Testbed {
+  std::vector<std::string> judged;  ///< The tensors to compare.
+  std::string pad_mask;
+  int threads = 1;
+  OrtOptions runtime{.threads = 1};
+
+  /// Compares the results of two models on `batch`.
+  [[nodiscard]] Comparison compare(const Batch& batch, const TensorMap& reference, const TensorMap& actual) const;
+};
+
+/// A few samples with the float model's results.
+struct References {
+  std::vector<Batch> batches;
+  std::vector<TensorMap> results;
+};
+
+/// One batch for each sample, unless the model fixes a larger size.
+std::vector<Batch> read_batches(const Dataset& dataset, std::span<const std::int64_t> positions, const Model& model,
+                                int threads);
+
+References run_references(const Testbed& testbed, const Model& float_model, std::vector<Batch> batches);
+
+Comparison measure(const Testbed& testbed, const References& references, const Model& model);
+
+}  // namespace octile

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "graph/graph.h"
+#include "quant/plan.h"
+#include "quant/target.h"
+
+namespace octile {
+
+/// Scales that hold every weight: one for each index along `axis`, or a single one if it is -1. A channel of zeros takes
+/// the largest scale of the others.
+WeightPlan plan_weights(const Tensor& weights, int axis, const WeightFormat& format, float smallest_scale);
+
+/// Widens each scale until its channel's bias, in steps of `input_scale` times that scale, takes at most half the range
+/// of INT32, which leaves the other half to the sum. Returns how many changed.
+int make_room_for_bias(WeightPlan& plan, const Tensor& bias, float input_scale, bool power_of_two);
+
+/// The integers that stand for `weights`.
+Tensor quantize_weights(const Tensor& weights, const WeightPlan& plan);
+Tensor dequantize_weights(const Tensor& integers, const WeightPlan& plan);
+
+}  // namespace octile
