@@ -34,8 +34,8 @@ struct QuantizeOptions {
   std::filesystem::path plan;        ///< A Plan to apply as it is, instead of calibrating.
   std::filesystem::path statistics;  ///< Where statistics are saved and reused; empty: beside the output.
   std::vector<std::string> outputs;  ///< Cuts the graph at these tensors; empty: the model's own outputs.
-  std::string pad_mask;  ///< An input that is 0 at padded positions, which then count in no statistic or measure.
-  std::int64_t batch = 0;            ///< Samples in one run on the GPU; 0 chooses. The CPU runs one on each thread.
+  std::string pad_mask;    ///< An input that is 0 at padded positions, which then count in no statistic or measure.
+  std::int64_t batch = 0;  ///< Samples in one run on the GPU; 0 chooses. The CPU runs one on each thread.
   bool fold_batch_norm = true;
 };
 

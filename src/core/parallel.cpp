@@ -28,7 +28,8 @@ void for_each_in_parallel(std::int64_t count, int threads, const std::function<v
   };
   {
     std::vector<std::jthread> others;
-    for (int worker = 1; worker < std::min<std::int64_t>(threads, count); ++worker) others.emplace_back(take_items, worker);
+    for (int worker = 1; worker < std::min<std::int64_t>(threads, count); ++worker)
+      others.emplace_back(take_items, worker);
     take_items(0);
   }
   if (failure) std::rethrow_exception(failure);

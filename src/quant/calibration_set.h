@@ -13,9 +13,9 @@ namespace octile {
 
 struct CalibrationSet {
   Dataset dataset;
-  std::vector<std::int64_t> calibration;  ///< Positions in `dataset`, by rising hash.
-  std::vector<std::int64_t> kept_out;     ///< Those with the lowest hashes. None if there are too few samples.
-  std::uint64_t hash = 0;                 ///< Of all samples.
+  std::vector<std::int64_t> calibration;     ///< Positions in `dataset`, by rising hash.
+  std::vector<std::int64_t> kept_out;        ///< Those with the lowest hashes. None if there are too few samples.
+  std::uint64_t hash = 0;                    ///< Of all samples.
   std::vector<std::string> constant_inputs;  ///< Inputs, other than scalars, that are the same in every sample.
 };
 

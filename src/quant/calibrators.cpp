@@ -106,7 +106,8 @@ std::vector<double> linear_counts(const Histogram& histogram, int size) {
     const int first = std::min(static_cast<int>(from), size - 1);
     const int last = std::clamp(static_cast<int>(std::ceil(to)) - 1, first, size - 1);
     for (int cell = first; cell <= last; ++cell) {
-      const double share = first == last ? 1 : (std::min<double>(to, cell + 1) - std::max<double>(from, cell)) / (to - from);
+      const double share =
+          first == last ? 1 : (std::min<double>(to, cell + 1) - std::max<double>(from, cell)) / (to - from);
       counts[cell] += bin.count * share;
     }
   }
@@ -196,7 +197,9 @@ float threshold_of(const Histogram& histogram, const Calibrator& calibrator, Act
 }
 
 /// NaN unless all of `text` is a number.
-double number_in(std::string_view text) { return parse_number(text).value_or(std::numeric_limits<double>::quiet_NaN()); }
+double number_in(std::string_view text) {
+  return parse_number(text).value_or(std::numeric_limits<double>::quiet_NaN());
+}
 
 }  // namespace
 

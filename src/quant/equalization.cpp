@@ -127,7 +127,8 @@ std::vector<float> channel_peaks(const Graph& graph, std::span<const Holder> hol
 /// Evens out `ranges`. A depthwise layer with a scale for each channel absorbs any factor, and still a quarter of each
 /// gap (in the logarithm) is left as room for larger values than calibration saw. Other layers' weights would suffer
 /// what the tensor gains, so the two meet half way (Xiao et al., arXiv 2211.10438).
-std::vector<float> factors_for(const std::vector<float>& ranges, const std::vector<float>& weights, bool readers_absorb) {
+std::vector<float> factors_for(const std::vector<float>& ranges, const std::vector<float>& weights,
+                               bool readers_absorb) {
   constexpr float kNarrowest = 1.0F / 256;
   const float widest_range = std::ranges::max(ranges);
   const float widest_weight = std::ranges::max(weights);
@@ -147,7 +148,8 @@ bool differ_widely(std::vector<float> ranges) {
 
 }  // namespace
 
-std::vector<Equalization> plan_equalizations(const Graph& graph, const Statistics& statistics, bool per_channel_weights) {
+std::vector<Equalization> plan_equalizations(const Graph& graph, const Statistics& statistics,
+                                             bool per_channel_weights) {
   SiteFinder finder(graph);
   std::vector<Equalization> equalizations;
   for (const auto& [tensor, histogram] : statistics.tensors) {

@@ -15,7 +15,8 @@ namespace octile {
 
 /// Factors for each tensor of `statistics` that can be equalized and whose channels differ widely. With one scale for
 /// all of a layer's weights, it is their channels that are evened out (Nagel et al., arXiv 1906.04721).
-std::vector<Equalization> plan_equalizations(const Graph& graph, const Statistics& statistics, bool per_channel_weights);
+std::vector<Equalization> plan_equalizations(const Graph& graph, const Statistics& statistics,
+                                             bool per_channel_weights);
 
 /// Rescales copies of the constants. Returns the tensors whose values change, each with its entry. Throws if an entry
 /// does not fit the graph.

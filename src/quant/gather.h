@@ -14,7 +14,8 @@ namespace octile {
 
 struct GatherOptions {
   EngineOptions engine;
-  std::int64_t batch = 0;  ///< On the GPU; 0 chooses. The CPU runs one sample on each thread, so that neither number matters.
+  std::int64_t batch =
+      0;  ///< On the GPU; 0 chooses. The CPU runs one sample on each thread, so that neither number matters.
   std::string pad_mask;
   std::string title = "Calibrating";
 };

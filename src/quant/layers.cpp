@@ -39,7 +39,8 @@ std::optional<BiasSlot> bias_slot(const Graph& graph, const GraphIndex& index, i
   const Node& holder = graph.nodes[slot.node];
   if (!holder.has_input(slot.input)) return slot;
   const Tensor* bias = graph.constant(holder.inputs[slot.input]);
-  const bool fits = bias && bias->size() == slot.channels && (slot.channels == 1 || bias->shape().back() == slot.channels);
+  const bool fits =
+      bias && bias->size() == slot.channels && (slot.channels == 1 || bias->shape().back() == slot.channels);
   return fits ? std::optional(slot) : std::nullopt;
 }
 

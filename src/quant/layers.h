@@ -27,7 +27,7 @@ std::optional<WeightLayout> weight_layout(const Graph& graph, const Node& node);
 
 /// Where a constant can be added to each of a layer's output channels.
 struct BiasSlot {
-  int node = 0;  ///< The layer itself, or the Add after a MatMul.
+  int node = 0;   ///< The layer itself, or the Add after a MatMul.
   int input = 2;  ///< Omitted so far, or a constant with one element for each channel.
   std::int64_t channels = 0;
 };

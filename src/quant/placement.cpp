@@ -20,9 +20,9 @@ using Role = OperatorRule::Role;
 
 /// Operators that work element by element and keep a range in bounds.
 bool is_elementwise(const Node& node) {
-  return is_one_of(node, {"Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh", "Gelu",
-                          "Erf", "Elu", "Selu", "Softplus", "Mish", "Abs", "Neg", "Add", "Sub", "Mul", "Div",
-                          "BatchNormalization"});
+  return is_one_of(node, {"Relu", "Clip", "LeakyRelu", "PRelu", "Sigmoid", "HardSigmoid", "HardSwish",
+                          "Tanh", "Gelu", "Erf",       "Elu",   "Selu",    "Softplus",    "Mish",
+                          "Abs",  "Neg",  "Add",       "Sub",   "Mul",     "Div",         "BatchNormalization"});
 }
 
 /// A constant that hides positions from a Softmax. It would set the range of any grid after it.
@@ -143,7 +143,8 @@ class Placer {
     if (!rule_for(node)) return {.reason = "the target has no INT8 kernel for " + node.op};
     const auto layout = weight_layout(graph_, node);
     const TensorSpec* factor = graph_.spec(node.inputs[layout ? layout->input : 1]);
-    if (!factor || factor->type != DataType::Float32) return {.reason = "it is not known to multiply FP32 or FP16 values"};
+    if (!factor || factor->type != DataType::Float32)
+      return {.reason = "it is not known to multiply FP32 or FP16 values"};
     if (layout) return {.quantized_inputs = {layout->data_input()}, .reason = "has weights"};
     const bool is_product = (node.is("MatMul") || node.is("Gemm")) && !graph_.constant(node.inputs[0]);
     if (is_product && target_.multiplies_activations) {
@@ -186,13 +187,15 @@ class Placer {
     const Node& node = graph_.nodes[position];
     if (const auto main = main_branch(position)) {
       if (!can_be_8bit(node.inputs[1 - *main])) return {};
-      return {.quantized_inputs = {1 - *main}, .reason = "joins the layer before it and reads the skip branch in 8 bits"};
+      return {.quantized_inputs = {1 - *main},
+              .reason = "joins the layer before it and reads the skip branch in 8 bits"};
     }
     if (role == Role::Arithmetic && is_fusable(position)) return {};
     const std::vector<int> operands = operands_of(node);
     const auto is_ready = [&](int input) { return can_be_8bit(node.inputs[input]); };
     const auto is_constant = [&](int input) { return graph_.constant(node.inputs[input]) != nullptr; };
-    const bool ready = node.is("Concat") ? std::ranges::any_of(operands, is_ready) : std::ranges::all_of(operands, is_ready);
+    const bool ready =
+        node.is("Concat") ? std::ranges::any_of(operands, is_ready) : std::ranges::all_of(operands, is_ready);
     if (!ready || std::ranges::any_of(operands, is_constant)) return {};
     const bool interpolates = node.is("Resize") && node.attribute<std::string>("mode", "nearest") != "nearest";
     return {operands, role == Role::Movement && !interpolates, "lies between INT8 layers"};
@@ -265,7 +268,8 @@ Placement place(const Graph& graph, const Target& target, const std::map<std::st
 std::vector<std::string> quantized_tensors(const Graph& graph, const Placement& placement) {
   std::set<std::string> wanted = placement.for_all_readers;
   for (std::size_t position = 0; position < graph.nodes.size(); ++position) {
-    for (const int input : placement.nodes[position].quantized_inputs) wanted.insert(graph.nodes[position].inputs[input]);
+    for (const int input : placement.nodes[position].quantized_inputs)
+      wanted.insert(graph.nodes[position].inputs[input]);
   }
   std::vector<std::string> tensors;
   for (const TensorSpec& input : graph.inputs) {

@@ -12,7 +12,8 @@ namespace octile {
 namespace {
 
 /// Numbers are floats, so that a scale is written with the fewest digits that restore it.
-using Json = nlohmann::basic_json<nlohmann::ordered_map, std::vector, std::string, bool, std::int64_t, std::uint64_t, float>;
+using Json =
+    nlohmann::basic_json<nlohmann::ordered_map, std::vector, std::string, bool, std::int64_t, std::uint64_t, float>;
 
 constexpr int kVersion = 1;
 constexpr std::string_view kFormat = "octile-plan";
@@ -34,7 +35,8 @@ Json json_of(const TensorPlan& tensor) {
 }
 
 Json json_of(const LayerPlan& layer) {
-  Json json{{"name", layer.name}, {"op", layer.op}, {"precision", layer.int8 ? "int8" : "float"}, {"reason", layer.reason}};
+  Json json{
+      {"name", layer.name}, {"op", layer.op}, {"precision", layer.int8 ? "int8" : "float"}, {"reason", layer.reason}};
   if (layer.int8) json["quantized_inputs"] = layer.quantized_inputs;
   if (const auto& weights = layer.weights) {
     json["weights"] = {{"input", weights->input}, {"axis", weights->axis},         {"type", name_of(weights->type)},
@@ -115,7 +117,8 @@ class Reader {
     entry_ = json.at("name");
     QuantGrid grid{type(json.at("type")), positive(Json::array({json.at("scale")}))[0]};
     grid.zero_point = zero_point(json.at("zero_point"), grid.type);
-    return {entry_, grid, json.value("for_all_readers", false), json.value("clipped_share", 0.0F), json.value("reason", "")};
+    return {entry_, grid, json.value("for_all_readers", false), json.value("clipped_share", 0.0F),
+            json.value("reason", "")};
   }
 
   [[nodiscard]] WeightPlan weights(const Json& json) const {
@@ -125,7 +128,8 @@ class Reader {
                     .limit = integer(json.at("limit"), 1, 127),
                     .balanced = json.value("balanced", false),
                     .scales = positive(json.at("scales"))};
-    for (const Json& value : json.value("zero_points", Json::array())) read.zero_points.push_back(zero_point(value, read.type));
+    for (const Json& value : json.value("zero_points", Json::array()))
+      read.zero_points.push_back(zero_point(value, read.type));
     return read;
   }
 

@@ -38,7 +38,7 @@ struct WeightPlan {
   int input = 1;  ///< Which input of the node they are.
   int axis = -1;  ///< The axis with one scale for each index; -1 for a single scale.
   DataType type = DataType::Int8;
-  int limit = 127;  ///< Int8 weights are clamped to [-limit, limit].
+  int limit = 127;        ///< Int8 weights are clamped to [-limit, limit].
   bool balanced = false;  ///< Rounds so that the errors within each convolution kernel cancel, instead of to nearest.
   std::vector<float> scales;
   std::vector<int> zero_points;  ///< One for each scale; empty if all are 0.

@@ -41,7 +41,9 @@ std::string other_float_reason(const Node& node) {
       layers += is_weighted(inner) || is_one_of(inner, {"LSTM", "GRU", "RNN"}) ? 1 : 0;
     });
   });
-  return layers == 0 ? "" : formatted("sub-graphs are not quantized, and this {} holds {}", node.op, counted(layers, "layer"));
+  return layers == 0
+             ? ""
+             : formatted("sub-graphs are not quantized, and this {} holds {}", node.op, counted(layers, "layer"));
 }
 
 /// The calibrators that rules gave to nodes, by the tensors that those read.
@@ -70,7 +72,8 @@ Grids plan_grids(const Graph& graph, const Target& target, const Statistics& sta
       if (by_rule.contains(member)) calibrator = by_rule.at(member);
       if (choices.clipping_weights.contains(member)) measured = std::max(measured, choices.clipping_weights.at(member));
     }
-    std::string reason = formatted("{} on values in [{:.4g}, {:.4g}]", calibrator_name(calibrator), histogram.min, histogram.max);
+    std::string reason =
+        formatted("{} on values in [{:.4g}, {:.4g}]", calibrator_name(calibrator), histogram.min, histogram.max);
     if (measured > 0 && calibrator.kind == Calibrator::Kind::Auto) {
       calibrator.clipping_weight = measured;
       reason += formatted(", where clipping harms the outputs {:.3g} times as much as rounding", measured);
@@ -145,7 +148,8 @@ Arrangement arrange(const Graph& graph, const Target& target, const Statistics& 
       const bool seen = std::ranges::all_of(group.sinks, is_seen);
       if (seen && std::ranges::any_of(group.sinks, fires)) continue;
       for (const std::string& tensor : group.members) {
-        const std::string reason = formatted("its input '{}' {}", tensor, seen ? "was never other than zero" : "has no statistics");
+        const std::string reason =
+            formatted("its input '{}' {}", tensor, seen ? "was never other than zero" : "has no statistics");
         bool is_new = false;
         for (const int reader : index.consumers(tensor)) {
           if (arrangement.placement.nodes[reader].quantized_inputs.empty()) continue;

@@ -52,12 +52,6 @@ Node cast_node(NameSource& names, const std::string& from, const std::string& to
   return node;
 }
 
-bool is_custom(const Node& node) {
-  bool custom = !node.domain.empty() && node.domain != "ai.onnx.ml" && node.domain != "com.microsoft";
-  for_each_body(node, [&](const Graph& body) { custom = custom || std::ranges::any_of(body.nodes, is_custom); });
-  return custom;
-}
-
 bool selects(const Node& node) {
   return is_one_of(node, {"TopK", "NonMaxSuppression", "ArgMax", "ArgMin", "NonZero", "Unique", "Compress", "Hardmax"});
 }
@@ -75,17 +69,20 @@ std::set<std::string> downstream_of(const Graph& graph, const IsMarked& is_marke
   return tensors;
 }
 
-void require_only_trailing_custom_nodes(const Model& model, const std::set<std::string>& unreachable) {
+void require_only_trailing_custom_nodes(const Model& model, const std::vector<std::string>& unknown_nodes,
+                                        const std::set<std::string>& unreachable) {
   std::vector<std::string> custom;
   const Node* layer = nullptr;
   for (const Node& node : model.graph.nodes) {
-    if (is_custom(node)) custom.push_back(formatted("'{}' ({}::{})", node.name, node.domain, node.op));
+    if (std::ranges::count(unknown_nodes, node.name) > 0)
+      custom.push_back(formatted("'{}' ({}::{})", node.name, node.domain, node.op));
     if (!layer && is_weighted(node) && unreachable.contains(node.outputs[0])) layer = &node;
   }
   if (!layer) return;
-  fail_input("Cannot calibrate '{}': the layer '{}' comes after custom operators: {}. Give their ONNX Runtime library with "
-             "--operator-library, or cut the model before them with --outputs.",
-             model.source, layer->name, joined(custom));
+  fail_input(
+      "Cannot calibrate '{}': the layer '{}' comes after custom operators: {}. Give their ONNX Runtime library with "
+      "--operator-library, or cut the model before them with --outputs.",
+      model.source, layer->name, joined(custom));
 }
 
 void add_once(std::vector<std::string>& names, const std::string& name) {
@@ -115,8 +112,10 @@ std::uint64_t hash_value(const T& value, std::uint64_t seed) {
 void require_float_model(const Model& model) {
   for_each_node(model.graph, [&](const Node& node) {
     if (node.op.starts_with("QLinear") || node.op.ends_with("uantizeLinear") || node.op.ends_with("Integer")) {
-      fail_input("Cannot quantize '{}': it is already quantized ('{}' is a {}). Give the float model, or run this one as it is.",
-                 model.source, node.name, node.op);
+      fail_input(
+          "Cannot quantize '{}': it is already quantized ('{}' is a {}). Give the float model, or run this one as it "
+          "is.",
+          model.source, node.name, node.op);
     }
   });
 }
@@ -162,17 +161,14 @@ Model with_outputs(Model model, const std::vector<std::string>& tensors) {
   return model;
 }
 
-MeasurablePart measurable_part(const Model& model, bool has_operator_library) {
+MeasurablePart measurable_part(const Model& model, const std::vector<std::string>& unknown_nodes) {
   const Graph& graph = model.graph;
-  const auto cannot_run = [&](const Node& node) { return !has_operator_library && is_custom(node); };
+  const auto cannot_run = [&](const Node& node) { return std::ranges::count(unknown_nodes, node.name) > 0; };
   const std::set<std::string> unreachable = downstream_of(graph, cannot_run);
-  require_only_trailing_custom_nodes(model, unreachable);
+  require_only_trailing_custom_nodes(model, unknown_nodes, unreachable);
   const std::set<std::string> inexact = downstream_of(graph, [](const Node& node) { return is_weighted(node); });
-  const std::set<std::string> discrete = downstream_of(graph, [&](const Node& node) {
-    const bool decides = selects(node) || (is_one_of(node, {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}) &&
-                                           graph.spec(node.inputs[0]) && is_float(graph.spec(node.inputs[0])->type));
-    return cannot_run(node) || (decides && inexact.contains(node.inputs[0]));
-  });
+  const std::set<std::string> discrete = downstream_of(
+      graph, [&](const Node& node) { return cannot_run(node) || (selects(node) && inexact.contains(node.inputs[0])); });
 
   MeasurablePart part;
   std::vector<std::string> outputs;
@@ -191,14 +187,21 @@ MeasurablePart measurable_part(const Model& model, bool has_operator_library) {
     for (const std::string& tensor : tensors_read(node)) {
       const TensorSpec* spec = graph.spec(tensor);
       if (!inexact.contains(tensor) || unreachable.contains(tensor) || !spec || !is_float(spec->type)) continue;
-      if (cannot_run(node) || unreachable.contains(node.outputs[0]) || !discrete.contains(tensor)) add_once(outputs, tensor);
+      if (cannot_run(node) || unreachable.contains(node.outputs[0]) || !discrete.contains(tensor))
+        add_once(outputs, tensor);
       if (!discrete.contains(tensor)) add_once(stand_ins, tensor);
     }
   }
   for (const std::string& tensor : stand_ins) add_once(part.judged, tensor);
   if (!replaced.empty()) {
-    part.notes.push_back(formatted("'{}' cannot be compared value by value after a selection or a custom operator, so the check used '{}'.",
-                                   joined(replaced, "', '"), joined(stand_ins, "', '")));
+    part.notes.push_back(formatted(
+        "'{}' cannot be compared value by value after a selection or a custom operator, so the check used '{}'.",
+        joined(replaced, "', '"), joined(stand_ins, "', '")));
+  }
+  const auto is_unchecked = [&](const Node& node) { return is_weighted(node) && discrete.contains(node.outputs[0]); };
+  if (const std::int64_t layers = std::ranges::count_if(graph.nodes, is_unchecked); layers > 0) {
+    part.notes.push_back(formatted("The check does not cover {} after the selection. Measure the task's result.",
+                                   counted(layers, "layer")));
   }
   part.model = with_outputs(model, outputs);
   return part;

@@ -57,7 +57,8 @@ Tensor disturbed(const Tensor& tensor, const QuantGrid* grid) {
   float peak = 0;
   for (const float value : values) peak = std::max(peak, std::isfinite(value) ? std::abs(value) : 0.0F);
   for (float& value : values) {
-    if (std::isfinite(value)) value = grid ? snap(value, *grid) : std::clamp(value, -kClippedAt * peak, kClippedAt * peak);
+    if (std::isfinite(value))
+      value = grid ? snap(value, *grid) : std::clamp(value, -kClippedAt * peak, kClippedAt * peak);
   }
   return result;
 }
@@ -202,15 +203,17 @@ std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, s
   for (std::size_t i = 0; i < probed.size(); ++i) {
     const Effect& rounding = effects[2 * i];
     const Effect& clipping = effects[2 * i + 1];
-    const double weight = (clipping.outputs.loss() * rounding.squared_error) / (rounding.outputs.loss() * clipping.squared_error);
+    const double weight =
+        (clipping.outputs.loss() * rounding.squared_error) / (rounding.outputs.loss() * clipping.squared_error);
     if (std::isnan(weight)) continue;
     for (const std::string& sink : probed[i].first->sinks) weights[sink] = std::clamp(weight, 1.0, 1e6);
   }
   return weights;
 }
 
-std::map<std::string, std::vector<float>> measure_bias_corrections(const Testbed& testbed, std::span<const Batch> batches,
-                                                                   const Model& model, const Plan& plan) {
+std::map<std::string, std::vector<float>> measure_bias_corrections(const Testbed& testbed,
+                                                                   std::span<const Batch> batches, const Model& model,
+                                                                   const Plan& plan) {
   const Graph& graph = model.graph;
   const GraphIndex index(graph);
   std::set<std::string> layers;
@@ -231,7 +234,8 @@ std::map<std::string, std::vector<float>> measure_bias_corrections(const Testbed
     return differences_by_channel(counted_part(values.at(node.outputs[0]), batch, mask),
                                   counted_part(twins.run(twin, values), batch, mask), axis);
   };
-  const auto means = run_probes<ChannelMeans>("Correcting biases", testbed, batches, twins.staged(), twins.size(), probe);
+  const auto means =
+      run_probes<ChannelMeans>("Correcting biases", testbed, batches, twins.staged(), twins.size(), probe);
 
   std::map<std::string, std::vector<float>> corrections;
   for (std::size_t twin = 0; twin < twins.size(); ++twin) {
@@ -247,8 +251,8 @@ std::map<std::string, std::vector<float>> measure_bias_corrections(const Testbed
   return corrections;
 }
 
-std::vector<Sensitivity> measure_sensitivities(const Testbed& testbed, std::span<const Batch> batches, const Model& model,
-                                               const Plan& plan, const Placement& placement) {
+std::vector<Sensitivity> measure_sensitivities(const Testbed& testbed, std::span<const Batch> batches,
+                                               const Model& model, const Plan& plan, const Placement& placement) {
   std::vector<int> positions;
   for (int position = 0; const NodePlacement& node : placement.nodes) {
     if (!node.quantized_inputs.empty() && !node.moves_data) positions.push_back(position);

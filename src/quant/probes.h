@@ -20,8 +20,9 @@ std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, s
 
 /// For each INT8 layer of `plan` that can take one: the mean by which quantizing it alone shifts each output channel,
 /// with the sign that undoes it.
-std::map<std::string, std::vector<float>> measure_bias_corrections(const Testbed& testbed, std::span<const Batch> batches,
-                                                                   const Model& model, const Plan& plan);
+std::map<std::string, std::vector<float>> measure_bias_corrections(const Testbed& testbed,
+                                                                   std::span<const Batch> batches, const Model& model,
+                                                                   const Plan& plan);
 
 struct Sensitivity {
   std::string node;
@@ -31,7 +32,7 @@ struct Sensitivity {
 };
 
 /// Covers the INT8 nodes of `plan` that compute, as opposed to moving data.
-std::vector<Sensitivity> measure_sensitivities(const Testbed& testbed, std::span<const Batch> batches, const Model& model,
-                                               const Plan& plan, const Placement& placement);
+std::vector<Sensitivity> measure_sensitivities(const Testbed& testbed, std::span<const Batch> batches,
+                                               const Model& model, const Plan& plan, const Placement& placement);
 
 }  // namespace octile

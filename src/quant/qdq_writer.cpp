@@ -104,7 +104,8 @@ class Writer {
             add_constant(graph_, names_, tensor + "_zero_point", parameter_tensor(zeros, axis, type)), axis};
   }
 
-  std::string append(const std::string& op, const std::string& input, const Parameters& parameters, std::string output) {
+  std::string append(const std::string& op, const std::string& input, const Parameters& parameters,
+                     std::string output) {
     Node node{.name = names_.take(output + "/" + op), .op = op};
     node.inputs = {input, parameters.scale, parameters.zero_point};
     node.outputs = {output};

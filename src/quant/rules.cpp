@@ -97,8 +97,9 @@ Rule parse_rule(const std::string& text) {
     const std::string& setting = rule.setting;
     if (setting == "float" || setting == "int8" || setting == "per-tensor" || parse_calibrator(setting)) return rule;
   }
-  fail_input("Cannot read the rule '{}'. Write NODES=SETTING, with float, int8, per-tensor, range:LOW:HIGH or a calibrator.",
-             text);
+  fail_input(
+      "Cannot read the rule '{}'. Write NODES=SETTING, with float, int8, per-tensor, range:LOW:HIGH or a calibrator.",
+      text);
 }
 
 std::vector<Rule> read_rules(const std::filesystem::path& config) {
@@ -123,8 +124,10 @@ std::vector<std::string> apply_rules(const std::vector<Rule>& rules, const Graph
     Names names = select_nodes(original, rule.selector);
     if (names.empty()) names = select_nodes(graph, rule.selector);
     if (names.empty()) {
-      fail_input("The rule '{}' matches no node. Give a name from the model or the Plan, a pattern with * and ?, op:TYPE or FIRST..LAST.",
-                 rule.selector);
+      fail_input(
+          "The rule '{}' matches no node. Give a name from the model or the Plan, a pattern with * and ?, op:TYPE or "
+          "FIRST..LAST.",
+          rule.selector);
     }
     const Placement before = place_chosen(graph, target, choices);
     const auto is_selected = [&](const std::string& name) { return names.contains(name); };
@@ -136,7 +139,8 @@ std::vector<std::string> apply_rules(const std::vector<Rule>& rules, const Graph
       apply_setting(rule, node.name, choices);
     }
     effects.push_back(formatted("The rule '{}={}' matches {}, of which {} would be INT8 without it and {} with it.",
-                                rule.selector, rule.setting, counted(std::ssize(names), "node"), count_int8(before, positions),
+                                rule.selector, rule.setting, counted(std::ssize(names), "node"),
+                                count_int8(before, positions),
                                 count_int8(place_chosen(graph, target, choices), positions)));
   }
   return effects;

@@ -48,7 +48,8 @@ class Search {
 
   void equalize_channels() {
     Candidate candidate = best_;
-    candidate.equalizations = plan_equalizations(best_.model.graph, best_.statistics, context_.target.weights.per_channel);
+    candidate.equalizations =
+        plan_equalizations(best_.model.graph, best_.statistics, context_.target.weights.per_channel);
     if (candidate.equalizations.empty()) return;
     const auto changed = equalize(candidate.model.graph, candidate.equalizations);
     std::vector<std::string> tensors;
@@ -70,14 +71,17 @@ class Search {
     if (best_.choices.calibrator.kind != Calibrator::Kind::Auto) return;
     const std::vector<GridGroup> groups = arrangement().groups;
     Candidate candidate = best_;
-    candidate.choices.clipping_weights = measure_clipping_weights(
-        context_.testbed, batches_for_probes(groups.size()), best_.model, groups, best_.statistics, context_.target.activations);
-    if (!candidate.choices.clipping_weights.empty()) keep_if_better("Choosing ranges by their effect", std::move(candidate));
+    candidate.choices.clipping_weights =
+        measure_clipping_weights(context_.testbed, batches_for_probes(groups.size()), best_.model, groups,
+                                 best_.statistics, context_.target.activations);
+    if (!candidate.choices.clipping_weights.empty())
+      keep_if_better("Choosing ranges by their effect", std::move(candidate));
   }
 
   void correct_biases() {
     Candidate candidate = best_;
-    candidate.choices.bias_corrections = measure_bias_corrections(context_.testbed, batches(32), best_.model, plan_of(best_));
+    candidate.choices.bias_corrections =
+        measure_bias_corrections(context_.testbed, batches(32), best_.model, plan_of(best_));
     if (!candidate.choices.bias_corrections.empty()) keep_if_better("Bias correction", std::move(candidate));
   }
 
@@ -142,12 +146,14 @@ class Search {
   }
 
   [[nodiscard]] Comparison measure_candidate(const Candidate& candidate) const {
-    return measure(context_.testbed, context_.kept_out, apply_plan(candidate.model, plan_of(candidate), context_.target.weights));
+    return measure(context_.testbed, context_.kept_out,
+                   apply_plan(candidate.model, plan_of(candidate), context_.target.weights));
   }
 
   void keep_if_better(const std::string& title, Candidate candidate) {
     Comparison quality = measure_candidate(candidate);
-    note("DEBUG {}: loss {:.2f} -> {:.2f} dB, worst {:.2f} -> {:.2f}", title, -decibels(quality_.loss()), -decibels(quality.loss()), quality_.worst_sqnr_db(), quality.worst_sqnr_db());
+    note("DEBUG {}: loss {:.2f} -> {:.2f} dB, worst {:.2f} -> {:.2f}", title, -decibels(quality_.loss()),
+         -decibels(quality.loss()), quality_.worst_sqnr_db(), quality.worst_sqnr_db());
     if (quality.loss() >= quality_.loss()) return;
     notes_.push_back(formatted("{} cut the error by {:.1f} dB.", title, decibels(quality_.loss() / quality.loss())));
     best_ = std::move(candidate);
@@ -172,19 +178,23 @@ class Search {
   /// The nodes that may go to float, those first that do the most harm for what they cost.
   [[nodiscard]] std::vector<Sensitivity> ranked_nodes() const {
     const Arrangement current = arrangement();
-    std::vector<Sensitivity> nodes = measure_sensitivities(context_.testbed, batches_for_probes(current.groups.size() / 2),
-                                                           best_.model, plan_of(best_), current.placement);
+    std::vector<Sensitivity> nodes =
+        measure_sensitivities(context_.testbed, batches_for_probes(current.groups.size() / 2), best_.model,
+                              plan_of(best_), current.placement);
     // Any float node also costs conversions and a launch, however small it is.
     const double overhead = 0.5 / static_cast<double>(nodes.size() + 1);
     std::erase_if(nodes, [&](const Sensitivity& node) { return best_.choices.int8_nodes.contains(node.node); });
-    std::ranges::stable_sort(nodes, std::greater{}, [&](const Sensitivity& node) { return node.harm / (cost_of(node) + overhead); });
-    for (const auto& n : nodes) note("DEBUG   {} harm {:.1f} macs {:.3f} el {:.3f}", n.node, -decibels(n.harm), n.multiply_adds, n.elements);
+    std::ranges::stable_sort(nodes, std::greater{},
+                             [&](const Sensitivity& node) { return node.harm / (cost_of(node) + overhead); });
+    for (const auto& n : nodes)
+      note("DEBUG   {} harm {:.1f} macs {:.3f} el {:.3f}", n.node, -decibels(n.harm), n.multiply_adds, n.elements);
     return nodes;
   }
 
   static void keep_in_float(Candidate& candidate, const Sensitivity& node, double total_harm) {
     const double share = total_harm > 0 ? node.harm / total_harm : 0;
-    candidate.choices.float_nodes[node.node] = formatted("in INT8 it causes {:.0f}% of the outputs' error", 100 * share);
+    candidate.choices.float_nodes[node.node] =
+        formatted("in INT8 it causes {:.0f}% of the outputs' error", 100 * share);
   }
 
   const SearchContext& context_;

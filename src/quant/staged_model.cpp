@@ -21,7 +21,8 @@ int last_use(const Graph& graph, const GraphIndex& index, const std::string& ten
 
 Model part_of(const Model& model, int first, int end, const std::vector<std::string>& outputs) {
   const Graph& graph = model.graph;
-  Model part{.graph = {.name = graph.name}, .opsets = model.opsets, .ir_version = model.ir_version, .source = model.source};
+  Model part{
+      .graph = {.name = graph.name}, .opsets = model.opsets, .ir_version = model.ir_version, .source = model.source};
   part.graph.nodes.assign(graph.nodes.begin() + first, graph.nodes.begin() + end);
   std::set<std::string> known;
   for (const Node& node : part.graph.nodes) {

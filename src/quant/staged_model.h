@@ -12,8 +12,8 @@
 
 namespace octile {
 
-/// A model cut into consecutive stages, so that the effect of changing one tensor costs only the stages that it reaches.
-/// Several threads may use it at once.
+/// A model cut into consecutive stages, so that the effect of changing one tensor costs only the stages that it
+/// reaches. Several threads may use it at once.
 class StagedModel {
  public:
   using Edits = std::map<std::string, std::function<Tensor(const Tensor&)>>;

@@ -7,7 +7,8 @@ namespace octile {
 Comparison Testbed::compare(const Batch& batch, const TensorMap& reference, const TensorMap& actual) const {
   Comparison comparison;
   for (const std::string& name : judged) {
-    comparison.add(name, counted_part(reference.at(name), batch, pad_mask), counted_part(actual.at(name), batch, pad_mask));
+    comparison.add(name, counted_part(reference.at(name), batch, pad_mask),
+                   counted_part(actual.at(name), batch, pad_mask));
   }
   return comparison;
 }

@@ -42,7 +42,8 @@ WeightPlan plan_weights(const Tensor& weights, int axis, const WeightFormat& for
   const std::span<const float> values = weights.values<float>();
   for_each_run(weights.shape(), axis, [&](std::int64_t channel, std::int64_t first, std::int64_t count) {
     Range range = ranges[channel];
-    for (const float value : values.subspan(first, count)) range = {std::min(range.low, value), std::max(range.high, value)};
+    for (const float value : values.subspan(first, count))
+      range = {std::min(range.low, value), std::max(range.high, value)};
     ranges[channel] = range;
   });
   float widest = 0;

@@ -6,8 +6,8 @@
 
 namespace octile {
 
-/// Scales that hold every weight: one for each index along `axis`, or a single one if it is -1. A channel of zeros takes
-/// the largest scale of the others.
+/// Scales that hold every weight: one for each index along `axis`, or a single one if it is -1. A channel of zeros
+/// takes the largest scale of the others.
 WeightPlan plan_weights(const Tensor& weights, int axis, const WeightFormat& format, float smallest_scale);
 
 /// Widens each scale until its channel's bias, in steps of `input_scale` times that scale, takes at most half the range
