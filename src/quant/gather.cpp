@@ -1,6 +1,7 @@
 #include "quant/gather.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/machine.h"
 #include "core/parallel.h"
