@@ -152,8 +152,7 @@ class Search {
 
   void keep_if_better(const std::string& title, Candidate candidate) {
     Comparison quality = measure_candidate(candidate);
-    note("DEBUG {}: loss {:.2f} -> {:.2f} dB, worst {:.2f} -> {:.2f}", title, -decibels(quality_.loss()),
-         -decibels(quality.loss()), quality_.worst_sqnr_db(), quality.worst_sqnr_db());
+    note("{}: error {:+.1f} dB", title, decibels(quality.loss() / quality_.loss()));
     if (quality.loss() >= quality_.loss()) return;
     notes_.push_back(formatted("{} cut the error by {:.1f} dB.", title, decibels(quality_.loss() / quality.loss())));
     best_ = std::move(candidate);
@@ -186,8 +185,6 @@ class Search {
     std::erase_if(nodes, [&](const Sensitivity& node) { return best_.choices.int8_nodes.contains(node.node); });
     std::ranges::stable_sort(nodes, std::greater{},
                              [&](const Sensitivity& node) { return node.harm / (cost_of(node) + overhead); });
-    for (const auto& n : nodes)
-      note("DEBUG   {} harm {:.1f} macs {:.3f} el {:.3f}", n.node, -decibels(n.harm), n.multiply_adds, n.elements);
     return nodes;
   }
 
