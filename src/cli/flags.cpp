@@ -24,11 +24,12 @@ bool parse_flags(const Invocation& invocation, const std::vector<FlagGroup>& gro
   app.get_formatter()->column_width(32);
   app.get_formatter()->right_column_width(80);
   app.get_formatter()->long_option_alignment_ratio(0.2F);
-  app.set_help_flag("-h,--help", "Show this help")->group(groups.back().title);
+  app.set_help_flag();  // Added again below, so that its group comes last.
   std::vector<std::pair<const Flag*, const CLI::Option*>> declared;
   for (const FlagGroup& group : groups) {
     for (const Flag& flag : group.flags) declared.emplace_back(&flag, declare(app, flag)->group(group.title));
   }
+  app.set_help_flag("-h,--help", "Show this help")->group(groups.back().title);
   try {
     app.parse(std::vector<std::string>(invocation.arguments.rbegin(), invocation.arguments.rend()));
   } catch (const CLI::CallForHelp&) {

@@ -1,0 +1,1 @@
+octile_test(data octile_data)
