@@ -50,6 +50,19 @@ void set_data(QuantizeOptions& options, const DataOptions& data, const std::file
   options.data.labels.clear();
 }
 
+/// Both models on all of the evaluation data. The files are written by now, so a failure here is only a warning.
+std::optional<Evaluation> measure(const std::filesystem::path& model, const std::filesystem::path& output,
+                                  const QuantizeOptions& options) {
+  if (options.eval_data.path.empty()) return std::nullopt;
+  try {
+    return evaluate(output, {{options.eval_data, options.engine, options.batch}, model});
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::BadInput) throw;
+    warn("The accuracy was not measured. {}", error.what());
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
 ExitStatus quantize_command(const Invocation& invocation) {
@@ -78,7 +91,7 @@ ExitStatus quantize_command(const Invocation& invocation) {
   set_data(options, data.options, eval_path);
   check_output(output, {model, data.options.path, eval_path, data.options.labels, options.config, options.plan});
 
-  QuantizeReport report{quantize(model, output, options)};
+  const QuantizeReport report{quantize(model, output, options), measure(model, output, options)};
   print_report(report, json);
   for (const std::string& sentence : report.result.warnings) warn("{}", sentence);
   return report.result.passed ? ExitStatus::Done : ExitStatus::Missed;

@@ -118,7 +118,10 @@ std::string as_text(const QuantizeReport& report) {
   std::vector<Row> rows{
       {"Samples", formatted("{}; checked on {} {}", result.samples, result.check_samples, result.checked_on)}};
   add_list(rows, "Outputs", quality_lines(result));
-  if (report.evaluation) add_accuracy(rows, *report.evaluation, "float");
+  if (report.evaluation && (report.evaluation->accuracy || report.evaluation->agreement)) {
+    rows.push_back({"Evaluated", counted(report.evaluation->samples, "sample")});
+    add_accuracy(rows, *report.evaluation, "float");
+  }
   rows.push_back({"INT8", formatted("{:.1f}% of the multiply-adds, in {}", 100 * result.int8_mac_share,
                                     counted(result.int8_layers, "layer"))});
   add_list(rows, "Float", float_layer_lines(result.float_layers));

@@ -6,6 +6,7 @@
 #include "data/batches.h"
 #include "data/random_feed.h"
 #include "helpers.h"
+#include "octile/error.h"
 
 namespace octile::testing {
 namespace {
