@@ -34,6 +34,7 @@ struct Taps {
 /// The part of a window that the image covers.
 struct Axis {
   int padding_before = 0;
+  bool only_crops = false;
   std::vector<Taps> pixels;
 };
 
@@ -43,7 +44,7 @@ Axis plan_axis(int source, const Window& window, Filter filter) {
   const double radius = window.scaled == source ? 0.5 : radius_of(filter) * widening;
   const std::int64_t begin = std::max<std::int64_t>(window.start, 0);
   const std::int64_t end = std::min(window.start + window.size, window.scaled);
-  Axis axis{.padding_before = static_cast<int>(begin - window.start)};
+  Axis axis{.padding_before = static_cast<int>(begin - window.start), .only_crops = window.scaled == source};
   std::vector<double> exact;
   for (std::int64_t position = begin; position < end; ++position) {
     const double centre = (static_cast<double>(position) + 0.5) * scale;
@@ -86,33 +87,50 @@ void blend_rows(const Image& image, int first, const std::vector<std::int32_t>& 
   for (std::size_t i = 0; i < count; ++i) target[i] = to_pixel(sums[i]);
 }
 
+Image blank(int height, std::size_t width, int channels, std::uint8_t fill = 0) {
+  return {height, static_cast<int>(width), channels, std::vector<std::uint8_t>(height * width * channels, fill)};
+}
+
+/// Resamples the rows from `top` up to `bottom`.
+Image resample_across(const Image& image, const Axis& axis, int top, int bottom) {
+  Image result = blank(bottom - top, axis.pixels.size(), image.channels);
+  for (int y = 0; y < result.height; ++y) {
+    if (axis.only_crops) {
+      std::copy_n(image.row(top + y) + axis.pixels[0].first * image.channels, result.row_bytes(), result.row(y));
+    } else {
+      (image.channels == 1 ? resample_row<1> : resample_row<3>)(image.row(top + y), axis.pixels, result.row(y));
+    }
+  }
+  return result;
+}
+
+/// `image` starts at row `top` of the source.
+Image resample_down(const Image& image, const Axis& axis, int top) {
+  Image result = blank(static_cast<int>(axis.pixels.size()), image.width, image.channels);
+  std::vector<std::int32_t> sums(image.row_bytes());
+  for (int y = 0; y < result.height; ++y) {
+    blend_rows(image, axis.pixels[y].first - top, axis.pixels[y].weights, sums.data(), result.row(y));
+  }
+  return result;
+}
+
 }  // namespace
 
 Image resample(const Image& image, const Window& rows, const Window& columns, Filter filter, std::uint8_t fill) {
-  Image result{rows.size, columns.size, image.channels};
-  result.pixels.assign(result.height * result.row_bytes(), fill);
+  Image result = blank(rows.size, columns.size, image.channels, fill);
   const Axis across = plan_axis(image.width, columns, filter);
   const Axis down = plan_axis(image.height, rows, filter);
   if (across.pixels.empty() || down.pixels.empty()) return result;
 
-  // Across first, and rounded to 8 bits in between, as in Pillow.
+  // Pixels are rounded between the two passes, so their order shows. This choice of it is Pillow 13's.
+  const bool down_first = image.height - rows.scaled > std::max<std::int64_t>(2 * (image.width - columns.scaled), 0);
   const int top = down.pixels.front().first;
   const int bottom = down.pixels.back().first + static_cast<int>(down.pixels.back().weights.size());
-  Image narrowed{bottom - top, static_cast<int>(across.pixels.size()), image.channels};
-  narrowed.pixels.resize(narrowed.height * narrowed.row_bytes());
-  for (int y = 0; y < narrowed.height; ++y) {
-    if (columns.scaled == image.width) {
-      std::copy_n(image.row(top + y) + across.pixels[0].first * image.channels, narrowed.row_bytes(), narrowed.row(y));
-    } else {
-      (image.channels == 1 ? resample_row<1> : resample_row<3>)(image.row(top + y), across.pixels, narrowed.row(y));
-    }
-  }
-
-  std::vector<std::int32_t> sums(narrowed.row_bytes());
-  int y = down.padding_before;
-  for (const Taps& taps : down.pixels) {
-    blend_rows(narrowed, taps.first - top, taps.weights, sums.data(),
-               result.row(y++) + across.padding_before * image.channels);
+  const Image kept = down_first ? resample_across(resample_down(image, down, 0), across, 0, std::ssize(down.pixels))
+                                : resample_down(resample_across(image, across, top, bottom), down, top);
+  for (int y = 0; y < kept.height; ++y) {
+    std::copy_n(kept.row(y), kept.row_bytes(),
+                result.row(down.padding_before + y) + across.padding_before * kept.channels);
   }
   return result;
 }

@@ -11,7 +11,6 @@
 #include "core/progress.h"
 #include "core/tensors.h"
 #include "engine/engine_file.h"
-#include "graph/onnx_io.h"
 #include "graph/simplify.h"
 #include "pipeline/input_ranges.h"
 #include "pipeline/runner.h"
@@ -26,12 +25,9 @@ std::optional<Model> cut_like(Model reference, const Graph& graph) {
   const auto is_computed = [&](const TensorSpec& spec) { return index.producer(spec.name) >= 0; };
   if (std::ranges::all_of(graph.outputs, is_output) || !std::ranges::all_of(graph.outputs, is_computed))
     return std::nullopt;
-  infer_shapes(reference);
-  reference.graph.outputs = graph.outputs;
-  for (TensorSpec& output : reference.graph.outputs) {
-    if (const TensorSpec* own = reference.graph.spec(output.name)) output = *own;
-  }
-  remove_dead_nodes(reference.graph);
+  std::vector<std::string> names(graph.outputs.size());
+  std::ranges::transform(graph.outputs, names.begin(), &TensorSpec::name);
+  cut_at_outputs(reference, names);
   return reference;
 }
 
@@ -186,9 +182,7 @@ Evaluation evaluate(const std::filesystem::path& model, const EvaluateOptions& o
         "--labels; or give --reference to compare with the float model.",
         dataset.source);
   }
-  const std::int64_t requested =
-      reference && batch_size_for(reference->model().graph.inputs, 2) == 1 ? 1 : options.batch;
-  const std::int64_t batch_size = choose_batch(session, dataset, options.data, requested);
+  const std::int64_t batch_size = choose_batch(session, dataset, options.data, options.batch);
 
   Runner runner(session, graph.inputs, options.data);
   std::optional<Runner> reference_runner;

@@ -58,17 +58,6 @@ class OutputLog {
   bool starts_with_rows_ = true;
 };
 
-/// In a folder of .npz samples the output would replace one of them, or be taken for one next time.
-void refuse_among_samples(const fs::path& output, const fs::path& data, const Sample& sample) {
-  std::error_code ignored;
-  const std::string folder = (fs::weakly_canonical(data, ignored) / "").string();
-  const bool inside = fs::weakly_canonical(fs::absolute(output), ignored).string().starts_with(folder);
-  if ((inside && sample.name.ends_with(".npz")) || fs::equivalent(output, sample.name, ignored)) {
-    fail_input("Cannot write '{}': it is among the samples of '{}'. Choose another output path.", output.string(),
-               data.string());
-  }
-}
-
 }  // namespace
 
 RunResult run_model(const fs::path& model, const fs::path& output, const RunOptions& options) {
@@ -86,7 +75,7 @@ RunResult run_model(const fs::path& model, const fs::path& output, const RunOpti
     for_each_batch(dataset, inputs, batch_size, options.engine.threads, [&](const Batch& batch) {
       const std::vector<TensorMap> outputs = runner.run(batch);
       for (std::size_t i = 0; i < outputs.size(); ++i) {
-        refuse_among_samples(output, options.data.path, batch.samples[i]);
+        refuse_overwriting(output, batch.samples[i].name);  // A list may name it.
         for (const auto& [name, value] : outputs[i]) logs[name].add(value, rows_in(batch.samples[i].feed, described));
       }
       progress.advance(std::ssize(outputs));

@@ -1,6 +1,7 @@
 #include "pipeline/runner.h"
 
 #include <algorithm>
+#include <span>
 
 #include "core/error.h"
 #include "core/log.h"
@@ -39,12 +40,14 @@ std::vector<std::string> counterparts(const std::vector<TensorSpec>& wanted, con
 }
 
 Runner::Runner(Session& session, const std::vector<TensorSpec>& fed, const DataOptions& options)
-    : session_(session), fed_names_(counterparts(session.model().graph.inputs, fed)) {
+    : session_(session), inputs_(session.model().graph.inputs) {
   const Model& model = session.model();
-  if (fed_names_.size() != model.graph.inputs.size()) {
+  const std::vector<std::string> fed_names = counterparts(inputs_, fed);
+  if (fed_names.size() != inputs_.size()) {
     fail_input("Cannot feed '{}': it takes {}, but the other model takes {}. Compare two forms of one model.",
                model.source, specs_text(model.graph.inputs), specs_text(fed));
   }
+  for (std::size_t i = 0; i < inputs_.size(); ++i) inputs_[i].name = fed_names[i];
   links_ = state_links(options, model.graph.inputs);
   for (const StateLink& link : links_) {
     if (has_spec(model.graph.outputs, link.output)) continue;
@@ -54,6 +57,19 @@ Runner::Runner(Session& session, const std::vector<TensorSpec>& fed, const DataO
 }
 
 std::vector<TensorMap> Runner::run(const Batch& batch) {
+  const std::int64_t size = batch_size_for(inputs_, batch.rows);
+  if (size == batch.rows) return run_once(batch);
+  std::vector<TensorMap> by_sample;
+  for (std::span rest(batch.samples); !rest.empty();) {
+    const auto part = rest.first(std::min(size, std::ssize(rest)));
+    for (TensorMap& outputs : run_once(stack_samples({part.begin(), part.end()}, inputs_)))
+      by_sample.push_back(std::move(outputs));
+    rest = rest.subspan(part.size());
+  }
+  return by_sample;
+}
+
+std::vector<TensorMap> Runner::run_once(const Batch& batch) {
   if (!links_.empty() && batch.rows > 1) {
     fail_input(
         "Cannot carry a state through a batch fixed at {}. Give a folder with one whole batch in each .npz file.",
@@ -64,7 +80,7 @@ std::vector<TensorMap> Runner::run(const Batch& batch) {
   for (std::size_t i = 0; i < graph.inputs.size(); ++i) {
     const TensorSpec& input = graph.inputs[i];
     feed[input.name] =
-        cast(states_.contains(input.name) ? states_.at(input.name) : batch.feed.at(fed_names_[i]), input.type);
+        cast(states_.contains(input.name) ? states_.at(input.name) : batch.feed.at(inputs_[i].name), input.type);
   }
   TensorMap outputs;
   try {

@@ -15,14 +15,17 @@ class Runner {
   /// `fed` are the inputs that the batches are made for. They match the session's by name, or else by position.
   Runner(Session& session, const std::vector<TensorSpec>& fed, const DataOptions& options);
 
-  /// The outputs for each real sample. One that has no batch axis goes whole to the first sample.
+  /// The outputs for each real sample. One that has no batch axis goes whole to the first sample. The batch is
+  /// regrouped if the model fixes another size.
   std::vector<TensorMap> run(const Batch& batch);
   /// What the states' inputs get in the next run; empty before the first.
   [[nodiscard]] const TensorMap& states() const { return states_; }
 
  private:
+  std::vector<TensorMap> run_once(const Batch& batch);
+
   Session& session_;
-  std::vector<std::string> fed_names_;  ///< For each of the session's inputs.
+  std::vector<TensorSpec> inputs_;  ///< The session's, under the names that the batches use.
   std::vector<StateLink> links_;
   TensorMap states_;
 };

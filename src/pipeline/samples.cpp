@@ -9,6 +9,7 @@
 #include "core/progress.h"
 #include "core/tensors.h"
 #include "data/array.h"
+#include "data/listing.h"
 #include "data/random_feed.h"
 #include "pipeline/runner.h"
 
@@ -20,6 +21,16 @@ bool has_data_dependent_rows(const Graph& graph) {
   return std::ranges::any_of(graph.nodes, [](const Node& node) {
     return node.is("NonMaxSuppression") || node.is("NonZero") || node.is("Compress") || node.is("Unique");
   });
+}
+
+bool would_be_sample_of(const std::filesystem::path& folder, const std::filesystem::path& file) {
+  namespace fs = std::filesystem;
+  std::error_code ignored;
+  const FileKind kind = kind_of(file.string());
+  if (kind == FileKind::Other || !fs::is_directory(folder, ignored)) return false;
+  const std::string inside = (fs::canonical(folder) / "").string();
+  return fs::weakly_canonical(fs::absolute(file)).string().starts_with(inside) &&
+         kind_of(list_folder(folder).files.front()) == kind;
 }
 
 Dataset with_recorded_states(Dataset dataset, Session& session, const DataOptions& options) {
@@ -82,11 +93,18 @@ TensorMap example_feed(const DataOptions& options, const Model& model, std::int6
   return stack_samples(std::move(samples), inputs).feed;
 }
 
+void refuse_overwriting(const std::filesystem::path& output, const std::filesystem::path& input) {
+  std::error_code either_is_missing;
+  if (!std::filesystem::equivalent(output, input, either_is_missing)) return;
+  fail_input("Cannot write '{}': that would overwrite the input '{}'. Choose another output path.", output.string(),
+             input.string());
+}
+
 void check_output(const std::filesystem::path& output, const std::vector<std::filesystem::path>& inputs) {
   for (const std::filesystem::path& input : inputs) {
-    std::error_code either_is_missing;
-    if (!std::filesystem::equivalent(output, input, either_is_missing)) continue;
-    fail_input("Cannot write '{}': that would overwrite the input '{}'. Choose another output path.", output.string(),
+    refuse_overwriting(output, input);
+    if (!would_be_sample_of(input, output)) continue;
+    fail_input("Cannot write '{}': it would be among the samples in '{}'. Choose another output path.", output.string(),
                input.string());
   }
   static_cast<void>(AtomicFile(output));

@@ -22,7 +22,9 @@ std::int64_t usable_batch(Session& session, const Dataset& dataset, std::int64_t
 /// A `batch` of 0 takes what the model or the options' shapes say, or 1.
 TensorMap example_feed(const DataOptions& options, const Model& model, std::int64_t batch);
 
-/// Fails before any work is done if `output` cannot be written or is one of `inputs`.
+/// Fails if the two paths lead to one file.
+void refuse_overwriting(const std::filesystem::path& output, const std::filesystem::path& input);
+/// Fails before any work is done if `output` cannot be written, is one of `inputs`, or is a sample in one of them.
 void check_output(const std::filesystem::path& output, const std::vector<std::filesystem::path>& inputs);
 
 }  // namespace octile

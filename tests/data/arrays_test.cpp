@@ -207,7 +207,7 @@ TEST_F(Arrays, StatesStartAtZeroOrAreStackedOnTheirOwnAxis) {
 }
 
 TEST_F(Arrays, DipoorletsLayoutHasAFolderForEachInput) {
-  const std::vector<TensorSpec> inputs{spec("x", {1, 2}), spec("ids/0", {-1, -1}, DataType::Int64)};
+  const std::vector<TensorSpec> inputs{spec("x", {1, 2}), spec("ids/0", {1, -1}, DataType::Int64)};
   for (int i = 0; i < 11; ++i) {
     put(folder / ("x/" + std::to_string(i) + ".bin"), bytes_of(counting({2}, 2 * i)));
     put(folder / ("ids/0/" + std::to_string(i) + ".bin"), bytes_of(counting({i + 1}, 0, DataType::Int64)));
