@@ -35,6 +35,15 @@ void add_random_constant(const onnx::ValueInfoProto& input, onnx::GraphProto& gr
   constant.set_raw_data(value.data(), value.byte_size());
 }
 
+Ort::Session open_stock_session(const std::string& bytes) {
+  static auto* const kEnvironment = new Ort::Env(ORT_LOGGING_LEVEL_FATAL);
+  Ort::SessionOptions options;
+  options.SetGraphOptimizationLevel(ORT_DISABLE_ALL)
+      .SetIntraOpNumThreads(1)
+      .SetLogSeverityLevel(ORT_LOGGING_LEVEL_FATAL);
+  return {*kEnvironment, bytes.data(), bytes.size(), options};
+}
+
 Ort::Value copy_to_runtime(const Tensor& tensor) {
   Ort::Value value =
       Ort::Value::CreateTensor(Ort::AllocatorWithDefaultOptions(), tensor.shape().data(), tensor.shape().size(),
@@ -95,12 +104,7 @@ std::string onnx_from_text(const std::string& text, std::int64_t opset) {
 Model model_from_bytes(const std::string& bytes) { return parse_model(std::as_bytes(std::span(bytes)), "test.onnx"); }
 
 TensorMap run_in_stock_runtime(const std::string& bytes, const TensorMap& feed) {
-  static auto* const kEnvironment = new Ort::Env(ORT_LOGGING_LEVEL_FATAL);
-  Ort::SessionOptions options;
-  options.SetGraphOptimizationLevel(ORT_DISABLE_ALL)
-      .SetIntraOpNumThreads(1)
-      .SetLogSeverityLevel(ORT_LOGGING_LEVEL_FATAL);
-  Ort::Session session(*kEnvironment, bytes.data(), bytes.size(), options);
+  Ort::Session session = open_stock_session(bytes);
   Ort::IoBinding binding(session);
   for (const auto& [name, tensor] : feed) binding.BindInput(name.c_str(), copy_to_runtime(tensor));
   const std::vector<std::string> names = session.GetOutputNames();
@@ -111,6 +115,15 @@ TensorMap run_in_stock_runtime(const std::string& bytes, const TensorMap& feed) 
   for (std::size_t i = 0; const Ort::Value& value : binding.GetOutputValues())
     outputs[names[i++]] = copy_from_runtime(value);
   return outputs;
+}
+
+bool stock_runtime_loads(const std::string& bytes) {
+  try {
+    open_stock_session(bytes);
+  } catch (const Ort::Exception&) {
+    return false;
+  }
+  return true;
 }
 
 std::string checker_complaint(const std::filesystem::path& file) {

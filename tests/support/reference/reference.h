@@ -24,6 +24,7 @@ inline Model model_from_text(const std::string& text, std::int64_t opset = 17) {
 
 /// Runs the bytes of an ONNX file in ONNX Runtime with optimizations off. Throws its exceptions.
 TensorMap run_in_stock_runtime(const std::string& bytes, const TensorMap& feed);
+bool stock_runtime_loads(const std::string& bytes);
 /// What ONNX's checker, with strict shape inference, has against the file; empty if nothing.
 std::string checker_complaint(const std::filesystem::path& file);
 /// A serialized TensorProto, as in ONNX's test data.

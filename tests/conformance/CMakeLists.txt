@@ -1,0 +1,1 @@
+octile_test(conformance octile_test_reference octile_pipeline)

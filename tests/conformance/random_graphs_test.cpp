@@ -1,0 +1,136 @@
+// Seeded random networks through each stage, against ONNX Runtime with optimizations off.
+// OCTILE_SEEDS=FIRST:COUNT runs other seeds, and OCTILE_KEEP_MODELS=FOLDER saves the models that fail.
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <cstdlib>
+#include <sstream>
+
+#include "conformance/on_each_device.h"
+#include "conformance/random_graph.h"
+#include "core/error.h"
+#include "core/files.h"
+#include "core/tensors.h"
+#include "data/numpy.h"
+#include "engine/ort/ort_session.h"
+#include "engine/session.h"
+#include "graph/onnx_io.h"
+#include "graph/simplify.h"
+#include "octile/quantize.h"
+#include "support/fixtures.h"
+#include "support/reference/reference.h"
+
+namespace octile::testing {
+namespace {
+
+/// Float sums in another order.
+constexpr double kFloatNoise = 1e-5;
+/// A value next to a rounding boundary may land one step away, which later layers spread. A wrong rounding, zero point
+/// or border would move most values by a step of 0.01 to 0.03.
+constexpr double kRoundingNoise = 3e-3;
+
+/// Whether each output's RMS error is within `tolerance` of its RMS value, or of 1 if that is larger.
+::testing::AssertionResult are_close(const TensorMap& expected, const TensorMap& actual, double tolerance) {
+  for (const auto& [name, wanted] : expected) {
+    double power = 0;
+    for (const float value : wanted.values<float>()) power += value * value / static_cast<double>(wanted.size());
+    const double sqnr = sqnr_between(wanted, actual.at(name));
+    const double error = power > 0 ? std::sqrt(power) * std::pow(10, -sqnr / 20) : 0;
+    const bool close = power > 0
+                           ? error <= tolerance * std::max(1.0, std::sqrt(power))
+                           : static_cast<bool>(outputs_match({{name, wanted}}, {{name, actual.at(name)}}, tolerance));
+    if (!close)
+      return ::testing::AssertionFailure() << name << " has an RMS error of " << error << ", " << sqnr << " dB";
+  }
+  return ::testing::AssertionSuccess();
+}
+
+using Check = std::function<::testing::AssertionResult(const Model&)>;
+
+void for_each_graph(std::uint32_t count, Numbers numbers, const Check& check) {
+  std::uint32_t first = 1;
+  if (const char* chosen = std::getenv("OCTILE_SEEDS")) (std::istringstream(chosen) >> first).ignore() >> count;
+  for (std::uint32_t seed = first; seed < first + count; ++seed) {
+    const Model model = random_graph(seed, numbers);
+    ::testing::AssertionResult result = ::testing::AssertionSuccess();
+    try {
+      result = check(model);
+    } catch (const std::exception& failure) {
+      result = ::testing::AssertionFailure() << failure.what();
+    }
+    EXPECT_TRUE(result) << "seed " << seed << ": " << operators_of(model);
+    if (const char* folder = std::getenv("OCTILE_KEEP_MODELS"); folder && !result) {
+      save_model(model, formatted("{}/{}-{}.onnx", folder, numbers == Numbers::Float ? "float" : "quantized", seed));
+    }
+  }
+}
+
+::testing::AssertionResult simplifies_faithfully(const Model& model, double tolerance) {
+  Model simple = model;
+  simplify(simple, evaluate_constants);
+  const TensorMap feed = random_feed(model.graph);
+  specialize(simple, shapes_of(feed), evaluate_constants);
+  const TensorMap expected = run_in_stock_runtime(serialize_model(model), feed);
+  for (const TensorSpec& output : simple.graph.outputs) {
+    if (output.shape != expected.at(output.name).shape())
+      return ::testing::AssertionFailure() << "wrong shape of " << output.name;
+  }
+  return are_close(expected, run_in_stock_runtime(serialize_model(simple), feed), tolerance);
+}
+
+/// One session at two batch sizes, so that the second program reuses the first one's weights.
+::testing::AssertionResult runs_faithfully(const Model& model, const EngineOptions& options, double tolerance) {
+  Session session(model, options);
+  for (const std::int64_t batch : {3, 1}) {
+    const TensorMap feed = random_feed(model.graph, batch);
+    auto result = are_close(run_in_stock_runtime(serialize_model(model), feed), session.run(feed), tolerance);
+    if (!result) return result << " at batch " << batch;
+  }
+  return ::testing::AssertionSuccess();
+}
+
+::testing::AssertionResult quantizes_faithfully(const Model& model, const EngineOptions& options) {
+  constexpr double kQuantizationNoise = 0.06;
+  const ScratchFolder folder;
+  save_model(model, folder / "float.onnx");
+  save_npz(random_feed(model.graph, 48, /*seed=*/2), folder / "samples.npz");
+  const QuantizeResult result = quantize(folder / "float.onnx", folder / "int8.onnx",
+                                         {.data = {.path = folder / "samples.npz"}, .engine = options});
+  const std::string complaint = checker_complaint(folder / "int8.onnx");
+  if (!complaint.empty()) return ::testing::AssertionFailure() << complaint;
+  if (!result.passed && result.int8_layers > 0) return ::testing::AssertionFailure() << result.warnings.at(0);
+
+  const TensorMap feed = random_feed(model.graph, 4);
+  const TensorMap outputs = run_in_stock_runtime(std::string(map_file(folder / "int8.onnx", "model").text()), feed);
+  auto accurate = are_close(run_in_stock_runtime(serialize_model(model), feed), outputs, kQuantizationNoise);
+  if (!accurate) return accurate << " against the float model";
+  return are_close(outputs, Session(load_model(folder / "int8.onnx"), options).run(feed), kRoundingNoise)
+         << " in the engine";
+}
+
+TEST(RandomGraphs, SimplifyKeepsTheResults) {
+  for_each_graph(100, Numbers::Float, [](const Model& model) { return simplifies_faithfully(model, kFloatNoise); });
+  for_each_graph(50, Numbers::Quantized,
+                 [](const Model& model) { return simplifies_faithfully(model, kRoundingNoise); });
+}
+
+class Networks : public OnEachDevice {};
+
+TEST_P(Networks, RunInFloat) {
+  for_each_graph(60, Numbers::Float, [](const Model& model) { return runs_faithfully(model, options(), kFloatNoise); });
+}
+
+TEST_P(Networks, RunAsOtherToolsQuantizeThem) {
+  for_each_graph(60, Numbers::Quantized,
+                 [](const Model& model) { return runs_faithfully(model, options(), kRoundingNoise); });
+}
+
+TEST_P(Networks, QuantizeAndRun) {
+  for_each_graph(15, Numbers::Float, [](const Model& model) { return quantizes_faithfully(model, options()); });
+}
+
+INSTANTIATE_TEST_SUITE_P(RandomGraphs, Networks, all_devices(), device_name);
+
+}  // namespace
+}  // namespace octile::testing
