@@ -66,13 +66,33 @@ struct Site {
   }
 };
 
-void refuse(Site& site) { site.refuse(); }
 void axes_to_input(Site& site) { site.list_to_input("axes", 1); }
 
 void batch_norm_9(Site& site) {
   const TensorSpec* scale = site.known.spec(site.node.inputs[1]);
   if (site.node.integer("spatial", 1) == 0 && (!scale || scale->shape.size() != 1)) site.refuse();
   site.node.attributes.erase("spatial");
+}
+
+/// The old operator has a batch axis in front of every input and output, so it is the new one inside a Scan of those.
+void scan_9(Site& site) {
+  Node& node = site.node;
+  if (node.has_input(0)) site.refuse();  // Sequence lengths.
+  node.inputs.erase(node.inputs.begin());
+  Node inner = site.helper("Scan", {});
+  inner.outputs.clear();
+  inner.attributes = std::exchange(node.attributes, {});
+  if (auto directions = inner.attributes.extract("directions")) inner.attributes["scan_input_directions"] = directions.mapped();
+  auto sample = std::make_shared<Graph>();
+  const auto declare = [&](const std::string& batch, std::vector<TensorSpec>& specs) {
+    const TensorSpec* whole = site.known.spec(batch);
+    specs.push_back({.name = site.names.take(batch + "_sample"), .type = whole ? whole->type : DataType::Unknown});
+    return specs.back().name;
+  };
+  for (const std::string& input : node.inputs) inner.inputs.push_back(declare(input, sample->inputs));
+  for (const std::string& output : node.outputs) inner.outputs.push_back(declare(output, sample->outputs));
+  sample->nodes.push_back(std::move(inner));
+  node.attributes = {{"body", std::move(sample)}, {"num_scan_inputs", std::ssize(node.inputs)}};
 }
 
 void upsample_9(Site& site) {
@@ -209,7 +229,7 @@ struct Rule {
 
 constexpr std::array kRules{
     Rule{9, "BatchNormalization", batch_norm_9},
-    Rule{9, "Scan", refuse},
+    Rule{9, "Scan", scan_9},
     Rule{9, "Upsample", upsample_9},
     Rule{10, "Affine", affine_10},
     Rule{10, "DynamicSlice", [](Site& site) { site.node.op = "Slice"; }},
@@ -245,7 +265,7 @@ constexpr std::array kRules{
     Rule{18, "Split", split_18},
     Rule{20, "DFT", dft_20},
     Rule{20, "GridSample", grid_sample_20},
-    Rule{21, "GroupNormalization", refuse},
+    Rule{21, "GroupNormalization", [](Site& site) { site.refuse(); }},
 };
 
 void upgrade_node(Site& site, std::int64_t from, std::int64_t to) {

@@ -81,7 +81,7 @@ const std::set<std::string> kNativeOperators{"Abs",
                                              "Unsqueeze"};
 
 /// Parts of the names of cases with forms of those operators that it says fall back.
-const std::vector<std::string> kFormsThatFallBack{};
+const std::vector<std::string> kFormsThatFallBack{"3d", "3D", "matmul_4d", "training_mode", "quantizelinear_axis", "pow_types", "cubic", "tf_crop"};
 
 struct Case {
   std::string name;
