@@ -7,7 +7,3 @@ target_link_libraries(octile PRIVATE octile_pipeline CLI11::CLI11 nlohmann_json:
 set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS OCTILE_VERSION="${PROJECT_VERSION}")
 # These two hold the large header-only libraries, run once, and compile in a third of the time without optimization.
 set_source_files_properties(flags.cpp json.cpp PROPERTIES COMPILE_OPTIONS -O0)
-if(NOT EXISTS ${OCTILE_ROOT}/src/pipeline/quantize.cpp)
-  set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -DOCTILE_WITHOUT_QUANTIZE)
-  set_source_files_properties(quantize_command.cpp PROPERTIES HEADER_FILE_ONLY ON)
-endif()

@@ -20,9 +20,7 @@ struct Command {
 };
 
 constexpr std::array kCommands{
-#ifndef OCTILE_WITHOUT_QUANTIZE
     Command{"quantize", "Turn a float ONNX model into an INT8 one, calibrated on samples", quantize_command},
-#endif
     Command{"eval", "Measure a model's accuracy, and its distance from a reference", eval_command},
     Command{"bench", "Time a model", bench_command},
     Command{"inspect", "Show the kernel, precision and time of each layer", inspect_command},
