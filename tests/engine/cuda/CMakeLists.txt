@@ -1,0 +1,1 @@
+octile_test(cuda octile_cuda_plan octile_devices)
