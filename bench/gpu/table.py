@@ -49,9 +49,9 @@ def engines_of(case: str) -> list[Engine]:
     return [engine for engine, is_wanted in wanted.items() if is_wanted]
 
 
-def output_of(*command: object) -> str:
+def output_of(*command: object, worst_status: int = 0) -> str:
     result = subprocess.run([str(part) for part in command], capture_output=True, text=True, check=False)
-    if result.returncode != 0:
+    if not 0 <= result.returncode <= worst_status:
         sys.exit(f"{' '.join(map(str, command))} ended with status {result.returncode}:\n{result.stderr}")
     return result.stdout
 
@@ -81,8 +81,9 @@ def prepare(work: Path, case: str) -> None:
     output_of(sys.executable, HERE / "baselines.py", case, "--export", work, "--no-timing")
     data = ("--data", file_of(work, case, "npz"))
     quantized = file_of(work, case, INT8.suffix)
-    # Random weights amplify rounding noise, so only "int8" keeps the quantizer from repairing them with float layers.
-    octile("quantize", file_of(work, case, "onnx"), *data, "-o", quantized, "--effort", "fast", "--override", "*=int8")
+    # Random weights amplify rounding noise. The quantizer would repair that with float layers, and now only warns.
+    settings = ("--effort", "fast", "--calibrator", "minmax", "--samples", 8, "--override", "*=int8")
+    output_of(OCTILE, "quantize", file_of(work, case, "onnx"), *data, "-o", quantized, *settings, worst_status=1)
     if FLOAT_RESIDUALS in engines_of(case):
         keep_weighted_pairs_only(quantized, file_of(work, case, FLOAT_RESIDUALS.suffix))
     for suffix in {engine.suffix for engine in engines_of(case)}:

@@ -34,7 +34,8 @@ find_package(CUDAToolkit 12.6 REQUIRED)
 file(GLOB plugin_sources CONFIGURE_DEPENDS kernels/*.cu runtime/*.cpp)
 add_library(octile_cuda MODULE ${plugin_sources})
 target_link_libraries(octile_cuda PRIVATE octile_cuda_plan CUDA::cudart_static)
-target_compile_options(octile_cuda PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>)
+target_compile_options(octile_cuda PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>
+  $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
 target_link_options(octile_cuda PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 
 # Machine code for each architecture, and PTX of the last for cards that are newer still.

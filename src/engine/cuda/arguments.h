@@ -9,6 +9,8 @@
 
 namespace octile::cuda {
 
+constexpr int kRun = 8;  ///< Neighbouring elements that one thread handles, unless a kernel says otherwise.
+
 /// Divides numbers below 2^31 with one multiplication: (high half of n * multiplier + n) >> shift.
 struct Divisor {
   std::uint32_t value = 1;
@@ -60,11 +62,6 @@ struct Raster {
 
 enum class Multiplier : int { Int8, UInt8, Half, Float };  // The input's type.
 
-/// Neighbouring filters whose results one thread finishes and stores at once. Weights are packed in the order that
-/// puts them in that thread's accumulators, so results need no trip through shared memory.
-constexpr int kNarrowRun = 8;
-constexpr int kWideRun = 16;
-
 /// Evenly spaced pixels.
 struct Pixels {
   View view;
@@ -80,21 +77,41 @@ struct alignas(16) ColumnPair {
 /// From sums to outputs.
 struct Epilogue {
   enum class Residual : int { None, BeforeActivation, AfterActivation };
+  /// All but the first need aligned operands, and stage the residual in shared memory during the multiplication.
+  /// They are numbered like the residual's Storage.
+  enum class Path : int {
+    General = 0,
+    /// One 8-bit output, and a Clip after the residual or a curve before it. Whatever follows the curve is in the
+    /// output's levels: the residual's scale and, without a curve, the scales, biases and bounds.
+    Levels = 1,
+    /// A Clip after the residual. outputs[0] has the path's type and outputs[1] is 8-bit; either may be null.
+    Halves = 2,
+    Floats = 4,
+  };
 
   const ColumnPair* columns = nullptr;  ///< In the order of the packed weights.
   const float* slopes = nullptr;        ///< By filter.
   int filters = 0;
   bool integer_sums = false;
-  /// The short way: one aligned 8-bit output, at most an aligned 8-bit residual and a Clip. Scales, biases, bounds
-  /// and the residual's scale are then in the output's levels.
-  bool levels = false;
-  bool stage_residual = false;  ///< Whether a tile's residual travels to shared memory during its multiplication.
+  Path path = Path::General;
   Function activation;
   Residual residual_kind = Residual::None;
   Pixels residual;
   int output_count = 0;
   Pixels outputs[2];
 };
+
+/// Neighbouring filters whose results one thread finishes and stores at once, in a tile of `columns`. Weights are
+/// packed in the order that puts them in that thread's accumulators, so results need no trip through shared memory.
+constexpr int run_length(Epilogue::Path path, int columns) {
+  if (path == Epilogue::Path::Floats) return 4;
+  return path == Epilogue::Path::Levels && columns % 64 == 0 ? 16 : kRun;
+}
+
+/// The activations of Path::Levels that are not a Clip.
+constexpr bool is_curve(Activation::Kind kind) {
+  return kind == Activation::Kind::Silu || kind == Activation::Kind::HardSwish || kind == Activation::Kind::LeakyRelu;
+}
 
 /// A filter tile of a grouped convolution reads only the channels of its own groups.
 struct Groups {
@@ -144,11 +161,10 @@ struct WarpTile {
   int columns;
   int across;
 };
-constexpr WarpTile kWarpTiles[] = {{1, 32, 1}, {2, 32, 1}, {2, 64, 1}, {4, 64, 2}};
+constexpr WarpTile kWarpTiles[] = {{1, 32, 1}, {2, 32, 1}, {2, 32, 2}, {2, 64, 1}, {4, 64, 2}};
 constexpr int kWarpFloatStack = 2;  ///< The tallest that is compiled for FP32.
 constexpr int kWarpTileThreads = 128;
-constexpr int kWarpSliceBytes = 64;
-constexpr int kWarpStages = 4;
+constexpr int kWarpSliceBytes = 128;
 
 struct WarpConvolution {
   Epilogue epilogue;
@@ -162,7 +178,9 @@ struct WarpConvolution {
   Taps taps;
   Divisor kernel_width, pieces_per_tap, filter_tiles;  ///< A piece is 16 bytes.
   Raster positions;
+  int steps = 0;  ///< Of 32 bytes.
   int slices = 0;
+  int stages = 0;  ///< Three, and two for Turing's loads, which do not run ahead.
 };
 
 constexpr int kStemMaxStrips = 8;
@@ -211,14 +229,13 @@ struct DirectConvolution {
   const float* weights = nullptr;  ///< Tap, channel of the group, filter.
   Groups groups;
   Taps taps;
-  Divisor runs;  ///< Of kNarrowRun filters.
+  Divisor runs;  ///< Of kRun filters.
   Raster positions;
 };
 
 // ---- Other steps ----
 
 constexpr int kBlockThreads = 128;
-constexpr int kRun = 8;  ///< Elements that one thread handles.
 
 /// Numbers the work of a step, fastest axis first, and locates it in up to three operands.
 struct Walk {

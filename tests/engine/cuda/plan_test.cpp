@@ -162,7 +162,7 @@ TEST(CudaPlan, DivisorsDivide) {
 }
 
 TEST(CudaPlan, EachThreadGetsRunsOfNeighbouringFilters) {
-  for (const int run : {kNarrowRun, kWideRun}) {
+  for (const int run : {4, 8, 16}) {
     for (int thread = 0; thread < 4; ++thread) {
       for (int held = 0; held < 32; ++held) {
         const int column = held / 2 * 8 + thread * 2 + held % 2;
@@ -186,7 +186,7 @@ TEST(CudaPlan, WarpgroupLaunchesDescribeTheConvolution) {
       const auto& a = std::get<WarpgroupConvolution>(launch.arguments);
       halos.insert(a.halo);
       const int tile = kWarpgroupTiles[launch.variant].columns;
-      const Columns columns = columns_of(step, tile, a.epilogue.levels && tile % 64 == 0 ? kWideRun : kNarrowRun);
+      const Columns columns = columns_of(step, tile, run_length(a.epilogue.path, tile));
       for (const Shape& pixel : corner_pixels(step.outputs[0].shape)) {
         const auto column = static_cast<int>(random() % columns.count);
         const int filter = filter_in(columns, column);

@@ -33,27 +33,44 @@ OCTILE_DEVICE float rare_activation(Activation::Kind kind, float x) {
   }
 }
 
+/// Lets a NaN through to where it can be seen, which fmaxf would not.
+template <int Count>
+OCTILE_DEVICE void clip(const Function& bounds, float* values) {
+  transform<Count>(values, [&](float x) {
+#if __CUDA_ARCH__ >= 800
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bounds.alpha));
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(bounds.beta));
+    return x;
+#else
+    x = x < bounds.alpha ? bounds.alpha : x;
+    return x > bounds.beta ? bounds.beta : x;
+#endif
+  });
+}
+
+/// Applies an activation for which `is_curve` holds.
+template <int Count>
+OCTILE_DEVICE void bend(const Function& curve, float* values) {
+  if (curve.kind == Activation::Kind::Silu) {
+    transform<Count>(values, [](float x) { return x * sigmoid(x); });
+  } else if (curve.kind == Activation::Kind::LeakyRelu) {
+    transform<Count>(values, [&](float x) { return x < 0 ? curve.alpha * x : x; });
+  } else {
+    transform<Count>(values, [&](float x) { return x * __saturatef(fmaf(curve.alpha, x, curve.beta)); });
+  }
+}
+
 /// Applies any activation but PRelu. No path calls a function, because a call makes ptxas serialize wgmma.
 template <int Count>
 OCTILE_DEVICE void activate(const Function& function, float* values) {
-  const float alpha = function.alpha;
-  const float beta = function.beta;
   const Activation::Kind kind = function.kind;
   if (kind == Activation::Kind::None) return;
   if (kind == Activation::Kind::Clip) {
-    // Comparisons, unlike fmaxf, let a NaN through to where it can be seen.
-    transform<Count>(values, [&](float x) {
-      x = x < alpha ? alpha : x;
-      return x > beta ? beta : x;
-    });
-  } else if (kind == Activation::Kind::Silu) {
-    transform<Count>(values, [](float x) { return x * sigmoid(x); });
-  } else if (kind == Activation::Kind::LeakyRelu) {
-    transform<Count>(values, [&](float x) { return x < 0 ? alpha * x : x; });
-  } else if (kind == Activation::Kind::HardSwish) {
-    transform<Count>(values, [&](float x) { return x * __saturatef(fmaf(alpha, x, beta)); });
+    clip<Count>(function, values);
+  } else if (is_curve(kind)) {
+    bend<Count>(function, values);
   } else if (kind == Activation::Kind::HardSigmoid) {
-    transform<Count>(values, [&](float x) { return __saturatef(fmaf(alpha, x, beta)); });
+    transform<Count>(values, [&](float x) { return __saturatef(fmaf(function.alpha, x, function.beta)); });
   } else if (kind == Activation::Kind::Sigmoid) {
     transform<Count>(values, [](float x) { return sigmoid(x); });
   } else {

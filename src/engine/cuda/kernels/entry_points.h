@@ -15,8 +15,9 @@ const void* direct_convolution_kernel();
 const void* elementwise_kernel();
 const void* gather_kernel();
 const void* line_kernel();
-const void* pooling_kernel();
-const void* resample_kernel();
+/// `raw`: moves aligned pieces of 16 bytes without converting them.
+const void* pooling_kernel(int raw);
+const void* resample_kernel(int raw);
 const void* histogram_kernel();
 
 }  // namespace octile::cuda

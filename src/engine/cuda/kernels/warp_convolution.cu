@@ -3,7 +3,7 @@
 //
 // Loading   Threads gather 16-byte pieces with cp.async (plain loads on Turing), so any window, group size and padding
 //           value works, and K is padded per tap only to 16 bytes.
-// Layout    Rows of 64 bytes in shared memory, their pieces swizzled so that ldmatrix meets no bank conflict.
+// Layout    Rows of 128 bytes in shared memory, their pieces swizzled so that ldmatrix meets no bank conflict.
 // FP32      Ordinary multiply-adds into the same accumulator layout. TF32 would not be FP32.
 
 #include <utility>
@@ -17,103 +17,140 @@ namespace {
 
 using Arguments = WarpConvolution;
 
-constexpr int kRowsPerPass = kWarpTileThreads / 4;
+constexpr int kPieces = kWarpSliceBytes / 16;
+constexpr int kRowsPerPass = kWarpTileThreads / kPieces;
+constexpr int kPassBytes = kRowsPerPass * kWarpSliceBytes;
 
-OCTILE_DEVICE int piece_offset(int row, int piece) { return row * kWarpSliceBytes + (piece ^ (row / 2 % 4)) * 16; }
+OCTILE_DEVICE int piece_offset(int row, int piece) { return row * kWarpSliceBytes + (piece ^ (row % kPieces)) * 16; }
 
-/// Copies `bytes` of a piece and fills the rest with zeros.
-OCTILE_DEVICE void copy_piece(std::byte* shared, const std::byte* global, int bytes, bool turing) {
-#if __CUDA_ARCH__ >= 800
-  if (!turing) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(bytes)
-                 : "memory");
-    return;
-  }
-#endif
-  words_at<4>(shared) = bytes == 16 ? words_at<4>(global) : Words<4>{};
+/// Copies `bytes` of a piece and fills the rest with zeros; if `wanted` is false, fills it with `padding`. Without a
+/// branch, because a thread has up to 16 of these to issue between two multiplications.
+template <bool Turing>
+OCTILE_DEVICE void copy_piece(std::byte* shared, const std::byte* global, int bytes, bool wanted, uint32_t padding) {
+  if constexpr (Turing) {
+    Words<4> words{padding, padding, padding, padding};
+    if (wanted) words = bytes == 16 ? words_at<4>(global) : Words<4>{};
+    words_at<4>(shared) = words;
 #pragma unroll 1
-  for (int i = 0; i < bytes % 16; ++i) shared[i] = global[i];
+    for (int i = 0; wanted && i < bytes % 16; ++i) shared[i] = global[i];
+  } else {
+    asm volatile(
+        "{.reg .pred p; setp.ne.u32 p, %3, 0;\n"
+        "@p cp.async.cg.shared.global [%0], [%1], 16, %2; @!p st.shared.v4.b32 [%0], {%4, %4, %4, %4};}" ::"r"(
+            shared_address(shared)),
+        "l"(global), "r"(bytes), "r"(static_cast<int>(wanted)), "r"(padding)
+        : "memory");
+  }
 }
 
 /// The pixels and filters that one thread copies, a piece of each for every slice.
 template <int Rows, int Filters>
 struct Gatherer {
-  Position corners[Rows / kRowsPerPass];  ///< `image` holds the corner's offset in elements.
+  int offsets[Rows / kRowsPerPass];  ///< Of each window's corner, in elements.
+  Extent corners[Rows / kRowsPerPass];
   const std::byte* input;
   const std::byte* weights;
   int channel_bytes;  ///< From the tile's first channel to the last of the input.
 
   OCTILE_DEVICE Gatherer(const Arguments& a, int first_pixel, int first_filter) {
-    const int row = static_cast<int>(threadIdx.x) / 4;
+    const int row = static_cast<int>(threadIdx.x) / kPieces;
 #pragma unroll
     for (int pass = 0; pass < Rows / kRowsPerPass; ++pass) {
       const int pixel = min(first_pixel + row + pass * kRowsPerPass, a.positions.count - 1);
-      corners[pass] = under_tap(locate(pixel, a.positions), a.taps, 0, 0);
-      corners[pass].image = offset_of(a.input, corners[pass]);
+      const Position corner = under_tap(locate(pixel, a.positions), a.taps, 0, 0);
+      offsets[pass] = offset_of(a.input, corner);
+      corners[pass] = {corner.y, corner.x};
     }
     const int channel = first_channel(a.groups, first_filter);
     input = address_of(a.input.view, channel);
     channel_bytes = (a.input.channels - channel) * static_cast<int>(a.input.view.storage);
-    weights = a.weights + static_cast<std::int64_t>(first_filter + row) * a.slices * kWarpSliceBytes + quad_lane() * 16;
+    weights = a.weights + static_cast<std::int64_t>(first_filter + row) * a.slices * kWarpSliceBytes +
+              threadIdx.x % kPieces * 16;
   }
 
-  OCTILE_DEVICE void load_weights(const Arguments& a, int slice, std::byte* stage) const {
-#pragma unroll
-    for (int pass = 0; pass < Filters / kRowsPerPass; ++pass) {
-      copy_piece(stage + piece_offset(threadIdx.x / 4, quad_lane()) + (Rows + pass * kRowsPerPass) * kWarpSliceBytes,
-                 weights + (pass * kRowsPerPass * a.slices + slice) * kWarpSliceBytes, 16, a.turing);
-    }
-  }
-
-  OCTILE_DEVICE void load_input(const Arguments& a, int slice, std::byte* stage) const {
-    int y = slice * 4 + quad_lane();
+  template <bool Turing>
+  OCTILE_DEVICE void load_as(const Arguments& a, int slice, std::byte* stage) const {
+    const int piece = slice * kPieces + static_cast<int>(threadIdx.x) % kPieces;
+    if (piece >= 2 * a.steps) return;
+    std::byte* target = stage + piece_offset(threadIdx.x / kPieces, threadIdx.x % kPieces);
+    int y = piece;
     const int byte = split_off(y, a.pieces_per_tap) * 16;
     const int x = split_off(y, a.kernel_width) * a.taps.dilation.x;
     const int bytes = y < a.taps.kernel.y ? max(0, min(16, channel_bytes - byte)) : 0;
     y *= a.taps.dilation.y;
-    const int tap = y * a.input.row_stride + x * a.input.column_stride;
+    const std::byte* tap = input + byte +
+                           static_cast<std::int64_t>(y * a.input.row_stride + x * a.input.column_stride) *
+                               static_cast<int>(a.input.view.storage);
 #pragma unroll
     for (int pass = 0; pass < Rows / kRowsPerPass; ++pass) {
-      std::byte* piece = stage + piece_offset(threadIdx.x / 4, quad_lane()) + pass * kRowsPerPass * kWarpSliceBytes;
-      const Position& corner = corners[pass];
-      const bool inside = bytes > 0 && is_inside(a.input, {0, corner.y + y, corner.x + x});
-      if (inside) {
-        const std::int64_t offset =
-            static_cast<std::int64_t>(corner.image + tap) * static_cast<int>(a.input.view.storage);
-        copy_piece(piece, input + offset + byte, bytes, a.turing);
+      const bool wanted =
+          (bytes > 0) & is_inside(corners[pass].y + y, a.input.height) & is_inside(corners[pass].x + x, a.input.width);
+      copy_piece<Turing>(target + pass * kPassBytes,
+                         tap + static_cast<std::int64_t>(offsets[pass]) * static_cast<int>(a.input.view.storage), bytes,
+                         wanted, a.padding);
+    }
+#pragma unroll
+    for (int pass = 0; pass < Filters / kRowsPerPass; ++pass) {
+      std::byte* row = target + Rows * kWarpSliceBytes + pass * kPassBytes;
+      const std::byte* source = weights + (pass * kRowsPerPass * a.slices + slice) * kWarpSliceBytes;
+      if constexpr (Turing) {
+        words_at<4>(row) = words_at<4>(source);
       } else {
-        words_at<4>(piece) = {a.padding, a.padding, a.padding, a.padding};
+        start_copy<16>(row, source);
       }
+    }
+  }
+
+  OCTILE_DEVICE void load(const Arguments& a, int slice, std::byte* stage) const {
+#if __CUDA_ARCH__ >= 800
+    if (!a.turing) return load_as<false>(a, slice, stage);
+#endif
+    load_as<true>(a, slice, stage);
+  }
+};
+
+/// A step's registers, loaded while the step before it is multiplied.
+template <int Stack, int Columns>
+struct Fragments {
+  Words<4> left[Stack];
+  Words<4> right[Columns / 16];
+
+  OCTILE_DEVICE Fragments(const std::byte* rows, const std::byte* filters, int step) {
+    const int lane = static_cast<int>(threadIdx.x) % 32;
+#pragma unroll
+    for (int block = 0; block < Stack; ++block) {
+      left[block] = load_matrices(rows + piece_offset(lane % 16, 2 * step + lane / 16) + block * 16 * kWarpSliceBytes);
+    }
+#pragma unroll
+    for (int sixteen = 0; sixteen < Columns / 16; ++sixteen) {
+      right[sixteen] = load_matrices(filters + piece_offset(lane % 8 + lane / 16 * 8, 2 * step + lane / 8 % 2) +
+                                     sixteen * 16 * kWarpSliceBytes);
     }
   }
 };
 
 template <int Stack, int Columns, typename Cores>
-OCTILE_DEVICE void multiply_slice(Sums<Stack, Columns>& sums, const std::byte* rows, const std::byte* filters) {
-  const int lane = static_cast<int>(threadIdx.x) % 32;
+OCTILE_DEVICE void multiply_slice(Sums<Stack, Columns>& sums, const std::byte* rows, const std::byte* filters,
+                                  int steps) {
+  Fragments<Stack, Columns> next(rows, filters, 0);
 #pragma unroll
-  for (int piece = 0; piece < 4; piece += 2) {
-    Words<4> left[Stack];
+  for (int step = 0; step < kPieces / 2; ++step) {
+    const Fragments<Stack, Columns> now = next;
+    if (step + 1 < kPieces / 2) next = {rows, filters, step + 1};
 #pragma unroll
-    for (int block = 0; block < Stack; ++block) {
-      left[block] = load_matrices(rows + piece_offset(lane % 16, piece + lane / 16) + block * 16 * kWarpSliceBytes);
+    for (int i = 0; i < Stack * Columns / 8; ++i) {
+      const int eight = i / Stack;
+      Cores::multiply(&sums[i % Stack][eight * 4], now.left[i % Stack], &now.right[eight / 2].at[eight % 2 * 2]);
     }
-#pragma unroll
-    for (int sixteen = 0; sixteen < Columns / 16; ++sixteen) {
-      const Words<4> right = load_matrices(filters + piece_offset(lane % 8 + lane / 16 * 8, piece + lane / 8 % 2) +
-                                           sixteen * 16 * kWarpSliceBytes);
-#pragma unroll
-      for (int i = 0; i < 2 * Stack; ++i) {
-        Cores::multiply(&sums[i / 2][sixteen * 8 + i % 2 * 4], left[i / 2], &right.at[i % 2 * 2]);
-      }
-    }
+    if (step + 1 == steps) return;
   }
 }
 
 template <int Stack, int Columns>
-OCTILE_DEVICE void multiply_float_slice(Sums<Stack, Columns>& sums, const std::byte* rows, const std::byte* filters) {
+OCTILE_DEVICE void multiply_float_slice(Sums<Stack, Columns>& sums, const std::byte* rows, const std::byte* filters,
+                                        int steps) {
 #pragma unroll 1
-  for (int piece = 0; piece < 4; ++piece) {
+  for (int piece = 0; piece < min(2 * steps, kPieces); ++piece) {
     float4 left[2 * Stack];
 #pragma unroll
     for (int row = 0; row < 2 * Stack; ++row) {
@@ -122,8 +159,8 @@ OCTILE_DEVICE void multiply_float_slice(Sums<Stack, Columns>& sums, const std::b
     }
 #pragma unroll
     for (int column = 0; column < Columns / 4; ++column) {
-      const float4 right = *reinterpret_cast<const float4*>(filters + piece_offset(quad_lane() * 2, piece) +
-                                                            (column / 2 * 8 + column % 2) * kWarpSliceBytes);
+      const float4 right = *reinterpret_cast<const float4*>(
+          filters + piece_offset(quad_lane() * 2 + column % 2, piece) + column / 2 * 8 * kWarpSliceBytes);
 #pragma unroll
       for (int row = 0; row < 2 * Stack; ++row) {
         uint32_t& sum = sums[row / 2][column / 2 * 4 + row % 2 * 2 + column % 2];
@@ -135,27 +172,25 @@ OCTILE_DEVICE void multiply_float_slice(Sums<Stack, Columns>& sums, const std::b
 }
 
 template <int Stack, int Columns, int Across>
-__global__ void __launch_bounds__(kWarpTileThreads, Stack* Columns > 128   ? 2
-                                                    : Stack * Columns > 64 ? 3
-                                                                           : 5)
+__global__ void __launch_bounds__(kWarpTileThreads, (Stack * Columns > 128  ? 2
+                                                     : Stack * Columns > 64 ? 3
+                                                                            : 4))
     warp_convolution(const __grid_constant__ Arguments a) {
   constexpr int kRows = 4 / Across * Stack * 16;
   constexpr int kFilters = Across * Columns;
   constexpr int kStageBytes = (kRows + kFilters) * kWarpSliceBytes;
   extern __shared__ __align__(128) std::byte memory[];
   let_next_kernel_start();
-  auto* columns = reinterpret_cast<ColumnPair*>(memory + min(a.slices, kWarpStages) * kStageBytes);
+  auto* columns = reinterpret_cast<ColumnPair*>(memory + min(a.slices, a.stages) * kStageBytes);
   int row_tile = static_cast<int>(blockIdx.x);
   const int first_filter = split_off(row_tile, a.filter_tiles) * kFilters;
   const int warp = static_cast<int>(threadIdx.x) / 32;
   const int warp_row = warp / Across * Stack * 16;
   const int warp_column = warp % Across * Columns;
 
+  if (threadIdx.x < kFilters / 2)
+    start_copy<16>(columns + threadIdx.x, a.epilogue.columns + first_filter / 2 + threadIdx.x);
   const Gatherer<kRows, kFilters> gatherer(a, row_tile * kRows, first_filter);
-  const int ahead = min(a.slices, kWarpStages - 1);
-#pragma unroll 1
-  for (int slice = 0; slice < ahead; ++slice) gatherer.load_weights(a, slice, memory + slice * kStageBytes);
-  copy_columns(a.epilogue, first_filter, kFilters, columns);
   Sums<Stack, Columns> sums;
   start_sums<Stack, Columns>(sums, a.initial_sums ? a.initial_sums + first_filter + warp_column : nullptr);
   Destination<Stack> to{.first_filter = first_filter + warp_column,
@@ -171,28 +206,26 @@ __global__ void __launch_bounds__(kWarpTileThreads, Stack* Columns > 128   ? 2
 
   await_previous_kernel();
   stage_residual<Stack, Columns>(a.epilogue, to);
+  // The first turns only fill the pipeline. A turn loads the stage that the turn before it multiplied.
 #pragma unroll 1
-  for (int slice = 0; slice < kWarpStages - 1; ++slice) {
-    if (slice < ahead) gatherer.load_input(a, slice, memory + slice * kStageBytes);
-    close_copy_group();
-  }
-#pragma unroll 1
-  for (int slice = 0; slice < a.slices; ++slice) {
-    await_copy_groups<kWarpStages - 2>();
-    __syncthreads();
-    if (const int next = slice + kWarpStages - 1; next < a.slices) {
-      gatherer.load_input(a, next, memory + next % kWarpStages * kStageBytes);
-      gatherer.load_weights(a, next, memory + next % kWarpStages * kStageBytes);
+  for (int slice = 1 - a.stages, loading = 0; slice < a.slices; ++slice) {
+    if (slice >= 0) {
+      await_copy_groups<1>();
+      if (a.turing) await_copy_groups<0>();
+      __syncthreads();
     }
+    if (const int next = slice + a.stages - 1; next < a.slices) gatherer.load(a, next, memory + loading * kStageBytes);
     close_copy_group();
-    const std::byte* stage = memory + slice % kWarpStages * kStageBytes;
-    const std::byte* rows = stage + warp_row * kWarpSliceBytes;
-    const std::byte* filters = stage + (kRows + warp_column) * kWarpSliceBytes;
+    loading = loading + 1 == a.stages ? 0 : loading + 1;
+    if (slice < 0) continue;
+    const std::byte* rows = memory + loading * kStageBytes + warp_row * kWarpSliceBytes;
+    const std::byte* filters = memory + loading * kStageBytes + (kRows + warp_column) * kWarpSliceBytes;
+    const int steps = a.steps - slice * kPieces / 2;
     if (Stack <= kWarpFloatStack && a.multiplier == Multiplier::Float) {
-      multiply_float_slice<Stack, Columns>(sums, rows, filters);
+      multiply_float_slice<Stack, Columns>(sums, rows, filters, steps);
     } else {
       with_tensor_cores(a.multiplier, a.turing, [&]<typename Cores>(Cores /*tag*/) {
-        multiply_slice<Stack, Columns, Cores>(sums, rows, filters);
+        multiply_slice<Stack, Columns, Cores>(sums, rows, filters, steps);
       });
     }
   }

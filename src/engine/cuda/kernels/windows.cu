@@ -54,6 +54,36 @@ __global__ void __launch_bounds__(kBlockThreads) pooling(const __grid_constant__
   store_channels(a.output, output, channel, results);
 }
 
+/// 16 channels a thread, for operands on one grid. Bytes are compared as pairs of 16-bit numbers, for which there is an
+/// instruction.
+__global__ void __launch_bounds__(kBlockThreads) byte_maximum(const __grid_constant__ PoolingArguments a) {
+  let_next_kernel_start();
+  int pixel = thread_number();
+  const int channel = split_off(pixel, a.runs) * 16;
+  const Position output = locate(pixel, a.positions);
+  await_previous_kernel();
+  if (pixel >= a.positions.count) return;
+  const uint32_t flip = a.input.view.flip;
+  Words<4> even{};
+  Words<4> odd{};
+  for (int y = 0; y < a.taps.kernel.y; ++y) {
+#pragma unroll 3
+    for (int x = 0; x < a.taps.kernel.x; ++x) {
+      const Position at = under_tap(output, a.taps, y, x);
+      const Words<4> words = is_inside(a.input, at) ? words_at<4>(a.input.view.data + offset_of(a.input, at) + channel)
+                                                    : Words<4>{flip, flip, flip, flip};
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        even.at[i] = __vmaxu2(even.at[i], (words.at[i] ^ flip) & 0x00FF00FF);
+        odd.at[i] = __vmaxu2(odd.at[i], (words.at[i] ^ flip) & 0xFF00FF00);
+      }
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) even.at[i] = (even.at[i] | odd.at[i]) ^ flip;
+  words_at<4>(a.output.view.data + offset_of(a.output, output) + channel) = even;
+}
+
 /// Leaves `values` as they are if the weight is 0, so nearest resizing reads one pixel.
 template <typename Load>
 OCTILE_DEVICE void blend(const Resample::Tap& tap, float (&values)[kRun], const Load& load) {
@@ -82,9 +112,22 @@ __global__ void __launch_bounds__(kBlockThreads) resample(const __grid_constant_
   store_channels(a.output, output, channel, results);
 }
 
+/// Nearest resizing between operands of one type and grid: 16 bytes a thread.
+__global__ void __launch_bounds__(kBlockThreads) repeat_pixels(const __grid_constant__ ResampleArguments a) {
+  let_next_kernel_start();
+  int pixel = thread_number();
+  const int byte = split_off(pixel, a.runs) * 16;
+  const Position output = locate(pixel, a.positions);
+  const Position source{output.image, a.rows[output.y].first, a.columns[output.x].first};
+  await_previous_kernel();
+  if (pixel >= a.positions.count) return;
+  words_at<4>(address_of(a.output.view, offset_of(a.output, output)) + byte) =
+      words_at<4>(address_of(a.input.view, offset_of(a.input, source)) + byte);
+}
+
 }  // namespace
 
-const void* pooling_kernel() { return reinterpret_cast<const void*>(pooling); }
-const void* resample_kernel() { return reinterpret_cast<const void*>(resample); }
+const void* pooling_kernel(int raw) { return reinterpret_cast<const void*>(raw != 0 ? byte_maximum : pooling); }
+const void* resample_kernel(int raw) { return reinterpret_cast<const void*>(raw != 0 ? repeat_pixels : resample); }
 
 }  // namespace octile::cuda

@@ -19,9 +19,11 @@ struct Stem {
   const Step* conversion = nullptr;
   const Step* convolution = nullptr;
   const Step* pooling = nullptr;
+  const Step* rounding = nullptr;  ///< Quantizes a pooled result that is also needed in float.
 };
 bool is_stem_conversion(const Step& step, const Step& convolution);
 bool is_stem_pooling(const Step& step, const Step& convolution);
+bool is_stem_rounding(const Step& step, const Step& pooling);
 Candidates stem_candidates(const Stem& stem, const Machine& machine);
 
 Candidates elementwise_candidates(const Step& step);

@@ -29,7 +29,7 @@ Launch bind_depthwise(const Step& step, int rows_index, bool levels, bool backwa
   const Shape& output = step.outputs[0].shape;
   const auto pack = [&] { return pack_kernel_rows(convolution.weights, columns.count); };
   const DepthwiseConvolution a{
-      .epilogue = bind_epilogue(step, {.levels = levels}, columns, memory),
+      .epilogue = bind_epilogue(step, levels ? Epilogue::Path::Levels : Epilogue::Path::General, columns, memory),
       .input = input,
       .weights = reinterpret_cast<const std::uint32_t*>(upload_weights(step, columns, "kernel rows", pack, memory)),
       .initial_sums = upload(zero_point_corrections(step, columns, static_cast<int>(input.view.zero)), memory),
@@ -59,15 +59,15 @@ Bytes pack_by_filter(const Tensor& weights, int padded_filters) {
 
 Launch bind_direct(const Step& step, const Memory& memory) {
   const auto& convolution = std::get<Convolution>(step.operation);
-  const Columns columns = columns_of(step, kNarrowRun, 0);
+  const Columns columns = columns_of(step, kRun, 0);
   const auto pack = [&] { return pack_by_filter(convolution.weights, columns.count); };
   DirectConvolution a{
-      .epilogue = bind_epilogue(step, {}, columns, memory),
+      .epilogue = bind_epilogue(step, Epilogue::Path::General, columns, memory),
       .input = image_of(step.inputs[0], memory),
       .weights = reinterpret_cast<const float*>(upload_weights(step, columns, "by filter", pack, memory)),
       .groups = groups_of(step),
       .taps = taps_of(convolution.window),
-      .runs = divisor(columns.count / kNarrowRun),
+      .runs = divisor(columns.count / kRun),
       .positions = raster_of(step.outputs[0])};
   a.input.view.scale = 1;
   a.groups.alignment = 1;
@@ -86,7 +86,7 @@ Candidates depthwise_candidates(const Step& step, bool backwards) {
       window.dilation[0] * window.dilation[1] != 1 || window.stride[0] != window.stride[1] || window.stride[0] > 2) {
     return {};
   }
-  const bool levels = step.inputs.size() == 1 && suits_levels(step, kWordChannels);
+  const bool levels = step.inputs.size() == 1 && suits(step, Epilogue::Path::Levels, kWordChannels);
   Candidates candidates;
   for (int index = 0; index < (levels ? std::ssize(kDepthwiseRows) : 1); ++index) {
     candidates.push_back({formatted("depthwise {} rows", kDepthwiseRows[index]), [=, &step](const Memory& memory) {

@@ -8,6 +8,8 @@
 namespace octile::cuda {
 namespace {
 
+using Path = Epilogue::Path;
+
 bool has_residual(const Step& step) { return step.inputs.size() > 1; }
 
 /// Whether every run of `run` channels is whole and can move in aligned accesses.
@@ -42,52 +44,66 @@ std::vector<ColumnPair> column_pairs(const Step& step, const Columns& columns, c
   return pairs;
 }
 
-void express_in_levels(Epilogue& epilogue, const Units& units) {
+/// Returns the units of the scales and biases.
+Units express_in_levels(Epilogue& epilogue) {
+  const Units units{epilogue.outputs[0].view.scale, epilogue.outputs[0].view.zero};
   epilogue.residual.view.scale = units.factor(epilogue.residual.view.scale);
   Function& clip = epilogue.activation;
+  if (is_curve(clip.kind)) return {};
   clip.alpha = units.value(clip.alpha);
   clip.beta = units.value(clip.beta);
   const bool saturation_clips = clip.alpha < 0.5F && clip.beta > 254.5F;
   if (saturation_clips) clip.kind = Activation::Kind::None;
+  return units;
+}
+
+bool suits_activation(const Step& step, Path path) {
+  const auto& operation = std::get<Convolution>(step.operation);
+  const Activation::Kind kind = operation.activation.kind;
+  if (kind == Activation::Kind::Clip) return !has_residual(step) || !operation.residual_after_activation;
+  if (is_curve(kind)) return path == Path::Levels && (!has_residual(step) || operation.residual_after_activation);
+  return kind == Activation::Kind::None;
 }
 
 }  // namespace
 
-bool suits_levels(const Step& convolution, int run) {
-  const auto& operation = std::get<Convolution>(convolution.operation);
-  const bool linear = operation.activation.kind == Activation::Kind::None;
-  const auto suits = [run](const Operand& operand) { return is_8bit(operand.type) && has_aligned_runs(operand, run); };
-  if (has_residual(convolution) &&
-      (!suits(convolution.inputs[1]) || (operation.residual_after_activation && !linear))) {
+bool suits(const Step& convolution, Path path, int run) {
+  const auto is_own = [&](const Operand& operand) {
+    return element_size(operand.type) == static_cast<int>(path) && has_aligned_runs(operand, run);
+  };
+  if (!suits_activation(convolution, path) || (has_residual(convolution) && !is_own(convolution.inputs[1])))
     return false;
+  const std::vector<Operand>& outputs = convolution.outputs;
+  const std::int64_t own = std::ranges::count_if(outputs, is_own);
+  if (path == Path::Levels) return is_8bit(convolution.inputs[0].type) && outputs.size() == 1 && own == 1;
+  const std::int64_t bytes = std::ranges::count_if(
+      outputs, [&](const Operand& output) { return is_8bit(output.type) && has_aligned_runs(output, run); });
+  return own <= 1 && bytes <= 1 && own + bytes == std::ssize(outputs);
+}
+
+Path choose_path(const Step& convolution, int columns) {
+  for (const Path path : {Path::Levels, Path::Halves, Path::Floats}) {
+    if (suits(convolution, path, run_length(path, columns))) return path;
   }
-  return is_8bit(convolution.inputs[0].type) && convolution.outputs.size() == 1 && suits(convolution.outputs[0]) &&
-         (linear || operation.activation.kind == Activation::Kind::Clip);
+  return Path::General;
 }
 
-EpilogueChoice choose_epilogue(const Step& convolution, int columns, bool can_stage) {
-  const bool residual = has_residual(convolution);
-  const bool staged = residual && can_stage && has_aligned_runs(convolution.inputs[1], kNarrowRun);
-  const int run = columns % (4 * kWideRun) == 0 ? kWideRun : kNarrowRun;
-  if (staged == residual && suits_levels(convolution, run))
-    return {.levels = true, .stage_residual = staged, .run = run};
-  return {.stage_residual = staged};
+int staging_bytes(const Step& convolution, Path path, int elements) {
+  return has_residual(convolution) ? elements * static_cast<int>(path) : 0;
 }
 
-int staging_bytes(const Step& convolution, const EpilogueChoice& choice, int elements) {
-  return choice.stage_residual ? elements * static_cast<int>(element_size(convolution.inputs[1].type)) : 0;
-}
-
-Epilogue bind_epilogue(const Step& convolution, const EpilogueChoice& choice, const Columns& columns,
-                       const Memory& memory) {
+Epilogue bind_epilogue(const Step& convolution, Path path, const Columns& columns, const Memory& memory) {
   const auto& operation = std::get<Convolution>(convolution.operation);
   Epilogue epilogue{.filters = static_cast<int>(operation.bias.size()),
                     .integer_sums = is_8bit(convolution.inputs[0].type),
-                    .levels = choice.levels,
-                    .stage_residual = choice.stage_residual,
+                    .path = path,
                     .activation = function_of(operation.activation)};
-  for (const Operand& output : convolution.outputs)
-    epilogue.outputs[epilogue.output_count++] = pixels_of(output, memory);
+  for (const Operand& output : convolution.outputs) {
+    const bool by_type = path == Path::Halves || path == Path::Floats;
+    epilogue.outputs[by_type ? static_cast<int>(is_8bit(output.type)) : epilogue.output_count] =
+        pixels_of(output, memory);
+    ++epilogue.output_count;
+  }
   if (has_residual(convolution)) {
     epilogue.residual = pixels_of(convolution.inputs[1], memory);
     epilogue.residual_kind = operation.residual_after_activation ? Epilogue::Residual::AfterActivation
@@ -98,9 +114,7 @@ Epilogue bind_epilogue(const Step& convolution, const EpilogueChoice& choice, co
     slopes.resize(columns.count);
     epilogue.slopes = upload(slopes, memory);
   }
-  const View& output = epilogue.outputs[0].view;
-  const Units units = choice.levels ? Units{output.scale, output.zero} : Units{};
-  if (choice.levels) express_in_levels(epilogue, units);
+  const Units units = path == Path::Levels ? express_in_levels(epilogue) : Units{};
   epilogue.columns = upload(column_pairs(convolution, columns, units), memory);
   return epilogue;
 }

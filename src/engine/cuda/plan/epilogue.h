@@ -4,23 +4,15 @@
 
 namespace octile::cuda {
 
-/// What a kernel can do for its epilogue.
-struct EpilogueChoice {
-  bool levels = false;
-  bool stage_residual = false;
-  int run = kNarrowRun;
-};
+/// Whether the step can take a path other than the general one, in runs of `run` filters.
+bool suits(const Step& convolution, Epilogue::Path path, int run);
 
-/// Whether the step can take the short way (`Epilogue::levels`) in runs of `run` filters.
-bool suits_levels(const Step& convolution, int run);
-
-/// The quickest epilogue for a tensor-core tile of `columns`, in a kernel that can or cannot stage a residual.
-EpilogueChoice choose_epilogue(const Step& convolution, int columns, bool can_stage);
+/// The quickest path for a tensor-core tile of `columns`.
+Epilogue::Path choose_path(const Step& convolution, int columns);
 
 /// Shared memory for the staged residual of so many elements.
-int staging_bytes(const Step& convolution, const EpilogueChoice& choice, int elements);
+int staging_bytes(const Step& convolution, Epilogue::Path path, int elements);
 
-Epilogue bind_epilogue(const Step& convolution, const EpilogueChoice& choice, const Columns& columns,
-                       const Memory& memory);
+Epilogue bind_epilogue(const Step& convolution, Epilogue::Path path, const Columns& columns, const Memory& memory);
 
 }  // namespace octile::cuda

@@ -107,29 +107,49 @@ Launch bind_gather(const Step& step, const Memory& memory) {
   return {a, 0, blocks_for(a.runs.count)};
 }
 
-Launch bind_pooling(const Step& step, int lane_bits, const Memory& memory) {
+/// Whether whole pieces of 16 bytes can go from the input's pixels to the output's as they are.
+bool moves_raw_pieces(const Step& step) {
+  const auto has_pieces = [](const Operand& operand) {
+    const std::int64_t piece = 16 / element_size(operand.type);
+    const auto aligned = [&](int axis) { return operand.shape[axis] == 1 || operand.strides[axis] % piece == 0; };
+    return operand.shape[1] % piece == 0 && operand.offset % piece == 0 && aligned(0) && aligned(2) && aligned(3);
+  };
+  const Operand& input = step.inputs[0];
+  const Operand& output = step.outputs[0];
+  return input.type == output.type && input.grid == output.grid && input.grid.scale > 0 && has_pieces(input) &&
+         has_pieces(output);
+}
+
+Divisor runs_of(const Operand& output, bool raw) {
+  return divisor(ceil_div(output.shape[1], raw ? 16 / element_size(output.type) : kRun));
+}
+
+Launch bind_pooling(const Step& step, int lane_bits, bool raw, const Memory& memory) {
   const auto& pooling = std::get<Pooling>(step.operation);
   const PoolingArguments a{.output = image_of(step.outputs[0], memory),
                            .input = image_of(step.inputs[0], memory),
                            .taps = taps_of(pooling.window),
                            .kernel_width = divisor(pooling.window.kernel[1]),
-                           .runs = divisor(ceil_div(step.outputs[0].shape[1], kRun)),
+                           .runs = runs_of(step.outputs[0], raw),
                            .positions = raster_of(step.outputs[0]),
                            .lane_bits = lane_bits,
                            .maximum = pooling.kind == Pooling::Kind::Max,
                            .count_padding = pooling.count_padding};
-  return {a, 0, blocks_for((std::int64_t{a.positions.count} * a.runs.value) << lane_bits)};
+  return {a, static_cast<int>(raw), blocks_for((std::int64_t{a.positions.count} * a.runs.value) << lane_bits)};
 }
 
 Launch bind_resample(const Step& step, const Memory& memory) {
   const auto& resample = std::get<Resample>(step.operation);
+  const auto is_nearest = [](const Resample::Tap& tap) { return tap.weight == 0; };
+  const bool raw = moves_raw_pieces(step) && std::ranges::all_of(resample.rows, is_nearest) &&
+                   std::ranges::all_of(resample.columns, is_nearest);
   const ResampleArguments a{.output = image_of(step.outputs[0], memory),
                             .input = image_of(step.inputs[0], memory),
                             .rows = upload(resample.rows, memory),
                             .columns = upload(resample.columns, memory),
-                            .runs = divisor(ceil_div(step.outputs[0].shape[1], kRun)),
+                            .runs = runs_of(step.outputs[0], raw),
                             .positions = raster_of(step.outputs[0])};
-  return {a, 0, blocks_for(std::int64_t{a.positions.count} * a.runs.value)};
+  return {a, static_cast<int>(raw), blocks_for(std::int64_t{a.positions.count} * a.runs.value)};
 }
 
 }  // namespace
@@ -153,12 +173,17 @@ Candidates gather_candidates(const Step& step) {
 }
 
 Candidates pooling_candidates(const Step& step) {
-  const Window& window = std::get<Pooling>(step.operation).window;
+  const auto& pooling = std::get<Pooling>(step.operation);
+  const Window& window = pooling.window;
   Candidates candidates;
+  if (pooling.kind == Pooling::Kind::Max && is_8bit(step.inputs[0].type) && moves_raw_pieces(step)) {
+    candidates.push_back(
+        {"byte maximum", [&step](const Memory& memory) { return bind_pooling(step, 0, true, memory); }});
+  }
   for (const int bits : {0, 2, 3, 4, 5}) {
     if (1 << bits > window.kernel[0] * window.kernel[1]) break;
     candidates.push_back({formatted("pooling /{}", 1 << bits),
-                          [&step, bits](const Memory& memory) { return bind_pooling(step, bits, memory); }});
+                          [&step, bits](const Memory& memory) { return bind_pooling(step, bits, false, memory); }});
   }
   return candidates;
 }

@@ -27,6 +27,11 @@ bool has_planar_floats(const Operand& source) {
          source.shape[3] % 4 == 0 && source.offset % 4 == 0 && aligned(0) && aligned(1) && aligned(2);
 }
 
+bool is_plain_copy(const Step& step) {
+  const auto* copy = std::get_if<Elementwise>(&step.operation);
+  return copy != nullptr && copy->op == Elementwise::Op::Copy && copy->activation.kind == Activation::Kind::None;
+}
+
 struct Layout {
   StemConvolution arguments;
   int columns = 0;
@@ -38,6 +43,7 @@ struct Layout {
 Step fused_step(const Stem& stem) {
   Step step = *stem.convolution;
   if (stem.pooling != nullptr) step.outputs = stem.pooling->outputs;
+  if (stem.rounding != nullptr) step.outputs.push_back(stem.rounding->outputs[0]);
   return step;
 }
 
@@ -72,11 +78,12 @@ Layout lay_out(const Stem& stem, int columns, int strips, int rows) {
 
 Launch bind(const Stem& stem, const Layout& layout, const Memory& memory) {
   const Step step = fused_step(stem);
-  const EpilogueChoice epilogue = choose_epilogue(step, layout.columns, false);
-  const Columns columns = columns_of(step, layout.columns, epilogue.run);
+  // The kernel has no room to stage a residual.
+  const Epilogue::Path path = step.inputs.size() > 1 ? Epilogue::Path::General : choose_path(step, layout.columns);
+  const Columns columns = columns_of(step, layout.columns, run_length(path, layout.columns));
   const Operand& source = (stem.conversion != nullptr ? stem.conversion : stem.convolution)->inputs[0];
   StemConvolution a = layout.arguments;
-  a.epilogue = bind_epilogue(step, epilogue, columns, memory);
+  a.epilogue = bind_epilogue(step, path, columns, memory);
   a.source = image_of(source, memory);
   a.planar_floats = has_planar_floats(source);
   const auto pack = [&] { return pack_fragments(step, columns, a.steps); };
@@ -102,9 +109,13 @@ std::set<int> strip_counts(const Stem& stem) {
 }  // namespace
 
 bool is_stem_conversion(const Step& step, const Step& convolution) {
-  const auto* copy = std::get_if<Elementwise>(&step.operation);
-  return copy != nullptr && copy->op == Elementwise::Op::Copy && copy->activation.kind == Activation::Kind::None &&
-         is_same_view(step.outputs[0], convolution.inputs[0]);
+  return is_plain_copy(step) && is_same_view(step.outputs[0], convolution.inputs[0]);
+}
+
+bool is_stem_rounding(const Step& step, const Step& pooling) {
+  const Operand& output = step.outputs[0];
+  return is_plain_copy(step) && is_same_view(step.inputs[0], pooling.outputs[0]) && !is_8bit(step.inputs[0].type) &&
+         is_8bit(output.type) && output.strides[1] == 1 && pixel_pitch(output) > 0;
 }
 
 bool is_stem_pooling(const Step& step, const Step& convolution) {

@@ -100,7 +100,9 @@ Stem find_stem(const std::vector<Step>& steps, std::size_t first, const std::vec
   }
   if (!is_narrow_convolution(first)) return {};
   stem.convolution = &steps[first];
-  if (feeds_only_next(first) && is_stem_pooling(steps[first + 1], steps[first])) stem.pooling = &steps[first + 1];
+  if (!feeds_only_next(first) || !is_stem_pooling(steps[first + 1], steps[first])) return stem;
+  stem.pooling = &steps[++first];
+  if (first + 1 < steps.size() && is_stem_rounding(steps[first + 1], steps[first])) stem.rounding = &steps[first + 1];
   return stem;
 }
 
@@ -110,7 +112,8 @@ void complete(Task& task, const Program& program) {
   for (const int index : task.steps) {
     const Step& step = program.steps[index];
     for_each_operand(step, [&](const Operand& operand) { task.buffers.push_back(operand.buffer); });
-    if (index != task.steps.back()) fused_away.push_back(step.outputs[0].buffer);
+    const bool passes_on = index != task.steps.back() && !std::holds_alternative<Pooling>(step.operation);
+    if (passes_on) fused_away.push_back(step.outputs[0].buffer);
     task.problem += (task.problem.empty() ? "" : ", ") + describe_problem(step);
   }
   for (const int buffer : fused_away) std::erase(task.buffers, buffer);
@@ -146,7 +149,7 @@ std::vector<Task> plan_tasks(const Program& program, const Machine& machine) {
     if (task.candidates.empty()) {
       task.candidates = candidates_of(program.steps[first], machine, tasks.size() % 2 == 1);
     } else {
-      for (const Step* fused : {stem.conversion, stem.pooling}) {
+      for (const Step* fused : {stem.conversion, stem.pooling, stem.rounding}) {
         if (fused != nullptr) task.steps.push_back(task.steps.back() + 1);
       }
     }

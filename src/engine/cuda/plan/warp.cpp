@@ -16,35 +16,39 @@ struct Layout {
   int rows = 0;
   int filters = 0;
   int pieces_per_tap = 0;
+  int steps = 0;
   int slices = 0;
-  EpilogueChoice epilogue;
+  int stages = 0;
+  Epilogue::Path path = Epilogue::Path::General;
   int shared_bytes = 0;
 };
 
-Layout lay_out(const Step& step, int index) {
+Layout lay_out(const Step& step, int index, bool turing) {
   const WarpTile& tile = kWarpTiles[index];
   const Window& window = std::get<Convolution>(step.operation).window;
   Layout layout{.tile = index,
                 .rows = 4 / tile.across * tile.stack * 16,
                 .filters = tile.across * tile.columns,
-                .epilogue = choose_epilogue(step, tile.columns, true)};
+                .path = choose_path(step, tile.columns)};
   layout.pieces_per_tap = static_cast<int>(ceil_div(channel_span(step, layout.filters), groups_of(step).alignment));
-  layout.slices =
-      static_cast<int>(ceil_div(window.kernel[0] * window.kernel[1] * layout.pieces_per_tap * 16, kWarpSliceBytes));
-  layout.shared_bytes = std::min(layout.slices, kWarpStages) * (layout.rows + layout.filters) * kWarpSliceBytes +
+  layout.steps =
+      static_cast<int>(ceil_div(std::int64_t{window.kernel[0]} * window.kernel[1] * layout.pieces_per_tap, 2));
+  layout.slices = static_cast<int>(ceil_div(layout.steps, kWarpSliceBytes / 32));
+  layout.stages = turing ? 2 : 3;
+  layout.shared_bytes = std::min(layout.slices, layout.stages) * (layout.rows + layout.filters) * kWarpSliceBytes +
                         layout.filters / 2 * static_cast<int>(sizeof(ColumnPair)) +
-                        staging_bytes(step, layout.epilogue, layout.rows * layout.filters);
+                        staging_bytes(step, layout.path, layout.rows * layout.filters);
   return layout;
 }
 
 Launch bind(const Step& step, const Layout& layout, bool turing, const Memory& memory) {
   const Operand& input = step.inputs[0];
-  const Columns columns = columns_of(step, layout.filters, layout.epilogue.run);
+  const Columns columns = columns_of(step, layout.filters, run_length(layout.path, kWarpTiles[layout.tile].columns));
   const Taps taps = taps_of(std::get<Convolution>(step.operation).window);
   const auto pack = [&] {
     return pack_rows(step, columns, layout.pieces_per_tap * 16, layout.slices * kWarpSliceBytes);
   };
-  const WarpConvolution a{.epilogue = bind_epilogue(step, layout.epilogue, columns, memory),
+  const WarpConvolution a{.epilogue = bind_epilogue(step, layout.path, columns, memory),
                           .input = image_of(input, memory),
                           .weights = upload_weights(step, columns, "rows", pack, memory),
                           .initial_sums = upload_initial_sums(step, columns, memory),
@@ -57,7 +61,9 @@ Launch bind(const Step& step, const Layout& layout, bool turing, const Memory& m
                           .pieces_per_tap = divisor(layout.pieces_per_tap),
                           .filter_tiles = divisor(columns.count / columns.tile),
                           .positions = raster_of(step.outputs[0]),
-                          .slices = layout.slices};
+                          .steps = layout.steps,
+                          .slices = layout.slices,
+                          .stages = layout.stages};
   const auto blocks = static_cast<int>(ceil_div(a.positions.count, layout.rows) * a.filter_tiles.value);
   return {a, layout.tile, {1, blocks}, kWarpTileThreads, layout.shared_bytes};
 }
@@ -69,7 +75,7 @@ Candidates warp_candidates(const Step& step, const Machine& machine) {
   const bool turing = machine.kernels == KernelSet::Turing;
   Candidates candidates;
   for (int index = 0; index < std::ssize(kWarpTiles); ++index) {
-    const Layout layout = lay_out(step, index);
+    const Layout layout = lay_out(step, index, turing);
     if (is_wasteful(step, layout.filters) || layout.shared_bytes > machine.shared_bytes_per_block) continue;
     if (floats && kWarpTiles[index].stack > kWarpFloatStack) continue;
     candidates.push_back(

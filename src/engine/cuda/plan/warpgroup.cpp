@@ -36,7 +36,7 @@ struct Tiling {
 /// A launch that lacks only its addresses.
 struct Layout {
   WarpgroupConvolution arguments;
-  EpilogueChoice epilogue;
+  Epilogue::Path path;
   Extent blocks;
   int shared_bytes = 0;
 };
@@ -173,7 +173,7 @@ std::optional<Layout> lay_out(const Step& step, const Canvas& canvas, const Tili
   const WarpgroupTile& tile = kWarpgroupTiles[tiling.tile];
   const int tile_rows = tiling.warpgroups * tile.stack * 64;
   if (tile_rows + canvas.halo_pixels > kMaxLoadPixels) return std::nullopt;
-  Layout layout{tiled_arguments(step, canvas, tile_rows, tile.columns), choose_epilogue(step, tile.columns, true)};
+  Layout layout{tiled_arguments(step, canvas, tile_rows, tile.columns), choose_path(step, tile.columns)};
   WarpgroupConvolution& a = layout.arguments;
   a.resident = tiling.resident;
   const auto filter_tiles = static_cast<int>(ceil_div(step.outputs[0].shape[1], tile.columns));
@@ -182,7 +182,7 @@ std::optional<Layout> lay_out(const Step& step, const Canvas& canvas, const Tili
   layout.blocks = {std::clamp(slots / filter_tiles, 1, a.row_tiles), filter_tiles};
   const auto tiles_per_block = static_cast<int>(ceil_div(a.row_tiles, layout.blocks.y));
 
-  const int staging = staging_bytes(step, layout.epilogue, tile_rows * tile.columns);
+  const int staging = staging_bytes(step, layout.path, tile_rows * tile.columns);
   const int table = tile.columns / 2 * static_cast<int>(sizeof(ColumnPair));
   const int room = shared_bytes_for(machine, tiling.blocks_per_multiprocessor) - staging - table - kBarrierBytes;
   const std::optional<int> weights = room > 0 ? size_rings(a, tile.columns, tiles_per_block, room) : std::nullopt;
@@ -203,9 +203,9 @@ std::optional<Layout> lay_out(const Step& step, const Canvas& canvas, const Tili
 
 Launch bind(const Step& step, const Canvas& canvas, const Tiling& tiling, const Layout& layout, const Memory& memory) {
   const WarpgroupTile& tile = kWarpgroupTiles[tiling.tile];
-  const Columns columns = columns_of(step, tile.columns, layout.epilogue.run);
+  const Columns columns = columns_of(step, tile.columns, run_length(layout.path, tile.columns));
   WarpgroupConvolution a = layout.arguments;
-  a.epilogue = bind_epilogue(step, layout.epilogue, columns, memory);
+  a.epilogue = bind_epilogue(step, layout.path, columns, memory);
   const auto pack = [&] { return pack_slices(step, columns, a.slices, a.slice_bytes); };
   a.weights = upload_weights(step, columns, "slices", pack, memory);
   a.weight_block_pitch = columns.count * a.slice_bytes;

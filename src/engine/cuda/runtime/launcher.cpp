@@ -23,8 +23,8 @@ struct KernelOf {
   const void* operator()(const ElementwiseArguments& /*a*/) const { return elementwise_kernel(); }
   const void* operator()(const GatherArguments& /*a*/) const { return gather_kernel(); }
   const void* operator()(const LineArguments& /*a*/) const { return line_kernel(); }
-  const void* operator()(const PoolingArguments& /*a*/) const { return pooling_kernel(); }
-  const void* operator()(const ResampleArguments& /*a*/) const { return resample_kernel(); }
+  const void* operator()(const PoolingArguments& /*a*/) const { return pooling_kernel(variant); }
+  const void* operator()(const ResampleArguments& /*a*/) const { return resample_kernel(variant); }
   const void* operator()(const HistogramArguments& /*a*/) const { return histogram_kernel(); }
 };
 
