@@ -8,6 +8,7 @@
 #include "cli/results.h"
 #include "core/log.h"
 #include "core/progress.h"
+#include "core/tensors.h"
 #include "core/text.h"
 #include "data/inputs.h"
 #include "engine/engine_file.h"
@@ -32,6 +33,14 @@ struct Request {
                                     preprocessing_flags(data.options),
                                     engine_flags(engine),
                                     message_flags(json)});
+  }
+
+  [[nodiscard]] Session open() const {
+    Session session = open_session(model, engine);
+    if (engine.float_precision == FloatPrecision::Fp16 && !session.on_gpu()) {
+      warn("FP16 takes effect only on a GPU. On the CPU, float layers compute in FP32.");
+    }
+    return session;
   }
 
   /// Real samples have their own sizes; random ones take the top of each range.
@@ -96,6 +105,23 @@ std::vector<Shapes> tune(Session& session, const Request& request) {
   return tuned;
 }
 
+/// Sizes that nobody gave are guesses, which the model need not accept. Its engine then tunes when it first runs.
+std::vector<Shapes> tune_if_possible(Session& session, const Request& request) {
+  const std::vector<Input> inputs = describe_inputs(session.model().graph.inputs, request.data.at_highest());
+  const bool sizes_are_open = std::ranges::any_of(inputs, [](Input input) {
+    if (input.spec.has_rank && input.batch_axis >= 0) input.spec.shape[input.batch_axis] = 1;
+    return !is_static(input.spec);
+  });
+  try {
+    return tune(session, request);
+  } catch (const Error& error) {
+    const bool guessed = sizes_are_open && request.data.options.path.empty();
+    if (!guessed || error.kind() != Error::Kind::BadInput || !request.engine.allow_fallback) throw;
+    warn("The engine is not tuned. {}", error.what());
+    return {};
+  }
+}
+
 }  // namespace
 
 ExitStatus build_command(const Invocation& invocation) {
@@ -120,9 +146,9 @@ ExitStatus build_command(const Invocation& invocation) {
     request.engine.float_precision = wanted;
   }
   check_output(output, {request.model, request.data.options.path});
-  Session session = open_session(request.model, request.engine);
+  Session session = request.open();
   const BuildReport report{output, session.device_description(), confirm_precision(session, precision),
-                           tune(session, request)};
+                           tune_if_possible(session, request)};
   save_engine(session, output);
   print_report(report, request.json);
   return ExitStatus::Done;
@@ -137,7 +163,7 @@ ExitStatus bench_command(const Invocation& invocation) {
   };
   if (!request.parse(invocation, {{"--seconds", "X", "How long to measure (default: 2)", set_seconds}}))
     return ExitStatus::Done;
-  Session session = open_session(request.model, request.engine);
+  Session session = request.open();
   const TensorMap feed = request.feed(session);
   const std::int64_t rows = rows_in(feed, describe_inputs(session.model().graph.inputs));
   print_report(BenchReport{session.device_description(), shapes_of(feed), rows, session.bench(feed, seconds)},
@@ -148,7 +174,7 @@ ExitStatus bench_command(const Invocation& invocation) {
 ExitStatus inspect_command(const Invocation& invocation) {
   Request request;
   if (!request.parse(invocation, {})) return ExitStatus::Done;
-  Session session = open_session(request.model, request.engine);
+  Session session = request.open();
   const TensorMap feed = request.feed(session);
   print_report(InspectReport{session.device_description(), shapes_of(feed), session.inspect(feed)}, request.json);
   return ExitStatus::Done;

@@ -11,7 +11,8 @@ namespace {
 
 CLI::Option* declare(CLI::App& app, const Flag& flag) {
   if (flag.value.empty()) return app.add_flag(flag.names)->description(flag.help);
-  CLI::Option* option = app.add_option(flag.names)->description(flag.help)->required(flag.required);
+  CLI::Option* option =
+      app.add_option(flag.names)->description(flag.help)->required(flag.required)->type_name(flag.value);
   option->option_text(flag.names.starts_with('-') ? flag.value + (flag.required ? " (required)" : "") : " ");
   if (flag.repeats) option->take_all();
   return option;
@@ -20,7 +21,8 @@ CLI::Option* declare(CLI::App& app, const Flag& flag) {
 }  // namespace
 
 bool parse_flags(const Invocation& invocation, const std::vector<FlagGroup>& groups) {
-  CLI::App app(invocation.summary, "octile " + invocation.command);
+  CLI::App app(invocation.summary);
+  app.usage("Usage: octile " + invocation.command + " MODEL [OPTIONS]");
   app.get_formatter()->column_width(32);
   app.get_formatter()->right_column_width(80);
   app.get_formatter()->long_option_alignment_ratio(0.2F);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <utility>
 
 #include "cli/results.h"
 #include "core/error.h"
@@ -175,9 +176,12 @@ std::string as_text(const InspectReport& report) {
   std::vector<Row> layers{{"Layer", "Nodes", "Kernel", "Precision", "ms", "Why not INT8"}};
   double total_ms = 0;
   std::int64_t fallbacks = 0;
+  std::string previous;
   for (const LayerReport& layer : report.layers) {
+    const bool repeats = std::exchange(previous, layer.reason) == layer.reason && !layer.reason.empty();
     layers.push_back({shortened(layer.name), std::to_string(layer.nodes.size()), layer.kernel, layer.precision,
-                      formatted("{:.3f}", layer.ms), (layer.fallback ? "fallback: " : "") + layer.reason});
+                      formatted("{:.3f}", layer.ms),
+                      (layer.fallback ? "fallback: " : "") + (repeats ? "the same" : layer.reason)});
     total_ms += layer.ms;
     if (layer.fallback) ++fallbacks;
   }

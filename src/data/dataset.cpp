@@ -73,12 +73,14 @@ class SourceOpener {
     return open_listing(listed ? read_list(std::exchange(labels_.file, {}), path_) : list_folder(path_));
   }
 
-  Source open_listing(const Listing& listing) {
+  Source open_listing(Listing listing) {
+    const std::string& first = listing.files.front();
+    const std::string key = kind_of(first) == FileKind::Npz ? std::exchange(labels_.key, "") : "";
+    // Sub-folders of feeds that carry their own labels are only shards.
+    if (kind_of(first) == FileKind::Npz && !match_npz(first, key, feeder_).labels.empty())
+      listing = {.files = listing.files};
     class_folders = listing.class_folders;
-    const std::string key = kind_of(listing.files.front()) == FileKind::Npz ? std::exchange(labels_.key, "") : "";
-    Source source = file_source(listing, key, feeder_, name_);
-    if (!key.empty()) source.labels.clear();
-    return source;
+    return file_source(listing, key, feeder_, name_);
   }
 
   Source open_array(const Array& array) {

@@ -18,12 +18,19 @@ std::string dim_name(const TensorSpec& spec, std::size_t axis) {
   return name == "?" || name == "None" || name == "-1" ? "" : name;
 }
 
+/// Whether the first axis is time, whose steps are not samples.
+bool starts_with_time(const TensorSpec& spec) {
+  const std::string name = lower_case(dim_name(spec, 0));
+  const auto has = [&](const char* word) { return name.find(word) != std::string::npos; };
+  return name == "t" || has("seq") || has("time") || has("len");
+}
+
 int named_batch_axis(const TensorSpec& spec) {
   for (int axis = 0; axis < std::ssize(spec.shape); ++axis) {
     const std::string name = lower_case(dim_name(spec, axis));
     if (name.find("batch") != std::string::npos || name == "b" || name == "bs") return axis;
   }
-  return -1;
+  return starts_with_time(spec) && lower_case(dim_name(spec, 1)) == "n" ? 1 : -1;
 }
 
 /// -1 if any input's batch is dynamic, else the first dimension of the first input that has several.
@@ -118,7 +125,8 @@ std::vector<Input> describe_inputs(const std::vector<TensorSpec>& specs) {
   std::vector<Input> inputs;
   for (const TensorSpec& spec : specs) {
     int axis = named_batch_axis(spec);
-    if (axis < 0 && (!spec.has_rank || (!spec.shape.empty() && spec.shape[0] == batch))) axis = 0;
+    if (axis < 0 && !starts_with_time(spec) && (!spec.has_rank || (!spec.shape.empty() && spec.shape[0] == batch)))
+      axis = 0;
     inputs.push_back({spec, axis});
   }
   return inputs;

@@ -32,20 +32,79 @@ std::optional<Row> parse_row(std::string_view text, std::int64_t line) {
   return std::nullopt;
 }
 
+/// The cells of a CSV line, without their quotes.
+std::vector<std::string> cells_of(std::string_view text, char delimiter) {
+  std::vector<std::string> cells(1);
+  bool quoted = false;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') {
+      quoted = !quoted;
+      if (quoted && i > 0 && text[i - 1] == '"') cells.back() += '"';
+    } else if (text[i] == delimiter && !quoted) {
+      cells.emplace_back();
+    } else {
+      cells.back() += text[i];
+    }
+  }
+  for (std::string& cell : cells) cell = std::string(trimmed(cell));
+  return cells;
+}
+
+/// A header that says which column has the labels, so that the columns may be many and in any order.
+struct Header {
+  char delimiter = ',';
+  std::size_t columns = 0;
+  std::size_t label_column = 0;
+
+  /// Nothing if the line does not have the header's columns, or names no file.
+  [[nodiscard]] std::optional<Row> parse(std::string_view text, std::int64_t line) const {
+    const std::vector<std::string> cells = cells_of(text, delimiter);
+    const auto file =
+        std::ranges::find_if(cells, [](const std::string& cell) { return kind_of(cell) != FileKind::Other; });
+    if (cells.size() != columns || file == cells.end()) return std::nullopt;
+    return Row{line, *file, cells[label_column]};
+  }
+};
+
+std::optional<Header> parse_header(std::string_view text) {
+  for (const char* title : {"label_id", "class_id", "class_index", "label", "labels", "target", "class", "y"}) {
+    for (const char delimiter : {',', ';', '\t'}) {
+      const std::vector<std::string> cells = cells_of(lower_case(text), delimiter);
+      const std::size_t column = std::ranges::find(cells, title) - cells.begin();
+      if (cells.size() > 1 && column < cells.size()) return Header{delimiter, cells.size(), column};
+    }
+  }
+  return std::nullopt;
+}
+
+[[noreturn]] void fail_line(const fs::path& list, std::int64_t line, std::string_view text) {
+  fail_input(
+      "Cannot read the list '{}': line {} is '{}', which names no image or NumPy file. Write each line as "
+      "'name.jpg 3'.",
+      list.string(), line, text.substr(0, 100));
+}
+
 std::vector<Row> parse_rows(const fs::path& list) {
+  const std::vector<std::string> lines = load_lines(list);
   std::vector<Row> rows;
-  std::int64_t line = 0;
-  for (const std::string& whole : load_lines(list)) {
-    ++line;
+  std::optional<Header> header;
+  std::string_view previous;
+  for (std::int64_t line = 1; line <= std::ssize(lines); ++line) {
+    const std::string& whole = lines[line - 1];
     const std::string_view text = trimmed(whole, kSeparators);
-    if (text.empty() || text.starts_with("# ")) continue;
-    if (std::optional<Row> row = parse_row(trimmed(whole), line)) {
+    std::optional<Row> row = header ? header->parse(whole, line) : std::nullopt;
+    if (!row) row = parse_row(trimmed(whole), line);
+    if (text.empty() || text.starts_with("# ") || (!row && text.starts_with('#'))) {
+      previous = {};
+    } else if (row) {
+      // Titles and a header come before the first sample, but a line that ends in a label is a broken sample.
+      if (parse_label(previous.substr(previous.find_last_of(kSeparators) + 1))) fail_line(list, line - 1, previous);
+      previous = {};
       rows.push_back(std::move(*row));
-    } else if (!rows.empty() && !text.starts_with('#')) {  // Titles and a header come before the first sample.
-      fail_input(
-          "Cannot read the list '{}': line {} is '{}', which names no image or NumPy file. Write each line as "
-          "'name.jpg 3'.",
-          list.string(), line, text.substr(0, 100));
+    } else {
+      if (!rows.empty()) fail_line(list, line, text);
+      header = parse_header(whole);
+      previous = text;
     }
   }
   if (rows.empty()) {
@@ -68,8 +127,10 @@ std::string find_file(const Row& row, const fs::path& list, const std::vector<fs
     }
     tried.push_back(formatted("'{}'", folder.empty() ? "." : folder.string()));
   }
-  fail_input("Cannot find '{}', from line {} of '{}', in {}. Each line must start with the path of a file.", row.file,
-             row.line, list.string(), joined(tried, " or "));
+  fail_input(
+      "Cannot find '{}', from line {} of '{}', in {}. Start each line with a file's path, or add a header that has a "
+      "'label' column.",
+      row.file, row.line, list.string(), joined(tried, " or "));
 }
 
 /// None if no row has a class index: names or captions do not stop calibration.

@@ -45,7 +45,7 @@ Labels labels_in_text(const std::filesystem::path& path) {
 std::optional<std::int64_t> parse_label(std::string_view text) {
   // "1.000" could be a thousand, and only one digit after the point is safe from that.
   if (text.ends_with(".0")) text.remove_suffix(2);
-  if (text.find('e') == std::string_view::npos) return parse_integer(text);
+  if (text.find_first_of("eE") == std::string_view::npos) return parse_integer(text);
   return whole_number(parse_number(text).value_or(0.5));  // numpy.savetxt writes 3.000000000000000000e+00.
 }
 

@@ -10,6 +10,7 @@
 #include "core/metrics.h"
 #include "engine/ort/ort_session.h"
 #include "graph/onnx_io.h"
+#include "pipeline/samples.h"
 #include "support/model_builder.h"
 
 namespace octile::testing {
@@ -188,6 +189,20 @@ TEST_F(Program, AStateIsCarriedFromSampleToSample) {
   EXPECT_EQ(json(command + total + ":before")["samples"], 4);
   EXPECT_EQ(to_floats(load_npz(folder / "out.npz").at(total)), (Floats{1, 3, 6, 10}));
   expect_failure(2, command + "after:before", {"'after'", total});
+
+  const Dataset recorded = open_samples({.path = folder / "steps.npz", .states = {total + ":before"}},
+                                        load_model(folder / "sum.onnx"), {.device = "cpu", .threads = 1});
+  EXPECT_EQ(to_floats(recorded.read(3).feed.at("before")), Floats{6}) << "calibration may read in any order";
+  EXPECT_EQ(to_floats(recorded.read(0).feed.at("before")), Floats{0});
+}
+
+TEST_F(Program, AnEngineIsBuiltEvenIfGuessedSizesDoNotFit) {
+  ModelBuilder builder;
+  const std::string y = builder.add("Reshape", {builder.input("x", {1, -1}), builder.integers({-1, 7})});
+  save_model(builder.finish({y}), folder / "sevens.onnx");
+  EXPECT_TRUE(json("build sevens.onnx -o m.engine")["tuned_for"].empty());
+  EXPECT_EQ(json("bench m.engine --shape 1x14 --seconds 0.01")["inputs"]["x"], Json({1, 14}));
+  expect_failure(2, "build sevens.onnx -o m.engine --shape x:1x15", {"sevens.onnx"});
 }
 
 TEST_F(Program, MemoryDoesNotGrowWithTheSamples) {

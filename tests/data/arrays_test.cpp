@@ -188,6 +188,22 @@ TEST_F(Arrays, AFolderOfFeedsKeepsEachShapeAndGoesByNumber) {
   expect_refusal({.path = folder.path(), .dims = {{"seq", 17}}}, kText, {"step10.npz", "takes ?x17"});
 }
 
+TEST_F(Arrays, LabelsInFeedsOutrankTheirFolders) {
+  for (const char* shard : {"a/0.npz", "b/0.npz"})
+    npz({{"x", counting({2, 3, 4})}, {"labels", counting({2}, 5)}}, shard);
+  EXPECT_EQ(labels_of(open_dataset({.path = folder.path()}, kMatrices, {})), (Numbers{5, 6, 5, 6}));
+}
+
+TEST_F(Arrays, StepsInTimeAreNotTakenForSamples) {
+  const auto sample_shape = [&](const Shape& stored, const Shape& input, const std::vector<std::string>& names) {
+    const std::vector<TensorSpec> inputs{spec("x", input, DataType::Float32, names)};
+    return open_dataset({.path = npz({{"x", counting(stored)}})}, inputs, {}).read(0).feed.at("x").shape();
+  };
+  EXPECT_EQ(sample_shape({30, 4}, {-1, 4}, {"time", ""}), (Shape{30, 4}));
+  EXPECT_EQ(sample_shape({5, 30, 4}, {-1, 4}, {"time", ""}), (Shape{30, 4}));
+  EXPECT_EQ(sample_shape({30, 5, 4}, {-1, -1, 4}, {"seq", "N", ""}), (Shape{30, 1, 4}));
+}
+
 TEST_F(Arrays, StatesStartAtZeroOrAreStackedOnTheirOwnAxis) {
   TensorMap arrays{{"x", counting({4, 2})}, {"rate", counting({}, 16000, DataType::Int32)}};
   expect_refusal({.path = npz(arrays)}, kStream, {"'state'", "--state"});

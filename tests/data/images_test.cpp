@@ -195,12 +195,13 @@ TEST_F(ImageFolder, WithoutSamplesIsRefused) {
 
 TEST_F(ImageFolder, ListsAreReadAsPeopleWriteThem) {
   add({"val/a.jpg", "val/sub/my cat, 2.JPG"});
-  for (const char* text :
-       {"a.jpg 3\nsub/my cat, 2.JPG 12\n",
-        "\xef\xbb\xbf"
-        "a.jpg\t3\r\nsub\\my cat, 2.JPG\t12\r\n\r\n",
-        "a.jpg 3\rsub/my cat, 2.JPG 12\r", "file,label\n\"a.jpg\",\"3\"\n,\n\"sub/my cat, 2.JPG\",12.0",
-        "My images\n\nfile;label\n# old.jpg 1\n val/a.jpg ; 3 ;\nval/sub/my cat, 2.JPG;12\n"}) {
+  for (const char* text : {"a.jpg 3\nsub/my cat, 2.JPG 12\n",
+                           "\xef\xbb\xbf"
+                           "a.jpg\t3\r\nsub\\my cat, 2.JPG\t12\r\n\r\n",
+                           ",Label,note,path\n0,3E+00,x,a.jpg\n1,12,\"a \"\"b\"\",\",\"sub/my cat, 2.JPG\"",
+                           "file,label\na.jpg,3\nsub/my cat, 2.JPG,12", "a.jpg 3\rsub/my cat, 2.JPG 12\r",
+                           "file,label\n\"a.jpg\",\"3\"\n,\n\"sub/my cat, 2.JPG\",12.0",
+                           "My images\n\nfile;label\n# old.jpg 1\n val/a.jpg ; 3 ;\nval/sub/my cat, 2.JPG;12\n"}) {
     put(folder / "val.txt", text);
     EXPECT_EQ(labels_of(open("val.txt")), (Numbers{3, 12})) << text;
   }
@@ -221,6 +222,7 @@ TEST_F(ImageFolder, AListWithAFaultNamesTheLine) {
                                                                {"a.jpg 1\na.jpg 1.000\n", {"line 2", "'1.000'"}},
                                                                {"a.jpg 1\nTotal 1\n", {"line 2", "'Total 1'"}},
                                                                {"file,label\n", {"names no samples"}},
+                                                               {"a 1\na.jpg 2\n", {"line 1", "'a 1'"}},
                                                                {std::string("\xff\xfe"
                                                                             "a\0",
                                                                             4),
