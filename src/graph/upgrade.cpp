@@ -82,7 +82,8 @@ void scan_9(Site& site) {
   Node inner = site.helper("Scan", {});
   inner.outputs.clear();
   inner.attributes = std::exchange(node.attributes, {});
-  if (auto directions = inner.attributes.extract("directions")) inner.attributes["scan_input_directions"] = directions.mapped();
+  if (auto directions = inner.attributes.extract("directions"))
+    inner.attributes["scan_input_directions"] = directions.mapped();
   auto sample = std::make_shared<Graph>();
   const auto declare = [&](const std::string& batch, std::vector<TensorSpec>& specs) {
     const TensorSpec* whole = site.known.spec(batch);

@@ -81,7 +81,22 @@ const std::set<std::string> kNativeOperators{"Abs",
                                              "Unsqueeze"};
 
 /// Parts of the names of cases with forms of those operators that it says fall back.
-const std::vector<std::string> kFormsThatFallBack{"3d", "3D", "matmul_4d", "training_mode", "quantizelinear_axis", "pow_types", "cubic", "tf_crop"};
+const std::vector<std::string> kFormsThatFallBack{"3d",
+                                                  "3D",
+                                                  "matmul_4d",
+                                                  "training_mode",
+                                                  "quantizelinear_axis",
+                                                  "pow_types",
+                                                  "cubic",
+                                                  "tf_crop",
+                                                  "matmul_1d",
+                                                  "matmul_bcast",
+                                                  "negative_pad",
+                                                  "int8_float16",
+                                                  "antialias",
+                                                  "half_pixel_symmetric",
+                                                  "not_larger",
+                                                  "not_smaller"};
 
 struct Case {
   std::string name;

@@ -122,7 +122,8 @@ TEST_P(Networks, RunInFloat) {
   int native = 0;
   for_each_graph(60, Numbers::Float, [&](const Model& model) {
     // Given the choice, the engine may hand a whole float model to ONNX Runtime, which would test nothing.
-    const bool has_kernels = error_of([&] { Session(model, options(false)).run(random_feed(model.graph, 3)); }) == "(no error)";
+    const bool has_kernels =
+        error_of([&] { Session(model, options(false)).run(random_feed(model.graph, 3)); }) == "(no error)";
     ++graphs;
     native += has_kernels;
     return runs_faithfully(model, options(!has_kernels), kFloatNoise);

@@ -5,4 +5,4 @@ if(EXISTS ${ort_include}/core/session)
   target_include_directories(onnxruntime::onnxruntime INTERFACE ${ort_include}/core/session)
 endif()
 
-octile_layer(ort ort_session.cpp USES graph PRIVATE onnxruntime::onnxruntime)
+octile_layer(ort ort_session.cpp preparation.cpp USES graph PRIVATE onnxruntime::onnxruntime)

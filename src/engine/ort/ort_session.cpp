@@ -3,12 +3,15 @@
 #include <onnxruntime_cxx_api.h>
 
 #include <algorithm>
+#include <cstring>
+#include <set>
 #include <string_view>
 #include <utility>
 
 #include "core/error.h"
 #include "core/machine.h"
 #include "core/tensors.h"
+#include "engine/ort/preparation.h"
 #include "graph/edit.h"
 #include "graph/onnx_io.h"
 #include "graph/operators.h"
@@ -34,6 +37,11 @@ std::string readable(std::string message) {
     std::size_t end = std::min(message.find(' ', file), message.size());
     if (const std::size_t close = message.find(") ", end); close != std::string::npos) end = close + 2;
     message.erase(start, end - start);
+  }
+  for (const auto& [wordy, plain] : {std::pair{"Non-zero status code returned while running ", "the "},
+                                     std::pair{" node. Name:", " node "}, std::pair{" Status Message:", " failed:"}}) {
+    for (std::size_t at = 0; (at = message.find(wordy)) != std::string::npos;)
+      message.replace(at, std::strlen(wordy), plain);
   }
   std::ranges::replace(message, '\n', ' ');
   message.erase(message.find_last_not_of(" .") + 1);
@@ -83,8 +91,8 @@ Ort::SessionOptions session_options(const OrtOptions& options) {
   Ort::SessionOptions session;
   session.SetLogSeverityLevel(ORT_LOGGING_LEVEL_FATAL);
   session.SetIntraOpNumThreads(resolve_threads(options.threads));
-  // The engine's own threads need the cores between two fallbacks.
-  session.AddConfigEntry("session.intra_op.allow_spinning", "0");
+  // Threads may spin between the nodes of a run, but afterwards the engine's own threads need the cores.
+  session.AddConfigEntry("session.force_spinning_stop", "1");
   session.SetGraphOptimizationLevel(options.optimize ? ORT_ENABLE_ALL : ORT_DISABLE_ALL);
   session.AddConfigEntry("session.disable_quant_qdq", "1");
   session.AddConfigEntry("session.disable_double_qdq_remover", "1");
@@ -99,19 +107,6 @@ Ort::SessionOptions session_options(const OrtOptions& options) {
     }
   }
   return session;
-}
-
-/// The ONNX library may know newer opsets than ONNX Runtime. Where none of the model's operators changed in them, an
-/// older number means the same.
-void lower_opset(Model& model) {
-  constexpr std::int64_t kAlwaysAccepted = 22;
-  const auto opset = model.opsets.find("");
-  if (opset == model.opsets.end() || opset->second <= kAlwaysAccepted) return;
-  std::int64_t needed = kAlwaysAccepted;
-  for_each_node(model.graph, [&](const Node& node) {
-    if (node.domain.empty()) needed = std::max(needed, operator_version(node.op, opset->second));
-  });
-  opset->second = needed;
 }
 
 bool says_unknown_operator(const Ort::Exception& failure) {
@@ -166,26 +161,6 @@ void reject_unknown_operators(const Model& model, const Ort::SessionOptions& opt
       model.source, list);
 }
 
-/// Turns into inputs, which ONNX Runtime reads in place, the large constants that it would copy for too little gain:
-/// tables that are only indexed, and all of them if it may not optimize or if copies would strain the memory.
-TensorMap constants_to_inputs(Graph& graph, bool optimize) {
-  constexpr std::size_t kLarge = std::size_t{1} << 16;
-  constexpr std::size_t kMostToCopy = std::size_t{1} << 30;
-  std::size_t total = 0;
-  for (const auto& [name, value] : graph.constants) total += value.byte_size();
-  const GraphIndex index(graph);
-  const auto is_gather = [&](int position) { return graph.nodes[position].is("Gather"); };
-  TensorMap moved;
-  for (const auto& [name, value] : graph.constants) {
-    if (value.byte_size() < kLarge) continue;
-    if (optimize && total <= kMostToCopy && !std::ranges::all_of(index.consumers(name), is_gather)) continue;
-    graph.inputs.push_back({.name = name, .type = value.type(), .has_rank = true, .shape = value.shape()});
-    moved[name] = value;
-  }
-  for (const auto& [name, value] : moved) graph.constants.erase(name);
-  return moved;
-}
-
 }  // namespace
 
 struct OrtSession::State {
@@ -213,7 +188,9 @@ struct OrtSession::State {
     }
   }
 
-  void open(const Model& model) {
+  void open(const Model& model, const OrtOptions& wanted) {
+    options = session_options(wanted);
+    weights.clear();
     const std::string bytes = serialize_without_weights(model, weights);
     std::vector<std::string> names;
     std::vector<Ort::Value> values;
@@ -223,6 +200,19 @@ struct OrtSession::State {
     }
     if (!names.empty()) options.AddExternalInitializers(names, values);
     session = Ort::Session(environment(), bytes.data(), bytes.size(), options);
+  }
+
+  /// ONNX Runtime's checks and rewrites at load time are stricter than its kernels, and reach into branches that never
+  /// run. They find nothing to object to if they know no shapes and no values.
+  bool open_blindly(Model model, OrtOptions wanted) {
+    fed_constants.merge(hide_shapes_and_constants(model.graph));
+    wanted.optimize = false;
+    try {
+      open(model, wanted);
+    } catch (const Ort::Exception&) {
+      return false;
+    }
+    return true;
   }
 
   std::vector<Ort::Value> compute(const TensorMap& feed) {
@@ -256,12 +246,12 @@ OrtSession::OrtSession(const Model& model, const OrtOptions& options) : state_(s
   if (state_->computed.empty()) return;
   remove_dead_nodes(prepared.graph);
   lower_opset(prepared);
-  state_->fed_constants = constants_to_inputs(prepared.graph, options.optimize);
-  state_->options = session_options(options);
+  state_->fed_constants = feed_large_constants(prepared.graph, options.optimize);
   try {
-    state_->open(prepared);
+    state_->open(prepared, options);
   } catch (const Ort::Exception& failure) {
     reject_unknown_operators(prepared, state_->options);
+    if (state_->open_blindly(prepared, options)) return;
     fail_runtime(model.source, failure, "Export that node with other types or an older opset.");
   }
 }

@@ -165,11 +165,13 @@ class Folder {
     known_.declare_constant(tensor);
   }
 
+  /// ONNX's rules are stricter than runtimes in places, so only where the two agree is a complaint an error.
   void report_misfit(const Node& node, const std::string& fault) const {
-    const bool all_static = std::ranges::all_of(node.inputs, [&](const std::string& input) {
-      return input.empty() || (graph_.spec(input) && is_static(*graph_.spec(input)));
-    });
-    if (!options_.reject_misfits || !all_static || has_body(node)) return;
+    const bool strict =
+        is_one_of(node, {"Add", "Concat", "Conv", "Div", "Expand", "Gemm", "MatMul", "Mul", "Reshape", "Sub", "Where"});
+    const bool all_known = std::ranges::all_of(
+        node.inputs, [&](const std::string& input) { return input.empty() || known_bytes(graph_.spec(input)) > 0; });
+    if (!options_.reject_misfits || !strict || !all_known) return;
     std::string shapes;
     for (const TensorSpec& input : graph_.inputs) shapes += formatted(" {}:{}", input.name, shape_text(input.shape));
     fail_input("Cannot run '{}' on the shapes{}: node '{}' ({}) fails ({}). Use the shapes that it was exported for.",

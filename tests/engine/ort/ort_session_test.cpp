@@ -52,6 +52,13 @@ TEST(OrtSession, DoesNotFuseQuantizedLayersIntoSaturatingKernels) {
   EXPECT_EQ(OrtSession(model).run(feed).at("y").values<std::uint8_t>()[0], 127);
 }
 
+TEST(OrtSession, RunsAModelWhoseUntakenBranchDoesNotFitTheShapes) {
+  const Model model = model_from_text(R"((float[1,4] x, bool large, float[8,4] w) => (float[1,4] y) { y = If(large) <
+      then_branch = a () => (float[1,4] t) { t = MatMul(x, w) }, else_branch = b () => (float[1,4] t) { t = Abs(x) }> })");
+  const Tensor x = random_tensor(DataType::Float32, {1, 4}, 1, 0, 1);
+  EXPECT_TRUE(outputs_match({{"y", x}}, OrtSession(model).run({{"x", x}, {"large", Tensor(DataType::Bool, {})}})));
+}
+
 TEST(OrtSession, RunsOnSeveralThreadsAtOnce) {
   const Model model = model_from_text("(float[N,64] x, float[64,64] w) => (float[N,64] y) { y = MatMul(x, w) }");
   const OrtSession session(model, {.threads = 2});
@@ -68,7 +75,7 @@ TEST(OrtSession, ErrorsNameTheNodeOrInputAndNoSourceFile) {
   const OrtSession session(
       model_from_text("(float[N] x) => (float[2] y) <int64[1] s = {2}> { [view] y = Reshape(x, s) }"));
   const std::string message = error_of([&] { (void)session.run({{"x", Tensor(DataType::Float32, {3})}}); });
-  EXPECT_PRED_FORMAT2(IsSubstring, "'view'", message);
+  EXPECT_PRED_FORMAT2(IsSubstring, "the Reshape node 'view' failed", message);
   EXPECT_PRED_FORMAT2(IsSubstring, "cannot be reshaped", message);
   EXPECT_PRED_FORMAT2(::testing::IsNotSubstring, "onnxruntime", message);
   EXPECT_PRED_FORMAT2(IsSubstring, "input 'x' is missing", error_of([&] { (void)session.run({}); }));

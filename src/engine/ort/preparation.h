@@ -1,0 +1,21 @@
+#pragma once
+
+// Changes to a model that help ONNX Runtime to load it. None changes the results.
+
+#include "graph/graph.h"
+
+namespace octile {
+
+/// The ONNX library may know newer opsets than ONNX Runtime. Where none of the model's operators changed in them, an
+/// older number means the same.
+void lower_opset(Model& model);
+
+/// Turns into inputs, which ONNX Runtime reads in place, the large constants that it would copy for too little gain:
+/// tables that are only indexed, and all of them if it may not optimize or if copies would strain the memory. Returns
+/// their values.
+TensorMap feed_large_constants(Graph& graph, bool optimize);
+
+/// Turns every constant into an input, and leaves the inputs only their types. Returns the constants' values.
+TensorMap hide_shapes_and_constants(Graph& graph);
+
+}  // namespace octile
