@@ -68,7 +68,7 @@ struct Multiplier {
 
 constexpr int kChainLanes = 8;
 constexpr int kChainPixels = 7 * kChainLanes;
-constexpr int kMaxChainLength = 4;
+constexpr int kMaxChainLength = 3;
 
 /// sums[filter][pixel] += the filter's chains, applied to a tile; chained.cpp explains them. Both the tile and the sums
 /// have rows of kChainPixels words.
@@ -151,6 +151,9 @@ struct VectorKernels {
   /// Between a block and rows of real numbers, `pitch` apart.
   void (*load)(const Block&, float* values, std::int64_t pitch) = nullptr;
   void (*store)(const float* values, std::int64_t pitch, const Block&) = nullptr;
+  /// Like `store` for three 8-bit rows that interleave as the channels of four-byte pixels. It writes each fourth byte
+  /// back as it found it.
+  void (*store_colours)(const float* values, std::int64_t pitch, const Block&) = nullptr;
   /// Like `load`, but to a multiplier's elements, without the grid's scale.
   void (*stage)(const Block&, Element, std::byte* staged, std::int64_t pitch) = nullptr;
 

@@ -114,6 +114,7 @@ Tiling elementwise_tiling(const Step& step) {
   // A transposition takes blocks that use whole cache lines on both sides.
   const bool transposes = std::ranges::max(columns.strides) > 1;
   columns.step = std::min(columns.length, kBlockFloats / (transposes ? std::min<std::int64_t>(rows.length, 32) : 1));
+  if (columns.step < columns.length) columns.step -= columns.step % kMaxLanes;
   rows.step = std::min(rows.length, kBlockFloats / columns.step);
   return {rows, columns, std::move(axes)};
 }
@@ -152,6 +153,8 @@ std::int64_t read_index(const std::byte* address) {
 Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machine& machine) {
   const Tiling tiling = elementwise_tiling(step);
   const Function function{elementwise.activation.kind, elementwise.activation.alpha, elementwise.activation.beta};
+  const bool colours = is_8bit(step.outputs[0].type) && tiling.rows().length == 3 && tiling.rows().strides[0] == 1 &&
+                       tiling.columns().strides[0] == 4;
   const bool copies = elementwise.op == Elementwise::Op::Copy && function.kind == Activation::Kind::None;
   const auto run = [=, op = elementwise.op, vectors = machine.set.vectors, output = Place(step.outputs[0]),
                     left = Place(step.inputs.front()),
@@ -159,14 +162,14 @@ Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machi
     const Tiling::Tile tile = tiling.at(item);
     const Block source = tiling.block(tile, 1, left, workspace);
     const Block target = tiling.block(tile, 0, output, workspace);
-    if (copies) return copy_block(*vectors, source, target, workspace);
+    if (copies && !colours) return copy_block(*vectors, source, target, workspace);
     vectors->load(source, workspace.first, tile.columns);
     if (op != Elementwise::Op::Copy) {
       vectors->load(tiling.block(tile, 2, right, workspace), workspace.second, tile.columns);
       vectors->combine(op, workspace.first, workspace.second, tile.rows * tile.columns);
     }
     vectors->activate(function, workspace.first, tile.rows * tile.columns);
-    vectors->store(workspace.first, tile.columns, target);
+    (colours ? vectors->store_colours : vectors->store)(workspace.first, tile.columns, target);
   };
   return kernel_of_items(copies ? "copy" : "elementwise", tiling.count(), tiling.rows().step * tiling.columns().step,
                          run);

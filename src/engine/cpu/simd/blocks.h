@@ -25,11 +25,22 @@ void convert_rows(const Block& source, To* to, std::int64_t pitch, Many many, On
   const Block block = joined(source, pitch);
   const auto* from = reinterpret_cast<const From*>(block.data);
   const From* const end = from + (block.rows - 1) * block.row_stride + block.columns;
+  if (block.column_stride == 1 && block.columns >= kWidth) {
+    // The last vector of a row overlaps the one before it.
+    const std::int64_t last = block.columns - kWidth;
+    for (std::int64_t row = 0; row < block.rows; ++row, from += block.row_stride, to += pitch) {
+      std::int64_t i = 0;
+      for (; i + kWidth < last; i += 2 * kWidth) {
+        many(from + i, to + i);
+        many(from + i + kWidth, to + i + kWidth);
+      }
+      if (i < last) many(from + i, to + i);
+      many(from + last, to + last);
+    }
+    return;
+  }
   for (std::int64_t row = 0; row < block.rows; ++row, from += block.row_stride, to += pitch) {
-    if (block.column_stride == 1 && block.columns >= kWidth) {
-      for (std::int64_t i = 0; i + kWidth < block.columns; i += kWidth) many(from + i, to + i);
-      many(from + block.columns - kWidth, to + block.columns - kWidth);
-    } else if (block.column_stride == 1 && end - from >= kWidth) {
+    if (block.column_stride == 1 && end - from >= kWidth) {
       many(from, to);
     } else if (block.column_stride == 0) {
       const auto repeated = one(*from) - Vector<To>{};
@@ -139,6 +150,23 @@ inline void store(const float* values, std::int64_t pitch, const Block& block) {
     };
     return narrow(levels(0), levels(kLanes), levels(2 * kLanes), levels(3 * kLanes), zero_point) ^ flip;
   });
+}
+
+inline void store_colours(const float* values, std::int64_t pitch, const Block& block) {
+  const Grid grid = block.grid;
+  const auto lowest = static_cast<float>((block.type == DataType::Int8 ? -128 : 0) - grid.zero_point);
+  Block rest = block;
+  // The last pixel is left to `store`, because its fourth byte may not exist.
+  for (; rest.columns > kLanes; rest.columns -= kLanes, rest.data += kVectorBytes, values += kLanes) {
+    Ints pixels = read<Ints>(rest.data) >> 24 << 24;
+    unrolled<3>([&](auto row) {
+      const Floats steps = read<Floats>(values + row * pitch) / grid.scale;
+      const Ints levels = round_to_ints(at_most(at_least(splat(lowest), steps), splat(lowest + 255)));
+      pixels |= ((levels + grid.zero_point) & 0xFF) << (8 * row);
+    });
+    write(rest.data, pixels);
+  }
+  store(values, pitch, rest);
 }
 
 template <int kWidth>

@@ -24,7 +24,8 @@ struct Prefetcher {
 };
 
 template <typename Dot, int kRows, int kVectors>
-[[gnu::flatten]] void multiply_tile(const Product& product, int first_row, Prefetcher& prefetcher) {
+[[gnu::always_inline]] inline void multiply_tile(const Product& product, std::int64_t first_row,
+                                                 Prefetcher& prefetcher) {
   constexpr int kUnroll = 2;
   Ints sums[kRows][kVectors];
   const std::byte* rows[kRows];
@@ -43,18 +44,18 @@ template <typename Dot, int kRows, int kVectors>
       unrolled<kVectors>([&](auto v) { sums[row][v] = Dot::add(sums[row][v], word, filters[v]); });
     });
   };
-  Prefetcher ahead = prefetcher;
+
   for (int run = 0; run < product.rows.runs; ++run) {
     std::int64_t at = product.rows.run_offsets[run];
     const std::int64_t end = at + product.rows.run_words / kUnroll * kUnroll * kWordBytes;
     for (; at != end; at += kUnroll * kWordBytes) {
-      __builtin_prefetch(ahead.next, 0, 2);
-      ahead.next += ahead.step;
+      __builtin_prefetch(prefetcher.next, 0, 2);
+      if (kVectorBytes == kCacheLine) __builtin_prefetch(prefetcher.next + kCacheLine, 0, 2);
+      prefetcher.next += prefetcher.step;
       unrolled<kUnroll>([&](auto word) { step(at + word * kWordBytes); });
     }
     if (product.rows.run_words % kUnroll != 0) step(at);
   }
-  prefetcher = ahead;
 
   const std::int64_t pitch = product.sums_pitch;
   std::int32_t* const output = product.sums + first_row * pitch;
@@ -63,18 +64,16 @@ template <typename Dot, int kRows, int kVectors>
 }
 
 template <typename Dot, int kVectors>
-void multiply_rows(const Product& product) {
+[[gnu::flatten]] void multiply_rows(const Product& work) {
+  const Product product = work;  // A copy that the stores cannot alias.
   const int tiles = (product.rows.count + kTileRows - 1) / kTileRows;
   const std::int64_t panel_bytes = std::int64_t{product.rows.runs} * product.rows.run_words * kPanel * kWordBytes;
-  Prefetcher prefetcher{product.weights + panel_bytes, std::min(kCacheLine, (4 * kVectorBytes + tiles - 1) / tiles)};
-  int row = 0;
-  for (; product.rows.count - row >= 2 * kTileRows; row += kTileRows) {
-    multiply_tile<Dot, kTileRows, kVectors>(product, row, prefetcher);
-  }
-  // The last two tiles share their rows evenly, because a very low tile waits for its weights.
-  while (row < product.rows.count) {
+  Prefetcher prefetcher{product.weights + panel_bytes,
+                        std::min(2 * kVectorBytes, (4 * kVectorBytes + tiles - 1) / tiles)};
+  for (int row = 0; row < product.rows.count;) {
+    // The last two tiles share their rows evenly, because a very low tile waits for its weights.
     const int left = product.rows.count - row;
-    const int rows = left > kTileRows ? (left + 1) / 2 : left;
+    const int rows = left >= 2 * kTileRows ? kTileRows : (left > kTileRows ? (left + 1) / 2 : left);
     unrolled<kTileRows>([&](auto less) {
       if (rows == kTileRows - less) multiply_tile<Dot, kTileRows - less, kVectors>(product, row, prefetcher);
     });

@@ -27,7 +27,8 @@ Ints widen_some(const std::uint8_t* address, int count) {
 }
 
 /// Two vectors of channels of every pixel, or `count` channels unless kWhole. Two pixels fill one vector of bytes.
-template <typename Sum, typename Residual, bool kWhole>
+/// kPlain is for unsigned outputs that start at real zero, as after a Relu: saturation alone clamps them from below.
+template <typename Sum, typename Residual, bool kWhole, bool kPlain>
 [[gnu::flatten]] void requantize_channels(const Requantization& work, int channel, int count) {
   const Floats scales[] = {read<Floats>(work.scales + channel), read<Floats>(work.scales + channel + kLanes)};
   const Floats biases[] = {read<Floats>(work.biases + channel), read<Floats>(work.biases + channel + kLanes)};
@@ -50,9 +51,10 @@ template <typename Sum, typename Residual, bool kWhole>
     return round_to_ints(at_most(highest, x));
   };
   const auto finish = [&](std::int64_t first, std::int64_t second) {
-    const Bytes both = narrow(levels(first, 0), levels(first, 1), levels(second, 0), levels(second, 1), zero_point);
+    const Bytes both =
+        narrow<!kPlain>(levels(first, 0), levels(first, 1), levels(second, 0), levels(second, 1), zero_point);
     std::uint8_t bytes[kVectorBytes];
-    write(bytes, at_least(both, lowest) ^ flip);
+    write(bytes, kPlain ? both : at_least(both, lowest) ^ flip);
     unrolled<2>([&](auto half) {
       std::uint8_t* output = at.output + (half == 0 ? first : second) * at.output_pitch + channel;
       if constexpr (kWhole) {
@@ -68,11 +70,12 @@ template <typename Sum, typename Residual, bool kWhole>
 
 template <typename Sum, typename Residual>
 void requantize_as(const Requantization& work) {
+  const bool plain = !work.signed_output && work.zero_point == 0 && work.lowest == 0;
+  const auto whole =
+      plain ? requantize_channels<Sum, Residual, true, true> : requantize_channels<Sum, Residual, true, false>;
   int channel = 0;
-  for (; channel + 2 * kLanes <= work.channels; channel += 2 * kLanes) {
-    requantize_channels<Sum, Residual, true>(work, channel, 2 * kLanes);
-  }
-  if (channel < work.channels) requantize_channels<Sum, Residual, false>(work, channel, work.channels - channel);
+  for (; channel + 2 * kLanes <= work.channels; channel += 2 * kLanes) whole(work, channel, 2 * kLanes);
+  if (channel < work.channels) requantize_channels<Sum, Residual, false, false>(work, channel, work.channels - channel);
 }
 
 /// Float sums come without a residual.

@@ -20,6 +20,7 @@ constexpr VectorKernels vector_kernels() {
   return {.lanes = kLanes,
           .load = load,
           .store = store,
+          .store_colours = store_colours,
           .stage = stage,
           .combine = combine,
           .activate = activate,

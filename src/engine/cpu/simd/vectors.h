@@ -76,7 +76,7 @@ template <int kCount, typename Body>
 //   multiply_add(a, b, c)   a * b + c, fused where the machine can.
 //   round_to_ints(x)        To nearest, ties to even. Below -2^22 any large negative number; above 2^22 undefined.
 //   widen<T>(address)       One vector of Ints from 8-bit values; widen_to_shorts likewise.
-//   narrow(a, b, c, d, z)   All their lanes in order, plus z, saturated to unsigned bytes.
+//   narrow(a, b, c, d, z)   All their lanes in order, plus z, saturated to unsigned bytes. Unless kShifted, z is 0.
 
 #if OCTILE_VECTOR_BYTES == 64
 
@@ -95,9 +95,11 @@ Shorts widen_to_shorts(const void* address) {
   return as<Shorts>(std::is_signed_v<T> ? _mm512_cvtepi8_epi16(bytes) : _mm512_cvtepu8_epi16(bytes));
 }
 
-inline Bytes narrow(Ints a, Ints b, Ints c, Ints d, Shorts zero_point) {
+template <bool kShifted = true>
+Bytes narrow(Ints a, Ints b, Ints c, Ints d, Shorts zero_point) {
   const auto pair = [&](Ints x, Ints y) {
-    return _mm512_adds_epi16(_mm512_packs_epi32(as<__m512i>(x), as<__m512i>(y)), as<__m512i>(zero_point));
+    const auto shorts = _mm512_packs_epi32(as<__m512i>(x), as<__m512i>(y));
+    return kShifted ? _mm512_adds_epi16(shorts, as<__m512i>(zero_point)) : shorts;
   };
   const auto mixed = as<Ints>(_mm512_packus_epi16(pair(a, b), pair(c, d)));
   return as<Bytes>(__builtin_shufflevector(mixed, mixed, 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15));
@@ -120,9 +122,11 @@ Shorts widen_to_shorts(const void* address) {
   return as<Shorts>(std::is_signed_v<T> ? _mm256_cvtepi8_epi16(bytes) : _mm256_cvtepu8_epi16(bytes));
 }
 
-inline Bytes narrow(Ints a, Ints b, Ints c, Ints d, Shorts zero_point) {
+template <bool kShifted = true>
+Bytes narrow(Ints a, Ints b, Ints c, Ints d, Shorts zero_point) {
   const auto pair = [&](Ints x, Ints y) {
-    return _mm256_adds_epi16(_mm256_packs_epi32(as<__m256i>(x), as<__m256i>(y)), as<__m256i>(zero_point));
+    const auto shorts = _mm256_packs_epi32(as<__m256i>(x), as<__m256i>(y));
+    return kShifted ? _mm256_adds_epi16(shorts, as<__m256i>(zero_point)) : shorts;
   };
   const auto mixed = as<Ints>(_mm256_packus_epi16(pair(a, b), pair(c, d)));
   return as<Bytes>(__builtin_shufflevector(mixed, mixed, 0, 4, 1, 5, 2, 6, 3, 7));
@@ -148,7 +152,8 @@ Shorts widen_to_shorts(const void* address) {
   return __builtin_convertvector(read<Vector<T, 8> >(address), Shorts);
 }
 
-inline Bytes narrow(Ints a, Ints b, Ints c, Ints d, Shorts zero_point) {
+template <bool kShifted = true>
+Bytes narrow(Ints a, Ints b, Ints c, Ints d, Shorts zero_point) {
   const auto pair = [&](Ints x, Ints y) {
     const auto levels = [&](Ints v) { return as<Shorts>(at_most(at_least(v + zero_point[0], Ints{}), Ints{} + 255)); };
     return as<Bytes>(__builtin_shufflevector(levels(x), levels(y), 0, 2, 4, 6, 8, 10, 12, 14));
