@@ -68,7 +68,7 @@ def bounded_memory(feeds: Sequence[Tensors]) -> contextlib.AbstractContextManage
     return mock.patch.object(HistogramCalibrater, "collect_data", collect_in_groups)
 
 
-def preprocess(model: Path, output: Path) -> None:
+def preprocess(model: Path, output: Path, *, optimize: bool) -> None:
     proto = onnx.load(model)
     # Old exporters list weights as inputs, which stops ONNX Runtime from folding and quantizing them.
     weights = {initializer.name for initializer in proto.graph.initializer}
@@ -78,7 +78,7 @@ def preprocess(model: Path, output: Path) -> None:
     if any(not opset.domain and opset.version < PER_CHANNEL_OPSET for opset in proto.opset_import):
         proto = onnx.version_converter.convert_version(proto, PER_CHANNEL_OPSET)
     onnx.save(proto, output)
-    quantization.quant_pre_process(output, output, skip_symbolic_shape=True)
+    quantization.quant_pre_process(output, output, skip_optimization=not optimize, skip_symbolic_shape=True)
 
 
 def quantize_static(model: Path, feeds: Sequence[Tensors], calibrator: str, folder: Path, **settings: Any) -> Path:
@@ -92,10 +92,12 @@ def quantize_static(model: Path, feeds: Sequence[Tensors], calibrator: str, fold
         contextlib.redirect_stdout(io.StringIO()),
     ):
         prepared, quantized = Path(scratch, "prepared.onnx"), Path(scratch, "quantized.onnx")
-        preprocess(model, prepared)
-        method = quantization.CalibrationMethod[calibrator]
-        quantization.quantize_static(
-            prepared, quantized, Reader(feeds), per_channel=True, calibrate_method=method, **settings
-        )
+        settings |= {"per_channel": True, "calibrate_method": quantization.CalibrationMethod[calibrator]}
+        try:
+            preprocess(model, prepared, optimize=True)
+            quantization.quantize_static(prepared, quantized, Reader(feeds), **settings)
+        except ValueError:  # Its optimizer can make a Gemm whose two-dimensional bias its quantizer cannot handle.
+            preprocess(model, prepared, optimize=False)
+            quantization.quantize_static(prepared, quantized, Reader(feeds), **settings)
         quantized.rename(output)
     return output

@@ -34,7 +34,7 @@ class Trial:
         self.reference = self.in_onnxruntime(model)
 
     def in_onnxruntime(self, model: Path) -> Tensors:
-        return joined(run_onnxruntime(model, self.task.evaluation, self.task.states))
+        return joined(run_onnxruntime(model, self.task.evaluation, self.task.states, exact=True))
 
     def in_engine(self, model: Path) -> Tensors:
         outputs = self.folder / "outputs.npz"
