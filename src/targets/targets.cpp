@@ -12,22 +12,38 @@ namespace {
 struct Row {
   std::string_view name;
   Target (*make)(const std::string& variant);
+  /// Null if it accepts every valid ONNX model.
+  std::vector<Finding> (*check)(const Model& model, const std::string& variant) = nullptr;
 };
 
 constexpr std::array kRows{
     Row{"octile", octile_target},
+    Row{"tensorrt", tensorrt_target, check_for_tensorrt},
+    Row{"ort", ort_target},
+    Row{"openvino", openvino_target},
 };
 
-}  // namespace
-
-Target find_target(const std::string& name) {
-  const std::size_t colon = name.find(':');
+const Row& row_of(const std::string& name) {
   std::string known;
   for (const Row& row : kRows) {
-    if (row.name == name.substr(0, colon)) return row.make(colon == std::string::npos ? "" : name.substr(colon + 1));
+    if (row.name == name.substr(0, name.find(':'))) return row;
     known += formatted("{}{}", known.empty() ? "" : ", ", row.name);
   }
   fail_input("There is no target '{}'. Choose one of: {}.", name, known);
+}
+
+std::string variant_of(const std::string& name) {
+  const std::size_t colon = name.find(':');
+  return colon == std::string::npos ? "" : name.substr(colon + 1);
+}
+
+}  // namespace
+
+Target find_target(const std::string& name) { return row_of(name).make(variant_of(name)); }
+
+std::vector<Finding> check_acceptance(const Model& model, const Target& target) {
+  const Row& row = row_of(target.name);
+  return row.check ? row.check(model, variant_of(target.name)) : std::vector<Finding>{};
 }
 
 std::vector<Target> all_targets() {

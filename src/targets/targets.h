@@ -4,11 +4,15 @@
 #include <vector>
 
 #include "quant/target.h"
+#include "targets/finding.h"
 
 namespace octile {
 
 /// The target that --target names: "octile", or "NAME:VARIANT". Throws, listing the names, if there is none.
 Target find_target(const std::string& name);
+
+/// What the target refuses to load in a quantized model. `graph.specs` must be filled.
+std::vector<Finding> check_acceptance(const Model& model, const Target& target);
 
 /// Each target in its default variant. Calibration watches every tensor that one of them would quantize.
 std::vector<Target> all_targets();

@@ -1,0 +1,128 @@
+// A tensor's own name always stands for its FP32 form. Each FP16 result is cast back under that name, and the casts
+// that nobody reads are removed at the end, so outputs and sub-graphs need no special care.
+
+#include "targets/half.h"
+
+#include <map>
+#include <set>
+#include <utility>
+
+#include "core/tensors.h"
+#include "graph/onnx_io.h"
+#include "graph/simplify.h"
+#include "targets/qdq.h"
+
+namespace octile {
+namespace {
+
+constexpr std::int64_t kHalfScaleOpset = 19;
+
+class HalfRewriter {
+ public:
+  explicit HalfRewriter(Graph& graph) : graph_(graph), names_(graph) {}
+
+  void rewrite(const std::vector<bool>& safe) {
+    for (std::size_t i = 0; Node& node : std::exchange(graph_.nodes, {})) {
+      if (safe[i++]) {
+        add_safe(std::move(node));
+      } else {
+        add_unchanged(std::move(node));
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] DataType type_of(const std::string& tensor) const {
+    return graph_.spec(tensor) ? graph_.spec(tensor)->type : DataType::Unknown;
+  }
+
+  void add_cast(const std::string& from, const std::string& to, DataType type) {
+    graph_.nodes.push_back({.name = names_.take(to + "_cast"),
+                            .op = "Cast",
+                            .inputs = {from},
+                            .outputs = {to},
+                            .attributes = {{"to", static_cast<std::int64_t>(type)}}});
+  }
+
+  std::string half_of(const std::string& tensor) {
+    if (type_of(tensor) != DataType::Float32) return tensor;
+    const auto [found, is_new] = halves_.try_emplace(tensor);
+    if (!is_new) return found->second;
+    found->second = names_.take(tensor + "_fp16");
+    if (const Tensor* value = graph_.constant(tensor)) {
+      graph_.constants[found->second] = cast(*value, DataType::Float16);
+    } else {
+      add_cast(tensor, found->second, DataType::Float16);
+    }
+    return found->second;
+  }
+
+  void add_unchanged(Node node) {
+    if (node.is("Cast") && type_of(node.inputs[0]) == DataType::Float16 &&
+        type_of(node.outputs[0]) == DataType::Float32) {
+      halves_[node.outputs[0]] = node.inputs[0];
+      made_in_half_.insert(node.outputs[0]);
+    } else if ((node.is("Cast") || node.is("Shape")) && made_in_half_.contains(node.inputs[0])) {
+      node.inputs[0] = half_of(node.inputs[0]);
+    }
+    graph_.nodes.push_back(std::move(node));
+  }
+
+  void add_safe(Node node) {
+    if (is_quantize(node) || is_dequantize(node)) {
+      add_conversion(std::move(node));
+      return;
+    }
+    // Resize's other inputs are coordinates.
+    for (std::size_t i = 0; i < (node.is("Resize") ? 1 : node.inputs.size()); ++i) {
+      node.inputs[i] = half_of(node.inputs[i]);
+    }
+    std::vector<std::string> results;
+    for (std::string& output : node.outputs) {
+      if (type_of(output) != DataType::Float32) continue;
+      results.push_back(output);
+      output = halves_[results.back()] = names_.take(output + "_fp16");
+    }
+    graph_.nodes.push_back(std::move(node));
+    for (const std::string& result : results) {
+      made_in_half_.insert(result);
+      add_cast(halves_[result], result, DataType::Float32);
+    }
+  }
+
+  /// A Cast next to a Q or a DQ would stop it from fusing. So a Q takes the type that its input was made in, and a DQ
+  /// is written in both types. Their scales have the same values in either.
+  void add_conversion(Node node) {
+    Tensor& scale = graph_.constants.at(node.inputs[1]);
+    scale = cast(cast(scale, DataType::Float16), DataType::Float32);
+    if (is_dequantize(node)) {
+      Node half = node;
+      half.name = names_.take(node.name + "_fp16");
+      half.inputs[1] = half_of(node.inputs[1]);
+      half.outputs[0] = halves_[node.outputs[0]] = names_.take(node.outputs[0] + "_fp16");
+      graph_.nodes.push_back(std::move(half));
+    } else if (made_in_half_.contains(node.inputs[0])) {
+      node.inputs[0] = half_of(node.inputs[0]);
+      node.inputs[1] = half_of(node.inputs[1]);
+    }
+    graph_.nodes.push_back(std::move(node));
+  }
+
+  Graph& graph_;
+  NameSource names_;
+  std::map<std::string, std::string> halves_;  ///< The FP16 form of each FP32 tensor that has one.
+  std::set<std::string> made_in_half_;         ///< Those whose FP32 form is a cast of it.
+};
+
+}  // namespace
+
+void convert_to_half(Model& model, const Statistics& statistics) {
+  upgrade_opset(model, kHalfScaleOpset);
+  infer_shapes(model);
+  HalfRewriter(model.graph).rewrite(safe_in_half(model.graph, statistics));
+  remove_dead_nodes(model.graph);
+  model.graph.specs.clear();
+  infer_shapes(model);
+}
+
+}  // namespace octile

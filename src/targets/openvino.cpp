@@ -1,0 +1,22 @@
+// OpenVINO. A layer runs in INT8 when its data and weights are quantized; a Q after it joins its kernel.
+
+#include "targets/rows.h"
+
+namespace octile {
+
+Target openvino_target(const std::string& variant) {
+  const bool vnni = variant_words("openvino", variant, {"vnni"}).contains("vnni");
+  // It moves dequantization through an Add only if both inputs are quantized, and fuses the sum itself.
+  Target target{.name = vnni ? "openvino:vnni" : "openvino", .fused_functions = pointwise_functions()};
+  limit_weights_for_x86(target, "openvino", vnni);
+
+  using Role = OperatorRule::Role;
+  list_operators(target, {Role::Weighted}, {"Conv", "ConvTranspose", "Gemm", "MatMul"});
+  list_operators(target, {Role::Arithmetic}, {"Add", "AveragePool", "GlobalAveragePool", "Mul", "ReduceMean"});
+  list_operators(target, {Role::Movement},
+                 {"Concat", "DepthToSpace", "Flatten", "MaxPool", "Relu", "Reshape", "Resize", "Slice", "Split",
+                  "Squeeze", "Transpose", "Unsqueeze"});
+  return target;
+}
+
+}  // namespace octile

@@ -1,0 +1,23 @@
+#pragma once
+
+// What TensorRT accepts and runs well, by its headers, its ONNX parser and NVIDIA's own quantizer. The row in
+// tensorrt.cpp avoids these faults, and lint finds them in other tools' models.
+
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+#include "targets/finding.h"
+
+namespace octile::tensorrt {
+
+/// Why this major version builds no engine if `layer` is quantized, or "".
+std::string why_rejected(const Graph& graph, const Node& layer, int version);
+
+/// Why `layer` is slower in INT8 than in FP16, or "".
+std::string why_slow(const Graph& graph, const Node& layer);
+
+/// What its parser and builder refuse in a quantized model. `graph.specs` must be filled.
+std::vector<Finding> check_acceptance(const Model& model, int version);
+
+}  // namespace octile::tensorrt
