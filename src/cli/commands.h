@@ -21,5 +21,6 @@ ExitStatus run_command(const Invocation& invocation);
 ExitStatus eval_command(const Invocation& invocation);
 ExitStatus bench_command(const Invocation& invocation);
 ExitStatus inspect_command(const Invocation& invocation);
+ExitStatus lint_command(const Invocation& invocation);
 
 }  // namespace octile::cli

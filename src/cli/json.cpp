@@ -42,6 +42,17 @@ Json evaluation_json(const Evaluation& evaluation) {
           {"outputs", distances(evaluation.outputs)}};
 }
 
+Json findings_json(const std::vector<Finding>& findings) {
+  Json json = Json::array();
+  for (const Finding& finding : findings) {
+    json.push_back({{"rule", finding.rule},
+                    {"severity", severity_name(finding.severity)},
+                    {"node", finding.node},
+                    {"message", finding.message}});
+  }
+  return json;
+}
+
 }  // namespace
 
 std::string as_json(const QuantizeReport& report) {
@@ -114,6 +125,19 @@ std::string as_json(const InspectReport& report) {
                  {"device", report.device},
                  {"inputs", report.inputs},
                  {"layers", layers}});
+}
+
+std::string as_json(const LintResult& result) {
+  Json json{{"target", result.target}, {"findings", findings_json(result.findings)}};
+  if (const auto& fix = result.fix) {
+    json["fix"] = {{"file", fix->file.string()},
+                   {"findings", findings_json(fix->findings)},
+                   {"kept_grids", fix->grids.kept},
+                   {"converted_grids", fix->grids.converted},
+                   {"calibrated_grids", fix->grids.calibrated},
+                   {"distance", fix->distance ? evaluation_json(*fix->distance) : Json()}};
+  }
+  return dumped(json);
 }
 
 }  // namespace octile::cli

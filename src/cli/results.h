@@ -12,6 +12,7 @@
 #include "engine/session.h"
 #include "octile/evaluate.h"
 #include "octile/quantize.h"
+#include "pipeline/lint.h"
 
 namespace octile::cli {
 
@@ -55,6 +56,7 @@ std::string as_text(const RunReport& report);
 std::string as_text(const Evaluation& evaluation);
 std::string as_text(const BenchReport& report);
 std::string as_text(const InspectReport& report);
+std::string as_text(const LintResult& result);
 
 std::string as_json(const QuantizeReport& report);
 std::string as_json(const BuildReport& report);
@@ -62,6 +64,7 @@ std::string as_json(const RunReport& report);
 std::string as_json(const Evaluation& evaluation);
 std::string as_json(const BenchReport& report);
 std::string as_json(const InspectReport& report);
+std::string as_json(const LintResult& result);
 
 /// Writes to standard output, and fails if it cannot.
 void print(const std::string& text);

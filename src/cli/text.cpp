@@ -106,6 +106,17 @@ std::string shortened(const std::string& name) {
   return name.size() <= kWidth ? name : "..." + name.substr(name.size() - (kWidth - 3));
 }
 
+std::string findings_text(const std::vector<Finding>& findings, const std::string& target) {
+  std::string text;
+  for (const Finding& finding : findings) {
+    text +=
+        formatted("{} [{}] {}\n  {}\n", severity_name(finding.severity), finding.rule, finding.node, finding.message);
+  }
+  const std::int64_t errors = std::ranges::count(findings, Severity::Error, &Finding::severity);
+  return text + formatted("{} and {} for {}.\n", counted(errors, "error"),
+                          counted(std::ssize(findings) - errors, "warning"), target);
+}
+
 }  // namespace
 
 void print(const std::string& text) {
@@ -192,6 +203,17 @@ std::string as_text(const InspectReport& report) {
       {"INT8", formatted("{:.1f}% of the multiply-adds", 100 * int8_mac_share(report.layers))},
       {"Fallbacks", fallbacks == 0 ? "none" : counted(fallbacks, "node") + " in ONNX Runtime"}};
   return table(layers, "<><<><") + '\n' + table(summary);
+}
+
+std::string as_text(const LintResult& result) {
+  std::string text = findings_text(result.findings, result.target);
+  if (!result.fix) return text;
+  const LintResult::Fix& fix = *result.fix;
+  text += formatted("\nWrote {}, with {} kept, {} converted and {} calibrated.\n{}", fix.file.string(),
+                    counted(fix.grids.kept, "grid"), fix.grids.converted, fix.grids.calibrated,
+                    findings_text(fix.findings, result.target));
+  if (!fix.distance) return text + "\nAdd --data to see how far the outputs moved.\n";
+  return text + "\nAgainst the model as it was:\n" + as_text(*fix.distance);
 }
 
 }  // namespace octile::cli
