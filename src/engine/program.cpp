@@ -21,10 +21,22 @@ std::int64_t pixel_pitch(const Operand& operand) {
   return pixels == 1 ? round_up(operand.shape[1], 16) : pitch;
 }
 
+bool is_transformer_step(const Step& step) {
+  const Operation& operation = step.operation;
+  if (const auto* elementwise = std::get_if<Elementwise>(&operation)) {
+    const DataType type = step.inputs[0].type;
+    return elementwise->op > Elementwise::Op::Pow || type == DataType::Int32 || type == DataType::Int64;
+  }
+  return std::holds_alternative<Normalization>(operation) || std::holds_alternative<MatrixProduct>(operation) ||
+         std::holds_alternative<Attention>(operation);
+}
+
 std::int64_t multiply_adds(const Step& step) {
+  const Shape& output = step.outputs[0].shape;
+  if (std::holds_alternative<MatrixProduct>(step.operation)) return element_count(output) * step.inputs[0].shape[3];
+  if (std::holds_alternative<Attention>(step.operation)) return 2 * element_count(output) * step.inputs[1].shape[2];
   const auto* convolution = std::get_if<Convolution>(&step.operation);
   if (!convolution) return 0;
-  const Shape& output = step.outputs[0].shape;
   return element_count(output) / output[1] * convolution->weights.size();
 }
 

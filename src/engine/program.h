@@ -29,8 +29,9 @@ struct Grid {
 /// another tensor. It may read the gaps, and kBufferSlack bytes past a buffer's end, but finds arbitrary bits there.
 struct Operand {
   std::string tensor;
-  DataType type = DataType::Float32;  ///< Float32, Float16, Int8 or UInt8; Int32 or Int64 for Gather's indices.
-  Shape shape;                        ///< No dimension is 0, and the rank is at most kMaxRank.
+  /// Float32, Float16, Int8 or UInt8; Int32 or Int64 for Gather's indices and a Copy's input. Truth values are UInt8.
+  DataType type = DataType::Float32;
+  Shape shape;  ///< No dimension is 0, and the rank is at most kMaxRank.
   Grid grid;
 
   // Where it lies, in elements. Not yet set when a back end is asked whether it supports a step.
@@ -46,9 +47,9 @@ constexpr std::int64_t kBufferSlack = 64;
 struct Activation {
   enum class Kind : std::uint8_t {
     None,
-    Clip,         ///< min(max(x, alpha), beta); Relu is Clip(0, inf).
-    LeakyRelu,    ///< x < 0 ? alpha * x : x
-    PRelu,        ///< x < 0 ? slopes[output channel] * x : x. In a Convolution only.
+    Clip,       ///< min(max(x, alpha), beta); Relu is Clip(0, inf).
+    LeakyRelu,  ///< x < 0 ? alpha * x : x
+    PRelu,      ///< x < 0 ? slopes[output channel] * x : x. In a Convolution only.
     Sigmoid,
     Silu,         ///< x * sigmoid(x)
     HardSigmoid,  ///< clamp(alpha * x + beta, 0, 1)
@@ -104,8 +105,11 @@ struct Pooling {
 };
 
 /// activation(inputs[0] op inputs[1]); Copy has one input. All operands have the output's shape and any strides.
+///
+/// Copy converts an Int32 or Int64 input to the nearest float. Equal and Less give 1 or 0. Keep gives inputs[0] where
+/// inputs[1] is not 0, and 0 elsewhere, even if inputs[0] is infinite there.
 struct Elementwise {
-  enum class Op : std::uint8_t { Copy, Add, Sub, Mul, Div, Max, Min, Pow };
+  enum class Op : std::uint8_t { Copy, Add, Sub, Mul, Div, Max, Min, Pow, Equal, Less, Keep };
   Op op = Op::Copy;
   Activation activation;
 };
@@ -138,14 +142,39 @@ struct Resample {
 /// counts from the end, and one out of range is clamped.
 struct Gather {};
 
-using Operation = std::variant<Convolution, Pooling, Elementwise, Reduction, Softmax, Resample, Gather>;
+/// (x - mean) / sqrt(variance + epsilon) * scales + biases along each row, in FP32, to one or two outputs. Without
+/// `center` the mean counts as 0, which is RMSNorm. Operands are rows x length with a last stride of 1, and any row
+/// stride and alignment.
+struct Normalization {
+  bool center = true;
+  float epsilon = 0;
+  std::vector<float> scales;  ///< One for each element of a row.
+  std::vector<float> biases;  ///< Likewise.
+};
+
+/// output[a, b, m, n] = the sum over k of inputs[0][a, b, m, k] * inputs[1][a, b, k, n], in FP32. Any strides and
+/// types: this is the slow, general way to multiply two computed tensors.
+struct MatrixProduct {};
+
+/// softmax(scale * Q K^T + mask) V. The inputs are Q (B x H x Lq x D), K and V (B x H x Lk x D) and an optional float
+/// mask (B x H x Lq x Lk) with any strides. The output is B x H x Lq x D, of any type. A row whose scores are all minus
+/// infinity yields zeros.
+///
+/// Q, K, V and the output have a last stride of 1. The offsets and other strides of Q, K and V are multiples of 16
+/// bytes.
+struct Attention {
+  float scale = 1;
+};
+
+using Operation = std::variant<Convolution, Pooling, Elementwise, Reduction, Softmax, Resample, Gather, Normalization,
+                               MatrixProduct, Attention>;
 
 struct Step {
   std::string name;
   std::vector<std::string> nodes;  ///< The ONNX nodes whose work it does.
   Operation operation;
   std::vector<Operand> inputs;
-  std::vector<Operand> outputs;  ///< One; a Convolution may have two.
+  std::vector<Operand> outputs;  ///< One; a Convolution or a Normalization may have two.
 };
 
 struct Buffer {
@@ -171,7 +200,11 @@ bool is_narrow(const Step& convolution);
 /// Elements from one pixel to the next in an N x C x H x W operand, or 0 if its pixels are not evenly spaced.
 std::int64_t pixel_pitch(const Operand& operand);
 
-/// Multiply-adds of a Convolution; 0 for other steps.
+/// Whether the step is a Normalization, MatrixProduct or Attention, compares or selects, or copies wide integers.
+/// Convolutional networks need none of these, and a back end may leave them all out.
+bool is_transformer_step(const Step& step);
+
+/// Multiply-adds of a Convolution, MatrixProduct or Attention; 0 for other steps.
 std::int64_t multiply_adds(const Step& step);
 
 /// "int8" if the step reads or multiplies 8-bit values, else "fp16" or "fp32".

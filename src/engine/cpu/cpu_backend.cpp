@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <set>
+#include <stdexcept>
 
 #include "core/error.h"
 #include "engine/arena.h"
@@ -118,6 +119,7 @@ class CpuBackend : public Backend {
     if (std::holds_alternative<Convolution>(step.operation) && step.inputs[0].type == DataType::Float16) {
       return "the CPU does not multiply in FP16";
     }
+    if (is_transformer_step(step)) return "the CPU has no kernel for it";
     return std::nullopt;
   }
 
@@ -135,7 +137,13 @@ class CpuBackend : public Backend {
   Kernel kernel_for(const Convolution& convolution, const Step& step) {
     return make_kernel(convolution, step, machine_, weights_);
   }
-  Kernel kernel_for(const auto& operation, const Step& step) { return make_kernel(operation, step, machine_); }
+  Kernel kernel_for(const auto& operation, const Step& step) {
+    if constexpr (requires { make_kernel(operation, step, machine_); }) {
+      return make_kernel(operation, step, machine_);
+    } else {
+      throw std::logic_error("The CPU was given a step that it refuses: " + step.name);
+    }
+  }
 
   Machine machine_;
   std::shared_ptr<ThreadPool> pool_;

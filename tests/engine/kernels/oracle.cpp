@@ -165,6 +165,9 @@ double combine(Elementwise::Op op, double a, double b) {
     case Max: return std::max(a, b);
     case Min: return std::min(a, b);
     case Pow: return std::pow(a, b);
+    case Equal: return a == b ? 1 : 0;
+    case Less: return a < b ? 1 : 0;
+    case Keep: return b != 0 ? a : 0;
   }
   return a;
 }
@@ -206,14 +209,64 @@ Values compute(const Reduction& reduction, const Step& step, const Memory& memor
   });
 }
 
+Values softmax_of(Values line) {
+  const double largest = std::ranges::max(line);
+  for (double& value : line) value = std::exp(value - largest);
+  const double sum = sum_of(line);
+  for (double& value : line) value /= sum;
+  return line;
+}
+
 Values compute(const Softmax& softmax, const Step& step, const Memory& memory) {
-  return transform_lines(step, memory, softmax.axis, [](Values line) {
-    const double largest = std::ranges::max(line);
-    for (double& value : line) value = std::exp(value - largest);
-    const double sum = sum_of(line);
-    for (double& value : line) value /= sum;
+  return transform_lines(step, memory, softmax.axis, softmax_of);
+}
+
+Values compute(const Normalization& normalization, const Step& step, const Memory& memory) {
+  return transform_lines(step, memory, 1, [&](Values line) {
+    const auto length = static_cast<double>(line.size());
+    const double mean = normalization.center ? sum_of(line) / length : 0;
+    for (double& value : line) value -= mean;
+    const double variance = std::inner_product(line.begin(), line.end(), line.begin(), 0.0) / length;
+    for (std::size_t i = 0; i < line.size(); ++i) {
+      line[i] =
+          line[i] / std::sqrt(variance + normalization.epsilon) * normalization.scales[i] + normalization.biases[i];
+    }
     return line;
   });
+}
+
+/// Multiplies each matrix of `left` by the same one of `right`, which may be stored transposed.
+Values multiply_matrices(const Values& left, const Values& right, const Shape& result, bool transposed) {
+  const std::int64_t depth = std::ssize(left) / (element_count(result) / result[3]);
+  return tabulate(result, [&](auto a, auto b, auto m, auto n) {
+    const std::int64_t matrix = a * result[1] + b;
+    double sum = 0;
+    for (std::int64_t k = 0; k < depth; ++k) {
+      sum += left[(matrix * result[2] + m) * depth + k] *
+             right[matrix * depth * result[3] + (transposed ? n * depth + k : k * result[3] + n)];
+    }
+    return sum;
+  });
+}
+
+Values compute(const MatrixProduct& /*product*/, const Step& step, const Memory& memory) {
+  return multiply_matrices(read_real(step.inputs[0], memory), read_real(step.inputs[1], memory), step.outputs[0].shape,
+                           false);
+}
+
+Values compute(const Attention& attention, const Step& step, const Memory& memory) {
+  const Shape& shape = step.outputs[0].shape;
+  const std::int64_t keys = step.inputs[1].shape[2];
+  Values weights = multiply_matrices(read_real(step.inputs[0], memory), read_real(step.inputs[1], memory),
+                                     {shape[0], shape[1], shape[2], keys}, true);
+  const Values mask = step.inputs.size() > 3 ? read_real(step.inputs[3], memory) : Values(weights.size(), 0.0);
+  for (std::size_t i = 0; i < weights.size(); ++i) weights[i] = weights[i] * attention.scale + mask[i];
+  for (auto row = weights.begin(); row != weights.end(); row += keys) {
+    const Values scores(row, row + keys);
+    const bool hidden = std::ranges::max(scores) == -std::numeric_limits<double>::infinity();
+    std::ranges::copy(hidden ? Values(keys, 0.0) : softmax_of(scores), row);
+  }
+  return multiply_matrices(weights, read_real(step.inputs[2], memory), shape, false);
 }
 
 Values compute(const Gather& /*gather*/, const Step& step, const Memory& memory) {

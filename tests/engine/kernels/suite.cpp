@@ -94,8 +94,9 @@ class Backends : public ::testing::Environment {
 // GoogleTest takes ownership.
 auto* const kBackends = static_cast<Backends*>(::testing::AddGlobalTestEnvironment(new Backends));
 
-/// Only Float16 operands and float multiplications are optional.
+/// Only Float16 operands, float multiplications and the steps of transformers are optional.
 bool may_be_refused(const Step& step) {
+  if (is_transformer_step(step)) return true;
   if (std::holds_alternative<Convolution>(step.operation)) return !is_8bit(step.inputs[0].type);
   const auto is_half = [](const Operand& operand) { return operand.type == DataType::Float16; };
   return std::ranges::any_of(step.inputs, is_half) || std::ranges::any_of(step.outputs, is_half);

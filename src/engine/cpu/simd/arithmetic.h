@@ -112,6 +112,9 @@ inline void combine(Elementwise::Op op, float* left, const float* right, std::in
   const auto map = [&](auto of_vectors) { map_pairs(left, right, count, of_vectors); };
   switch (op) {
     using enum Elementwise::Op;
+    case Equal:  // The back end refuses these three.
+    case Less:
+    case Keep:
     case Copy: return;
     case Add: return map([](Floats a, Floats b) { return a + b; });
     case Sub: return map([](Floats a, Floats b) { return a - b; });

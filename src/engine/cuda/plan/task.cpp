@@ -135,6 +135,7 @@ std::optional<std::string> refusal(const Step& step) {
   bool too_large = false;
   for_each_operand(step, [&](const Operand& operand) { too_large |= element_count(operand.shape) > kMaxElements; });
   if (too_large) return "a tensor has over 2^31 elements";
+  if (is_transformer_step(step)) return "the GPU has no kernel for it";
   return std::nullopt;
 }
 
