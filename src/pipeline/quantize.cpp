@@ -14,6 +14,7 @@
 #include "engine/session.h"
 #include "graph/onnx_io.h"
 #include "graph/simplify.h"
+#include "pipeline/input_ranges.h"
 #include "pipeline/samples.h"
 #include "quant/diagnosis.h"
 #include "quant/equalization.h"
@@ -137,6 +138,11 @@ class QuantizeJob {
     MeasurablePart part = measurable_part(model_, unknown_operators(model_, testbed_.runtime));
     measurable_ = candidate_.model = std::move(part.model);
     testbed_.judged = std::move(part.judged);
+    const GraphIndex index(measurable_.graph);
+    for (const std::string& tensor : testbed_.judged) {
+      const Node* source = source_of(measurable_.graph, index, tensor);
+      if (source && (source->is("Softmax") || source->is("Sigmoid"))) testbed_.probabilities.insert(tensor);
+    }
     append(result_.notes, part.notes);
     append(result_.notes, apply_rules(rules_, original_.graph, measurable_.graph, target_, candidate_.choices));
     if (!options_.pad_mask.empty() &&
@@ -239,7 +245,7 @@ class QuantizeJob {
       return;
     }
     if (target_.finish || target_.write) {
-      equalize(candidate_.model.graph, plan_.equalizations);
+      equalize(candidate_.model, plan_.equalizations);
       candidate_.statistics.tensors =
           gather_histograms(candidate_.model, tensors_to_watch(measurable_.graph, target_, {}),
                             subset_of(samples_->dataset, samples_->calibration), gather_);
@@ -273,7 +279,9 @@ class QuantizeJob {
       positions[i] = i * evaluation_->size / std::ssize(positions);
     references_ =
         run_references(testbed_, measurable_, read_batches(*evaluation_, positions, model_, testbed_.threads));
-    append(result_.warnings, compare_inputs(model_.graph, candidate_.statistics, references_.batches));
+    InputRangeCheck ranges(apply_plan(measurable_, plan_, target_.weights).graph);
+    for (const Batch& batch : references_.batches) ranges.add(batch.feed);
+    append(result_.warnings, ranges.warnings());
     const std::vector<OutputQuality> collapsed_before = collapsed_;
     check();
     if (collapsed_.empty()) collapsed_ = collapsed_before;
@@ -283,11 +291,16 @@ class QuantizeJob {
 
   void summarize() {
     const std::set<std::string> weighted{"Conv", "ConvTranspose", "Gemm", "MatMul"};
+    int widened = 0;
     for (const LayerPlan& layer : plan_.layers) {
       if (!layer.int8) result_.float_layers.push_back({layer.name, layer.reason});
       if (layer.int8 && weighted.contains(layer.op)) ++result_.int8_layers;
-      if (layer.reason.find("widened") != std::string::npos)
-        result_.notes.push_back(formatted("'{}' {}.", layer.name, layer.reason));
+      widened += layer.reason.ends_with("fits INT32") ? 1 : 0;
+    }
+    if (widened > 0) {
+      result_.notes.push_back(
+          formatted("Weight scales were widened in {} so that each bias fits INT32; the Plan names them.",
+                    counted(widened, "layer")));
     }
     for (const OutputQuality& output : collapsed_) {
       const bool in_slice = !output.worst_slice.empty() && output.worst_slice_sqnr_db < output.sqnr_db;
@@ -318,7 +331,7 @@ class QuantizeJob {
     }
     if (options_.plan.empty()) result_.files.push_back(statistics_file_);
     if (!target_.write) return;
-    equalize(model_.graph, plan_.equalizations);
+    equalize(model_, plan_.equalizations);
     const TargetFiles own = target_.write({model_, model, plan_, candidate_.statistics, output_});
     result_.files.insert(result_.files.end(), own.files.begin(), own.files.end());
     append(result_.notes, own.notes);

@@ -15,10 +15,17 @@ constexpr double kCollapsedOutputDb = 10;
 constexpr double kCollapsedSliceDb = 3;
 constexpr std::int64_t kMostSlices = 512;
 constexpr std::int64_t kFewestSliceValues = 16;
+constexpr double kRootGain = 16;  // A fourth root quarters relative errors.
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// Bounded, so that an output that became NaN still leaves a loss that can be compared.
 double noise_ratio(const Similarity& similarity) { return std::min(std::pow(10.0, -similarity.sqnr_db() / 10), 100.0); }
+
+std::vector<float> fourth_roots(std::span<const float> values) {
+  std::vector<float> roots(values.size());
+  std::ranges::transform(values, roots.begin(), [](float value) { return std::sqrt(std::sqrt(std::abs(value))); });
+  return roots;
+}
 
 }  // namespace
 
@@ -32,7 +39,7 @@ bool Comparison::Output::counts(const Part& slice) const {
   return slice.count >= kFewestSliceValues && slice.peak > 0.2F * std::min(whole.peak, 1.0F);
 }
 
-void Comparison::add(const std::string& output, const Tensor& reference, const Tensor& actual) {
+void Comparison::add(const std::string& output, const Tensor& reference, const Tensor& actual, bool is_probability) {
   const Tensor wanted = cast(reference, DataType::Float32);
   const Tensor got = cast(actual, DataType::Float32);
   const auto add_to = [](Part& part, std::span<const float> expected, std::span<const float> values) {
@@ -44,6 +51,7 @@ void Comparison::add(const std::string& output, const Tensor& reference, const T
   const std::span<const float> values = got.values<float>();
   Output added{.name = output};
   add_to(added.whole, expected, values);
+  if (is_probability) added.roots.add(fourth_roots(expected), fourth_roots(values));
   const Shape& shape = wanted.shape();
   for (int axis = 0; axis < std::ssize(shape) && shape == got.shape(); ++axis) {
     std::vector<Part>& slices = added.slices[axis];
@@ -63,6 +71,7 @@ void Comparison::merge(const Output& other) {
     return;
   }
   output->whole.merge(other.whole);
+  output->roots.merge(other.roots);
   for (const auto& [axis, added] : other.slices) {
     std::vector<Part>& slices = output->slices[axis];
     if (slices.size() != added.size()) slices.clear();
@@ -106,6 +115,10 @@ double Comparison::worst_sqnr_db() const {
 double Comparison::loss() const {
   double loss = 0;
   for (const Output& output : outputs_) {
+    if (output.roots.signal > 0) {
+      loss += kRootGain * noise_ratio(output.roots);
+      continue;
+    }
     double worst_axis = 0;
     for (const auto& [axis, slices] : output.slices) {
       double sum = 0;

@@ -14,7 +14,7 @@ namespace octile {
 /// as the scores beside a detector's boxes, can be ruined while the whole looks perfect.
 class Comparison {
  public:
-  void add(const std::string& output, const Tensor& reference, const Tensor& actual);
+  void add(const std::string& output, const Tensor& reference, const Tensor& actual, bool is_probability = false);
   void merge(const Comparison& other);
 
   /// An output has collapsed if its SQNR is under 10 dB, or a slice's under 3 dB.
@@ -22,7 +22,8 @@ class Comparison {
   [[nodiscard]] bool has_collapsed() const;
   /// The lowest SQNR of a whole output.
   [[nodiscard]] double worst_sqnr_db() const;
-  /// One number to minimize: noise over signal, summed over the outputs and their average slices.
+  /// One number to minimize: noise over signal, summed over the outputs and their average slices. Probabilities
+  /// count by their fourth roots, or else the one or two samples near a tie would decide.
   [[nodiscard]] double loss() const;
 
  private:
@@ -36,6 +37,7 @@ class Comparison {
   struct Output {
     std::string name;
     Part whole;
+    Similarity roots;                         ///< Only of probabilities.
     std::map<int, std::vector<Part>> slices;  ///< By axis; empty for an axis whose length changes.
 
     /// Whether a slice says anything: a class that never comes up has only noise.

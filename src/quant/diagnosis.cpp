@@ -5,7 +5,6 @@
 
 #include "core/error.h"
 #include "core/text.h"
-#include "quant/calibrators.h"
 
 namespace octile {
 namespace {
@@ -30,27 +29,6 @@ std::vector<std::string> describe_inputs(const Graph& graph, const Statistics& s
         formatted("The input '{}' ranged from {:.4g} to {:.4g}; check that against the model's training.{}", input.name,
                   histogram->min, histogram->max,
                   looks_like_colour_image(input) ? " Only labels can reveal a wrong channel order." : ""));
-  }
-  return sentences;
-}
-
-std::vector<std::string> compare_inputs(const Graph& graph, const Statistics& statistics,
-                                        const std::vector<Batch>& batches) {
-  constexpr double kSaturated = 0.05;
-  constexpr float kBarelyUsed = 1.0F / 8;
-  std::vector<std::string> sentences;
-  for (const TensorSpec& input : graph.inputs) {
-    const Histogram* before = seen(statistics, input.name);
-    if (!before || !has_range(*before)) continue;
-    Histogram now;
-    for (const Batch& batch : batches) add_to_histogram(now, batch.feed.at(input.name), -1);
-    const QuantGrid grid = grid_for({before->min, before->max}, {.kind = ActivationFormat::Kind::Asymmetric});
-    const bool saturates = clipped_share(now, grid) > kSaturated;
-    if (!saturates && now.max - now.min >= kBarelyUsed * (before->max - before->min)) continue;
-    sentences.push_back(formatted(
-        "The evaluation samples {} the calibrated range of '{}': [{:.4g}, {:.4g}] against [{:.4g}, {:.4g}]. Preprocess "
-        "both sets in the same way.",
-        saturates ? "saturate" : "barely use", input.name, now.min, now.max, before->min, before->max));
   }
   return sentences;
 }

@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "data/batches.h"
 #include "graph/graph.h"
 #include "quant/plan.h"
 #include "quant/statistics.h"
@@ -14,10 +13,6 @@ namespace octile {
 
 /// The range of each float input, against which the user can check the preprocessing.
 std::vector<std::string> describe_inputs(const Graph& graph, const Statistics& statistics);
-
-/// Warns if the inputs in `batches` overflow the calibrated range or barely use it.
-std::vector<std::string> compare_inputs(const Graph& graph, const Statistics& statistics,
-                                        const std::vector<Batch>& batches);
 
 /// Warns of NaN and infinities inside the model, naming the first node whose observed result has them.
 std::vector<std::string> find_non_finite(const Graph& graph, const Statistics& statistics);

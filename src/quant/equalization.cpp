@@ -2,198 +2,164 @@
 
 #include <algorithm>
 #include <cmath>
-#include <optional>
 #include <span>
 
 #include "core/error.h"
 #include "graph/edit.h"
+#include "graph/simplify.h"
+#include "quant/disjoint_sets.h"
+#include "quant/lanes.h"
 #include "quant/layers.h"
 
 namespace octile {
 namespace {
 
-/// A constant input whose elements each belong to one of the tensor's channels.
-struct Holder {
-  int node = 0;
-  int input = 1;
-  int axis = 0;
-  std::int64_t groups = 1;  ///< Of a convolution that reads the tensor: axis 1 then counts within the group.
-};
+using Role = LaneConstant::Role;
 
-struct Site {
-  std::int64_t channels = 0;
-  std::vector<Holder> makers;  ///< The last one multiplies; the others are biases.
-  std::vector<Holder> readers;
-  std::vector<std::string> tensors;  ///< All that lie between them.
-};
-
-template <typename Visit>
-void for_each_channel_run(const Shape& shape, const Holder& holder, const Visit& visit) {
-  const std::int64_t group_size = element_count(shape) / holder.groups;
-  for_each_run(shape, holder.axis, [&](std::int64_t index, std::int64_t first, std::int64_t count) {
-    visit(first / group_size * shape[holder.axis] + index, first, count);
+/// Calls `visit(lane, values)` for each run of `tensor`, which is the constant or a copy of it.
+template <typename AnyTensor, typename Visit>
+void for_each_lane_run(AnyTensor& tensor, const LaneConstant& constant, const Visit& visit) {
+  const Shape& shape = tensor.shape();
+  const auto values = tensor.template values<float>();
+  const std::int64_t group_size = tensor.size() / constant.groups;
+  for_each_run(shape, constant.axis, [&](std::int64_t index, std::int64_t first, std::int64_t count) {
+    visit(constant.lanes[first / group_size * shape[constant.axis] + index], values.subspan(first, count));
   });
 }
 
-class SiteFinder {
- public:
-  explicit SiteFinder(const Graph& graph) : graph_(graph), index_(graph) {}
-
-  /// Nothing unless only layers read `tensor` and only operators that commute with scaling lead to it from a layer.
-  std::optional<Site> find(std::string tensor) {
-    site_ = {};
-    if (index_.is_output(tensor) || index_.consumers(tensor).empty()) return std::nullopt;
-    channels_first_ = graph_.nodes[index_.consumers(tensor)[0]].is("Conv");
-    for (const int reader : index_.consumers(tensor)) {
-      if (!add_reader(reader, tensor)) return std::nullopt;
-    }
-    for (int position = index_.producer(tensor); position >= 0; position = index_.producer(tensor)) {
-      site_.tensors.push_back(tensor);
-      if (ends_at(position, tensor)) return site_;
-      tensor = input_to_follow(position);
-      if (index_.sole_consumer(tensor) != position) break;
-    }
-    return std::nullopt;
-  }
-
- private:
-  [[nodiscard]] const Tensor* real_constant(const Node& node, int input) const {
-    const Tensor* constant = constant_input(graph_, node, input);
-    return constant && constant->type() == DataType::Float32 && constant->size() > 0 ? constant : nullptr;
-  }
-
-  bool add_reader(int position, const std::string& tensor) {
-    const Node& node = graph_.nodes[position];
-    const auto layout = weight_layout(graph_, node);
-    if (!layout || layout->input != 1 || layout->axis < 0 || !real_constant(node, 1)) return false;
-    if (node.is("ConvTranspose") || node.is("Conv") != channels_first_ || node.integer("transA", 0) != 0) return false;
-    const Holder holder{position, 1, 1 - layout->axis, node.integer("group", 1)};
-    site_.channels = real_constant(node, 1)->shape()[holder.axis] * holder.groups;
-    site_.readers.push_back(holder);
-    return std::ranges::count(node.inputs, tensor) == 1;
-  }
-
-  /// Adds a constant with one element for each channel, in its last axis.
-  bool add_vector(int position, int input) {
-    const Tensor* vector = real_constant(graph_.nodes[position], input);
-    if (!vector || vector->size() != site_.channels || vector->shape().empty()) return false;
-    site_.makers.push_back({position, input, static_cast<int>(vector->shape().size()) - 1});
-    return vector->shape().back() == site_.channels;
-  }
-
-  /// Whether the node can scale its result's channels by itself.
-  bool ends_at(int position, const std::string& tensor) {
-    const Node& node = graph_.nodes[position];
-    if (node.outputs[0] != tensor) return false;
-    if (node.is("Mul")) return !channels_first_ && add_vector(position, real_constant(node, 1) ? 1 : 0);
-    const bool normalizes = node.is(channels_first_ ? "BatchNormalization" : "LayerNormalization");
-    if (!normalizes && !(channels_first_ ? node.is("Conv") : is_one_of(node, {"Gemm", "MatMul"}))) return false;
-    if (node.has_input(2) && !add_vector(position, 2)) return false;
-    if (normalizes) return add_vector(position, 1);
-    const auto layout = weight_layout(graph_, node);
-    if (!layout || layout->input != 1 || layout->axis < 0 || !real_constant(node, 1)) return false;
-    site_.makers.push_back({position, 1, layout->axis});
-    return real_constant(node, 1)->shape()[layout->axis] == site_.channels;
-  }
-
-  /// The input through which the scaling passes, or "".
-  std::string input_to_follow(int position) {
-    const Node& node = graph_.nodes[position];
-    if (is_one_of(node, {"Relu", "LeakyRelu", "PRelu"})) return node.inputs[0];
-    if (channels_first_) return is_one_of(node, {"MaxPool", "AveragePool", "GlobalAveragePool"}) ? node.inputs[0] : "";
-    const int bias = real_constant(node, 1) ? 1 : 0;
-    return node.is("Add") && add_vector(position, bias) ? node.inputs[1 - bias] : "";
-  }
-
-  const Graph& graph_;
-  GraphIndex index_;
-  Site site_;
-  bool channels_first_ = true;
+/// What is known about one lane.
+struct Extent {
+  float range = 0;       ///< Its largest magnitude.
+  float weight = 0;      ///< The largest weight that reads it, over the largest of that layer.
+  bool absorbed = true;  ///< Only depthwise layers read it.
+  bool in_product = false;
+  bool unknown = false;
 };
 
-/// The largest magnitude that the holders have in each channel.
-std::vector<float> channel_peaks(const Graph& graph, std::span<const Holder> holders, std::int64_t channels) {
-  std::vector<float> peaks(channels);
-  for (const Holder& holder : holders) {
-    const Tensor& constant = *constant_input(graph, graph.nodes[holder.node], holder.input);
-    const std::span<const float> values = constant.values<float>();
-    for_each_channel_run(constant.shape(), holder, [&](std::int64_t channel, std::int64_t first, std::int64_t count) {
-      for (const float value : values.subspan(first, count)) peaks[channel] = std::max(peaks[channel], std::abs(value));
-    });
-  }
-  return peaks;
+void add_maker(std::vector<Extent>& extents, const Tensor& weights, const LaneConstant& maker) {
+  for_each_lane_run(weights, maker, [&](int lane, std::span<const float> values) {
+    for (const float value : values) extents[lane].range = std::max(extents[lane].range, std::abs(value));
+  });
 }
 
-/// Evens out `ranges`. A depthwise layer with a scale for each channel absorbs any factor, and still a quarter of each
-/// gap (in the logarithm) is left as room for larger values than calibration saw. Other layers' weights would suffer
-/// what the tensor gains, so the two meet half way (Xiao et al., arXiv 2211.10438).
-std::vector<float> factors_for(const std::vector<float>& ranges, const std::vector<float>& weights,
-                               bool readers_absorb) {
-  constexpr float kNarrowest = 1.0F / 256;
-  const float widest_range = std::ranges::max(ranges);
-  const float widest_weight = std::ranges::max(weights);
-  std::vector<float> factors;
-  for (std::size_t channel = 0; channel < ranges.size(); ++channel) {
-    const float range = ranges[channel] > 0 ? std::max(ranges[channel] / widest_range, kNarrowest) : 1.0F;
-    const float weight = weights[channel] > 0 ? std::max(weights[channel] / widest_weight, kNarrowest) : kNarrowest;
-    factors.push_back(readers_absorb ? std::pow(range, -0.75F) : std::sqrt(weight / range));
+void add_reader(std::vector<Extent>& extents, const Tensor& weights, const LaneConstant& reader, const Node& node) {
+  float largest = 0;
+  for (const float value : weights.values<float>()) largest = std::max(largest, std::abs(value));
+  const bool depthwise = reader.groups == std::ssize(reader.lanes);
+  for_each_lane_run(weights, reader, [&](int lane, std::span<const float> values) {
+    Extent& extent = extents[lane];
+    for (const float value : values) extent.weight = std::max(extent.weight, std::abs(value) / largest);
+    extent.absorbed = extent.absorbed && depthwise;
+    extent.in_product = extent.in_product || !node.is("Conv");
+  });
+}
+
+void add_observed(std::vector<Extent>& extents, const std::vector<int>& lanes, const Histogram* histogram) {
+  for (std::size_t channel = 0; channel < lanes.size(); ++channel) {
+    Extent& extent = extents[lanes[channel]];
+    extent.unknown = extent.unknown || !histogram || histogram->channel_max.size() != lanes.size();
+    if (!extent.unknown)
+      extent.range = std::max({extent.range, -histogram->channel_min[channel], histogram->channel_max[channel]});
   }
+}
+
+/// A depthwise layer with a scale for each channel absorbs any factor, and the little that is left of each gap is room
+/// for larger values than calibration saw. Other layers' weights suffer what the tensor gains, so the two share the gap
+/// (Xiao et al., arXiv 2211.10438): a convolution's weights have more to spare than a product's.
+float factor_for(const Extent& extent, float widest, bool per_channel_weights) {
+  constexpr float kNarrowest = 1.0F / 256;
+  if (extent.unknown || extent.range == 0 || !std::isfinite(widest)) return 1;
+  const float range = std::max(extent.range / widest, kNarrowest);
+  if (per_channel_weights && extent.absorbed) return std::pow(range, -0.9F);
+  const float strength = per_channel_weights && !extent.in_product ? 0.75F : 0.5F;
+  return std::pow(range, -strength) * std::pow(std::max(extent.weight, kNarrowest), 1 - strength);
+}
+
+std::vector<float> factors_of(const std::vector<int>& lanes, const std::vector<float>& by_lane) {
+  std::vector<float> factors(lanes.size());
+  std::ranges::transform(lanes, factors.begin(), [&](int lane) { return by_lane[lane]; });
   return factors;
 }
 
-bool differ_widely(std::vector<float> ranges) {
-  std::ranges::sort(ranges);
-  return std::isfinite(ranges.back()) && ranges.back() > 2 * ranges[ranges.size() / 4];
-}
+bool all_one(const std::vector<float>& factors) { return std::ranges::count(factors, 1.0F) == std::ssize(factors); }
 
 }  // namespace
 
-std::vector<Equalization> plan_equalizations(const Graph& graph, const Statistics& statistics,
+std::vector<Equalization> plan_equalizations(const Model& model, const Statistics& statistics,
                                              bool per_channel_weights) {
-  SiteFinder finder(graph);
+  const Graph& graph = model.graph;
+  const Lanes lanes = trace_lanes(model);
+  std::vector<Extent> extents(lanes.fixed.size());
+  DisjointSets neighbours(extents.size());  // Lanes that meet on a grid are evened out against each other.
+  for (const LaneConstant& constant : lanes.constants) {
+    const Node& node = graph.nodes[constant.node];
+    const Tensor& weights = *constant_input(graph, node, constant.input);
+    for (const int lane : constant.lanes) neighbours.join(lane, constant.lanes[0]);
+    if (constant.role == Role::Makes && !per_channel_weights) add_maker(extents, weights, constant);
+    if (constant.role != Role::Reads) continue;
+    add_reader(extents, weights, constant, node);
+    const auto seen = statistics.tensors.find(node.inputs[0]);
+    if (per_channel_weights)
+      add_observed(extents, constant.lanes, seen == statistics.tensors.end() ? nullptr : &seen->second);
+  }
+
+  const int count = static_cast<int>(extents.size());
+  std::vector<float> widest(count);
+  for (int lane = 0; lane < count; ++lane) {
+    float& of_set = widest[neighbours.find(lane)];
+    of_set = std::max(of_set, extents[lane].range);
+  }
+  std::vector<float> by_lane(count, 1);
+  for (int lane = 0; lane < count; ++lane) {
+    if (!lanes.fixed[lane])
+      by_lane[lane] = factor_for(extents[lane], widest[neighbours.find(lane)], per_channel_weights);
+  }
+
   std::vector<Equalization> equalizations;
-  for (const auto& [tensor, histogram] : statistics.tensors) {
-    const std::optional<Site> site = finder.find(tensor);
-    if (!site || std::ssize(histogram.channel_max) != site->channels) continue;
-    std::vector<float> ranges = channel_peaks(graph, std::span(site->makers).last(1), site->channels);
-    for (std::size_t channel = 0; per_channel_weights && channel < ranges.size(); ++channel) {
-      ranges[channel] = std::max({0.0F, -histogram.channel_min[channel], histogram.channel_max[channel]});
-    }
-    const std::vector<float> weights = channel_peaks(graph, site->readers, site->channels);
-    if (!differ_widely(ranges) || !std::isfinite(std::ranges::max(weights))) continue;
-    const auto is_depthwise = [&](const Holder& reader) { return reader.groups == site->channels; };
-    const bool absorb = per_channel_weights && std::ranges::all_of(site->readers, is_depthwise);
-    equalizations.push_back({tensor, factors_for(ranges, weights, absorb)});
+  for (const LaneConstant& constant : lanes.constants) {
+    Equalization equalization{graph.nodes[constant.node].outputs[0], factors_of(constant.lanes, by_lane)};
+    if (constant.role == Role::Makes && !all_one(equalization.factors))
+      equalizations.push_back(std::move(equalization));
   }
   return equalizations;
 }
 
-std::map<std::string, const Equalization*> equalize(Graph& graph, const std::vector<Equalization>& equalizations) {
-  std::map<std::string, const Equalization*> changed;
-  if (equalizations.empty()) return changed;
-  SiteFinder finder(graph);
-  const GraphIndex index(graph);
+std::map<std::string, std::vector<float>> equalize(Model& model, const std::vector<Equalization>& equalizations) {
+  if (equalizations.empty()) return {};
+  const Lanes lanes = trace_lanes(model);
+  std::vector<float> by_lane(lanes.fixed.size(), 1);
+  for (const auto& [tensor, factors] : equalizations) {
+    const auto found = lanes.tensors.find(tensor);
+    bool fits = found != lanes.tensors.end() && found->second.size() == factors.size();
+    for (std::size_t channel = 0; fits && channel < factors.size(); ++channel) {
+      by_lane[found->second[channel]] = factors[channel];
+      fits = factors[channel] == 1 || !lanes.fixed[found->second[channel]];
+    }
+    if (!fits)
+      fail_input("Cannot apply the Plan's equalization of '{}': it does not fit the model. Quantize without --plan.",
+                 tensor);
+  }
+
+  Graph& graph = model.graph;
   NameSource names(graph);
-  const auto rescale = [&](const Holder& holder, const std::vector<float>& factors, bool divide) {
-    std::string& name = graph.nodes[holder.node].inputs[holder.input];
+  for (const LaneConstant& constant : lanes.constants) {
+    if (all_one(factors_of(constant.lanes, by_lane))) continue;
+    std::string& name = graph.nodes[constant.node].inputs[constant.input];
     Tensor scaled = graph.constant(name)->clone();
-    const std::span<float> values = scaled.values<float>();
-    for_each_channel_run(scaled.shape(), holder, [&](std::int64_t channel, std::int64_t first, std::int64_t count) {
-      for (float& value : values.subspan(first, count)) value *= divide ? 1 / factors[channel] : factors[channel];
+    for_each_lane_run(scaled, constant, [&](int lane, std::span<float> values) {
+      const float factor = constant.role == Role::Reads ? 1 / by_lane[lane] : by_lane[lane];
+      for (float& value : values) value *= factor;
     });
-    if (index.sole_consumer(name) != holder.node) name = names.take(name + "_equalized");
+    name = names.take(name + "_equalized");
     graph.specs[name] = {.name = name, .type = scaled.type(), .has_rank = true, .shape = scaled.shape()};
     graph.constants[name] = std::move(scaled);
-  };
-  for (const Equalization& equalization : equalizations) {
-    const std::optional<Site> site = finder.find(equalization.tensor);
-    if (!site || site->channels != std::ssize(equalization.factors)) {
-      fail_input("Cannot apply the Plan's equalization of '{}': it does not fit the model. Quantize without --plan.",
-                 equalization.tensor);
-    }
-    for (const Holder& maker : site->makers) rescale(maker, equalization.factors, false);
-    for (const Holder& reader : site->readers) rescale(reader, equalization.factors, true);
-    for (const std::string& tensor : site->tensors) changed[tensor] = &equalization;
+  }
+  remove_dead_nodes(graph);
+
+  std::map<std::string, std::vector<float>> changed;
+  for (const auto& [tensor, of_tensor] : lanes.tensors) {
+    std::vector<float> factors = factors_of(of_tensor, by_lane);
+    if (factors.empty() || !all_one(factors)) changed[tensor] = std::move(factors);
   }
   return changed;
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 // Cross-layer equalization. One grid serves all of a tensor's channels, so a narrow channel beside a wide one gets few
-// levels. Scaling it up in the layer that makes it, and down in the layers that read it, changes no float result.
+// levels. Scaling it up in the layers that make it, and down in those that read it, changes no float result.
 
 #include <map>
 #include <string>
@@ -13,13 +13,13 @@
 
 namespace octile {
 
-/// Factors for each tensor of `statistics` that can be equalized and whose channels differ widely. With one scale for
-/// all of a layer's weights, it is their channels that are evened out (Nagel et al., arXiv 1906.04721).
-std::vector<Equalization> plan_equalizations(const Graph& graph, const Statistics& statistics,
+/// Factors that even out the channels of the layers' inputs. With one scale for all of a layer's weights, it is their
+/// channels that are evened out (Nagel et al., arXiv 1906.04721).
+std::vector<Equalization> plan_equalizations(const Model& model, const Statistics& statistics,
                                              bool per_channel_weights);
 
-/// Rescales copies of the constants. Returns the tensors whose values change, each with its entry. Throws if an entry
-/// does not fit the graph.
-std::map<std::string, const Equalization*> equalize(Graph& graph, const std::vector<Equalization>& equalizations);
+/// Rescales copies of the constants. Returns the tensors whose values may change, with the factor of each channel where
+/// they have channels. Throws if an entry does not fit the model.
+std::map<std::string, std::vector<float>> equalize(Model& model, const std::vector<Equalization>& equalizations);
 
 }  // namespace octile

@@ -8,6 +8,7 @@
 #include "core/text.h"
 #include "graph/edit.h"
 #include "quant/layers.h"
+#include "quant/preparation.h"
 #include "quant/weights.h"
 
 namespace octile {
@@ -19,11 +20,8 @@ using Grids = std::unordered_map<std::string, TensorPlan>;
 bool decodes_distribution(const Graph& graph, const GraphIndex& index, const Node& node, const WeightLayout& layout) {
   const Shape& shape = graph.constant(node.inputs[layout.input])->shape();
   if (layout.axis < 0 ? shape.size() != 1 : shape[layout.axis] != 1) return false;
-  int source = index.producer(node.inputs[layout.data_input()]);
-  while (source >= 0 && is_one_of(graph.nodes[source], {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten"})) {
-    source = index.producer(graph.nodes[source].inputs[0]);
-  }
-  return source >= 0 && graph.nodes[source].is("Softmax");
+  const Node* source = source_of(graph, index, node.inputs[layout.data_input()]);
+  return source && source->is("Softmax");
 }
 
 bool has_unusable_weights(const Tensor& weights) {

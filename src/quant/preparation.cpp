@@ -161,6 +161,15 @@ Model with_outputs(Model model, const std::vector<std::string>& tensors) {
   return model;
 }
 
+const Node* source_of(const Graph& graph, const GraphIndex& index, const std::string& tensor) {
+  for (int position = index.producer(tensor); position >= 0;) {
+    const Node& node = graph.nodes[position];
+    if (!is_one_of(node, {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Cast"})) return &node;
+    position = index.producer(node.inputs[0]);
+  }
+  return nullptr;
+}
+
 MeasurablePart measurable_part(const Model& model, const std::vector<std::string>& unknown_nodes) {
   const Graph& graph = model.graph;
   const auto cannot_run = [&](const Node& node) { return std::ranges::count(unknown_nodes, node.name) > 0; };

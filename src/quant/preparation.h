@@ -20,6 +20,9 @@ bool widen_to_float32(Graph& graph);
 /// `model` with these tensors as its outputs, and only what they need. `graph.specs` must be filled.
 Model with_outputs(Model model, const std::vector<std::string>& tensors);
 
+/// The node that computes the values of `tensor`, before any that only rearrange them. Null for an input.
+const Node* source_of(const Graph& graph, const GraphIndex& index, const std::string& tensor);
+
 /// The part of a model on which quantization can be measured.
 struct MeasurablePart {
   Model model;  ///< Without trailing custom operators, and with each of `judged` among its outputs.

@@ -205,7 +205,7 @@ class Writer {
 
 Model apply_plan(const Model& float_model, const Plan& plan, const WeightFormat& format) {
   Model model = float_model;
-  equalize(model.graph, plan.equalizations);
+  equalize(model, plan.equalizations);
   Writer(model.graph, plan, format).run();
   return model;
 }

@@ -15,7 +15,8 @@ namespace {
 
 /// Under this SQNR, decisions start to change, and a little speed is worth giving up.
 constexpr double kGoodDb = 25;
-constexpr double kFloatBudget = 0.15;
+constexpr double kPoorDb = 20;
+constexpr double kFloatBudget = 0.18;  // Of the multiply-adds.
 
 double decibels(double ratio) { return 10 * std::log10(ratio); }
 
@@ -48,22 +49,21 @@ class Search {
 
   void equalize_channels() {
     Candidate candidate = best_;
-    candidate.equalizations =
-        plan_equalizations(best_.model.graph, best_.statistics, context_.target.weights.per_channel);
+    candidate.equalizations = plan_equalizations(best_.model, best_.statistics, context_.target.weights.per_channel);
     if (candidate.equalizations.empty()) return;
-    const auto changed = equalize(candidate.model.graph, candidate.equalizations);
+    const auto changed = equalize(candidate.model, candidate.equalizations);
     std::vector<std::string> tensors;
-    for (const auto& [tensor, equalization] : changed) {
+    for (const auto& [tensor, factors] : changed) {
       if (best_.statistics.tensors.contains(tensor)) tensors.push_back(tensor);
     }
     GatherOptions options = context_.gather;
     options.title = "Equalizing";
     const Dataset samples = subset_of(context_.samples.dataset, first_samples(96));
     for (auto& [tensor, histogram] : gather_histograms(candidate.model, tensors, samples, options)) {
-      restore_extremes(histogram, best_.statistics.tensors.at(tensor), changed.at(tensor)->factors);
+      restore_extremes(histogram, best_.statistics.tensors.at(tensor), changed.at(tensor));
       candidate.statistics.tensors[tensor] = std::move(histogram);
     }
-    const std::string title = "Equalizing " + counted(std::ssize(candidate.equalizations), "tensor");
+    const std::string title = "Equalizing " + counted(std::ssize(candidate.equalizations), "layer");
     keep_if_better(title, std::move(candidate));
   }
 
@@ -98,13 +98,15 @@ class Search {
     std::int64_t count = 0;
     for (const Sensitivity& node : ranking) {
       if (left <= enough) break;
-      if (spent + node.multiply_adds > kFloatBudget) continue;
+      if (spent + node.multiply_adds > kFloatBudget || node.harm < left * cost_of(node)) continue;
       keep_in_float(candidate, node, total);
       left -= node.harm;
       spent += node.multiply_adds;
       ++count;
     }
-    if (count > 0) keep_if_better("Keeping " + counted(count, "sensitive node") + " in float", std::move(candidate));
+    // A tolerable error that is spread too evenly to be halved is not worth any speed.
+    if (count == 0 || (left > total / 2 && quality_.worst_sqnr_db() >= kPoorDb)) return;
+    keep_if_better("Keeping " + counted(count, "sensitive node") + " in float", std::move(candidate));
   }
 
   /// Finds by bisection the shortest start of the ranking that, kept in float, leaves no output collapsed.
@@ -152,8 +154,9 @@ class Search {
 
   void keep_if_better(const std::string& title, Candidate candidate) {
     Comparison quality = measure_candidate(candidate);
-    note("{}: error {:+.1f} dB", title, decibels(quality.loss() / quality_.loss()));
-    if (quality.loss() >= quality_.loss()) return;
+    const bool better = quality.loss() < quality_.loss();
+    note("{}: {}", title, better ? "kept" : "no better, not kept");
+    if (!better) return;
     notes_.push_back(formatted("{} cut the error by {:.1f} dB.", title, decibels(quality_.loss() / quality.loss())));
     best_ = std::move(candidate);
     quality_ = std::move(quality);

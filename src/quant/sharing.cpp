@@ -3,22 +3,25 @@
 #include <algorithm>
 #include <limits>
 #include <map>
-#include <numeric>
 #include <unordered_map>
 
 #include "quant/calibrators.h"
+#include "quant/disjoint_sets.h"
 
 namespace octile {
 namespace {
 
-constexpr float kLargestCoarsening = 2.0F;
+constexpr float kLargestCoarsening = 1.5F;
 
-/// A union-find forest over the quantized tensors.
 class Groups {
  public:
   Groups(std::vector<std::string> tensors, const Statistics& statistics, ActivationFormat format)
-      : tensors_(std::move(tensors)), statistics_(statistics), format_(format), entries_(tensors_.size()) {
-    for (int id = 0; id < std::ssize(tensors_); ++id) ids_[tensors_[id]] = entries_[id].parent = id;
+      : tensors_(std::move(tensors)),
+        statistics_(statistics),
+        format_(format),
+        entries_(tensors_.size()),
+        sets_(tensors_.size()) {
+    for (int id = 0; id < std::ssize(tensors_); ++id) ids_[tensors_[id]] = id;
   }
 
   [[nodiscard]] bool contains(const std::string& tensor) const { return ids_.contains(tensor); }
@@ -32,23 +35,16 @@ class Groups {
     need = combined(need, {range, grid_for(range, format_).scale});
   }
 
-  bool is_cheap_to_join(const std::string& a, const std::string& b) {
-    const Need& first = entries_[root(a)].need;
-    const Need& second = entries_[root(b)].need;
-    if (root(a) == root(b) || std::isinf(first.finest_step) || std::isinf(second.finest_step)) return true;
-    // Whatever enters the Concat lands on the grid of `b` anyway, so its sinks lose nothing unless that grid widens.
-    const float step = grid_for(combined(first, second).range, format_).scale;
-    const auto accepts = [&](const Need& need) {
-      return step <= std::max(kLargestCoarsening * need.finest_step, grid_for(need.range, format_).scale);
-    };
-    return accepts(first) && accepts(second);
-  }
-
-  void join(const std::string& a, const std::string& b) {
-    const int from = root(a);
-    const int to = root(b);
+  /// An input that stays apart is converted by the node, which makes it a sink.
+  void join_or_separate(const std::string& input, const std::string& output, bool only_if_cheap) {
+    const int from = root(input);
+    const int to = root(output);
+    if (from != to && only_if_cheap && !is_cheap_to_join(entries_[from].need, entries_[to].need)) {
+      add_sink(input);
+      return;
+    }
     entries_[to].need = combined(entries_[to].need, entries_[from].need);
-    entries_[from].parent = to;
+    sets_.join(from, to);
   }
 
   std::vector<GridGroup> finish() {
@@ -70,7 +66,6 @@ class Groups {
     float finest_step = std::numeric_limits<float>::infinity();
   };
   struct Entry {
-    int parent = 0;
     bool is_sink = false;
     Need need;
   };
@@ -80,16 +75,21 @@ class Groups {
             std::min(a.finest_step, b.finest_step)};
   }
 
-  int root(const std::string& tensor) {
-    int id = ids_.at(tensor);
-    while (entries_[id].parent != id) id = entries_[id].parent = entries_[entries_[id].parent].parent;
-    return id;
+  [[nodiscard]] bool is_cheap_to_join(const Need& a, const Need& b) const {
+    const float step = grid_for(combined(a, b).range, format_).scale;
+    const auto accepts = [&](const Need& need) {
+      return step <= std::max(kLargestCoarsening * need.finest_step, grid_for(need.range, format_).scale);
+    };
+    return accepts(a) && accepts(b);
   }
+
+  int root(const std::string& tensor) { return sets_.find(ids_.at(tensor)); }
 
   std::vector<std::string> tensors_;
   const Statistics& statistics_;
   ActivationFormat format_;
   std::vector<Entry> entries_;
+  DisjointSets sets_;
   std::unordered_map<std::string, int> ids_;
 };
 
@@ -117,16 +117,14 @@ std::vector<GridGroup> share_grids(const Graph& graph, const Placement& placemen
     }
   }
 
-  for (int position = static_cast<int>(graph.nodes.size()) - 1; position >= 0; --position) {
-    if (!passes_grid_on(position)) continue;
-    const Node& node = graph.nodes[position];
-    for (const int input : placement.nodes[position].quantized_inputs) {
-      for (const std::string& output : node.outputs) {
-        if (!groups.contains(output)) continue;
-        if (!node.is("Concat") || groups.is_cheap_to_join(node.inputs[input], output)) {
-          groups.join(node.inputs[input], output);
-        } else {
-          groups.add_sink(node.inputs[input]);
+  // Concats come last, when it is known what each of their inputs is tied to.
+  for (const bool concats : {false, true}) {
+    for (int position = static_cast<int>(graph.nodes.size()) - 1; position >= 0; --position) {
+      const Node& node = graph.nodes[position];
+      if (node.is("Concat") != concats || !passes_grid_on(position)) continue;
+      for (const int input : placement.nodes[position].quantized_inputs) {
+        for (const std::string& output : node.outputs) {
+          if (groups.contains(output)) groups.join_or_separate(node.inputs[input], output, concats);
         }
       }
     }

@@ -17,7 +17,7 @@ struct GridGroup {
 };
 
 /// Puts each quantized tensor in one group. An input of a Concat that is also used elsewhere joins only if no sink's
-/// step more than doubles.
+/// step grows by more than half.
 std::vector<GridGroup> share_grids(const Graph& graph, const Placement& placement, const Statistics& statistics,
                                    ActivationFormat format);
 

@@ -8,7 +8,7 @@ Comparison Testbed::compare(const Batch& batch, const TensorMap& reference, cons
   Comparison comparison;
   for (const std::string& name : judged) {
     comparison.add(name, counted_part(reference.at(name), batch, pad_mask),
-                   counted_part(actual.at(name), batch, pad_mask));
+                   counted_part(actual.at(name), batch, pad_mask), probabilities.contains(name));
   }
   return comparison;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,7 +15,8 @@ namespace octile {
 /// What all measurements on one model have in common. They run in ONNX Runtime, one sample on each thread, and add up
 /// in the order of the samples, so their results depend neither on the device nor on the number of threads.
 struct Testbed {
-  std::vector<std::string> judged;  ///< The tensors to compare.
+  std::vector<std::string> judged;      ///< The tensors to compare.
+  std::set<std::string> probabilities;  ///< Those of them that a Softmax or a Sigmoid makes.
   std::string pad_mask;
   int threads = 1;
   OrtOptions runtime{.threads = 1};

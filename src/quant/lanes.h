@@ -1,0 +1,36 @@
+#pragma once
+
+// A lane is one channel's way from the layers that make it to the layers that read it, through operators that commute
+// with a positive factor: Relu, pooling, residual additions, concatenation, channel shuffles.
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace octile {
+
+/// A constant input of a node whose elements each belong to one lane.
+struct LaneConstant {
+  enum class Role : std::uint8_t { Makes, Shifts, Reads };
+  Role role = Role::Makes;
+  int node = 0;
+  int input = 1;
+  int axis = 0;
+  std::int64_t groups = 1;  ///< Of a convolution that reads: `axis` then counts within the group.
+  std::vector<int> lanes;   ///< By channel.
+};
+
+struct Lanes {
+  std::vector<bool> fixed;  ///< By lane: something else reads it, so its scale must stay.
+  std::vector<LaneConstant> constants;
+  /// The lane of each channel. Empty for a tensor in the middle of a shuffle, whose channels have no axis of their own.
+  std::map<std::string, std::vector<int>> tensors;
+};
+
+/// `graph.specs` must be filled.
+Lanes trace_lanes(const Model& model);
+
+}  // namespace octile
