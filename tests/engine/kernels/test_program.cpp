@@ -22,13 +22,13 @@ Grid grid_of(const Form& form) {
 }
 
 /// One step of an 8-bit grid or of Float16, and for floats the error of adding up values as large as the largest.
-double tolerance(DataType type, double expected, double largest) {
+double tolerance(DataType type, double expected, double sum_error) {
   if (is_8bit(type)) return 1;
-  return (type == DataType::Float16 ? 1e-3 : 1e-5) * std::abs(expected) + 1e-5 * largest;
+  return (type == DataType::Float16 ? 1e-3 : 1e-5) * std::abs(expected) + sum_error;
 }
 
-std::string value_faults(const Operand& output, const Memory& expected_memory, const Memory& actual_memory,
-                         bool exact) {
+std::string value_faults(const Operand& output, const Memory& expected_memory, const Memory& actual_memory, bool exact,
+                         double allowed) {
   const std::vector<double> expected = read_stored(output, expected_memory);
   const std::vector<double> actual = read_stored(output, actual_memory);
   double largest = 0;
@@ -41,12 +41,12 @@ std::string value_faults(const Operand& output, const Memory& expected_memory, c
     if (expected[i] == actual[i] || (std::isnan(expected[i]) && std::isnan(actual[i]))) continue;
     ++unequal;
     const double error = std::abs(expected[i] - actual[i]);
-    if (!exact && std::isfinite(error) && error <= tolerance(output.type, expected[i], largest)) continue;
+    if (!exact && std::isfinite(error) && error <= tolerance(output.type, expected[i], allowed * largest)) continue;
     if (++wrong <= 4) examples += formatted(" [{}] is {}, not {};", i, actual[i], expected[i]);
   }
   const std::string name = formatted("{} output {}", type_name(output.type), shape_text(output.shape));
   if (wrong > 0) return formatted("{}: {} of {} are wrong:{}\n", name, wrong, expected.size(), examples);
-  if (is_8bit(output.type) && unequal > std::max<std::size_t>(1, expected.size() / 1000)) {
+  if (is_8bit(output.type) && unequal > std::max<std::size_t>(1, expected.size() / (allowed > 1e-5 ? 20 : 1000))) {
     return formatted("{}: {} of {} are one step off\n", name, unequal, expected.size());
   }
   return {};
@@ -208,7 +208,7 @@ std::string TestProgram::faults_on(Backend& backend, const Memory& expected) con
       }
     }
     for (const Operand& output : outputs_) {
-      faults += value_faults(output, expected, actual, exact_) + stray_writes(output, actual[output.buffer]);
+      faults += value_faults(output, expected, actual, exact_, error_) + stray_writes(output, actual[output.buffer]);
     }
   }
   if (faults.empty()) return faults;

@@ -44,6 +44,8 @@ class TestProgram {
   double uniform(double low, double high);
   /// Allows no difference from the oracle at all.
   void require_exact() { exact_ = true; }
+  /// Allows errors of this fraction of an output's largest value, where the default suits sums in FP32.
+  void allow_error(double fraction) { error_ = fraction; }
 
   [[nodiscard]] const std::vector<Step>& steps() const { return steps_; }
 
@@ -61,6 +63,7 @@ class TestProgram {
   Memory memory_;
   std::mt19937 random_{7};
   bool exact_ = false;
+  double error_ = 1e-5;
 };
 
 }  // namespace octile::testing
