@@ -26,9 +26,9 @@ OrtOptions ort_options(const EngineOptions& options) {
   return {.threads = options.threads, .operator_libraries = options.operator_libraries};
 }
 
-std::uint64_t hash_model(const Model& model) {
+std::uint64_t hash_model(const Model& model, std::uint64_t seed) {
   TensorMap weights;
-  std::uint64_t hash = hash_text(serialize_without_weights(model, weights));
+  std::uint64_t hash = hash_text(serialize_without_weights(model, weights), seed);
   for (const auto& [name, value] : weights) hash = hash_tensor(value, hash);
   return hash;
 }
@@ -91,11 +91,13 @@ Schedule Builder::build(const InputShapes& shapes) {
 
 /// Schedules for other shapes, and those of other contexts, often have the same sub-graph and can share its session.
 std::shared_ptr<const OrtSession> Builder::open_fallback(Model model) {
+  OrtOptions options = ort_options(options_);
+  if (is_little_work(model.graph)) options.threads = 1;
   if (!std::ranges::all_of(model_.graph.inputs, is_static)) forget_dimensions(model.graph);
   std::erase_if(fallbacks_, [](const auto& entry) { return entry.second.expired(); });
-  std::weak_ptr<const OrtSession>& known = fallbacks_[hash_model(model)];
+  std::weak_ptr<const OrtSession>& known = fallbacks_[hash_model(model, options.threads)];
   std::shared_ptr<const OrtSession> session = known.lock();
-  if (!session) known = session = std::make_shared<const OrtSession>(model, ort_options(options_));
+  if (!session) known = session = std::make_shared<const OrtSession>(model, options);
   return session;
 }
 

@@ -3,10 +3,12 @@
 #include <bit>
 #include <cstring>
 #include <string_view>
+#include <utility>
 
 #include "core/error.h"
 #include "core/files.h"
 #include "core/hash.h"
+#include "core/tensors.h"
 #include "graph/onnx_io.h"
 
 namespace octile {
@@ -19,17 +21,27 @@ constexpr std::uint64_t kVersion = 1;
 
 constexpr std::string_view kModelKey = "model";
 constexpr std::string_view kFloatKey = "float";
+constexpr std::string_view kWeightsPrefix = "weights:";
 constexpr std::string_view kChoicePrefix = "kernel:";
 
-void append_number(std::string& bytes, std::uint64_t number) {
-  bytes.append(reinterpret_cast<const char*>(&number), sizeof number);
+/// Constants from this size on get records of their own, which frees the file from protobuf's limit of 2 GB.
+constexpr std::size_t kLeastSeparateBytes = 1 << 16;
+
+struct Record {
+  std::string key;
+  std::string_view value;
+};
+
+std::uint64_t checksum_of(const std::vector<Record>& records) {
+  std::uint64_t checksum = 0;
+  for (const Record& record : records) checksum = hash_text(record.value, hash_text(record.key, checksum));
+  return checksum;
 }
 
-void append_record(std::string& bytes, std::string_view key, std::string_view value) {
-  for (const std::string_view text : {key, value}) {
-    append_number(bytes, text.size());
-    bytes += text;
-  }
+void write_number(AtomicFile& file, std::uint64_t number) { file.write(std::as_bytes(std::span(&number, 1))); }
+
+[[noreturn]] void fail_damaged(const std::string& file) {
+  fail_input("Cannot read the engine file '{}': it is truncated or damaged. Build it again from the model.", file);
 }
 
 /// Takes numbers and strings off the front of a file.
@@ -37,7 +49,7 @@ class Reader {
  public:
   Reader(std::string_view bytes, std::string file) : rest_(bytes), file_(std::move(file)) {}
 
-  [[nodiscard]] std::string_view rest() const { return rest_; }
+  [[nodiscard]] bool done() const { return rest_.empty(); }
 
   std::uint64_t number() {
     std::uint64_t number = 0;
@@ -46,13 +58,9 @@ class Reader {
   }
   std::string_view text() { return take(number()); }
 
-  [[noreturn]] void fail_damaged() const {
-    fail_input("Cannot read the engine file '{}': it is truncated or damaged. Build it again from the model.", file_);
-  }
-
  private:
   std::string_view take(std::uint64_t count) {
-    if (count > rest_.size()) fail_damaged();
+    if (count > rest_.size()) fail_damaged(file_);
     const std::string_view taken = rest_.substr(0, count);
     rest_.remove_prefix(count);
     return taken;
@@ -62,7 +70,7 @@ class Reader {
   std::string file_;
 };
 
-Session open_engine_file(std::string_view bytes, const std::string& file, EngineOptions options) {
+std::vector<Record> read_records(std::string_view bytes, const std::string& file) {
   Reader reader(bytes.substr(kMagic.size()), file);
   if (const std::uint64_t version = reader.number(); version != kVersion) {
     fail_input(
@@ -70,21 +78,59 @@ Session open_engine_file(std::string_view bytes, const std::string& file, Engine
         "Octile, or build it again from the model.",
         file, version, kVersion);
   }
-  if (const std::uint64_t checksum = reader.number(); checksum != hash_text(reader.rest())) reader.fail_damaged();
+  const std::uint64_t checksum = reader.number();
+  std::vector<Record> records;
+  while (!reader.done()) records.push_back({std::string(reader.text()), reader.text()});
+  if (checksum != checksum_of(records)) fail_damaged(file);
+  return records;
+}
 
-  std::string_view model;
+/// Turns the large constants into inputs, and returns their elements.
+std::vector<Record> separate_weights(Graph& graph) {
+  std::vector<Record> records;
+  for (auto& [name, value] : std::exchange(graph.constants, {})) {
+    if (value.byte_size() < kLeastSeparateBytes || element_size(value.type()) == 0) {
+      graph.constants[name] = std::move(value);
+      continue;
+    }
+    records.push_back(
+        {std::string(kWeightsPrefix) + name, {static_cast<const char*>(value.data()), value.byte_size()}});
+    graph.inputs.push_back({.name = name, .type = value.type(), .has_rank = true, .shape = value.shape()});
+  }
+  return records;
+}
+
+void restore_weights(Model& model, const std::map<std::string, std::string_view>& values) {
+  for (TensorSpec& input : std::exchange(model.graph.inputs, {})) {
+    const auto found = values.find(std::string(kWeightsPrefix) + input.name);
+    if (found == values.end()) {
+      model.graph.inputs.push_back(std::move(input));
+      continue;
+    }
+    const std::int64_t size = element_size(input.type);
+    const std::int64_t bytes = std::ssize(found->second);
+    if (!is_static(input) || size == 0 || bytes % size != 0 || bytes / size != element_count(input.shape))
+      fail_damaged(model.source);
+    model.graph.constants[input.name] =
+        Tensor::copy_of(input.type, input.shape, std::as_bytes(std::span(found->second)));
+  }
+}
+
+Session open_engine_file(std::string_view bytes, const std::string& file, EngineOptions options) {
+  std::map<std::string, std::string_view> values;
   KernelChoices choices;
-  while (!reader.rest().empty()) {
-    const std::string_view key = reader.text();
-    const std::string_view value = reader.text();
-    if (key == kModelKey) model = value;
+  for (const auto& [key, value] : read_records(bytes, file)) {
+    values[key] = value;
+    if (key.starts_with(kChoicePrefix)) choices.emplace(key.substr(kChoicePrefix.size()), value);
     if (key == kFloatKey && options.float_precision == FloatPrecision::Auto) {
       options.float_precision = value == "fp16" ? FloatPrecision::Fp16 : FloatPrecision::Fp32;
     }
-    if (key.starts_with(kChoicePrefix)) choices.emplace(key.substr(kChoicePrefix.size()), value);
   }
-  if (model.empty()) reader.fail_damaged();
-  return {parse_model(std::as_bytes(std::span(model)), file), options, std::move(choices)};
+  const std::string_view onnx = values[std::string(kModelKey)];
+  if (onnx.empty()) fail_damaged(file);
+  Model model = parse_model(std::as_bytes(std::span(onnx)), file);
+  restore_weights(model, values);
+  return {std::move(model), options, std::move(choices)};
 }
 
 }  // namespace
@@ -96,21 +142,26 @@ Session open_session(const std::filesystem::path& path, const EngineOptions& opt
 }
 
 void save_engine(const Session& session, const std::filesystem::path& path) {
-  std::string records;
-  append_record(records, kModelKey, serialize_model(session.model()));
+  Model model = session.model();  // Shares its constants with the session, which keeps them alive.
+  std::vector<Record> records = separate_weights(model.graph);
+  const std::string onnx = serialize_model(model);
+  records.push_back({std::string(kModelKey), onnx});
   if (const FloatPrecision precision = session.options().float_precision; precision != FloatPrecision::Auto) {
-    append_record(records, kFloatKey, precision == FloatPrecision::Fp16 ? "fp16" : "fp32");
+    records.push_back({std::string(kFloatKey), precision == FloatPrecision::Fp16 ? "fp16" : "fp32"});
   }
-  for (const auto& [key, value] : session.kernel_choices()) {
-    append_record(records, std::string(kChoicePrefix) + key, value);
-  }
+  const KernelChoices choices = session.kernel_choices();
+  for (const auto& [key, value] : choices) records.push_back({std::string(kChoicePrefix) + key, value});
 
-  std::string header(kMagic);
-  append_number(header, kVersion);
-  append_number(header, hash_text(records));
   AtomicFile file(path);
-  file.write(header);
-  file.write(records);
+  file.write(kMagic);
+  write_number(file, kVersion);
+  write_number(file, checksum_of(records));
+  for (const Record& record : records) {
+    for (const std::string_view text : {std::string_view(record.key), record.value}) {
+      write_number(file, text.size());
+      file.write(text);
+    }
+  }
   file.commit();
 }
 

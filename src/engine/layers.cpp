@@ -15,6 +15,8 @@ namespace {
 
 /// A CPU does about this many float multiply-adds in the time that it takes to move a byte.
 constexpr double kMultiplyAddsPerByte = 4;
+/// Some tens of microseconds, in the units of `cost_of`.
+constexpr double kCostOfWakingThreads = 5e5;
 
 /// Counts a broadcast element once.
 std::int64_t operand_bytes(const Operand& operand) {
@@ -101,7 +103,21 @@ LayerReport describe_node(const Graph& graph, const Node& node) {
   return layer;
 }
 
+/// In the time that a CPU takes to move a byte.
+double cost_of(const LayerReport& layer) {
+  return static_cast<double>(layer.multiply_adds) / kMultiplyAddsPerByte + static_cast<double>(layer.bytes) + 1;
+}
+
 }  // namespace
+
+bool is_little_work(const Graph& graph) {
+  double cost = 0;
+  for (const Node& node : graph.nodes) {
+    if (has_body(node) || known_shape(graph, node.outputs, 0).empty()) return false;
+    cost += cost_of(describe_node(graph, node));
+  }
+  return cost < kCostOfWakingThreads;
+}
 
 double int8_mac_share(const std::vector<LayerReport>& layers) {
   double all = 0;
@@ -139,7 +155,7 @@ std::vector<LayerReport> describe_fallback(Model model, const TensorMap& feed, c
     layer.reason = reason != fallbacks.end() ? reason->second
                    : fallbacks.empty() ? "the model is not quantized, and on the CPU ONNX Runtime is as fast in float"
                                        : "it is in a branch of a node that falls back";
-    layer.ms = static_cast<double>(layer.multiply_adds) / kMultiplyAddsPerByte + static_cast<double>(layer.bytes) + 1;
+    layer.ms = cost_of(layer);
     total += layer.ms;
   }
   for (LayerReport& layer : layers) layer.ms *= ms / total;

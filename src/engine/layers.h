@@ -1,6 +1,6 @@
 #pragma once
 
-// The rows of `inspect`.
+// The work that layers do, as `inspect` reports it.
 
 #include <vector>
 
@@ -17,5 +17,8 @@ std::vector<LayerReport> describe_kernels(const compiler::PlacedProgram& placed,
 /// One row for each node of a model that ONNX Runtime ran on `feed` in `ms` milliseconds.
 std::vector<LayerReport> describe_fallback(Model model, const TensorMap& feed, const compiler::Fallbacks& fallbacks,
                                            double ms);
+
+/// Whether one thread would be done with a specialized graph before others had woken up.
+bool is_little_work(const Graph& graph);
 
 }  // namespace octile

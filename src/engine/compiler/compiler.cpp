@@ -11,17 +11,23 @@ namespace {
 
 constexpr std::size_t kMostNodesInError = 10;
 
-const Rule* find_rule(const Node& node) {
-  for (const std::span<const Rule> rules : {weighted_rules(), window_rules(), arithmetic_rules(), movement_rules()}) {
+const Rule* find_rule(const Node& node, std::initializer_list<std::span<const Rule>> families) {
+  for (const std::span<const Rule> rules : families) {
     const auto rule = std::ranges::find_if(rules, [&](const Rule& row) { return node.is(row.op); });
     if (rule != rules.end()) return &*rule;
   }
   return nullptr;
 }
 
-void lower_node(Lowering& lowering, const Node& node, const Backend& backend) {
-  const Rule* rule = find_rule(node);
-  require(rule != nullptr, "the engine has no kernel for {}{}{}", node.domain, node.domain.empty() ? "" : ".", node.op);
+void lower_node(Lowering& lowering, const Node& node, const Backend& backend, const EngineOptions& options) {
+  const Rule* rule = find_rule(node, {weighted_rules(), window_rules(), arithmetic_rules(), movement_rules()});
+  if (!rule) {
+    rule = find_rule(node, {composite_rules()});
+    require(rule != nullptr, "the engine has no kernel for {}{}{}", node.domain, node.domain.empty() ? "" : ".",
+            node.op);
+    require(!backend.uses_host_memory() || !options.allow_fallback,
+            "the engine would take several steps for it, and ONNX Runtime takes one");
+  }
   const std::vector<Op>& ops = lowering.flow().ops;
   const std::size_t first = ops.size();
   lowering.begin(node);
@@ -37,12 +43,13 @@ void lower_node(Lowering& lowering, const Node& node, const Backend& backend) {
 }
 
 /// Returns nothing, and adds to `fallbacks`, unless every node can be lowered.
-std::optional<Flow> lower(const Graph& graph, const Backend& backend, FloatPrecision precision, Fallbacks& fallbacks) {
-  Lowering lowering(graph, precision);
+std::optional<Flow> lower(const Graph& graph, const Backend& backend, const EngineOptions& options,
+                          Fallbacks& fallbacks) {
+  Lowering lowering(graph, backend.uses_host_memory() ? FloatPrecision::Fp32 : options.float_precision);
   bool whole = true;
   for (const Node& node : graph.nodes) {
     try {
-      lower_node(lowering, node, backend);
+      lower_node(lowering, node, backend, options);
     } catch (Unsupported& unsupported) {
       fallbacks.emplace(node.name, std::move(unsupported.reason));
       whole = false;
@@ -109,7 +116,6 @@ void keep_opaque_tensors_inside(const std::vector<Part>& parts, Fallbacks& fallb
 }  // namespace
 
 CompiledModel compile(const Model& model, const Backend& backend, const EngineOptions& options) {
-  const FloatPrecision precision = backend.uses_host_memory() ? FloatPrecision::Fp32 : options.float_precision;
   CompiledModel compiled;
   Fallbacks& fallbacks = compiled.fallbacks;
   // A cut can take a grid from a convolution's input, so repeat until no more nodes leave. Three rounds are usual.
@@ -119,7 +125,7 @@ CompiledModel compile(const Model& model, const Backend& backend, const EngineOp
     std::vector<std::optional<Flow>> flows;
     flows.reserve(parts.size());
     for (const Part& part : parts) {
-      flows.push_back(part.native ? lower(part.model.graph, backend, precision, fallbacks) : std::nullopt);
+      flows.push_back(part.native ? lower(part.model.graph, backend, options, fallbacks) : std::nullopt);
       if (!flows.back() || !options.allow_fallback) continue;
       if (const char* reason = reason_to_leave(*flows.back(), backend, parts.size() == 1))
         leave(part, reason, fallbacks);

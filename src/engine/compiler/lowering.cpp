@@ -24,6 +24,10 @@ Lowering::Lowering(const Graph& graph, FloatPrecision precision) : graph_(graph)
 }
 
 void Lowering::begin(const Node& node) {
+  for (const std::string& input : node.inputs) {
+    // Even an input that the rule ignores becomes a buffer of the program.
+    if (!input.empty() && !graph_.constant(input)) static_cast<void>(static_spec(input));
+  }
   node_ = &node;
   first_op_ = flow_.ops.size();
   nodes_ = claim_nodes(node.inputs);

@@ -19,6 +19,7 @@ std::span<const Rule> weighted_rules();
 std::span<const Rule> window_rules();
 std::span<const Rule> arithmetic_rules();
 std::span<const Rule> movement_rules();
+std::span<const Rule> composite_rules();
 
 /// The window of a convolution or pooling node whose operands have the given shapes, of rank 3 or 4.
 Window read_window(const Node& node, const Shape& kernel, const Shape& input, const Shape& output);

@@ -136,19 +136,6 @@ void lower_softmax(Lowering& lowering) {
   lowering.define(lowering.flow().add(Softmax{axis}, {x}, {.type = lowering.float_type(), .shape = x.shape}));
 }
 
-void lower_log_softmax(Lowering& lowering) {
-  const Operand x = lowering.real(0);
-  const int axis = checked_axis(lowering.node().integer("axis", -1), x.shape.size());
-  Operand reduced{.shape = x.shape};
-  reduced.shape[axis] = 1;
-  Flow& flow = lowering.flow();
-  const Operand shifted =
-      flow.combine(Sub, x, flow.add(Reduction{Reduction::Op::Max, axis}, {x}, reduced), reduced.type);
-  const Operand sum =
-      flow.add(Reduction{Reduction::Op::Sum, axis}, {flow.activate(shifted, {Kind::Exp}, reduced.type)}, reduced);
-  lowering.define(flow.combine(Sub, shifted, flow.activate(sum, {Kind::Log}, reduced.type), lowering.float_type()));
-}
-
 Grid read_grid(const Lowering& lowering, DataType type) {
   require(is_8bit(type), "the engine has no kernels for tensors quantized to {}", type_name(type));
   const bool has_zero_point = lowering.node().has_input(2);
@@ -197,7 +184,6 @@ constexpr std::array kRules{
     Rule{"HardSwish", lower_hard_swish},
     Rule{"LeakyRelu", lower_leaky_relu},
     Rule{"Log", lower_function<Kind::Log>},
-    Rule{"LogSoftmax", lower_log_softmax},
     Rule{"Max", lower_combination<Max>},
     Rule{"Min", lower_combination<Min>},
     Rule{"Mul", lower_combination<Mul>},

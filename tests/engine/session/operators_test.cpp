@@ -103,9 +103,21 @@ TEST_P(OnDevice, RunsPoolsAndReductions) {
         net.add("ReduceMax", {x}, {{"keepdims", Int{0}}}),
         net.add("ReduceSum", {x, net.integers({0, 3})}),
         net.add("Softmax", {x}, {{"axis", Int{1}}}),
-        net.add("LogSoftmax", {line}),
     }));
   }
+}
+
+TEST_P(OnDevice, RunsCompositeOperators) {
+  Net net(Quantization::None);
+  const std::string x = net.add("Mul", {net.input("x", {2, 5, 4, 7}), net.scalar(300)});
+  check(net.finish({
+      net.add("LayerNormalization", {x, net.random_constant({7}), net.random_constant({7})}),
+      net.add("LayerNormalization", {x, net.random_constant({4, 7})}, {{"axis", Int{2}}, {"epsilon", 900.0F}}),
+      net.add("InstanceNormalization", {x, net.random_constant({5}), net.random_constant({5})}),
+      net.add("LogSoftmax", {x}, {{"axis", Int{1}}}),
+      net.add("Softplus", {x}),
+      net.add("Softplus", {"x"}),
+  }));
 }
 
 TEST_P(OnDevice, Resizes) {

@@ -261,6 +261,24 @@ TEST(EngineFile, KeepsTheModelThePrecisionAndTheKernelChoices) {
   EXPECT_EQ(open_session(folder / "a.engine", overriding).options().float_precision, FloatPrecision::Fp32);
 }
 
+TEST(EngineFile, RestoresLargeWeights) {
+  const ScratchFolder folder;
+  Net net(None);
+  const Model model = net.finish({net.weighted("Gemm", net.input("x", {1, 200}), {200, 200})});
+  save_engine(Session(model, kOnCpu), folder / "a.engine");
+  Session opened = open_session(folder / "a.engine", kOnCpu);
+  EXPECT_EQ(opened.model().graph.inputs.size(), 1U);
+  expect_close(reference_outputs(model, random_feed(model)), opened.run(random_feed(model)), 100);
+}
+
+TEST(EngineFile, OfVersion1StillOpens) {
+  // y = x * w + 1, where w is 16384 times 2. It was built with --float fp32.
+  Session opened = open_session(source_folder() / "tests/engine/session/version1.engine", kOnCpu);
+  const std::vector<float> y = to_floats(opened.run({{"x", Tensor::from<float>({1}, {3})}}).at("y"));
+  EXPECT_EQ(y, std::vector<float>(16384, 7));
+  EXPECT_EQ(opened.options().float_precision, FloatPrecision::Fp32);
+}
+
 TEST(EngineFile, IsRefusedByNameWhenDamaged) {
   const ScratchFolder folder;
   save_engine(Session(interrupted(None), kOnCpu), folder / "good.engine");
