@@ -77,7 +77,8 @@ Schedule Builder::build(const InputShapes& shapes) {
   }
 
   const std::scoped_lock lock(mutex_);
-  compiler::CompiledModel compiled = compiler::compile(model, *backend_, options_);
+  compiler::CompiledModel compiled = compiler::compile(model, *backend_, options_, weights_);
+  if (has_fixed_shapes()) weights_ = {};
   schedule.fallbacks = std::move(compiled.fallbacks);
   for (compiler::Segment& segment : compiled.segments) {
     if (segment.native) {
@@ -93,13 +94,15 @@ Schedule Builder::build(const InputShapes& shapes) {
 std::shared_ptr<const OrtSession> Builder::open_fallback(Model model) {
   OrtOptions options = ort_options(options_);
   if (is_little_work(model.graph)) options.threads = 1;
-  if (!std::ranges::all_of(model_.graph.inputs, is_static)) forget_dimensions(model.graph);
+  if (!has_fixed_shapes()) forget_dimensions(model.graph);
   std::erase_if(fallbacks_, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<const OrtSession>& known = fallbacks_[hash_model(model, options.threads)];
   std::shared_ptr<const OrtSession> session = known.lock();
   if (!session) known = session = std::make_shared<const OrtSession>(model, options);
   return session;
 }
+
+bool Builder::has_fixed_shapes() const { return std::ranges::all_of(model_.graph.inputs, is_static); }
 
 Stage Builder::native_stage(Model model, const compiler::PlacedProgram& placed) {
   Stage stage{.model = {.graph = {.inputs = std::move(model.graph.inputs), .outputs = std::move(model.graph.outputs)},

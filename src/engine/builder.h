@@ -7,7 +7,7 @@
 #include <optional>
 #include <string>
 
-#include "engine/compiler/placement.h"
+#include "engine/compiler/compiler.h"
 #include "engine/runner.h"
 
 namespace octile {
@@ -30,6 +30,7 @@ class Builder {
 
  private:
   std::shared_ptr<const OrtSession> open_fallback(Model model);
+  [[nodiscard]] bool has_fixed_shapes() const;
   Stage native_stage(Model model, const compiler::PlacedProgram& placed);
 
   Model model_;
@@ -40,6 +41,7 @@ class Builder {
 
   mutable std::mutex mutex_;
   KernelChoices choices_;
+  compiler::WeightCache weights_;
   std::map<std::uint64_t, std::weak_ptr<const OrtSession>> fallbacks_;  ///< By the hash of their models.
 };
 

@@ -44,8 +44,8 @@ void lower_node(Lowering& lowering, const Node& node, const Backend& backend, co
 
 /// Returns nothing, and adds to `fallbacks`, unless every node can be lowered.
 std::optional<Flow> lower(const Graph& graph, const Backend& backend, const EngineOptions& options,
-                          Fallbacks& fallbacks) {
-  Lowering lowering(graph, backend.uses_host_memory() ? FloatPrecision::Fp32 : options.float_precision);
+                          WeightCache& weights, Fallbacks& fallbacks) {
+  Lowering lowering(graph, backend.uses_host_memory() ? FloatPrecision::Fp32 : options.float_precision, weights);
   bool whole = true;
   for (const Node& node : graph.nodes) {
     try {
@@ -115,7 +115,7 @@ void keep_opaque_tensors_inside(const std::vector<Part>& parts, Fallbacks& fallb
 
 }  // namespace
 
-CompiledModel compile(const Model& model, const Backend& backend, const EngineOptions& options) {
+CompiledModel compile(const Model& model, const Backend& backend, const EngineOptions& options, WeightCache& weights) {
   CompiledModel compiled;
   Fallbacks& fallbacks = compiled.fallbacks;
   // A cut can take a grid from a convolution's input, so repeat until no more nodes leave. Three rounds are usual.
@@ -125,7 +125,7 @@ CompiledModel compile(const Model& model, const Backend& backend, const EngineOp
     std::vector<std::optional<Flow>> flows;
     flows.reserve(parts.size());
     for (const Part& part : parts) {
-      flows.push_back(part.native ? lower(part.model.graph, backend, options, fallbacks) : std::nullopt);
+      flows.push_back(part.native ? lower(part.model.graph, backend, options, weights, fallbacks) : std::nullopt);
       if (!flows.back() || !options.allow_fallback) continue;
       if (const char* reason = reason_to_leave(*flows.back(), backend, parts.size() == 1))
         leave(part, reason, fallbacks);

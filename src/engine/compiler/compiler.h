@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/backend.h"
+#include "engine/compiler/constants.h"
 #include "engine/compiler/partition.h"
 #include "engine/compiler/placement.h"
 #include "graph/graph.h"
@@ -24,6 +25,6 @@ struct CompiledModel {
 };
 
 /// Compiles a specialized model. Reads `float_precision` and `allow_fallback` of the options.
-CompiledModel compile(const Model& model, const Backend& backend, const EngineOptions& options);
+CompiledModel compile(const Model& model, const Backend& backend, const EngineOptions& options, WeightCache& weights);
 
 }  // namespace octile::compiler

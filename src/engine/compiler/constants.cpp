@@ -83,4 +83,15 @@ std::optional<Tensor> centered(const StoredConstant& constant) {
   return symmetric ? constant.stored : centered_levels<std::int8_t>(constant);
 }
 
+Tensor WeightCache::get(const std::string& key, const StoredConstant& weights, bool int8,
+                        const std::function<Tensor()>& prepare) {
+  Entry& entry = entries_[key];
+  const StoredConstant& known = entry.source;
+  // The entry keeps its source alive, so an equal address means equal elements.
+  const bool same = known.stored.data() == weights.stored.data() && known.stored.shape() == weights.stored.shape() &&
+                    known.scales == weights.scales && known.zero_points == weights.zero_points && entry.int8 == int8;
+  if (!same) entry = {weights, int8, prepare()};
+  return entry.prepared;
+}
+
 }  // namespace octile::compiler

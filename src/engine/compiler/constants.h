@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "graph/graph.h"
@@ -27,5 +29,20 @@ Tensor dequantized(const StoredConstant& constant);
 
 /// The levels of a quantized constant less their zero points, as Int8, if they all fit.
 std::optional<Tensor> centered(const StoredConstant& constant);
+
+/// Each node's weights as its step needs them, so that compiling for another shape need not rearrange them again.
+class WeightCache {
+ public:
+  /// The result of `prepare`, which is called only if `weights` or `int8` differ from the last call with `key`.
+  Tensor get(const std::string& key, const StoredConstant& weights, bool int8, const std::function<Tensor()>& prepare);
+
+ private:
+  struct Entry {
+    StoredConstant source;
+    bool int8 = false;
+    Tensor prepared;
+  };
+  std::unordered_map<std::string, Entry> entries_;
+};
 
 }  // namespace octile::compiler

@@ -9,6 +9,9 @@
 namespace octile::compiler {
 namespace {
 
+/// Comes before the number that makes a name unique.
+constexpr const char* kCopyMark = "##";
+
 /// The N x C x H x W shape of a convolution's operand.
 Shape image_shape(const Op& convolution, const Shape& shape) {
   if (convolution.form.matrix) return {element_count(shape) / shape.back(), shape.back(), 1, 1};
@@ -25,7 +28,7 @@ const Activation* Op::lone_activation() const {
 std::string Flow::take_name(const std::string& wanted) {
   std::string name = wanted;
   for (std::size_t number = names_.size(); !names_.insert(name).second; ++number) {
-    name = wanted + "#" + std::to_string(number);
+    name = wanted + kCopyMark + std::to_string(number);
   }
   return name;
 }
@@ -120,6 +123,8 @@ const std::vector<FlowIndex::Use>& FlowIndex::uses(const std::string& tensor) co
   const auto found = uses_.find(tensor);
   return found == uses_.end() ? kNone : found->second;
 }
+
+std::string model_name(const Operand& x) { return x.tensor.substr(0, x.tensor.find(kCopyMark)); }
 
 std::optional<Shape> broadcast_shape(const Shape& a, const Shape& b) {
   if (a.size() < b.size()) return broadcast_shape(b, a);

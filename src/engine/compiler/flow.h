@@ -124,6 +124,8 @@ inline bool same_format(const Operand& a, const Operand& b) { return a.type == b
 inline Operand like(const Operand& x, Shape shape) {
   return {.type = x.type, .shape = std::move(shape), .grid = x.grid};
 }
+/// For messages: the name of the model's tensor that `x` stands for or leads to.
+std::string model_name(const Operand& x);
 /// The shape that NumPy's rules give, if any.
 std::optional<Shape> broadcast_shape(const Shape& a, const Shape& b);
 

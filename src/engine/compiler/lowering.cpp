@@ -16,7 +16,8 @@ Operand boundary_operand(const TensorSpec& spec) {
 
 }  // namespace
 
-Lowering::Lowering(const Graph& graph, FloatPrecision precision) : graph_(graph), index_(graph), precision_(precision) {
+Lowering::Lowering(const Graph& graph, FloatPrecision precision, WeightCache& weight_cache)
+    : graph_(graph), index_(graph), precision_(precision), weight_cache_(weight_cache) {
   for (const TensorSpec& input : graph.inputs) flow_.inputs.push_back(boundary_operand(input));
   for (const TensorSpec& output : graph.outputs) flow_.outputs.push_back(boundary_operand(output));
   for (const Operand& input : flow_.inputs) flow_.take_name(input.tensor);

@@ -33,7 +33,7 @@ void require(bool condition, std::format_string<const Arguments&...> reason, con
 class Lowering {
  public:
   /// With `precision` Auto, float tensors keep the types that the graph gives them.
-  Lowering(const Graph& graph, FloatPrecision precision);
+  Lowering(const Graph& graph, FloatPrecision precision, WeightCache& weight_cache);
 
   void begin(const Node& node);
   /// Adds the ops that write the graph's outputs.
@@ -41,6 +41,7 @@ class Lowering {
 
   [[nodiscard]] const Node& node() const { return *node_; }
   Flow& flow() { return flow_; }
+  WeightCache& weight_cache() { return weight_cache_; }
 
   /// A float or 8-bit input. The grid of one that the graph types as an integer is arbitrary.
   Operand stored(std::size_t input);
@@ -82,6 +83,7 @@ class Lowering {
   const Graph& graph_;
   GraphIndex index_;
   FloatPrecision precision_;
+  WeightCache& weight_cache_;
   Flow flow_;
   const Node* node_ = nullptr;
   std::vector<std::string> nodes_;

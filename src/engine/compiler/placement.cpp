@@ -38,15 +38,15 @@ void broadcast_to(Operand& operand, const Shape& shape) {
   operand.shape = shape;
 }
 
-/// Empty if the formats are the same.
-std::string conversion_reason(const Operand& from, const Operand& to) {
-  if (same_format(from, to)) return "";
+std::string conversion_reason(const Operand& from, const Operand& to, bool is_input) {
+  const std::string name = model_name(from);
   if (is_8bit(from.type) && is_8bit(to.type)) {
-    return formatted("requantizes '{}' from scale {:g} to {:g}; one scale for both would save this step", from.tensor,
-                     from.grid.scale, to.grid.scale);
+    return formatted("requantizes '{}' from scale {:g} and zero point {} to {:g} and {}; one grid would save this step",
+                     name, from.grid.scale, from.grid.zero_point, to.grid.scale, to.grid.zero_point);
   }
-  if (is_8bit(to.type)) return formatted("quantizes '{}', which is an input or is also needed in float", from.tensor);
-  return formatted("{} '{}' to {}", is_8bit(from.type) ? "dequantizes" : "converts", from.tensor, type_name(to.type));
+  if (is_8bit(from.type)) return formatted("dequantizes '{}' for an output or a float layer", name);
+  return formatted("converts '{}' to {}, because {}", name, type_name(to.type),
+                   is_input ? "the caller or a fallback gives it in float" : "it is also read in another format");
 }
 
 /// Inserts zero weights for `lead` channels before the first and for `stride` - 1 between neighbours.
@@ -116,9 +116,9 @@ class Placer {
   }
 
   void copy(const Op& op, const Operand& from, const Operand& to, const std::string& reason) {
-    const std::string conversion = conversion_reason(from, to);
+    const bool is_input = from.buffer < std::ssize(flow_.inputs);
     add_step({op.name, op.moves() ? op.nodes : std::vector<std::string>(), Elementwise{}, {from}, {to}},
-             {conversion.empty() ? reason : conversion});
+             {same_format(from, to) ? reason : conversion_reason(from, to, is_input)});
   }
 
   void place_concat(const Op& op) {
@@ -129,9 +129,9 @@ class Placer {
       const Layout source = layout_of(part);
       if (same_format(part, output) && same_place(source, place, part.shape)) continue;
       copy(op, at(part, source), at(with_shape(output, part.shape), place),
-           op.inputs.size() == 1
-               ? formatted("puts the output '{}' in row-major order", output.tensor)
-               : formatted("'{}' cannot be written straight into the concatenation '{}'", part.tensor, output.tensor));
+           op.inputs.size() == 1 ? formatted("puts '{}' in row-major order for the caller or a fallback", output.tensor)
+                                 : formatted("'{}' cannot be written straight into the concatenation '{}'",
+                                             model_name(part), model_name(output)));
     }
     credit(op, whole.buffer);
   }
@@ -159,7 +159,8 @@ class Placer {
     if (!reshaped(home, output.shape, input.shape)) home = buffers_.add(output, dense_strides(output.shape));
     layouts_[output.tensor] = home;
     copy(op, at(input, source), at(with_shape(output, input.shape), reshaped(home, output.shape, input.shape).value()),
-         formatted("reorders '{}', because no strides give it the shape {}", input.tensor, shape_text(output.shape)));
+         formatted("reorders '{}', because no strides give it the shape {}", model_name(input),
+                   shape_text(output.shape)));
   }
 
   /// Lets an INT8 convolution whose input channels are offset or spaced out read all the channels around them, with
@@ -191,7 +192,7 @@ class Placer {
       const Layout source = std::exchange(layout, buffers_.add_natural(input, need));
       layouts_[input.tensor] = layout;
       copy(op, at(input, source), at(input, layout),
-           formatted("puts the channels of '{}' last and aligns them", input.tensor));
+           formatted("puts the channels of '{}' last and aligns them", model_name(input)));
     }
     step.inputs[i] = at(input, layout);
   }
@@ -213,7 +214,7 @@ class Placer {
       return is_float(input.type) && !flow_.constants.contains(input.tensor);
     };
     const auto input = std::ranges::find_if(op.inputs, is_float_tensor);
-    return input == op.inputs.end() ? "" : formatted("its input '{}' is not quantized", input->tensor);
+    return input == op.inputs.end() ? "" : formatted("its input '{}' is not quantized", model_name(*input));
   }
 
   void place_step(const Op& op) {

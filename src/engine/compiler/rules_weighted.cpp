@@ -14,7 +14,7 @@ namespace {
 /// The most products of an 8-bit difference and an Int8 weight that always sum within INT32.
 constexpr std::int64_t kMostExactTerms = std::numeric_limits<std::int32_t>::max() / (255 * 128);
 
-/// A layer's input and weights in the types that it multiplies. The weights are still in the node's own order.
+/// A layer's input and weights in the types that it multiplies.
 struct Factors {
   Operand input;
   Tensor weights;
@@ -47,17 +47,21 @@ std::string obstacle_to_int8(const Node& node, const Operand& input, const Store
   return terms > kMostExactTerms ? formatted("a sum of {} products could overflow INT32", terms) : "";
 }
 
-/// `terms` products add up to one result.
+/// `terms` products add up to one result, and `arrange` brings the weights into the order of a Convolution's.
+/// If that order depends on the input's size, `arrangement` must tell the cases apart.
 Factors choose_factors(Lowering& lowering, const Operand& input, const StoredConstant& weights, int output_axis,
-                       std::int64_t terms) {
+                       std::int64_t terms, const std::function<Tensor(const Tensor&)>& arrange,
+                       const std::string& arrangement = "") {
   std::string obstacle = obstacle_to_int8(lowering.node(), input, weights, output_axis, terms);
-  if (obstacle.empty()) {
-    if (const std::optional<Tensor> levels = centered(weights)) return {input, *levels, weights.scales};
-    obstacle = "its weights less their zero point do not fit INT8; quantize them symmetrically";
-  }
-  return {.input = lowering.converted(input, lowering.float_type()),
-          .weights = dequantized(weights),
-          .why_float = std::move(obstacle)};
+  const Tensor arranged =
+      lowering.weight_cache().get(lowering.node().name + arrangement, weights, obstacle.empty(), [&] {
+        const std::optional<Tensor> levels = obstacle.empty() ? centered(weights) : std::nullopt;
+        return arrange(levels ? *levels : dequantized(weights));
+      });
+  if (arranged.type() == DataType::Int8) return {input, arranged, weights.scales};
+  if (obstacle.empty()) obstacle = "its weights less their zero point do not fit INT8; quantize them symmetrically";
+  return {
+      .input = lowering.converted(input, lowering.float_type()), .weights = arranged, .why_float = std::move(obstacle)};
 }
 
 std::vector<float> read_bias(const Lowering& lowering, std::int64_t channels) {
@@ -105,11 +109,12 @@ void lower_conv(Lowering& lowering) {
   require(groups > 0 && shape[0] % groups == 0 && shape[1] * groups == input.shape[1] && shape[0] == output[1],
           "its weights {} do not suit its input {}", shape_text(shape), shape_text(input.shape));
 
-  const Factors factors = choose_factors(lowering, input, weights, 0, weights.stored.size() / shape[0]);
+  const Factors factors = choose_factors(lowering, input, weights, 0, weights.stored.size() / shape[0],
+                                         [&](const Tensor& stored) { return stored.reshaped(shape); });
   const Shape kernel(weights.stored.shape().begin() + 2, weights.stored.shape().end());
   Convolution convolution{.window = read_window(lowering.node(), kernel, input.shape, output),
                           .groups = static_cast<int>(groups),
-                          .weights = factors.weights.reshaped(shape),
+                          .weights = factors.weights,
                           .weight_scales = cycled(factors.scales, shape[0]),
                           .bias = read_bias(lowering, shape[0])};
   lowering.define(add_convolution(lowering, factors, std::move(convolution), {}, output));
@@ -203,14 +208,17 @@ void lower_conv_transpose(Lowering& lowering) {
   require(groups > 0 && shape[0] % groups == 0 && shape[0] == input.shape[1] && shape[1] * groups == output[1],
           "its weights {} do not suit its input {}", shape_text(shape), shape_text(input.shape));
 
-  // With one input channel in each group, scales along axis 0 are also scales of output channels.
-  const bool by_group = shape[0] == groups && weights.axis == 0;
-  const Factors factors = choose_factors(lowering, input, weights, by_group ? 0 : 1, weights.stored.size() / output[1]);
   const std::array<PhasedAxis, 2> axes = read_phased_axes(lowering.node(), shape, input.shape, output);
   const auto& [rows, columns] = axes;
+  // With one input channel in each group, scales along axis 0 are also scales of output channels.
+  const bool by_group = shape[0] == groups && weights.axis == 0;
+  const Factors factors = choose_factors(
+      lowering, input, weights, by_group ? 0 : 1, weights.stored.size() / output[1],
+      [&](const Tensor& stored) { return phased_weights(stored.reshaped(shape), groups, axes); },
+      formatted("\n{} {}", rows.shift, columns.shift));
   Convolution convolution{.window = {.kernel = {rows.taps(), columns.taps()}, .pad = {-rows.first, -columns.first}},
                           .groups = static_cast<int>(groups),
-                          .weights = phased_weights(factors.weights.reshaped(shape), groups, axes),
+                          .weights = factors.weights,
                           .weight_scales = cycled(factors.scales, output[1], by_group ? shape[1] : 1),
                           .bias = read_bias(lowering, output[1])};
   const ConvolutionForm form{.block = {rows.stride, columns.stride}, .crop = {rows.crop, columns.crop}};
@@ -226,11 +234,12 @@ Operand multiply(Lowering& lowering, const Operand& input, const StoredConstant&
   require(!input.shape.empty() && input.shape.back() == terms, "its weights {} do not suit its input {}",
           shape_text(shape), shape_text(input.shape));
 
-  const Factors factors = choose_factors(lowering, input, weights, output_axis, terms);
-  const Tensor rows = output_axis == 0 ? factors.weights : transposed(factors.weights, {1, 0});
+  const Factors factors = choose_factors(lowering, input, weights, output_axis, terms, [&](const Tensor& stored) {
+    return (output_axis == 0 ? stored : transposed(stored, {1, 0})).reshaped({channels, terms, 1, 1});
+  });
   Shape output = input.shape;
   output.back() = channels;
-  Convolution convolution{.weights = rows.reshaped({channels, terms, 1, 1}),
+  Convolution convolution{.weights = factors.weights,
                           .weight_scales = cycled(factors.scales, channels),
                           .bias = std::vector<float>(channels)};
   return add_convolution(lowering, factors, std::move(convolution), {.matrix = true}, output);

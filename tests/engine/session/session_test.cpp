@@ -64,6 +64,33 @@ TEST_P(OnDevice, RunsAroundFallbacksAtAnyBatchSize) {
   EXPECT_EQ(session.run(random_feed(model, 0)).begin()->second.shape(), (Shape{0, 16, 5, 5}));
 }
 
+TEST_P(OnDevice, ArrangesWeightsAgainWhenThePaddingDependsOnTheShape) {
+  Net net(Everywhere);
+  const Attributes attributes{{"strides", Ints{3, 3}}, {"output_shape", Ints{9, 9}}};
+  const Model model =
+      net.finish({net.weighted("ConvTranspose", net.input("x", {1, 6, -1, -1}), {6, 2, 4, 4}, attributes)});
+  Session session = open(model);
+  for (const Int size : {3, 4, 5}) {
+    const TensorMap feed = random_feed(model, size);
+    expect_close(reference_outputs(model, feed), session.run(feed), least_sqnr(model));
+  }
+}
+
+TEST_P(OnDevice, RunsQLinearOperatorsInInt8) {
+  Net net(None);
+  const std::string zero = net.constant(Tensor::from<std::uint8_t>({}, {128}));
+  const std::string scale = net.scalar(0.0237F);
+  const auto conv = [&](const std::string& x) {
+    const std::string weights = net.constant(random_tensor(DataType::UInt8, {8, 8, 3, 3}, 1, 0, 255));
+    const std::string bias = net.constant(random_tensor(DataType::Int32, {8}, 2, -9000, 9000));
+    return net.add("QLinearConv", {x, scale, zero, weights, net.scalar(0.0017F), zero, scale, zero, bias});
+  };
+  const std::string x = net.add("QuantizeLinear", {net.input("x", {1, 8, 12, 12}), scale, zero});
+  const Model model = net.finish({conv(net.max_pool(conv(x), 2, 2))}, DataType::UInt8);
+  check(model);
+  EXPECT_EQ(int8_mac_share(open(model).inspect(random_feed(model))), 1);
+}
+
 TEST_P(OnDevice, RunsShapesThatDependOnTheData) {
   Net net(Everywhere);
   const std::string scores = net.reshape(net.layer(net.input("x", {1, 8, 4, 4}), 8, 4, 1), {-1});
