@@ -28,13 +28,14 @@ bool is_transformer_step(const Step& step) {
     return elementwise->op > Elementwise::Op::Pow || type == DataType::Int32 || type == DataType::Int64;
   }
   return std::holds_alternative<Normalization>(operation) || std::holds_alternative<MatrixProduct>(operation) ||
-         std::holds_alternative<Attention>(operation);
+         std::holds_alternative<Attention>(operation) || std::holds_alternative<Recurrence>(operation);
 }
 
 std::int64_t multiply_adds(const Step& step) {
   const Shape& output = step.outputs[0].shape;
   if (std::holds_alternative<MatrixProduct>(step.operation)) return element_count(output) * step.inputs[0].shape[3];
   if (std::holds_alternative<Attention>(step.operation)) return 2 * element_count(output) * step.inputs[1].shape[2];
+  if (std::holds_alternative<Recurrence>(step.operation)) return element_count(step.inputs[0].shape) * output[2];
   const auto* convolution = std::get_if<Convolution>(&step.operation);
   if (!convolution) return 0;
   return element_count(output) / output[1] * convolution->weights.size();
@@ -42,7 +43,7 @@ std::int64_t multiply_adds(const Step& step) {
 
 std::string precision_name(const Step& step) {
   const DataType type = step.inputs[0].type;
-  if (is_8bit(type)) return "int8";
+  if (is_8bit(type) || std::holds_alternative<Recurrence>(step.operation)) return "int8";
   return type == DataType::Float16 ? "fp16" : "fp32";
 }
 

@@ -166,8 +166,24 @@ struct Attention {
   float scale = 1;
 };
 
+/// One direction of an LSTM or GRU with Int8 recurrent weights, after a Convolution has projected its whole input.
+///
+/// The inputs are those projections with their biases (T x B x gates * H, float), the first hidden state and the first
+/// cell state (B x H; a GRU ignores it), and each sample's length (B, Int32). The output is (T + 2) x B x H: the hidden
+/// state at each position, 0 past a sample's length, then the last hidden state and the last cell state. Any strides.
+///
+/// The state stays in FP32. Only the copy of it that meets the weights is rounded, to Int8 in steps of `hidden_scale`.
+struct Recurrence {
+  Tensor weights;  ///< gates * H x H. As in ONNX: four gates (i, o, f, c) make an LSTM, and three (z, r, h) a GRU.
+  std::uint64_t weights_hash = 0;
+  std::vector<float> weight_scales;   ///< One for each row.
+  std::vector<float> candidate_bias;  ///< A GRU's, added before the reset gate (linear_before_reset); else empty.
+  float hidden_scale = 1.0F / 127;
+  bool reverse = false;
+};
+
 using Operation = std::variant<Convolution, Pooling, Elementwise, Reduction, Softmax, Resample, Gather, Normalization,
-                               MatrixProduct, Attention>;
+                               MatrixProduct, Attention, Recurrence>;
 
 struct Step {
   std::string name;
@@ -200,11 +216,11 @@ bool is_narrow(const Step& convolution);
 /// Elements from one pixel to the next in an N x C x H x W operand, or 0 if its pixels are not evenly spaced.
 std::int64_t pixel_pitch(const Operand& operand);
 
-/// Whether the step is a Normalization, MatrixProduct or Attention, compares or selects, or copies wide integers.
-/// Convolutional networks need none of these, and a back end may leave them all out.
+/// Whether the step is a Normalization, MatrixProduct, Attention or Recurrence, compares or selects, or copies wide
+/// integers. Convolutional networks need none of these, and a back end may leave them all out.
 bool is_transformer_step(const Step& step);
 
-/// Multiply-adds of a Convolution, MatrixProduct or Attention; 0 for other steps.
+/// Multiply-adds of a Convolution, MatrixProduct, Attention or Recurrence; 0 for other steps.
 std::int64_t multiply_adds(const Step& step);
 
 /// "int8" if the step reads or multiplies 8-bit values, else "fp16" or "fp32".

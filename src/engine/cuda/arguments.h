@@ -110,7 +110,8 @@ constexpr int run_length(Epilogue::Path path, int columns) {
 
 /// The activations of Path::Levels that are not a Clip.
 constexpr bool is_curve(Activation::Kind kind) {
-  return kind == Activation::Kind::Silu || kind == Activation::Kind::HardSwish || kind == Activation::Kind::LeakyRelu;
+  return kind == Activation::Kind::Gelu || kind == Activation::Kind::Silu || kind == Activation::Kind::HardSwish ||
+         kind == Activation::Kind::LeakyRelu;
 }
 
 /// A filter tile of a grouped convolution reads only the channels of its own groups.
@@ -251,6 +252,7 @@ struct ElementwiseArguments {
   int run_axis = 0;         ///< The axis of `walk` that counts runs,
   int run_axis_length = 0;  ///< and its length in elements.
   int run_strides[3] = {};
+  int integer_bytes = 0;  ///< 4 or 8 if the first input is Int32 or Int64.
   Elementwise::Op op = Elementwise::Op::Copy;
   Function activation;
 };
@@ -268,7 +270,7 @@ struct LineArguments {
 struct GatherArguments {
   View output, input;
   const std::byte* indices = nullptr;
-  bool wide_indices = false;
+  int index_bytes = 0;
   Raster runs;  ///< Outer axis, index, run of the inner axis.
   int inner = 0, table_length = 0, index_stride = 0;
   int output_strides[3] = {}, input_strides[3] = {};
@@ -290,6 +292,68 @@ struct ResampleArguments {
   const Resample::Tap* columns = nullptr;
   Divisor runs;
   Raster positions;
+};
+
+constexpr int kNormalizationMaxThreads = 1024;
+constexpr int kNormalizationMaxRuns = 3;
+
+struct NormalizationArguments {
+  Pixels input;  ///< A row counts as a pixel.
+  const float* scales = nullptr;
+  const float* biases = nullptr;
+  int length = 0;
+  float inverse_length = 0;
+  float epsilon = 0;
+  bool center = false;
+  int output_count = 0;
+  Pixels outputs[2];
+};
+
+/// An operand of rank 4 or less.
+struct Strided {
+  View view;
+  int strides[4] = {};
+};
+
+constexpr int kProductTile = 64;
+constexpr int kProductThreads = 256;
+
+struct ProductArguments {
+  Strided output, left, right;
+  Extent size;
+  int depth = 0;
+  Divisor column_tiles;
+  Raster blocks;  ///< Batch, head, tile of rows.
+};
+
+constexpr int kAttentionKeys = 64;
+constexpr int kAttentionMaxWarps = 8;
+
+/// Bytes from one row of Q, K or V to the next in shared memory.
+constexpr int attention_pitch(int depth) { return 2 * depth + 16; }
+
+struct AttentionArguments {
+  Strided output, queries, keys, values, mask;
+  float scale = 1;
+  int query_count = 0, key_count = 0, depth = 0;
+  Raster blocks;  ///< Batch, head, tile of queries.
+};
+
+constexpr int kRecurrenceStepBytes = 1024;  ///< Four gates of eight units, for 32 columns.
+constexpr int kRecurrenceHeldSteps = 16;    ///< In registers, in blocks of at most
+constexpr int kRecurrenceHoldingThreads = 256;
+
+struct RecurrenceArguments {
+  Strided output, projections, first_hidden, first_memory;
+  const std::int32_t* lengths = nullptr;
+  int lengths_stride = 0;
+  const std::byte* weights = nullptr;
+  const float* scales = nullptr;
+  float inverse_hidden_scale = 1;
+  int length = 0, samples = 0, units = 0, gates = 0;
+  bool reverse = false;
+  int steps = 0;       ///< Of K; even.
+  int near_steps = 0;  ///< Those in registers or shared memory.
 };
 
 /// A dense tensor seen as lines of `length` values, which belong to the channels in turn.

@@ -264,8 +264,8 @@ TEST(CudaPlan, CloseSizesShareAChoice) {
 }
 
 TEST(CudaPlan, TensorsBeyond32BitIndicesAreRefused) {
-  EXPECT_FALSE(refusal(convolution_step({{1 << 10, 16, 256, 256}, 16}, 0, 1)));
-  EXPECT_TRUE(refusal(convolution_step({{1 << 11, 16, 256, 256}, 16}, 0, 1)));
+  EXPECT_FALSE(refusal(convolution_step({{1 << 10, 16, 256, 256}, 16}, 0, 1), {}));
+  EXPECT_TRUE(refusal(convolution_step({{1 << 11, 16, 256, 256}, 16}, 0, 1), {}));
 }
 
 }  // namespace

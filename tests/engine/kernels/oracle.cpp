@@ -269,6 +269,56 @@ Values compute(const Attention& attention, const Step& step, const Memory& memor
   return multiply_matrices(weights, read_real(step.inputs[2], memory), shape, false);
 }
 
+/// Moves one sample's state on by one position, whose projections are `x`.
+void advance_state(const Recurrence& recurrence, const double* x, Values& hidden, Values& cell) {
+  const std::size_t units = hidden.size();
+  const std::int8_t* weight = recurrence.weights.values<std::int8_t>().data();
+  Values h;
+  for (const double scale : recurrence.weight_scales) {
+    double sum = 0;
+    for (const double value : hidden) sum += *weight++ * saturated<std::int8_t>(value / recurrence.hidden_scale);
+    h.push_back(sum * scale * recurrence.hidden_scale);
+  }
+  for (std::size_t i = 0; i < units; ++i) {
+    const auto gate = [&](std::size_t number) {
+      return 1 / (1 + std::exp(-x[number * units + i] - h[number * units + i]));
+    };
+    if (h.size() == 4 * units) {
+      cell[i] = gate(2) * cell[i] + gate(0) * std::tanh(x[3 * units + i] + h[3 * units + i]);
+      hidden[i] = gate(1) * std::tanh(cell[i]);
+    } else {
+      const double candidate =
+          std::tanh(x[2 * units + i] + gate(1) * (h[2 * units + i] + recurrence.candidate_bias[i]));
+      hidden[i] = (1 - gate(0)) * candidate + gate(0) * hidden[i];
+    }
+  }
+}
+
+Values compute(const Recurrence& recurrence, const Step& step, const Memory& memory) {
+  const Shape& shape = step.inputs[0].shape;
+  const std::int64_t units = step.outputs[0].shape[2];
+  const Values projections = read_real(step.inputs[0], memory);
+  const Values first_hidden = read_real(step.inputs[1], memory);
+  const Values first_cell = read_real(step.inputs[2], memory);
+  const Values lengths = read_stored(step.inputs[3], memory);
+  Values output(element_count(step.outputs[0].shape));
+  for (std::int64_t sample = 0; sample < shape[1]; ++sample) {
+    const auto row = [&](std::int64_t position) { return position * shape[1] + sample; };
+    const std::int64_t length = std::min(static_cast<std::int64_t>(lengths[sample]), shape[0]);
+    if (length <= 0) continue;
+    Values hidden(first_hidden.begin() + sample * units, first_hidden.begin() + (sample + 1) * units);
+    Values cell(first_cell.begin() + sample * units, first_cell.begin() + (sample + 1) * units);
+    for (std::int64_t time = 0; time < length; ++time) {
+      const std::int64_t position = recurrence.reverse ? length - 1 - time : time;
+      advance_state(recurrence, &projections[row(position) * shape[2]], hidden, cell);
+      std::ranges::copy(hidden, &output[row(position) * units]);
+    }
+    std::ranges::copy(hidden, &output[row(shape[0]) * units]);
+    std::ranges::copy(cell, &output[row(shape[0] + 1) * units]);
+  }
+  return output;
+}
+
 Values compute(const Gather& /*gather*/, const Step& step, const Memory& memory) {
   const Values indices = read_stored(step.inputs[1], memory);
   return transform_lines(step, memory, 1, [&](const Values& line) {

@@ -15,16 +15,28 @@ OCTILE_DEVICE float approximate_reciprocal(float x) {
   return x;
 }
 
-OCTILE_DEVICE float sigmoid(float x) {
-  float power = x * -1.4426950408889634F;
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(power));
-  return approximate_reciprocal(1 + power);
+OCTILE_DEVICE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+OCTILE_DEVICE float quick_exp(float x) { return power_of_two(x * 1.4426950408889634F); }
+
+OCTILE_DEVICE float sigmoid(float x) { return approximate_reciprocal(1 + quick_exp(-x)); }
+
+/// relu(x) - |x| * erfc(|x| / sqrt(2)) / 2, with a minimax fit of the last factor's logarithm. The error is under 5e-7.
+OCTILE_DEVICE float gelu(float x) {
+  const float t = fminf(fabsf(x), 6.0F);
+  float logarithm = -0.000478852657F;
+  for (const float coefficient : {0.00712695345F, -0.0519446954F, -0.459848553F, -1.15086377F, -1.00002444F}) {
+    logarithm = fmaf(logarithm, t, coefficient);
+  }
+  return fmaf(-t, power_of_two(logarithm), 0.5F * (x + fabsf(x)));
 }
 
 OCTILE_DEVICE float rare_activation(Activation::Kind kind, float x) {
   switch (kind) {
     case Activation::Kind::Tanh: return tanhf(x);
-    case Activation::Kind::Gelu: return 0.5F * x * (1 + erff(x * 0.70710678118654752F));
     case Activation::Kind::Erf: return erff(x);
     case Activation::Kind::Exp: return expf(x);
     case Activation::Kind::Log: return logf(x);
@@ -53,6 +65,8 @@ template <int Count>
 OCTILE_DEVICE void bend(const Function& curve, float* values) {
   if (curve.kind == Activation::Kind::Silu) {
     transform<Count>(values, [](float x) { return x * sigmoid(x); });
+  } else if (curve.kind == Activation::Kind::Gelu) {
+    transform<Count>(values, [](float x) { return gelu(x); });
   } else if (curve.kind == Activation::Kind::LeakyRelu) {
     transform<Count>(values, [&](float x) { return x < 0 ? curve.alpha * x : x; });
   } else {

@@ -10,8 +10,8 @@ OCTILE_DEVICE void init_barrier(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-/// Makes fresh barriers visible to the copy engine.
-OCTILE_DEVICE void publish_barriers() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+/// Makes what this thread wrote to shared memory, fresh barriers included, visible to the copy engine.
+OCTILE_DEVICE void publish_to_copy_engine() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 /// True in one thread of the warp. The compiler knows that, and issues copies without looping over the lanes.
 OCTILE_DEVICE bool is_elected() {
@@ -48,6 +48,17 @@ OCTILE_DEVICE void load_bytes(uint32_t shared, const void* global, int bytes, ui
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared),
                "l"(global), "r"(bytes), "r"(barrier)
                : "memory");
+}
+
+/// Copies to the same place in another block of the cluster, and signals the same barrier there.
+OCTILE_DEVICE void send_to_block(uint32_t block, uint32_t shared, int bytes, uint32_t barrier) {
+  asm volatile(
+      "{.reg .b32 target, signal;\n"
+      "mapa.shared::cluster.u32 target, %1, %0; mapa.shared::cluster.u32 signal, %3, %0;\n"
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [target], [%1], %2, [signal];}" ::"r"(
+          block),
+      "r"(shared), "r"(bytes), "r"(barrier)
+      : "memory");
 }
 
 OCTILE_DEVICE void load_matrix_box(uint32_t shared, const void* map, int column, int row, uint32_t barrier) {

@@ -24,6 +24,11 @@ OCTILE_DEVICE Place find_place(const Walk& walk, int index, int wanted_axis) {
   return place;
 }
 
+OCTILE_DEVICE std::int64_t load_integer(const std::byte* data, int bytes, int offset) {
+  return bytes == 8 ? reinterpret_cast<const std::int64_t*>(data)[offset]
+                    : reinterpret_cast<const std::int32_t*>(data)[offset];
+}
+
 OCTILE_DEVICE void combine(Elementwise::Op op, float (&left)[kRun], const float (&right)[kRun]) {
   const auto each = [&](auto operation) {
 #pragma unroll
@@ -36,6 +41,9 @@ OCTILE_DEVICE void combine(Elementwise::Op op, float (&left)[kRun], const float 
     case Elementwise::Op::Div: return each([](float x, float y) { return x / y; });
     case Elementwise::Op::Max: return each([](float x, float y) { return x < y || y != y ? y : x; });
     case Elementwise::Op::Min: return each([](float x, float y) { return x > y || y != y ? y : x; });
+    case Elementwise::Op::Equal: return each([](float x, float y) { return x == y ? 1.0F : 0.0F; });
+    case Elementwise::Op::Less: return each([](float x, float y) { return x < y ? 1.0F : 0.0F; });
+    case Elementwise::Op::Keep: return each([](float x, float y) { return y != 0 ? x : 0.0F; });
     default: return each([](float x, float y) { return y == 2 ? x * x : powf(x, y); });
   }
 }
@@ -47,7 +55,16 @@ __global__ void __launch_bounds__(kBlockThreads) elementwise(const __grid_consta
   await_previous_kernel();
   if (thread_number() >= a.walk.count) return;
   float values[kRun];
-  load_run(a.operands[1], place.offsets[1], a.run_strides[1], count, values);
+  if (a.integer_bytes == 0) {
+    load_run(a.operands[1], place.offsets[1], a.run_strides[1], count, values);
+  } else {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      values[i] = i < count ? static_cast<float>(load_integer(a.operands[1].data, a.integer_bytes,
+                                                              place.offsets[1] + i * a.run_strides[1]))
+                            : 0;
+    }
+  }
   if (a.op != Elementwise::Op::Copy) {
     float others[kRun];
     load_run(a.operands[2], place.offsets[2], a.run_strides[2], count, others);
@@ -62,8 +79,7 @@ __global__ void __launch_bounds__(kBlockThreads) gather(const __grid_constant__ 
   const Position at = locate(thread_number(), a.runs);
   await_previous_kernel();
   if (thread_number() >= a.runs.count) return;
-  const std::int64_t index = a.wide_indices ? reinterpret_cast<const std::int64_t*>(a.indices)[at.y * a.index_stride]
-                                            : reinterpret_cast<const std::int32_t*>(a.indices)[at.y * a.index_stride];
+  const std::int64_t index = load_integer(a.indices, a.index_bytes, at.y * a.index_stride);
   const std::int64_t wrapped = index < 0 ? index + a.table_length : index;
   const int row = wrapped < 0 ? 0 : wrapped >= a.table_length ? a.table_length - 1 : static_cast<int>(wrapped);
   const int first = at.x * kRun;

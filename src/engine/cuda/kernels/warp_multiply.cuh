@@ -9,6 +9,12 @@
 
 namespace octile::cuda {
 
+#if __CUDA_ARCH__ >= 800
+constexpr bool kCompilingForTuring = false;
+#else
+constexpr bool kCompilingForTuring = true;
+#endif
+
 // clang-format off
 #define OCTILE_MMA_8X16(types, first, a, b)                                                                \
   asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0,%1}, {%2}, {%3}, {%0,%1};"                   \
@@ -68,9 +74,9 @@ OCTILE_DEVICE void with_tensor_cores_of(Multiplier type, const Work& work) {
 /// tested.
 template <typename Work>
 OCTILE_DEVICE void with_tensor_cores(Multiplier type, bool turing, const Work& work) {
-#if __CUDA_ARCH__ >= 800
-  if (!turing) return with_tensor_cores_of<false>(type, work);
-#endif
+  if constexpr (!kCompilingForTuring) {
+    if (!turing) return with_tensor_cores_of<false>(type, work);
+  }
   with_tensor_cores_of<true>(type, work);
 }
 
@@ -78,6 +84,15 @@ OCTILE_DEVICE void with_tensor_cores(Multiplier type, bool turing, const Work& w
 OCTILE_DEVICE Words<4> load_matrices(const std::byte* row) {
   Words<4> words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+               : "r"(shared_address(row))
+               : "memory");
+  return words;
+}
+
+OCTILE_DEVICE Words<4> load_transposed_matrices(const std::byte* row) {
+  Words<4> words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
                : "r"(shared_address(row))
                : "memory");

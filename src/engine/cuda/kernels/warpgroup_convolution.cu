@@ -223,7 +223,7 @@ __global__ void __launch_bounds__(MaxWarpgroups * 128 + LoaderThreads, 1)
 
   if (threadIdx.x < kBarrierBytes / 8) {
     init_barrier(input.barriers + threadIdx.x * 8, threadIdx.x % 2 == 0 ? 1 : warpgroups * 4);
-    publish_barriers();
+    publish_to_copy_engine();
   }
   __syncthreads();
 

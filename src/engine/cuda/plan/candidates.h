@@ -32,4 +32,12 @@ Candidates gather_candidates(const Step& step);
 Candidates pooling_candidates(const Step& step);
 Candidates resample_candidates(const Step& step);
 
+std::optional<std::string> transformer_refusal(const Step& step);
+Candidates normalization_candidates(const Step& step);
+Candidates product_candidates(const Step& step);
+Candidates attention_candidates(const Step& step, const Machine& machine);
+
+std::optional<std::string> recurrence_refusal(const Step& step, const Machine& machine);
+Candidates recurrence_candidates(const Step& step, const Machine& machine);
+
 }  // namespace octile::cuda

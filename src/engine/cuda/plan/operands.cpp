@@ -1,5 +1,6 @@
 #include "engine/cuda/plan/operands.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "core/hash.h"
@@ -55,6 +56,12 @@ Image image_of(const Operand& operand, const Memory& memory) {
   const auto length = [&](int axis) { return static_cast<int>(operand.shape[axis]); };
   const auto stride = [&](int axis) { return length(axis) == 1 ? 0 : static_cast<int>(operand.strides[axis]); };
   return {view_of(operand, memory), length(1), length(2), length(3), stride(0), stride(1), stride(2), stride(3)};
+}
+
+Strided strided_of(const Operand& operand, const Memory& memory) {
+  Strided strided{view_of(operand, memory)};
+  std::ranges::copy(operand.strides, strided.strides);
+  return strided;
 }
 
 std::uint32_t padding_of(const Operand& operand) {

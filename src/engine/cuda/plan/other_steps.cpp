@@ -52,10 +52,15 @@ Walk walk_of(const std::vector<Axis>& axes) {
   return walk;
 }
 
+int integer_bytes(const Operand& operand) {
+  return is_float(operand.type) || is_8bit(operand.type) ? 0 : static_cast<int>(element_size(operand.type));
+}
+
 Launch bind_elementwise(const Step& step, const Memory& memory) {
   const auto& elementwise = std::get<Elementwise>(step.operation);
   ElementwiseArguments a{.operands = {view_of(step.outputs[0], memory), view_of(step.inputs.front(), memory),
                                       view_of(step.inputs.back(), memory)},
+                         .integer_bytes = integer_bytes(step.inputs[0]),
                          .op = elementwise.op,
                          .activation = function_of(elementwise.activation)};
   std::vector<Axis> axes = merged_axes(step);
@@ -97,7 +102,7 @@ Launch bind_gather(const Step& step, const Memory& memory) {
   GatherArguments a{.output = view_of(output, memory),
                     .input = view_of(step.inputs[0], memory),
                     .indices = view_of(indices, memory).data,
-                    .wide_indices = indices.type == DataType::Int64,
+                    .index_bytes = integer_bytes(indices),
                     .runs = raster(output.shape[0], output.shape[1], ceil_div(output.shape[2], kRun)),
                     .inner = static_cast<int>(output.shape[2]),
                     .table_length = static_cast<int>(step.inputs[0].shape[1]),

@@ -43,6 +43,11 @@ std::string describe_problem(const Step& step) {
                       pointwise ? 0 : bucket(output[3]));
     return text + describe_window(convolution->window) + (step.inputs[0].grid.zero_point == 0 ? "" : " shifted");
   }
+  if (std::holds_alternative<Recurrence>(step.operation)) {
+    return text + formatted("recurrence {}>{} batch {}", step.inputs[0].shape[2], output[2], bucket(output[1]));
+  }
+  if (std::holds_alternative<Normalization>(step.operation))
+    return text + formatted("normalization {} rows {}", output[1], bucket(output[0]));
   text += formatted("step {} {}>{}", step.operation.index(), bucket(element_count(step.inputs[0].shape)),
                     bucket(element_count(output)));
   if (const auto* pooling = std::get_if<Pooling>(&step.operation)) return text + describe_window(pooling->window);
@@ -71,6 +76,10 @@ Candidates candidates_of(const Step& step, const Machine& machine, bool backward
   if (std::holds_alternative<Elementwise>(operation)) return elementwise_candidates(step);
   if (std::holds_alternative<Resample>(operation)) return resample_candidates(step);
   if (std::holds_alternative<Gather>(operation)) return gather_candidates(step);
+  if (std::holds_alternative<Normalization>(operation)) return normalization_candidates(step);
+  if (std::holds_alternative<MatrixProduct>(operation)) return product_candidates(step);
+  if (std::holds_alternative<Attention>(operation)) return attention_candidates(step, machine);
+  if (std::holds_alternative<Recurrence>(operation)) return recurrence_candidates(step, machine);
   return line_candidates(step);
 }
 
@@ -131,12 +140,12 @@ void require_indexable(const Program& program) {
 
 }  // namespace
 
-std::optional<std::string> refusal(const Step& step) {
+std::optional<std::string> refusal(const Step& step, const Machine& machine) {
   bool too_large = false;
   for_each_operand(step, [&](const Operand& operand) { too_large |= element_count(operand.shape) > kMaxElements; });
   if (too_large) return "a tensor has over 2^31 elements";
-  if (is_transformer_step(step)) return "the GPU has no kernel for it";
-  return std::nullopt;
+  return std::holds_alternative<Recurrence>(step.operation) ? recurrence_refusal(step, machine)
+                                                            : transformer_refusal(step);
 }
 
 std::vector<Task> plan_tasks(const Program& program, const Machine& machine) {

@@ -21,6 +21,7 @@ struct Machine {
   KernelSet kernels = KernelSet::Hopper;
   int multiprocessors = 132;
   int shared_bytes_per_block = 227 << 10;
+  int largest_cluster = 1;
 };
 
 /// What a CUtensorMap is made from. Axes run from the channels outwards, and a matrix has only two.
@@ -35,9 +36,10 @@ struct InputMap {
   Extent lower_corner, upper_corner, step;  ///< The corners are relative to the image's first and last pixel.
 };
 
-using Arguments = std::variant<WarpgroupConvolution, WarpConvolution, StemConvolution, DepthwiseConvolution,
-                               DirectConvolution, ElementwiseArguments, GatherArguments, LineArguments,
-                               PoolingArguments, ResampleArguments, HistogramArguments>;
+using Arguments =
+    std::variant<WarpgroupConvolution, WarpConvolution, StemConvolution, DepthwiseConvolution, DirectConvolution,
+                 ElementwiseArguments, GatherArguments, LineArguments, PoolingArguments, ResampleArguments,
+                 NormalizationArguments, ProductArguments, AttentionArguments, RecurrenceArguments, HistogramArguments>;
 
 struct Launch {
   Arguments arguments;  ///< Its type names the kernel,
@@ -46,6 +48,7 @@ struct Launch {
   int threads = kBlockThreads;
   int shared_bytes = 0;
   std::optional<InputMap> input_map;
+  int cluster = 1;  ///< Blocks along x that share their shared memory.
 };
 
 using Bytes = std::vector<std::byte>;
@@ -71,7 +74,7 @@ struct Task {
   std::vector<Candidate> candidates;
 };
 
-std::optional<std::string> refusal(const Step& step);
+std::optional<std::string> refusal(const Step& step, const Machine& machine);
 
 /// The candidates refer to `program`, which must outlive them.
 std::vector<Task> plan_tasks(const Program& program, const Machine& machine);

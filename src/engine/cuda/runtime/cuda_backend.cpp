@@ -16,7 +16,9 @@ class CudaBackend final : public Backend {
   [[nodiscard]] std::string description() const override {
     return formatted("cuda:{} ({}, {})", device_->ordinal, device_->name, device_->kernel_set);
   }
-  [[nodiscard]] std::optional<std::string> refusal(const Step& step) const override { return cuda::refusal(step); }
+  [[nodiscard]] std::optional<std::string> refusal(const Step& step) const override {
+    return cuda::refusal(step, device_->machine);
+  }
   std::unique_ptr<Executable> compile(const Program& program, KernelChoices& choices) override {
     return make_executable(device_, program, choices);
   }

@@ -68,6 +68,9 @@ std::shared_ptr<Device> open_device(int ordinal, const std::string& kernels) {
   device->kernel_set = row.name;
   device->machine = {row.kernels, properties.multiProcessorCount,
                      std::min(row.shared_bytes, static_cast<int>(properties.sharedMemPerBlockOptin))};
+  // Sixteen is beyond what CUDA promises, but every whole Hopper card has it; small MIG slices may not.
+  if (row.kernels == KernelSet::Hopper)
+    device->machine.largest_cluster = properties.multiProcessorCount >= 100 ? 16 : 8;
   if (colon != std::string::npos) device->seed = hash_text(kernels);
   return device;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <list>
+#include <numeric>
 
 #include "core/error.h"
 #include "core/hash.h"
@@ -14,8 +15,7 @@ namespace {
 
 /// A graph has its inputs' and outputs' addresses built in, and callers usually rotate among a few.
 constexpr std::size_t kKeptGraphs = 16;
-/// Kernels are profiled in stretches of this many, which bounds the quadratic cost.
-constexpr std::size_t kProfileStretch = 64;
+constexpr std::size_t kProfileChain = 20;
 
 using Tables = std::map<std::string, std::shared_ptr<Table>>;
 
@@ -56,19 +56,19 @@ class CudaExecutable final : public Executable {
     return kernels;
   }
 
-  /// Events between kernels would stop them from overlapping, so each gets the time that it adds to those before it.
+  /// Events between kernels would stop them from overlapping, so each is timed in a chain of its own, and the times
+  /// are scaled to add up to the whole graph's.
   std::vector<double> profile(std::span<void* const> io) override {
     const DeviceScope scope(device_->ordinal);
     bind_to(io);
     std::vector<double> milliseconds;
-    double before = 0;
-    for (std::size_t index = 0; index < launches_.size(); ++index) {
-      const std::size_t within = index % kProfileStretch;
-      const double total =
-          time_launches(std::span(launches_).subspan(index - within, within + 1), device_->machine, stream_.get(), 5);
-      milliseconds.push_back(std::max(0.0, total - (within == 0 ? 0 : before)));
-      before = total;
+    milliseconds.reserve(launches_.size());
+    for (const Launch& launch : launches_) {
+      milliseconds.push_back(time_launches(std::vector(kProfileChain, launch), device_->machine, stream_.get(), 3));
     }
+    const double factor = time_launches(launches_, device_->machine, stream_.get(), 5) /
+                          std::reduce(milliseconds.begin(), milliseconds.end());
+    for (double& share : milliseconds) share *= factor;
     return milliseconds;
   }
 

@@ -25,6 +25,10 @@ struct KernelOf {
   const void* operator()(const LineArguments& /*a*/) const { return line_kernel(); }
   const void* operator()(const PoolingArguments& /*a*/) const { return pooling_kernel(variant); }
   const void* operator()(const ResampleArguments& /*a*/) const { return resample_kernel(variant); }
+  const void* operator()(const NormalizationArguments& /*a*/) const { return normalization_kernel(variant); }
+  const void* operator()(const ProductArguments& /*a*/) const { return matrix_product_kernel(); }
+  const void* operator()(const AttentionArguments& /*a*/) const { return attention_kernel(variant); }
+  const void* operator()(const RecurrenceArguments& /*a*/) const { return recurrence_kernel(variant); }
   const void* operator()(const HistogramArguments& /*a*/) const { return histogram_kernel(); }
 };
 
@@ -97,6 +101,11 @@ void enqueue_one(Launch launch, const Machine& machine, cudaStream_t stream) {
     if (wants_most_shared_memory(launch, machine)) {
       attributes.push_back({.id = cudaLaunchAttributePreferredSharedMemoryCarveout, .val = {.sharedMemCarveout = 100}});
     }
+  }
+  if (launch.cluster > 1) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), "loading a kernel");
+    attributes.push_back({.id = cudaLaunchAttributeClusterDimension,
+                          .val = {.clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1}}});
   }
   const cudaLaunchConfig_t configuration{.gridDim = dim3(launch.blocks.x, launch.blocks.y),
                                          .blockDim = dim3(launch.threads),
