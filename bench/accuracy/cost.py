@@ -3,7 +3,6 @@
 Exits with 1 if a limit below is passed, or if shuffling the samples changes the model.
 """
 
-import argparse
 import os
 import random
 import shutil
@@ -41,22 +40,18 @@ def cost_of(*arguments: object) -> Cost:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="from examples/resnet18/export.py")
-    parser.add_argument("imagenet", type=Path, help="holds calib/ and its list calib.txt")
-    parser.add_argument("--work", type=Path, default=Path("out/accuracy"))
-    args = parser.parse_args()
-    folder = args.work / f"{args.model.stem}-cost"
+    original, images, work = imagenet.parse_arguments(__doc__)
+    folder = work / "cost"
     shutil.rmtree(folder, ignore_errors=True)  # Saved statistics would spare the work that is to be timed.
     folder.mkdir(parents=True)
 
-    listing = args.imagenet / "calib.txt"
-    lines = [f"{(args.imagenet / 'calib' / file).resolve()} {label}\n" for file, label in imagenet.read_list(listing)]
+    listing = images / "calib.txt"
+    lines = [f"{(images / 'calib' / file).resolve()} {label}\n" for file, label in imagenet.read_list(listing)]
     (folder / "shuffled.txt").write_text("".join(random.Random(0).sample(lines, len(lines))))
     (folder / "repeated.txt").write_text("".join(lines * REPEATS))
 
     print_heading("Job", "Samples", "Seconds", "CPU seconds", "CPU time over the passes'", "Peak MB")
-    passes = cost_of("run", args.model, "--data", listing, "-o", folder / "outputs.npz")
+    passes = cost_of("run", original, "--data", listing, "-o", folder / "outputs.npz")
 
     def report(job: str, samples: int, cost: Cost) -> Cost:
         ratio = cost.cpu_seconds / passes.cpu_seconds * len(lines) / samples
@@ -66,7 +61,7 @@ def main() -> int:
         return cost
 
     def quantize(name: str, data: Path, *options: str) -> Cost:
-        return cost_of("quantize", args.model, "--data", data, "-o", folder / f"{name}.onnx", *options)
+        return cost_of("quantize", original, "--data", data, "-o", folder / f"{name}.onnx", *options)
 
     report("FP32 forward passes (`octile run`)", len(lines), passes)
     entropy = ("--calibrator", "entropy", "--effort", "fast")

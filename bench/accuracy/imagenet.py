@@ -1,5 +1,6 @@
 """ImageNet samples as Pillow preprocesses them, and a classifier's logits on them."""
 
+import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,6 +11,18 @@ from PIL import Image, ImageOps
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 INPUT = "x"  # As examples/resnet18/export.py names it.
+
+
+def parse_arguments(description: str | None) -> tuple[Path, Path, Path]:
+    """The command line of the scripts that take a classifier: the model, the data and a folder to work in."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("model", type=Path, help="from examples/resnet18/export.py")
+    parser.add_argument("imagenet", type=Path, help="holds calib/, val/ and their lists calib.txt and val.txt")
+    parser.add_argument("--work", type=Path, default=Path("out/accuracy"), help="keeps the models between runs")
+    args = parser.parse_args()
+    folder = args.work / args.model.stem
+    folder.mkdir(parents=True, exist_ok=True)
+    return args.model, args.imagenet, folder
 
 
 def load_image(path: Path) -> Array:

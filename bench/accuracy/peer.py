@@ -81,9 +81,14 @@ def preprocess(model: Path, output: Path, *, optimize: bool) -> None:
     quantization.quant_pre_process(output, output, skip_optimization=not optimize, skip_symbolic_shape=True)
 
 
-def quantize_static(model: Path, feeds: Sequence[Tensors], calibrator: str, folder: Path, **settings: Any) -> Path:
-    """The model as quantized by ONNX Runtime. One that an earlier run left in `folder` is reused."""
-    output = folder / ("-".join(["ort", calibrator, *map(str, settings.values())]).lower() + ".onnx")
+def quantize_static(
+    model: Path, feeds: Sequence[Tensors], calibrator: str, folder: Path, form: str = "", **settings: Any
+) -> Path:
+    """The model as quantized by ONNX Runtime. One that an earlier run left in `folder` is reused.
+
+    `form` tells apart the files of different `settings`.
+    """
+    output = folder / f"ort-{calibrator.lower()}{form and '-' + form}.onnx"
     if output.exists():
         return output
     with (

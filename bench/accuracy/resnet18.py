@@ -3,7 +3,6 @@
 Exits with 1 unless Octile's top-1 is within one point of FP32 and its logit SQNR is at least ONNX Runtime's best.
 """
 
-import argparse
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,17 +28,11 @@ class Score:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="from examples/resnet18/export.py")
-    parser.add_argument("imagenet", type=Path, help="holds calib/, val/ and their lists calib.txt and val.txt")
-    parser.add_argument("--work", type=Path, default=Path("out/accuracy"), help="keeps the models between runs")
-    args = parser.parse_args()
-    folder = args.work / args.model.stem
-    folder.mkdir(parents=True, exist_ok=True)
+    original, images, folder = imagenet.parse_arguments(__doc__)
 
-    evaluation = args.imagenet / "val.txt"
+    evaluation = images / "val.txt"
     labels = imagenet.labels(evaluation)
-    reference = imagenet.logits(args.model, evaluation, folder)
+    reference = imagenet.logits(original, evaluation, folder)
 
     def in_onnxruntime(quantizer: str, model: Path, *, exact: bool) -> Score:
         logits = imagenet.logits(model, evaluation, folder, exact=exact)
@@ -49,16 +42,16 @@ def main() -> int:
     print(f"ONNX Runtime {onnxruntime.__version__}, {len(labels)} evaluation images\n")
     print_heading("Quantizer", "Run in", "Top-1", "Agreement with FP32", "Logit SQNR")
     print_row("None (FP32)", "ONNX Runtime", f"{top1(reference, labels):.1%}", "", "")
-    calibration = list(imagenet.feeds(args.imagenet / "calib.txt"))
+    calibration = list(imagenet.feeds(images / "calib.txt"))
     peers: list[Score] = []
     for calibrator in peer.CALIBRATORS:
-        model = peer.quantize_static(args.model, calibration, calibrator, folder)
+        model = peer.quantize_static(original, calibration, calibrator, folder)
         peers += [in_onnxruntime(f"`quantize_static`, {calibrator}", model, exact=exact) for exact in (True, False)]
 
     quantized = folder / "octile.onnx"
-    octile("quantize", args.model, "--data", args.imagenet / "calib", "--preprocess", "imagenet", "-o", quantized)
+    octile("quantize", original, "--data", images / "calib", "--preprocess", "imagenet", "-o", quantized)
     onnx.checker.check_model(quantized, full_check=True)
-    engine = octile("eval", quantized, "--data", evaluation, "--reference", args.model)
+    engine = octile("eval", quantized, "--data", evaluation, "--reference", original)
     (distance,) = engine["outputs"].values()
     ours = [
         Score(engine["top1"], engine["agreement"], distance["sqnr_db"]).report("Octile", "Octile"),

@@ -4,7 +4,6 @@ Prints which convolutions really run in INT8, the latency and the accuracy, besi
 1 if a convolution of Octile's runs in float, or if ONNX Runtime runs one of its own quantizer's forms faster.
 """
 
-import argparse
 import statistics
 import sys
 import time
@@ -22,11 +21,12 @@ from measure import Array, Tensors, octile, print_heading, print_row, sqnr_db, t
 from onnxruntime.quantization import QuantFormat, QuantType
 
 PEER_FORMS: dict[str, dict[str, object]] = {
-    "int8 (its default)": {},
+    "": {},
     "uint8": {"activation_type": QuantType.QUInt8},
-    "uint8, 7-bit weights": {"activation_type": QuantType.QUInt8, "reduce_range": True},
-    "uint8, QLinear": {"activation_type": QuantType.QUInt8, "quant_format": QuantFormat.QOperator},
+    "uint8-7bit": {"activation_type": QuantType.QUInt8, "reduce_range": True},
+    "uint8-qlinear": {"activation_type": QuantType.QUInt8, "quant_format": QuantFormat.QOperator},
 }
+ROUNDS = 60
 TIMING_NOISE = 0.02
 
 
@@ -65,10 +65,10 @@ def in_openvino(model: Path, evaluation: Path) -> Loaded:
     return Loaded(lambda feed: compiled(feed)[0], logits, int8, len(types) - int8)
 
 
-def median_milliseconds(models: list[Loaded], feed: Tensors, rounds: int) -> list[float]:
+def median_milliseconds(models: list[Loaded], feed: Tensors) -> list[float]:
     """The models take turns, and the clock is CPU time, so that other load on the machine favours none."""
     times: list[list[float]] = [[] for _ in models]
-    for _ in range(rounds):
+    for _ in range(ROUNDS):
         for model, own in zip(models, times, strict=True):
             start = time.process_time()
             model.run(feed)
@@ -77,33 +77,24 @@ def median_milliseconds(models: list[Loaded], feed: Tensors, rounds: int) -> lis
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", type=Path, help="from examples/resnet18/export.py")
-    parser.add_argument("imagenet", type=Path, help="holds calib/, val/ and their lists calib.txt and val.txt")
-    parser.add_argument("--work", type=Path, default=Path("out/accuracy"), help="keeps the models between runs")
-    parser.add_argument("--rounds", type=int, default=100)
-    args = parser.parse_args()
-    folder = args.work / args.model.stem
-    folder.mkdir(parents=True, exist_ok=True)
-    evaluation = args.imagenet / "val.txt"
+    original, images, folder = imagenet.parse_arguments(__doc__)
+    evaluation = images / "val.txt"
 
     def quantized(target: str) -> Path:
-        output = folder / f"octile-{target.replace(':', '-')}.onnx"
-        data = ("--data", args.imagenet / "calib", "--preprocess", "imagenet", "--statistics", folder / "octile.stats")
-        octile("quantize", args.model, *data, "--target", target, "-o", output)
+        output = folder / f"octile-{target}.onnx"
+        data = ("--data", images / "calib", "--preprocess", "imagenet", "--statistics", folder / "octile.stats")
+        octile("quantize", original, *data, "--target", target, "-o", output)
         return output
 
-    calibration = list(imagenet.feeds(args.imagenet / "calib.txt"))
-    models = {"FP32": args.model}
+    calibration = list(imagenet.feeds(images / "calib.txt"))
+    models = {"FP32": original}
     for form, settings in PEER_FORMS.items():
-        models[f"`quantize_static`, {form}"] = peer.quantize_static(
-            args.model, calibration, "MinMax", folder, **settings
-        )
-    models |= {f"`--target {target}`": quantized(target) for target in ("ort", "ort:qlinear")}
+        model = peer.quantize_static(original, calibration, "MinMax", folder, form, **settings)
+        models[f"`quantize_static`, {form or 'int8 (its default)'}"] = model
+    models["`--target ort`"] = quantized("ort")
     rows = {("ONNX Runtime", name): in_onnxruntime(model, evaluation, folder) for name, model in models.items()}
-    rows["OpenVINO", "FP32"] = in_openvino(args.model, evaluation)
     rows["OpenVINO", "`--target openvino`"] = in_openvino(quantized("openvino"), evaluation)
-    latencies = dict(zip(rows, median_milliseconds(list(rows.values()), calibration[0], args.rounds), strict=True))
+    latencies = dict(zip(rows, median_milliseconds(list(rows.values()), calibration[0]), strict=True))
 
     print(f"ONNX Runtime {onnxruntime.__version__}, OpenVINO {openvino.__version__}\n")
     print_heading("Runtime", "Model", "INT8 convolutions", "Float convolutions", "ms", "Top-1", "Logit SQNR")
