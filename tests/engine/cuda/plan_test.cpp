@@ -9,6 +9,7 @@
 
 #include "core/hash.h"
 #include "core/tensors.h"
+#include "engine/cuda/plan/in_place.h"
 #include "engine/cuda/plan/operands.h"
 #include "engine/cuda/plan/packing.h"
 #include "support/fixtures.h"
@@ -255,6 +256,25 @@ TEST(CudaPlan, PoolingStaysApartWhereFusingWouldChangeResults) {
     ASSERT_EQ(tasks.size(), 2U);
     EXPECT_EQ(tasks[1].steps, std::vector{2});
   }
+}
+
+TEST(CudaPlan, OnlyAResidualThatNothingElseNeedsIsOverwritten) {
+  const auto layer = [](int from, int to, int residual) {
+    Step step = convolution_step({{1, 16, 4, 4}, 16}, from, to);
+    if (residual >= 0) step.inputs.push_back(channels_last(residual, DataType::UInt8, {1, 16, 4, 4}, 16));
+    return step;
+  };
+  const auto written = [](std::vector<Step> steps) {
+    Program program{.buffers = std::vector<Buffer>(6), .steps = std::move(steps)};
+    program.buffers[0].kind = Buffer::Kind::Input;
+    program.buffers[1].kind = Buffer::Kind::Output;
+    std::vector<int> buffers;
+    for (const Step& step : with_residuals_in_place(program).steps) buffers.push_back(step.outputs[0].buffer);
+    return buffers;
+  };
+  EXPECT_EQ(written({layer(0, 2, -1), layer(0, 3, 2), layer(0, 4, 3), layer(0, 1, 4)}), (std::vector{2, 2, 2, 1}));
+  EXPECT_EQ(written({layer(0, 2, -1), layer(0, 3, 2), layer(2, 1, 3)}), (std::vector{2, 3, 1}));
+  EXPECT_EQ(written({layer(0, 2, 0), layer(2, 3, 2), layer(3, 1, -1)}), (std::vector{2, 3, 1}));
 }
 
 TEST(CudaPlan, CloseSizesShareAChoice) {

@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/hash.h"
 #include "engine/arena.h"
+#include "engine/cuda/plan/in_place.h"
 #include "engine/cuda/runtime/launcher.h"
 #include "engine/cuda/runtime/tuner.h"
 
@@ -177,7 +178,7 @@ class CudaExecutable final : public Executable {
 std::unique_ptr<Executable> make_executable(std::shared_ptr<Device> device, const Program& program,
                                             KernelChoices& choices) {
   const DeviceScope scope(device->ordinal);
-  return std::make_unique<CudaExecutable>(std::move(device), program, choices);
+  return std::make_unique<CudaExecutable>(std::move(device), with_residuals_in_place(program), choices);
 }
 
 }  // namespace octile::cuda
