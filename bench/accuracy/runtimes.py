@@ -82,8 +82,8 @@ def main() -> int:
 
     def quantized(target: str) -> Path:
         output = folder / f"octile-{target}.onnx"
-        data = ("--data", images / "calib", "--preprocess", "imagenet", "--statistics", folder / "octile.stats")
-        octile("quantize", original, *data, "--target", target, "-o", output)
+        data = ("--data", images / "calib", "--preprocess", "imagenet", "--statistics", folder / "targets.stats")
+        octile("quantize", original, *data, "--effort", "fast", "--target", target, "-o", output)
         return output
 
     calibration = list(imagenet.feeds(images / "calib.txt"))

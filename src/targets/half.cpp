@@ -44,17 +44,18 @@ class HalfRewriter {
                             .attributes = {{"to", static_cast<std::int64_t>(type)}}});
   }
 
+  std::string name_half(const std::string& tensor) { return halves_[tensor] = names_.take(tensor + "_fp16"); }
+
   std::string half_of(const std::string& tensor) {
     if (type_of(tensor) != DataType::Float32) return tensor;
-    const auto [found, is_new] = halves_.try_emplace(tensor);
-    if (!is_new) return found->second;
-    found->second = names_.take(tensor + "_fp16");
+    if (halves_.contains(tensor)) return halves_.at(tensor);
+    std::string half = name_half(tensor);
     if (const Tensor* value = graph_.constant(tensor)) {
-      graph_.constants[found->second] = cast(*value, DataType::Float16);
+      graph_.constants[half] = cast(*value, DataType::Float16);
     } else {
-      add_cast(tensor, found->second, DataType::Float16);
+      add_cast(tensor, half, DataType::Float16);
     }
-    return found->second;
+    return half;
   }
 
   void add_unchanged(Node node) {
@@ -81,7 +82,7 @@ class HalfRewriter {
     for (std::string& output : node.outputs) {
       if (type_of(output) != DataType::Float32) continue;
       results.push_back(output);
-      output = halves_[results.back()] = names_.take(output + "_fp16");
+      output = name_half(results.back());
     }
     graph_.nodes.push_back(std::move(node));
     for (const std::string& result : results) {
@@ -99,7 +100,7 @@ class HalfRewriter {
       Node half = node;
       half.name = names_.take(node.name + "_fp16");
       half.inputs[1] = half_of(node.inputs[1]);
-      half.outputs[0] = halves_[node.outputs[0]] = names_.take(node.outputs[0] + "_fp16");
+      half.outputs[0] = name_half(node.outputs[0]);
       graph_.nodes.push_back(std::move(half));
     } else if (made_in_half_.contains(node.inputs[0])) {
       node.inputs[0] = half_of(node.inputs[0]);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "core/error.h"
 #include "core/tensors.h"
 #include "graph/onnx_io.h"
 #include "graph/simplify.h"
@@ -107,7 +108,7 @@ void close_groups_before_activations(Model& model) {
         node.inputs[0] = result;
       } else {
         const auto convert = [&](const std::string& op, const std::string& input) {
-          const std::string name = names.take(result + "_" + op);
+          const std::string name = names.take(formatted("{}_{}", result, op));
           nodes.push_back({name, op, "", {input, node.inputs[1], node.inputs[2]}, {names.take(name + "_output")}});
           return nodes.back().outputs[0];
         };
