@@ -14,11 +14,9 @@
 namespace octile {
 namespace {
 
-bool is_quantized(const Model& model) {
+bool is_quantized(const Graph& graph) {
   bool found = false;
-  for_each_node(model.graph, [&](const Node& node) {
-    found |= node.op == "DequantizeLinear" || node.op.starts_with("QLinear") || node.op == "QGemm";
-  });
+  for_each_node(graph, [&](const Node& node) { found |= node.is("DequantizeLinear"); });
   return found;
 }
 
@@ -47,16 +45,16 @@ void forget_dimensions(Graph& graph) {
 
 Builder::Builder(Model model, EngineOptions options, std::shared_ptr<Backend> backend, KernelChoices choices)
     : model_(std::move(model)),
+      prepared_(model_),
       options_(std::move(options)),
       backend_(std::move(backend)),
       choices_(std::move(choices)) {
-  if (backend_->uses_host_memory() && options_.allow_fallback && !is_quantized(model_)) {
-    whole_model_ = std::make_shared<const OrtSession>(model_, ort_options(options_));
-    return;
+  expand_quantized_operators(prepared_);
+  if (backend_->uses_host_memory() && options_.allow_fallback && !is_quantized(prepared_.graph)) {
+    whole_model_ = std::make_shared<const OrtSession>(prepared_, ort_options(options_));
+  } else {
+    simplify(prepared_, evaluate_constants);
   }
-  simplified_ = model_;
-  expand_quantized_operators(*simplified_);
-  simplify(*simplified_, evaluate_constants);
 }
 
 KernelChoices Builder::kernel_choices() const {
@@ -66,11 +64,11 @@ KernelChoices Builder::kernel_choices() const {
 
 Schedule Builder::build(const InputShapes& shapes) {
   Schedule schedule;
-  if (!simplified_) {
-    schedule.stages.push_back({.model = model_, .fallback = whole_model_});
+  if (whole_model_) {
+    schedule.stages.push_back({.model = prepared_, .fallback = whole_model_});
     return schedule;
   }
-  Model model = *simplified_;
+  Model model = prepared_;
   specialize(model, shapes, evaluate_constants);
   for (const TensorSpec& output : model.graph.outputs) {
     if (const Tensor* value = model.graph.constant(output.name)) schedule.constant_outputs[output.name] = *value;

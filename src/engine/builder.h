@@ -4,7 +4,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <string>
 
 #include "engine/compiler/compiler.h"
@@ -25,7 +24,7 @@ class Builder {
   [[nodiscard]] KernelChoices kernel_choices() const;
 
   /// False if one schedule serves all shapes.
-  [[nodiscard]] bool depends_on_shapes() const { return simplified_.has_value(); }
+  [[nodiscard]] bool depends_on_shapes() const { return !whole_model_; }
   Schedule build(const InputShapes& shapes);
 
  private:
@@ -34,10 +33,10 @@ class Builder {
   Stage native_stage(Model model, const compiler::PlacedProgram& placed);
 
   Model model_;
+  Model prepared_;  ///< As far as it can be without input shapes.
   EngineOptions options_;
   std::shared_ptr<Backend> backend_;
-  std::optional<Model> simplified_;                ///< Nothing for a float model on the CPU.
-  std::shared_ptr<const OrtSession> whole_model_;  ///< Only for such a model.
+  std::shared_ptr<const OrtSession> whole_model_;  ///< Only for a model without Q/DQ on the CPU.
 
   mutable std::mutex mutex_;
   KernelChoices choices_;

@@ -153,7 +153,7 @@ std::vector<LayerReport> describe_fallback(Model model, const TensorMap& feed, c
     LayerReport& layer = layers.emplace_back(describe_node(model.graph, node));
     std::ranges::move(std::exchange(dequantizers, {}), std::back_inserter(layer.nodes));
     layer.reason = reason != fallbacks.end() ? reason->second
-                   : fallbacks.empty() ? "the model is not quantized, and on the CPU ONNX Runtime is as fast in float"
+                   : fallbacks.empty() ? "the model has no Q/DQ pairs, so on the CPU all of it goes to ONNX Runtime"
                                        : "it is in a branch of a node that falls back";
     layer.ms = cost_of(layer);
     total += layer.ms;

@@ -1,13 +1,12 @@
 #include "engine/session.h"
 
 #include <algorithm>
-#include <atomic>
-#include <future>
 #include <list>
 #include <utility>
 
 #include "core/error.h"
 #include "core/machine.h"
+#include "core/parallel.h"
 #include "core/tensors.h"
 #include "core/text.h"
 #include "engine/builder.h"
@@ -86,19 +85,6 @@ struct Observation {
   Tensor tensor;
   int channel_axis = -1;
 };
-
-void add_in_parallel(const std::vector<Observation>& observations, int threads) {
-  std::atomic<std::size_t> next = 0;
-  const auto work = [&] {
-    for (std::size_t i = next++; i < observations.size(); i = next++) {
-      add_to_histogram(*observations[i].histogram, observations[i].tensor, observations[i].channel_axis);
-    }
-  };
-  std::vector<std::future<void>> helpers(std::clamp<std::size_t>(observations.size(), 1, threads) - 1);
-  for (std::future<void>& helper : helpers) helper = std::async(std::launch::async, work);
-  work();
-  for (std::future<void>& helper : helpers) helper.get();
-}
 
 }  // namespace
 
@@ -212,7 +198,11 @@ TensorMap Session::observe(const TensorMap& feed, const std::vector<Observer>& o
     fail_input("Cannot observe '{}' in '{}': it is not an output. Make it one.", channel_axes.begin()->first,
                model().source);
   }
-  if (!observations.empty()) add_in_parallel(observations, resolve_threads(options().threads));
+  if (observations.empty()) return outputs;
+  for_each_in_parallel(
+      std::ssize(observations), resolve_threads(options().threads), [&](std::int64_t i, int /*worker*/) {
+        add_to_histogram(*observations[i].histogram, observations[i].tensor, observations[i].channel_axis);
+      });
   return outputs;
 }
 

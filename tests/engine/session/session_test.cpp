@@ -250,6 +250,16 @@ TEST(Session, LeavesFloatWorkOnTheCpuToOnnxRuntime) {
             (std::vector<std::string>{"Sin", "Tanh"}));
 }
 
+TEST(Session, SumsIntegerProductsExactlyInAFallback) {
+  // 255 * 127 twice overflows the 16 bits in which some CPUs add neighbouring products.
+  Net net(None);
+  const std::string weights = net.constant(Tensor::from({8, 1}, std::vector<std::int8_t>(8, 127)));
+  const std::string sum = net.add("MatMulInteger", {net.input("x", {1, 8}, DataType::UInt8), weights});
+  Session session(net.finish({sum}, DataType::Int32), kOnCpu);
+  const TensorMap outputs = session.run({{"x", Tensor::from({1, 8}, std::vector<std::uint8_t>(8, 255))}});
+  EXPECT_EQ(to_integers(outputs.at(sum)), Ints{8 * 255 * 127});
+}
+
 TEST(Session, ExplainsBadFeeds) {
   Session session(interrupted(Everywhere), kOnCpu);
   const auto error = [&](const std::string& name, DataType type, const Shape& shape) {
