@@ -72,6 +72,7 @@ class BodyInferencer : public onnx::GraphInferencer {
     Inference inner(body_, outer_.opsets(), &outer_);
     for (const Node& node : body_.nodes) inner.infer(node);
     std::vector<const TypeProto*> types;
+    types.reserve(body_.outputs.size());
     for (const TensorSpec& output : body_.outputs) types.push_back(&types_.emplace_back(type_of(output.name, inner)));
     return types;
   }
