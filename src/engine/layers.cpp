@@ -8,6 +8,7 @@
 #include "engine/ort/ort_session.h"
 #include "engine/runner.h"
 #include "graph/edit.h"
+#include "graph/recurrent.h"
 #include "graph/simplify.h"
 
 namespace octile {
@@ -74,7 +75,7 @@ std::int64_t node_multiply_adds(const Graph& graph, const Node& node) {
   const Shape weights = known_shape(graph, node.inputs, node.is("QLinearConv") || node.is("QLinearMatMul") ? 3 : 1);
   const Shape output = known_shape(graph, node.outputs, 0);
   if (input.empty() || weights.empty()) return 0;
-  if (is_one_of(node, {"LSTM", "GRU", "RNN"})) {
+  if (is_recurrent(node)) {
     const Shape recurrent = known_shape(graph, node.inputs, 2);
     return element_count(input) / input.back() * (element_count(weights) + element_count(recurrent));
   }

@@ -13,6 +13,7 @@
 #include "core/text.h"
 #include "engine/session.h"
 #include "graph/onnx_io.h"
+#include "graph/recurrent.h"
 #include "graph/simplify.h"
 #include "pipeline/input_ranges.h"
 #include "pipeline/samples.h"
@@ -21,6 +22,7 @@
 #include "quant/layers.h"
 #include "quant/preparation.h"
 #include "quant/qdq_writer.h"
+#include "quant/recurrent.h"
 #include "quant/rules.h"
 #include "quant/search.h"
 #include "targets/targets.h"
@@ -67,6 +69,10 @@ std::vector<std::string> tensors_to_watch(const Graph& graph, const Target& targ
   };
   add(place_chosen(graph, target, choices));
   for (const Target& other : all_targets()) add(place(graph, other));
+  for (const Node& node : graph.nodes) {
+    if (!is_recurrent(node) || !recurrent_obstacle(graph, node).empty()) continue;
+    for (const std::string& tensor : hidden_state_tensors(graph, node)) tensors.insert(tensor);
+  }
   for (const TensorSpec& input : graph.inputs) {
     if (is_float(input.type)) tensors.insert(input.name);
   }
@@ -135,7 +141,7 @@ class QuantizeJob {
 
     testbed_ = {.pad_mask = options_.pad_mask, .threads = resolve_threads(options_.engine.threads)};
     testbed_.runtime.operator_libraries = options_.engine.operator_libraries;
-    MeasurablePart part = measurable_part(model_, unknown_operators(model_, testbed_.runtime));
+    MeasurablePart part = measurable_part(with_hidden_states(model_), unknown_operators(model_, testbed_.runtime));
     measurable_ = candidate_.model = std::move(part.model);
     testbed_.judged = std::move(part.judged);
     const GraphIndex index(measurable_.graph);
@@ -221,7 +227,25 @@ class QuantizeJob {
       append(result_.notes, repair(context, candidate_));
       adopt_candidate();
     }
+    if (!collapsed_.empty()) spare_recurrent_layers();
     append(result_.notes, find_outlier_channels(plan_, candidate_.statistics));
+  }
+
+  /// The search runs in ONNX Runtime, which does not round hidden states. Only the engine's check sees that harm.
+  void spare_recurrent_layers() {
+    const Choices before = candidate_.choices;
+    for (const LayerPlan& layer : plan_.layers) {
+      if (!layer.recurrence || before.int8_nodes.contains(layer.name)) continue;
+      candidate_.choices.float_nodes[layer.name] = "an output collapses when hidden states are rounded";
+    }
+    if (candidate_.choices.float_nodes == before.float_nodes) return;
+    adopt_candidate();
+    if (collapsed_.empty()) {
+      result_.notes.emplace_back("An output had collapsed; keeping recurrent layers in float repaired it.");
+      return;
+    }
+    candidate_.choices = before;
+    adopt_candidate();
   }
 
   void adopt_candidate() {
@@ -290,7 +314,7 @@ class QuantizeJob {
   }
 
   void summarize() {
-    const std::set<std::string> weighted{"Conv", "ConvTranspose", "Gemm", "MatMul"};
+    const std::set<std::string> weighted{"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU"};
     int widened = 0;
     for (const LayerPlan& layer : plan_.layers) {
       if (!layer.int8) result_.float_layers.push_back({layer.name, layer.reason});

@@ -1,10 +1,14 @@
 #include "quant/layers.h"
 
+#include "graph/recurrent.h"
+
 namespace octile {
 
 bool is_weighted(const Node& node) {
   return (node.is("Conv") || node.is("ConvTranspose") || node.is("Gemm") || node.is("MatMul")) && node.has_input(1);
 }
+
+bool is_layer(const Node& node) { return is_weighted(node) || is_recurrent(node); }
 
 std::optional<WeightLayout> weight_layout(const Graph& graph, const Node& node) {
   if (!is_weighted(node)) return std::nullopt;

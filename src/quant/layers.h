@@ -13,6 +13,9 @@ namespace octile {
 /// Whether it is a Conv, ConvTranspose, Gemm or MatMul.
 bool is_weighted(const Node& node);
 
+/// Whether it is weighted or recurrent: one of the nodes that quantizing is for.
+bool is_layer(const Node& node);
+
 struct WeightLayout {
   int input = 1;        ///< The position of the constant weights; the data is the other of the first two inputs.
   int axis = -1;        ///< Their axis of output channels; -1 if they have none (a vector, or a stack of matrices).

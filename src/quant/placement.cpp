@@ -11,7 +11,9 @@
 #include <unordered_set>
 
 #include "graph/edit.h"
+#include "graph/recurrent.h"
 #include "quant/layers.h"
+#include "quant/recurrent.h"
 
 namespace octile {
 namespace {
@@ -127,7 +129,7 @@ class Placer {
     if (!is_fused && (is_weighted(node) || (rule && rule->role == Role::Arithmetic))) fuse_functions(position);
 
     decision.reason = is_fused && !float_nodes_.contains(node.name) ? "" : objection(node);
-    if (decision.reason.empty() && is_weighted(node)) {
+    if (decision.reason.empty() && is_layer(node)) {
       decision = place_layer(node);
     } else if (decision.reason.empty() && rule && !is_fused && rule->role != Role::Weighted) {
       decision = place_between_layers(position, rule->role);
@@ -141,6 +143,11 @@ class Placer {
 
   NodePlacement place_layer(const Node& node) const {
     if (!rule_for(node)) return {.reason = "the target has no INT8 kernel for " + node.op};
+    if (is_recurrent(node)) {
+      const std::string obstacle = recurrent_obstacle(graph_, node);
+      if (!obstacle.empty()) return {.reason = obstacle};
+      return {.quantized_inputs = {0}, .reason = "has weights"};
+    }
     const auto layout = weight_layout(graph_, node);
     const TensorSpec* factor = graph_.spec(node.inputs[layout ? layout->input : 1]);
     if (!factor || factor->type != DataType::Float32)
@@ -227,7 +234,7 @@ class Placer {
   /// Arithmetic pays if anything reads its result in 8 bits; moving data is free only if everything does.
   bool is_wanted(int position) const {
     const Node& node = graph_.nodes[position];
-    if (is_weighted(node) || target_.quantizes_everywhere) return true;
+    if (is_layer(node) || target_.quantizes_everywhere) return true;
     if (!facts_[position].result.empty()) return readers_of(facts_[position].result).integer > 0;
     int integer = 0;
     for (const std::string& output : node.outputs) {

@@ -34,14 +34,21 @@ Json json_of(const TensorPlan& tensor) {
           {"reason", tensor.reason}};
 }
 
+Json json_of(const WeightPlan& weights) {
+  Json json{{"input", weights.input}, {"axis", weights.axis},         {"type", name_of(weights.type)},
+            {"limit", weights.limit}, {"balanced", weights.balanced}, {"scales", weights.scales}};
+  if (!weights.zero_points.empty()) json["zero_points"] = weights.zero_points;
+  return json;
+}
+
 Json json_of(const LayerPlan& layer) {
   Json json{
       {"name", layer.name}, {"op", layer.op}, {"precision", layer.int8 ? "int8" : "float"}, {"reason", layer.reason}};
   if (layer.int8) json["quantized_inputs"] = layer.quantized_inputs;
-  if (const auto& weights = layer.weights) {
-    json["weights"] = {{"input", weights->input}, {"axis", weights->axis},         {"type", name_of(weights->type)},
-                       {"limit", weights->limit}, {"balanced", weights->balanced}, {"scales", weights->scales}};
-    if (!weights->zero_points.empty()) json["weights"]["zero_points"] = weights->zero_points;
+  if (layer.weights) json["weights"] = json_of(*layer.weights);
+  if (layer.recurrence) {
+    json["recurrent_weights"] = json_of(layer.recurrence->weights);
+    json["hidden_scale"] = layer.recurrence->hidden_scale;
   }
   if (!layer.bias_correction.empty()) json["bias_correction"] = layer.bias_correction;
   return json;
@@ -122,7 +129,7 @@ class Reader {
   }
 
   [[nodiscard]] WeightPlan weights(const Json& json) const {
-    WeightPlan read{.input = integer(json.at("input"), 0, 1),
+    WeightPlan read{.input = integer(json.at("input"), 0, 2),
                     .axis = integer(json.at("axis"), -1, 1),
                     .type = type(json.at("type")),
                     .limit = integer(json.at("limit"), 1, 127),
@@ -145,6 +152,9 @@ class Reader {
     }
     read.quantized_inputs = json.at("quantized_inputs").get<std::vector<int>>();
     if (json.contains("weights")) read.weights = weights(json.at("weights"));
+    if (json.contains("recurrent_weights")) {
+      read.recurrence = {weights(json.at("recurrent_weights")), positive(Json::array({json.at("hidden_scale")}))[0]};
+    }
     read.bias_correction = json.value("bias_correction", std::vector<float>{});
     return read;
   }

@@ -46,6 +46,12 @@ struct WeightPlan {
   bool operator==(const WeightPlan&) const = default;
 };
 
+/// What an LSTM or a GRU has beyond the weights of its input.
+struct RecurrencePlan {
+  WeightPlan weights;
+  float hidden_scale = 1.0F / 127;  ///< The step of the Int8 grid on which the hidden state meets those weights.
+};
+
 /// A node that reads 8-bit values, or one with weights that does not.
 struct LayerPlan {
   std::string name;
@@ -55,6 +61,7 @@ struct LayerPlan {
   std::optional<WeightPlan> weights;   ///< Only for a layer with constant weights.
   std::vector<float> bias_correction;  ///< Added to each output channel; empty for none.
   std::string reason;
+  std::optional<RecurrencePlan> recurrence;
 };
 
 /// Channel i of `tensor` is multiplied by `factors[i]` in the layer that makes it, and divided in those that read it.

@@ -1,14 +1,15 @@
 #include "quant/planner.h"
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_map>
 
 #include "core/error.h"
 #include "core/text.h"
 #include "graph/edit.h"
+#include "graph/recurrent.h"
 #include "quant/layers.h"
 #include "quant/preparation.h"
+#include "quant/recurrent.h"
 #include "quant/weights.h"
 
 namespace octile {
@@ -24,20 +25,12 @@ bool decodes_distribution(const Graph& graph, const GraphIndex& index, const Nod
   return source && source->is("Softmax");
 }
 
-bool has_unusable_weights(const Tensor& weights) {
-  if (weights.type() != DataType::Float32) return false;
-  return weights.size() == 0 || !std::ranges::all_of(weights.values<float>(), [](float w) { return std::isfinite(w); });
-}
-
 /// Why a node that `place` does not consider still multiplies in float, or "".
 std::string other_float_reason(const Node& node) {
-  if (is_one_of(node, {"LSTM", "GRU", "RNN"})) return "recurrent layers are not quantized";
   if (is_one_of(node, {"Einsum", "Attention", "DeformConv"})) return node.op + " is not quantized";
   int layers = 0;
   for_each_body(node, [&](const Graph& body) {
-    for_each_node(body, [&](const Node& inner) {
-      layers += is_weighted(inner) || is_one_of(inner, {"LSTM", "GRU", "RNN"}) ? 1 : 0;
-    });
+    for_each_node(body, [&](const Node& inner) { layers += is_layer(inner) ? 1 : 0; });
   });
   return layers == 0
              ? ""
@@ -110,6 +103,16 @@ void add_weights(LayerPlan& layer, const Graph& graph, const GraphIndex& index, 
   if (choices.bias_corrections.contains(node.name)) layer.bias_correction = choices.bias_corrections.at(node.name);
 }
 
+/// Adds to the float nodes each recurrent layer whose hidden state fits no grid.
+void spare_unruly_states(const Graph& graph, const Target& target, const Statistics& statistics, Choices& choices) {
+  for (const Node& node : graph.nodes) {
+    if (!is_recurrent(node) || !target.operators.contains(node.op) || !recurrent_obstacle(graph, node).empty())
+      continue;
+    const std::string reason = hidden_state_obstacle(graph, node, statistics, choices.int8_nodes.contains(node.name));
+    if (!reason.empty()) choices.float_nodes.emplace(node.name, reason);
+  }
+}
+
 }  // namespace
 
 Placement place_chosen(const Graph& graph, const Target& target, const Choices& choices) {
@@ -118,7 +121,7 @@ Placement place_chosen(const Graph& graph, const Target& target, const Choices& 
   for (const Node& node : graph.nodes) {
     const auto layout = weight_layout(graph, node);
     if (!layout) continue;
-    if (has_unusable_weights(*graph.constant(node.inputs[layout->input]))) {
+    if (!are_usable_weights(*graph.constant(node.inputs[layout->input]))) {
       float_nodes.emplace(node.name, "its weights are empty or not finite");
     } else if (!choices.int8_nodes.contains(node.name) && decodes_distribution(graph, index, node, *layout)) {
       float_nodes.emplace(node.name, "it decodes a coordinate from a distribution");
@@ -135,6 +138,7 @@ Placement place_chosen(const Graph& graph, const Target& target, const Choices& 
 
 Arrangement arrange(const Graph& graph, const Target& target, const Statistics& statistics, Choices choices) {
   const GraphIndex index(graph);
+  spare_unruly_states(graph, target, statistics, choices);
   Arrangement arrangement;
   for (bool settled = false; !settled;) {
     settled = true;
@@ -179,6 +183,9 @@ Plan make_plan(const Graph& graph, const Target& target, const Statistics& stati
                     .quantized_inputs = placed.quantized_inputs,
                     .reason = placed.reason.empty() ? other_float_reason(node) : placed.reason};
     if (layer.int8) add_weights(layer, graph, index, position, target, choices, grids);
+    if (layer.int8 && is_recurrent(node)) {
+      plan_recurrence(layer, graph, node, statistics, target, !choices.per_tensor_nodes.contains(node.name));
+    }
     if (!layer.reason.empty()) plan.layers.push_back(std::move(layer));
   }
   return plan;

@@ -76,7 +76,7 @@ void require_only_trailing_custom_nodes(const Model& model, const std::vector<st
   for (const Node& node : model.graph.nodes) {
     if (std::ranges::count(unknown_nodes, node.name) > 0)
       custom.push_back(formatted("'{}' ({}::{})", node.name, node.domain, node.op));
-    if (!layer && is_weighted(node) && unreachable.contains(node.outputs[0])) layer = &node;
+    if (!layer && is_layer(node) && unreachable.contains(node.outputs[0])) layer = &node;
   }
   if (!layer) return;
   fail_input(
@@ -175,7 +175,7 @@ MeasurablePart measurable_part(const Model& model, const std::vector<std::string
   const auto cannot_run = [&](const Node& node) { return std::ranges::count(unknown_nodes, node.name) > 0; };
   const std::set<std::string> unreachable = downstream_of(graph, cannot_run);
   require_only_trailing_custom_nodes(model, unknown_nodes, unreachable);
-  const std::set<std::string> inexact = downstream_of(graph, [](const Node& node) { return is_weighted(node); });
+  const std::set<std::string> inexact = downstream_of(graph, [](const Node& node) { return is_layer(node); });
   const std::set<std::string> discrete = downstream_of(
       graph, [&](const Node& node) { return cannot_run(node) || (selects(node) && inexact.contains(node.inputs[0])); });
 
@@ -207,7 +207,7 @@ MeasurablePart measurable_part(const Model& model, const std::vector<std::string
         "'{}' cannot be compared value by value after a selection or a custom operator, so the check used '{}'.",
         joined(replaced, "', '"), joined(stand_ins, "', '")));
   }
-  const auto is_unchecked = [&](const Node& node) { return is_weighted(node) && discrete.contains(node.outputs[0]); };
+  const auto is_unchecked = [&](const Node& node) { return is_layer(node) && discrete.contains(node.outputs[0]); };
   if (const std::int64_t layers = std::ranges::count_if(graph.nodes, is_unchecked); layers > 0) {
     part.notes.push_back(formatted("The check does not cover {} after the selection. Measure the task's result.",
                                    counted(layers, "layer")));

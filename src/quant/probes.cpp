@@ -6,6 +6,7 @@
 
 #include "core/parallel.h"
 #include "core/progress.h"
+#include "graph/recurrent.h"
 #include "quant/layers.h"
 #include "quant/qdq_writer.h"
 #include "quant/staged_model.h"
@@ -72,7 +73,7 @@ struct Twin {
 class Twins {
  public:
   Twins(const Testbed& testbed, const Model& model, const Plan& plan, const std::vector<int>& positions)
-      : model_(model), staged_(model, tensors_around(model.graph, positions), testbed.runtime) {
+      : model_(model), index_(model.graph), staged_(model, tensors_around(positions), testbed.runtime) {
     std::unordered_map<std::string, const TensorPlan*> tensors;
     std::unordered_map<std::string, const LayerPlan*> layers;
     for (const TensorPlan& tensor : plan.tensors) tensors[tensor.name] = &tensor;
@@ -80,14 +81,14 @@ class Twins {
     for (const int position : positions) {
       const Node& node = model.graph.nodes[position];
       const auto is_exposed = [&](const std::string& tensor) { return staged_.exposes(tensor); };
-      const std::set<std::string> around = tensors_around(model.graph, {position});
+      const std::set<std::string> around = tensors_around({position});
       if (!std::ranges::all_of(around, is_exposed)) continue;
       Plan own{.layers = {*layers.at(node.name)}};
       if (node.is("MatMul")) own.layers[0].bias_correction.clear();  // It is in the next node.
       for (const std::string& tensor : around) {
         if (tensors.contains(tensor)) own.tensors.push_back(*tensors.at(tensor));
       }
-      const Model part = apply_plan(part_of(model, position, position + 1, {node.outputs[0]}), own, {});
+      const Model part = apply_plan(part_of(model, position, position + 1, results_of(position)), own, {});
       twins_.push_back({position, std::make_unique<OrtSession>(part, testbed.runtime)});
     }
   }
@@ -95,15 +96,25 @@ class Twins {
   [[nodiscard]] const StagedModel& staged() const { return staged_; }
   [[nodiscard]] std::size_t size() const { return twins_.size(); }
   [[nodiscard]] const Node& node(std::size_t twin) const { return model_.graph.nodes[twins_[twin].position]; }
-  [[nodiscard]] Tensor run(std::size_t twin, const TensorMap& values) const {
-    return twins_[twin].session->run(values).at(node(twin).outputs[0]);
+  [[nodiscard]] TensorMap run(std::size_t twin, const TensorMap& values) const {
+    return twins_[twin].session->run(values);
   }
 
  private:
-  static std::set<std::string> tensors_around(const Graph& graph, const std::vector<int>& positions) {
+  /// The outputs that something reads. A recurrent layer has up to three.
+  [[nodiscard]] std::vector<std::string> results_of(int position) const {
+    std::vector<std::string> results = model_.graph.nodes[position].outputs;
+    std::erase_if(results, [&](const std::string& tensor) {
+      return tensor.empty() || (!index_.is_output(tensor) && index_.consumers(tensor).empty());
+    });
+    return results;
+  }
+
+  [[nodiscard]] std::set<std::string> tensors_around(const std::vector<int>& positions) const {
+    const Graph& graph = model_.graph;
     std::set<std::string> tensors;
     for (const int position : positions) {
-      tensors.insert(graph.nodes[position].outputs[0]);
+      for (const std::string& result : results_of(position)) tensors.insert(result);
       for (const std::string& input : tensors_read(graph.nodes[position])) {
         if (!graph.constant(input)) tensors.insert(input);
       }
@@ -112,6 +123,7 @@ class Twins {
   }
 
   const Model& model_;
+  GraphIndex index_;
   StagedModel staged_;
   std::vector<Twin> twins_;
 };
@@ -147,13 +159,17 @@ ChannelMeans differences_by_channel(const Tensor& reference, const Tensor& actua
 }
 
 double multiply_adds_of(const Graph& graph, const Node& node, const TensorMap& values) {
-  if (!is_weighted(node)) return 0;
+  if (!is_layer(node)) return 0;
   const auto shape_of = [&](int input) {
     const Tensor* constant = graph.constant(node.inputs[input]);
     return constant ? constant->shape() : values.at(node.inputs[input]).shape();
   };
   const Shape left = shape_of(0);
   const Shape right = shape_of(1);
+  if (is_recurrent(node)) {
+    const std::int64_t weights = element_count(right) + element_count(shape_of(RecurrentInput::kRecurrentWeights));
+    return static_cast<double>(left[0] * left[1] * weights);
+  }
   const auto results = static_cast<double>(values.at(node.outputs[0]).size());
   const auto per_filter = static_cast<double>(element_count(Shape(right.begin() + 1, right.end())));
   if (node.is("Conv")) return results * per_filter;
@@ -232,7 +248,7 @@ std::map<std::string, std::vector<float>> measure_bias_corrections(const Testbed
     // Leaving out padding merges the leading axes, which only a product's channels survive.
     const std::string mask = node.is("MatMul") ? testbed.pad_mask : "";
     return differences_by_channel(counted_part(values.at(node.outputs[0]), batch, mask),
-                                  counted_part(twins.run(twin, values), batch, mask), axis);
+                                  counted_part(twins.run(twin, values).at(node.outputs[0]), batch, mask), axis);
   };
   const auto means =
       run_probes<ChannelMeans>("Correcting biases", testbed, batches, twins.staged(), twins.size(), probe);
@@ -261,10 +277,15 @@ std::vector<Sensitivity> measure_sensitivities(const Testbed& testbed, std::span
   const Twins twins(testbed, model, plan, positions);
   const auto probe = [&](const Batch& batch, const TensorMap& values, std::size_t twin) {
     const Node& node = twins.node(twin);
-    const StagedModel::Edits edits{{node.outputs[0], [&](const Tensor&) { return twins.run(twin, values); }}};
+    StagedModel::Edits edits;
+    std::int64_t elements = 0;
+    for (const auto& [tensor, result] : twins.run(twin, values)) {
+      edits[tensor] = [copy = result](const Tensor&) { return copy; };
+      elements += result.size();
+    }
     return Effect{.outputs = testbed.compare(batch, values, twins.staged().rerun(values, edits)),
                   .multiply_adds = multiply_adds_of(model.graph, node, values),
-                  .elements = static_cast<double>(values.at(node.outputs[0]).size())};
+                  .elements = static_cast<double>(elements)};
   };
   const auto effects = run_probes<Effect>("Probing layers", testbed, batches, twins.staged(), twins.size(), probe);
 

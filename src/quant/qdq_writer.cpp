@@ -8,9 +8,11 @@
 
 #include "core/error.h"
 #include "graph/edit.h"
+#include "graph/recurrent.h"
 #include "graph/simplify.h"
 #include "quant/equalization.h"
 #include "quant/layers.h"
+#include "quant/recurrent.h"
 #include "quant/weights.h"
 
 namespace octile {
@@ -25,8 +27,15 @@ Tensor parameter_tensor(const std::vector<float>& values, int axis, DataType typ
   return cast(Tensor::from(axis < 0 ? Shape{} : Shape{std::ssize(values)}, values), type);
 }
 
+/// Where the weights that `plan` names may be.
+std::optional<WeightLayout> layout_for(const Graph& graph, const Node& node, const WeightPlan& plan) {
+  if (!is_recurrent(node)) return weight_layout(graph, node);
+  if (plan.input == 0 || !recurrent_obstacle(graph, node).empty()) return std::nullopt;
+  return WeightLayout{.input = plan.input, .axis = kRecurrentRowAxis};
+}
+
 void check_weights(const Graph& graph, const Node& node, const WeightPlan& plan) {
-  const auto layout = weight_layout(graph, node);
+  const auto layout = layout_for(graph, node, plan);
   const Tensor* weights = layout && layout->input == plan.input ? constant_input(graph, node, plan.input) : nullptr;
   if (!weights || weights->type() != DataType::Float32) fail_entry(node.name, "that input is not its float weights");
   if (plan.axis >= 0 && plan.axis != layout->axis) fail_entry(node.name, "that axis is not its output channels");
@@ -140,6 +149,11 @@ class Writer {
       if (format_.int32_bias) quantize_bias(node, *layer.weights);
       node.inputs[layer.weights->input] = dequantized_weights(node.inputs[layer.weights->input], *layer.weights);
     }
+    if (layer.recurrence) {
+      const WeightPlan& weights = layer.recurrence->weights;
+      check_weights(graph_, node, weights);
+      node.inputs[weights.input] = dequantized_weights(node.inputs[weights.input], weights);
+    }
     for (const int input : layer.quantized_inputs) {
       const auto found = input >= 0 && node.has_input(input) ? tensors_.find(node.inputs[input]) : tensors_.end();
       if (found == tensors_.end()) fail_entry(node.name, formatted("its input {} has no entry in \"tensors\"", input));
@@ -207,6 +221,9 @@ Model apply_plan(const Model& float_model, const Plan& plan, const WeightFormat&
   Model model = float_model;
   equalize(model, plan.equalizations);
   Writer(model.graph, plan, format).run();
+  for (const LayerPlan& layer : plan.layers) {
+    if (layer.int8 && layer.recurrence) set_hidden_scale(model, layer.name, layer.recurrence->hidden_scale);
+  }
   return model;
 }
 

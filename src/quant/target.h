@@ -39,7 +39,7 @@ struct WeightFormat {
 /// How a target runs an operator on 8-bit tensors.
 struct OperatorRule {
   enum class Role : std::uint8_t {
-    Weighted,    ///< Conv, ConvTranspose, Gemm, MatMul: always quantized, data and weights.
+    Weighted,    ///< Conv, ConvTranspose, Gemm, MatMul, LSTM, GRU: always quantized, data and weights.
     Arithmetic,  ///< Add, AveragePool...: quantized between quantized layers; the result has a grid of its own.
     Movement,    ///< MaxPool, Concat, Reshape...: likewise, but on one grid. A Resize that interpolates is Arithmetic.
   };

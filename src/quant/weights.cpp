@@ -37,6 +37,11 @@ int zero_point_of(const WeightPlan& plan, std::int64_t channel) {
 
 }  // namespace
 
+bool are_usable_weights(const Tensor& weights) {
+  if (weights.type() != DataType::Float32) return true;
+  return weights.size() > 0 && std::ranges::all_of(weights.values<float>(), [](float w) { return std::isfinite(w); });
+}
+
 WeightPlan plan_weights(const Tensor& weights, int axis, const WeightFormat& format, float smallest_scale) {
   std::vector<Range> ranges(axis < 0 ? 1 : weights.shape()[axis]);
   const std::span<const float> values = weights.values<float>();

@@ -6,6 +6,9 @@
 
 namespace octile {
 
+/// Whether there are any, and all are finite.
+bool are_usable_weights(const Tensor& weights);
+
 /// Scales that hold every weight: one for each index along `axis`, or a single one if it is -1. A channel of zeros
 /// takes the largest scale of the others.
 WeightPlan plan_weights(const Tensor& weights, int axis, const WeightFormat& format, float smallest_scale);

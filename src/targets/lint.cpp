@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/tensors.h"
 #include "graph/edit.h"
+#include "graph/recurrent.h"
 #include "quant/layers.h"
 #include "targets/targets.h"
 
@@ -107,7 +108,7 @@ class PlacementCheck {
         std::ranges::find_if_not(placed.quantized_inputs, [&](int input) { return reads_quantized(node, input); });
     if (missing == placed.quantized_inputs.end()) return;
     const std::string& tensor = node.inputs[*missing];
-    if (is_weighted(node)) {
+    if (is_layer(node)) {
       warn("float-data", node.name,
            formatted("Its weights are quantized and '{}' is not, so it runs in float. Add a Q/DQ pair there.", tensor));
     } else if (node.is("Add") && placed.quantized_inputs.size() == 1) {
@@ -186,12 +187,20 @@ class PlacementCheck {
   std::vector<Finding> findings_;
 };
 
+/// Whether a recurrent layer has 8-bit weights and a known range for its hidden state.
+bool runs_in_int8(const Unquantized& original, const Node& node) {
+  return original.operand(node, RecurrentInput::kWeights) &&
+         original.operand(node, RecurrentInput::kRecurrentWeights) &&
+         (find_hidden_scale(original.model, node.name) || !node.has_input(RecurrentInput::kFirstHidden));
+}
+
 }  // namespace
 
 Terms terms_for(const Unquantized& original, Target target) {
   target.multiplies_activations = true;
   Terms terms{.target = std::move(target)};
   for (const Node& node : original.model.graph.nodes) {
+    if (is_recurrent(node) && !runs_in_int8(original, node)) terms.choices.float_nodes[node.name] = "it was float";
     if (!is_weighted(node)) continue;
     const auto layout = weight_layout(original.model.graph, node);
     const bool quantized = layout ? original.operand(node, layout->input) != nullptr

@@ -9,7 +9,8 @@ Target octile_target(const std::string& variant) {
   if (!variant.empty()) fail_input("The target 'octile' has no variant '{}'. Use --target octile.", variant);
   Target target{.name = "octile", .fuses_residual = true};
   using Role = OperatorRule::Role;
-  for (const char* op : {"Conv", "ConvTranspose", "Gemm", "MatMul"}) target.operators[op] = {Role::Weighted};
+  for (const char* op : {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU"})
+    target.operators[op] = {Role::Weighted};
   for (const char* op : {"Add", "Mul", "AveragePool", "GlobalAveragePool", "ReduceMean"}) {
     target.operators[op] = {Role::Arithmetic};
   }

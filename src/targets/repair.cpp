@@ -4,8 +4,10 @@
 #include <cmath>
 #include <map>
 
+#include "graph/recurrent.h"
 #include "quant/layers.h"
 #include "quant/qdq_writer.h"
+#include "quant/recurrent.h"
 #include "targets/lint.h"
 
 namespace octile {
@@ -84,6 +86,21 @@ void keep_weight_scales(WeightPlan& plan, const Grids& trained, const Target& ta
   plan.limit = 128;  // The values are on the grid already, so this admits -128 and nothing else new.
 }
 
+QuantGrid hidden_grid(const Model& model, const std::string& node) {
+  return {.scale = find_hidden_scale(model, node).value_or(RecurrencePlan{}.hidden_scale)};
+}
+
+/// A hidden state keeps its scale, so the planner needs only to know that it has a range.
+void add_hidden_ranges(const Model& model, Statistics& ranges, Choices& choices) {
+  for (const Node& node : model.graph.nodes) {
+    if (!is_recurrent(node) || choices.float_nodes.contains(node.name)) continue;
+    choices.int8_nodes.insert(node.name);
+    for (const std::string& tensor : hidden_state_tensors(model.graph, node)) {
+      ranges.tensors.try_emplace(tensor, extremes_of(hidden_grid(model, node.name)));
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<std::string> tensors_without_grid(const Unquantized& original, const Target& target) {
@@ -101,10 +118,11 @@ std::vector<std::string> tensors_without_grid(const Unquantized& original, const
 
 Repair repair(const Unquantized& original, const Target& target, const Statistics& statistics) {
   const Graph& graph = original.model.graph;
-  const Terms terms = terms_for(original, target);
+  Terms terms = terms_for(original, target);
   const GridMap known = inherited_grids(original);
   Statistics ranges = statistics;
   for (const auto& [tensor, grid] : known) ranges.tensors[tensor] = extremes_of(grid);
+  add_hidden_ranges(original.model, ranges, terms.choices);
   Plan plan = make_plan(graph, terms.target, ranges, terms.choices);
 
   Repair result;
@@ -131,6 +149,10 @@ Repair repair(const Unquantized& original, const Target& target, const Statistic
   for (LayerPlan& layer : plan.layers) {
     if (layer.weights)
       keep_weight_scales(*layer.weights, original.operands.at({layer.name, layer.weights->input}), target);
+    if (auto& recurrence = layer.recurrence) {
+      keep_weight_scales(recurrence->weights, original.operands.at({layer.name, recurrence->weights.input}), target);
+      recurrence->hidden_scale = hidden_grid(original.model, layer.name).scale;
+    }
   }
 
   result.model = apply_plan(original.model, plan, target.weights);

@@ -20,7 +20,8 @@ const Rule* find_rule(const Node& node, std::initializer_list<std::span<const Ru
 }
 
 void lower_node(Lowering& lowering, const Node& node, const Backend& backend, const EngineOptions& options) {
-  const Rule* rule = find_rule(node, {weighted_rules(), window_rules(), arithmetic_rules(), movement_rules()});
+  const Rule* rule =
+      find_rule(node, {weighted_rules(), window_rules(), arithmetic_rules(), movement_rules(), recurrent_rules()});
   if (!rule) {
     rule = find_rule(node, {composite_rules()});
     require(rule != nullptr, "the engine has no kernel for {}{}{}", node.domain, node.domain.empty() ? "" : ".",
@@ -43,11 +44,11 @@ void lower_node(Lowering& lowering, const Node& node, const Backend& backend, co
 }
 
 /// Returns nothing, and adds to `fallbacks`, unless every node can be lowered.
-std::optional<Flow> lower(const Graph& graph, const Backend& backend, const EngineOptions& options,
+std::optional<Flow> lower(const Model& model, const Backend& backend, const EngineOptions& options,
                           WeightCache& weights, Fallbacks& fallbacks) {
-  Lowering lowering(graph, backend.uses_host_memory() ? FloatPrecision::Fp32 : options.float_precision, weights);
+  Lowering lowering(model, backend.uses_host_memory() ? FloatPrecision::Fp32 : options.float_precision, weights);
   bool whole = true;
-  for (const Node& node : graph.nodes) {
+  for (const Node& node : model.graph.nodes) {
     try {
       lower_node(lowering, node, backend, options);
     } catch (Unsupported& unsupported) {
@@ -125,7 +126,7 @@ CompiledModel compile(const Model& model, const Backend& backend, const EngineOp
     std::vector<std::optional<Flow>> flows;
     flows.reserve(parts.size());
     for (const Part& part : parts) {
-      flows.push_back(part.native ? lower(part.model.graph, backend, options, weights, fallbacks) : std::nullopt);
+      flows.push_back(part.native ? lower(part.model, backend, options, weights, fallbacks) : std::nullopt);
       if (!flows.back() || !options.allow_fallback) continue;
       if (const char* reason = reason_to_leave(*flows.back(), backend, parts.size() == 1))
         leave(part, reason, fallbacks);

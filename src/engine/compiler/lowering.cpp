@@ -14,12 +14,18 @@ Operand boundary_operand(const TensorSpec& spec) {
   return {.tensor = spec.name, .type = spec.type, .shape = spec.shape};
 }
 
+/// A recurrent layer may omit its first outputs.
+const std::string& first_output(const Node& node) {
+  const auto named = std::ranges::find_if_not(node.outputs, &std::string::empty);
+  return named == node.outputs.end() ? node.name : *named;
+}
+
 }  // namespace
 
-Lowering::Lowering(const Graph& graph, FloatPrecision precision, WeightCache& weight_cache)
-    : graph_(graph), index_(graph), precision_(precision), weight_cache_(weight_cache) {
-  for (const TensorSpec& input : graph.inputs) flow_.inputs.push_back(boundary_operand(input));
-  for (const TensorSpec& output : graph.outputs) flow_.outputs.push_back(boundary_operand(output));
+Lowering::Lowering(const Model& model, FloatPrecision precision, WeightCache& weight_cache)
+    : model_(model), graph_(model.graph), index_(graph_), precision_(precision), weight_cache_(weight_cache) {
+  for (const TensorSpec& input : graph_.inputs) flow_.inputs.push_back(boundary_operand(input));
+  for (const TensorSpec& output : graph_.outputs) flow_.outputs.push_back(boundary_operand(output));
   for (const Operand& input : flow_.inputs) flow_.take_name(input.tensor);
   for (const Operand& output : flow_.outputs) flow_.take_name(output.tensor);
 }
@@ -34,7 +40,7 @@ void Lowering::begin(const Node& node) {
   nodes_ = claim_nodes(node.inputs);
   nodes_.push_back(node.name);
   nodes_.insert(nodes_.end(), node.absorbed.begin(), node.absorbed.end());
-  flow_.attribute_to(node.name, nodes_, node.outputs.empty() ? node.name : node.outputs[0]);
+  flow_.attribute_to(node.name, nodes_, first_output(node));
 }
 
 Flow Lowering::finish() {
@@ -85,8 +91,13 @@ const TensorSpec& Lowering::output(std::size_t index) const {
   return static_spec(node_->outputs[index]);
 }
 
+bool Lowering::is_read(std::size_t output) const {
+  if (output >= node_->outputs.size() || node_->outputs[output].empty()) return false;
+  return index_.is_output(node_->outputs[output]) || !index_.consumers(node_->outputs[output]).empty();
+}
+
 DataType Lowering::float_type() const {
-  const DataType declared = output().type;
+  const DataType declared = static_spec(first_output(*node_)).type;
   require(is_engine_float(declared), "the engine has no {} kernels", type_name(declared));
   if (precision_ == FloatPrecision::Auto) return declared;
   return precision_ == FloatPrecision::Fp16 ? DataType::Float16 : DataType::Float32;

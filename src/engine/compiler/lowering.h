@@ -33,12 +33,13 @@ void require(bool condition, std::format_string<const Arguments&...> reason, con
 class Lowering {
  public:
   /// With `precision` Auto, float tensors keep the types that the graph gives them.
-  Lowering(const Graph& graph, FloatPrecision precision, WeightCache& weight_cache);
+  Lowering(const Model& model, FloatPrecision precision, WeightCache& weight_cache);
 
   void begin(const Node& node);
   /// Adds the ops that write the graph's outputs.
   Flow finish();
 
+  [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const Node& node() const { return *node_; }
   Flow& flow() { return flow_; }
   WeightCache& weight_cache() { return weight_cache_; }
@@ -56,6 +57,8 @@ class Lowering {
   [[nodiscard]] std::optional<StoredConstant> weights(std::size_t input) const;
 
   [[nodiscard]] const TensorSpec& output(std::size_t index = 0) const;
+  /// Whether the node has that output, and a node or the caller reads it.
+  [[nodiscard]] bool is_read(std::size_t output) const;
   /// The type in which to store a float result.
   [[nodiscard]] DataType float_type() const;
   /// `x` in another format. Equal conversions are shared.
@@ -80,6 +83,7 @@ class Lowering {
   Operand first_operand_of(const std::string& tensor);
   std::vector<std::string> claim_nodes(const std::vector<std::string>& tensors);
 
+  const Model& model_;
   const Graph& graph_;
   GraphIndex index_;
   FloatPrecision precision_;

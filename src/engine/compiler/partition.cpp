@@ -66,6 +66,7 @@ class Partitioner {
               .model = {.graph = {.name = graph_.name},
                         .opsets = model_.opsets,
                         .ir_version = model_.ir_version,
+                        .metadata = model_.metadata,
                         .source = model_.source}};
     std::set<int> positions(members.begin(), members.end());
     for (const int position : members) {

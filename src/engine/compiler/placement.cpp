@@ -210,6 +210,7 @@ class Placer {
 
   [[nodiscard]] std::string float_reason(const Op& op) const {
     if (std::holds_alternative<Convolution>(op.operation)) return op.reason;
+    if (std::holds_alternative<Recurrence>(op.operation)) return "";
     const auto is_float_tensor = [&](const Operand& input) {
       return is_float(input.type) && !flow_.constants.contains(input.tensor);
     };

@@ -225,26 +225,6 @@ void lower_conv_transpose(Lowering& lowering) {
   lowering.define(add_convolution(lowering, factors, std::move(convolution), form, output));
 }
 
-/// `input` times the node's weights, whose output channels are along `output_axis`.
-Operand multiply(Lowering& lowering, const Operand& input, const StoredConstant& weights, int output_axis) {
-  const Shape& shape = weights.stored.shape();
-  require(shape.size() == 2, "its weights {} are not a matrix", shape_text(shape));
-  const std::int64_t channels = shape[output_axis];
-  const std::int64_t terms = shape[1 - output_axis];
-  require(!input.shape.empty() && input.shape.back() == terms, "its weights {} do not suit its input {}",
-          shape_text(shape), shape_text(input.shape));
-
-  const Factors factors = choose_factors(lowering, input, weights, output_axis, terms, [&](const Tensor& stored) {
-    return (output_axis == 0 ? stored : transposed(stored, {1, 0})).reshaped({channels, terms, 1, 1});
-  });
-  Shape output = input.shape;
-  output.back() = channels;
-  Convolution convolution{.weights = factors.weights,
-                          .weight_scales = cycled(factors.scales, channels),
-                          .bias = std::vector<float>(channels)};
-  return add_convolution(lowering, factors, std::move(convolution), {.matrix = true}, output);
-}
-
 void lower_matmul(Lowering& lowering) {
   const Operand input = lowering.real(0);
   lowering.define(multiply(lowering, input, constant_weights(lowering), 1));
@@ -279,6 +259,25 @@ constexpr std::array kRules{
 };
 
 }  // namespace
+
+Operand multiply(Lowering& lowering, const Operand& input, const StoredConstant& weights, int output_axis) {
+  const Shape& shape = weights.stored.shape();
+  require(shape.size() == 2, "its weights {} are not a matrix", shape_text(shape));
+  const std::int64_t channels = shape[output_axis];
+  const std::int64_t terms = shape[1 - output_axis];
+  require(!input.shape.empty() && input.shape.back() == terms, "its weights {} do not suit its input {}",
+          shape_text(shape), shape_text(input.shape));
+
+  const Factors factors = choose_factors(lowering, input, weights, output_axis, terms, [&](const Tensor& stored) {
+    return (output_axis == 0 ? stored : transposed(stored, {1, 0})).reshaped({channels, terms, 1, 1});
+  });
+  Shape output = input.shape;
+  output.back() = channels;
+  Convolution convolution{.weights = factors.weights,
+                          .weight_scales = cycled(factors.scales, channels),
+                          .bias = std::vector<float>(channels)};
+  return add_convolution(lowering, factors, std::move(convolution), {.matrix = true}, output);
+}
 
 std::span<const Rule> weighted_rules() { return kRules; }
 
