@@ -38,7 +38,9 @@ bool parse_flags(const Invocation& invocation, const std::vector<FlagGroup>& gro
     std::cout << app.help();
     return false;
   } catch (const CLI::ParseError& error) {
-    fail_input("{}. See 'octile {} --help'.", error.what(), invocation.command);
+    std::string cause = error.what();
+    if (const std::size_t at = cause.find(": 1 required"); at != std::string::npos) cause.erase(at) += " needs a value";
+    fail_input("{}. See 'octile {} --help'.", cause, invocation.command);
   }
   for (const auto& [flag, option] : declared) {
     if (option->count() > 1 && !flag->repeats && !flag->value.empty()) {

@@ -20,7 +20,8 @@ FlagGroup method_flags(QuantizeOptions& options) {
   return {
       "Method",
       {
-          {"--target", "NAME", "Where the model will run: octile (default), tensorrt[:VERSION], ort or openvino",
+          {"--target", "NAME",
+           "Where the model will run: octile (default), tensorrt[:8.6|10|11], ort[:vnni,qlinear] or openvino[:vnni]",
            store(options.target)},
           {"--calibrator", "NAME", "auto (default), minmax, percentile[:P], entropy, mse or octav",
            store(options.calibrator)},

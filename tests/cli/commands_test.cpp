@@ -84,7 +84,7 @@ TEST_F(Program, EveryFlagInTheHelpIsInTheManual) {
   const std::string manual =
       content_of(source_folder() / "docs/commands.md") + content_of(source_folder() / "docs/data.md");
   EXPECT_TRUE(octile("--version").out.starts_with("octile 0."));
-  for (const std::string command : {"quantize", "build", "run", "eval", "bench", "inspect"}) {
+  for (const std::string command : {"quantize", "build", "run", "eval", "bench", "inspect", "lint"}) {
     const Outcome help = octile(command + " --help");
     EXPECT_EQ(help.status, 0);
     EXPECT_TRUE(contains(help.out, "--device")) << command;
@@ -100,6 +100,7 @@ TEST_F(Program, WrongUsageIsStatus2) {
   expect_failure(2, "quantise", {"no command 'quantise'"});
   expect_failure(2, "eval model.onnx", {"--data", "--help"});
   expect_failure(2, "quantize model.onnx -o q.onnx", {"--data"});
+  expect_failure(2, "bench model.onnx --batch", {"--batch needs a value"});
   expect_failure(2, "bench model.onnx --fast", {"--fast"});
   expect_failure(2, "bench model.onnx --batch 0", {"--batch", "above 0"});
   expect_failure(2, "bench model.onnx --shape x:1by3", {"--shape", "1x3x224x224"});

@@ -195,9 +195,7 @@ TEST_F(ImageFolder, WithoutSamplesIsRefused) {
 
 TEST_F(ImageFolder, ListsAreReadAsPeopleWriteThem) {
   add({"val/a.jpg", "val/sub/my cat, 2.JPG"});
-  for (const char* text : {"a.jpg 3\nsub/my cat, 2.JPG 12\n",
-                           "\xef\xbb\xbf"
-                           "a.jpg\t3\r\nsub\\my cat, 2.JPG\t12\r\n\r\n",
+  for (const char* text : {"a.jpg 3\nsub/my cat, 2.JPG 12\n", "\uFEFFa.jpg\t3\r\nsub\\my cat, 2.JPG\t12\r\n\r\n",
                            ",Label,note,path\n0,3E+00,x,a.jpg\n1,12,\"a \"\"b\"\",\",\"sub/my cat, 2.JPG\"",
                            "file,label\na.jpg,3\nsub/my cat, 2.JPG,12", "a.jpg 3\rsub/my cat, 2.JPG 12\r",
                            "file,label\n\"a.jpg\",\"3\"\n,\n\"sub/my cat, 2.JPG\",12.0",
