@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numbers>
 
-#include "core/tensors.h"
 #include "engine/compiler/passes.h"
+#include "engine/compiler/rewriter.h"
 
 namespace octile::compiler {
 namespace {
@@ -22,8 +22,6 @@ struct Affine {
   float slope = 1;
   float intercept = 0;
 };
-
-bool same_value(const Operand& a, const Operand& b) { return a.tensor == b.tensor && a.grid == b.grid; }
 
 /// Reads the expression behind one op, through results that nothing else uses.
 class Matcher {
@@ -47,16 +45,8 @@ class Matcher {
   [[nodiscard]] const std::vector<int>& covered() const { return covered_; }
 
  private:
-  [[nodiscard]] std::optional<float> scalar(const Operand& operand) const {
-    const auto values = element_count(operand.shape) == 1 ? flow_.values(operand) : std::nullopt;
-    return values ? std::optional(values->front()) : std::nullopt;
-  }
-
-  [[nodiscard]] bool is_plain(const Op& op, Elementwise::Op kind) const {
-    return op.elementwise() && op.elementwise()->op == kind && op.elementwise()->activation.kind == Kind::None;
-  }
   [[nodiscard]] bool is_product(const Op& op) const {
-    return is_plain(op, Mul) || (is_plain(op, Div) && scalar(op.inputs[1]));
+    return is_arithmetic(op, Mul) || (is_arithmetic(op, Div) && flow_.scalar_value(op.inputs[1]));
   }
   [[nodiscard]] bool near(float value, float wanted) const { return std::abs(value - wanted) <= tolerance_; }
 
@@ -72,8 +62,8 @@ class Matcher {
     for (std::size_t i = 0; i < 2; ++i) {
       const Operand& factor = product.inputs[i];
       const Op* writer = private_writer(factor);
-      if (const std::optional<float> value = scalar(factor)) {
-        coefficient_ *= i == 1 && is_plain(product, Div) ? 1 / *value : *value;
+      if (const std::optional<float> value = flow_.scalar_value(factor)) {
+        coefficient_ *= i == 1 && is_arithmetic(product, Div) ? 1 / *value : *value;
       } else if (writer && is_product(*writer)) {
         cover(factor);
         add_factors(*writer);
@@ -87,15 +77,15 @@ class Matcher {
   Affine peel(const Operand& operand) {
     Affine affine{operand};
     while (const Op* op = private_writer(affine.base)) {
-      if (!is_product(*op) && !is_plain(*op, Add)) break;
-      const int side = scalar(op->inputs[1]) ? 1 : 0;
-      const std::optional<float> value = scalar(op->inputs[side]);
+      if (!is_product(*op) && !is_arithmetic(*op, Add)) break;
+      const int side = flow_.scalar_value(op->inputs[1]) ? 1 : 0;
+      const std::optional<float> value = flow_.scalar_value(op->inputs[side]);
       if (!value) break;
       cover(affine.base);
       affine.base = op->inputs[1 - side];
-      if (is_plain(*op, Add)) affine.intercept += affine.slope * *value;
-      if (is_plain(*op, Mul)) affine.slope *= *value;
-      if (is_plain(*op, Div)) affine.slope /= *value;
+      if (is_arithmetic(*op, Add)) affine.intercept += affine.slope * *value;
+      if (is_arithmetic(*op, Mul)) affine.slope *= *value;
+      if (is_arithmetic(*op, Div)) affine.slope /= *value;
     }
     return affine;
   }

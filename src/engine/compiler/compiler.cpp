@@ -20,8 +20,8 @@ const Rule* find_rule(const Node& node, std::initializer_list<std::span<const Ru
 }
 
 void lower_node(Lowering& lowering, const Node& node, const Backend& backend, const EngineOptions& options) {
-  const Rule* rule =
-      find_rule(node, {weighted_rules(), window_rules(), arithmetic_rules(), movement_rules(), recurrent_rules()});
+  const Rule* rule = find_rule(node, {weighted_rules(), window_rules(), arithmetic_rules(), movement_rules(),
+                                      logic_rules(), attention_rules(), recurrent_rules()});
   if (!rule) {
     rule = find_rule(node, {composite_rules()});
     require(rule != nullptr, "the engine has no kernel for {}{}{}", node.domain, node.domain.empty() ? "" : ".",
@@ -60,11 +60,18 @@ std::optional<Flow> lower(const Model& model, const Backend& backend, const Engi
 }
 
 PlacedProgram optimize_and_place(Flow flow, const Backend& backend) {
+  recognize_normalizations(flow, backend);
+  recognize_attention(flow, backend);
   recognize_activations(flow, backend);
+  shrink_broadcasts(flow);
+  share_equal_ops(flow);
   fuse(flow, backend);
+  absorb_reshapes(flow);
   expand_prelus(flow);
   choose_formats(flow, backend);
   fuse(flow, backend);  // Now that writers round, a clip between two equal roundings is next to its writer.
+  merge_projections(flow, backend);
+  unfold_patches(flow);
   expand_convolutions(flow);
   return place(flow);
 }

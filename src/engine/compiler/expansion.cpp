@@ -22,8 +22,8 @@ void expand(Flow& flow, const Op& original) {
   const Step step = as_step(original);
   flow.attribute_to(original.name, {}, original.outputs[0].tensor);
   Op op = original;
-  auto& convolution = std::get<Convolution>(op.operation);
-  convolution.weights_hash = hash_tensor(convolution.weights);
+  if (auto* convolution = std::get_if<Convolution>(&op.operation))
+    convolution->weights_hash = hash_tensor(convolution->weights);
   op.form = {};
   for (std::size_t i = 0; i < op.inputs.size(); ++i) op.inputs[i] = flow.reshape(op.inputs[i], step.inputs[i].shape);
   const bool direct = step.outputs[0].shape == original.outputs[0].shape;
@@ -44,7 +44,7 @@ void expand(Flow& flow, const Op& original) {
 
 void expand_convolutions(Flow& flow) {
   for (Op& op : std::exchange(flow.ops, {})) {
-    if (std::holds_alternative<Convolution>(op.operation)) {
+    if (std::holds_alternative<Convolution>(op.operation) || std::holds_alternative<Normalization>(op.operation)) {
       expand(flow, op);
     } else {
       flow.ops.push_back(std::move(op));

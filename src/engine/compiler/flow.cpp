@@ -68,6 +68,15 @@ Operand Flow::slice(const Operand& x, const Shape& starts, const Shape& steps, c
   return move(Select{axes, steps, starts}, {x}, like(x, shape));
 }
 
+Operand Flow::broadcast(const Operand& x, const Shape& shape) {
+  if (shape == x.shape) return x;
+  Select select{.steps = Shape(shape.size(), 1), .starts = Shape(x.shape.size(), 0)};
+  for (int axis = static_cast<int>(x.shape.size() - shape.size()); axis < std::ssize(x.shape); ++axis) {
+    select.axes.push_back(axis >= 0 && x.shape[axis] > 1 ? axis : -1);
+  }
+  return move(select, {x}, like(x, shape));
+}
+
 Operand Flow::activate(const Operand& x, Activation activation, DataType type) {
   return add(Elementwise{.activation = std::move(activation)}, {x}, {.type = type, .shape = x.shape});
 }
@@ -85,6 +94,18 @@ Operand Flow::leak(const Operand& x, const Operand& slopes, DataType type) {
   return combine(Add, activate(x, {Activation::Kind::Clip, 0, kInfinity}, type), below, type);
 }
 
+Operand Flow::negate(const Operand& x) { return combine(Elementwise::Op::Equal, x, scalar(0), DataType::UInt8); }
+
+Operand Flow::choose(const Operand& condition, const Operand& chosen, const Operand& otherwise, DataType type) {
+  using enum Elementwise::Op;
+  if (scalar_value(otherwise) == 0 && otherwise.shape.size() <= condition.shape.size()) {
+    return combine(Keep, chosen, condition, type);
+  }
+  Operand rest = combine(Keep, otherwise, negate(condition), type);
+  if (scalar_value(chosen) == 0 && chosen.shape.size() <= rest.shape.size()) return rest;
+  return combine(Add, combine(Keep, chosen, condition, type), rest, type);
+}
+
 Operand Flow::constant(Tensor value, Grid grid) {
   Operand operand{.tensor = take_name("constant"), .type = value.type(), .shape = value.shape(), .grid = grid};
   constants.emplace(operand.tensor, std::move(value));
@@ -97,6 +118,11 @@ std::optional<std::vector<float>> Flow::values(const Operand& operand) const {
   std::vector<float> numbers = to_floats(found->second);
   for (float& number : numbers) number = operand.grid.scale * (number - static_cast<float>(operand.grid.zero_point));
   return numbers;
+}
+
+std::optional<float> Flow::scalar_value(const Operand& operand) const {
+  const auto numbers = element_count(operand.shape) == 1 ? values(operand) : std::nullopt;
+  return numbers ? std::optional(numbers->front()) : std::nullopt;
 }
 
 void Flow::drop_removed_ops() {
@@ -167,6 +193,10 @@ Step as_step(const Op& op) {
   if (std::holds_alternative<Elementwise>(step.operation)) {
     if (step.outputs[0].shape.empty()) step.outputs[0].shape = {1};
     for (Operand& input : step.inputs) input.shape = step.outputs[0].shape;
+  } else if (std::holds_alternative<Normalization>(step.operation)) {
+    const Shape& shape = op.inputs[0].shape;
+    step.inputs[0].shape = {element_count(shape) / shape.back(), shape.back()};
+    for (Operand& output : step.outputs) output.shape = step.inputs[0].shape;
   } else if (std::holds_alternative<Convolution>(step.operation)) {
     for (Operand& input : step.inputs) input.shape = image_shape(op, input.shape);
     for (Operand& output : step.outputs) {

@@ -46,6 +46,7 @@ struct ConvolutionForm {
 };
 
 /// A step or, with `movement` set, data movement. The inputs of an Elementwise step broadcast to its output.
+/// Until `expand_convolutions` a Normalization has operands of any rank, like a matrix product.
 struct Op : Step {
   Movement movement;
   ConvolutionForm form;
@@ -79,16 +80,23 @@ class Flow {
   Operand reshape(const Operand& x, const Shape& shape);
   Operand permute(const Operand& x, const std::vector<int>& order);
   Operand slice(const Operand& x, const Shape& starts, const Shape& steps, const Shape& shape);
+  Operand broadcast(const Operand& x, const Shape& shape);
   Operand activate(const Operand& x, Activation activation, DataType type);
   /// The shapes must broadcast.
   Operand combine(Elementwise::Op op, const Operand& a, const Operand& b, DataType type);
   /// x < 0 ? slopes * x : x, out of steps that every back end has.
   Operand leak(const Operand& x, const Operand& slopes, DataType type);
+  /// 1 where `x` is 0, and 0 elsewhere.
+  Operand negate(const Operand& x);
+  /// condition != 0 ? chosen : otherwise. The shapes must broadcast.
+  Operand choose(const Operand& condition, const Operand& chosen, const Operand& otherwise, DataType type);
 
   Operand constant(Tensor value, Grid grid = {});
   Operand scalar(float value) { return constant(Tensor::from<float>({}, {value})); }
   /// The real numbers of a constant operand.
   [[nodiscard]] std::optional<std::vector<float>> values(const Operand& operand) const;
+  /// The same for a constant of one element.
+  [[nodiscard]] std::optional<float> scalar_value(const Operand& operand) const;
 
   void drop_removed_ops();
 

@@ -58,7 +58,9 @@ std::vector<Demand> demands_on(const Flow& flow, const Operand& tensor, const Us
 /// The outputs that `op` should have. Readers that none of them lists keep the original one.
 std::vector<Demand> outputs_for(const Op& op, std::vector<Demand> demands) {
   if (demands.size() == 1) return demands;
-  if (!std::holds_alternative<Convolution>(op.operation) || op.form.block_size() > 1) return {};
+  const bool has_two_outputs =
+      std::holds_alternative<Convolution>(op.operation) || std::holds_alternative<Normalization>(op.operation);
+  if (!has_two_outputs || op.form.block_size() > 1) return {};
   const std::size_t count = demands.size();
   std::erase_if(demands, [](const Demand& demand) { return !is_8bit(demand.format.type); });
   if (demands.empty() || (count == 2 && demands.size() == 2)) return demands;

@@ -56,6 +56,9 @@ class HomeFinder {
       if (offer.elements == elements && std::ranges::all_of(wishes.needs, met)) return offer;
     }
     if (wishes.needs.empty() && !always) return std::nullopt;
+    // The writer's need, if it has one, is the last.
+    if (!wishes.needs.empty() && needs_rows(wishes.needs.back()))
+      return Offer{buffers_.add_natural(tensor, wishes.needs.back()), false, elements};
     const auto has = [&](Need need) { return std::ranges::find(wishes.needs, need) != wishes.needs.end(); };
     const Need padding = has(Need::Aligned) ? Need::Aligned : has(Need::Narrow) ? Need::Narrow : Need::Nothing;
     return Offer{buffers_.add_natural(tensor, padding), false, elements};
@@ -109,7 +112,12 @@ Layout Buffers::add(const Operand& tensor, Shape strides) {
 }
 
 Layout Buffers::add_natural(const Operand& tensor, Need need) {
-  if (tensor.shape.size() != 4) return add(tensor, dense_strides(tensor.shape));
+  if (need == Need::AlignedRows) {
+    Shape padded = tensor.shape;
+    padded.back() = round_up(padded.back(), kVectorBytes / element_size(tensor.type));
+    return add(tensor, dense_strides(padded));
+  }
+  if (tensor.shape.size() != 4 || need == Need::Rows) return add(tensor, dense_strides(tensor.shape));
   std::int64_t pitch = tensor.shape[1];
   if (need == Need::Aligned || pitch > kNarrowChannels)
     pitch = round_up(pitch, kVectorBytes / element_size(tensor.type));

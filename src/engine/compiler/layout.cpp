@@ -69,12 +69,15 @@ std::optional<Layout> unselected(const Layout& layout, const Select& select, con
 }
 
 Need input_need(const Op& op, std::size_t input) {
+  if (std::holds_alternative<Attention>(op.operation)) return input < 3 ? Need::AlignedRows : Need::Nothing;
   if (!std::holds_alternative<Convolution>(op.operation)) return output_need(op);
   if (input > 0) return Need::Pixels;
   return is_narrow(op) ? Need::Narrow : Need::Aligned;
 }
 
 Need output_need(const Op& op) {
+  if (std::holds_alternative<Attention>(op.operation) || std::holds_alternative<Normalization>(op.operation))
+    return Need::Rows;
   if (std::holds_alternative<Convolution>(op.operation)) return Need::Pixels;
   const bool image = std::holds_alternative<Pooling>(op.operation) || std::holds_alternative<Resample>(op.operation);
   return image ? Need::Channels : Need::Nothing;
@@ -83,10 +86,15 @@ Need output_need(const Op& op) {
 bool satisfies(const Layout& layout, const Operand& operand, Need need, bool has_slack) {
   if (need == Need::Nothing || need == Need::Narrow) return true;
   const Shape& shape = operand.shape;
+  const auto aligned = [&](std::int64_t elements) { return elements * element_size(operand.type) % kVectorBytes == 0; };
+  if (needs_rows(need)) {
+    const Shape rows = regular_row_strides(shape, layout.strides);
+    return rows.back() == 1 &&
+           (need == Need::Rows || (aligned(layout.offset) && std::all_of(rows.begin(), rows.end() - 1, aligned)));
+  }
   const Shape strides = regular_image_strides(shape, layout.strides);
   if (strides[1] != 1 || !is_nested(shape, strides)) return false;
   if (need == Need::Pixels) return pixel_pitch({.shape = shape, .strides = strides}) != 0;
-  const auto aligned = [&](std::int64_t elements) { return elements * element_size(operand.type) % kVectorBytes == 0; };
   return need == Need::Channels || (aligned(layout.offset) && aligned(strides[0]) && aligned(strides[2]) &&
                                     aligned(strides[3]) && (has_slack || aligned(shape[1])));
 }
@@ -119,6 +127,13 @@ Shape regular_image_strides(const Shape& shape, Shape strides) {
     strides[3] = shape[2] > 1 ? strides[2] : shape[0] > 1 ? strides[0] : round_up(shape[1], kVectorBytes);
   if (shape[2] == 1) strides[2] = shape[3] * strides[3];
   if (shape[0] == 1) strides[0] = shape[2] * strides[2];
+  return strides;
+}
+
+Shape regular_row_strides(const Shape& shape, Shape strides) {
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 1) strides[axis] = axis + 1 == shape.size() ? 1 : 0;
+  }
   return strides;
 }
 

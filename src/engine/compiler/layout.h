@@ -33,11 +33,15 @@ std::optional<Layout> unselected(const Layout& layout, const Select& select, con
 /// What a kernel asks of an operand's strides; see program.h.
 enum class Need : std::uint8_t {
   Nothing,
-  Narrow,    ///< Any strides will do, but four channels to a pixel are fastest.
-  Channels,  ///< The channels of a pixel are adjacent.
-  Pixels,    ///< Likewise, and pixels are evenly spaced.
-  Aligned,   ///< The channels of a pixel are adjacent and start at a multiple of 16 bytes.
+  Narrow,       ///< Any strides will do, but four channels to a pixel are fastest.
+  Channels,     ///< The channels of a pixel are adjacent.
+  Pixels,       ///< Likewise, and pixels are evenly spaced.
+  Aligned,      ///< The channels of a pixel are adjacent and start at a multiple of 16 bytes.
+  Rows,         ///< The last axis is contiguous.
+  AlignedRows,  ///< Likewise, and each row starts at a multiple of 16 bytes.
 };
+
+inline bool needs_rows(Need need) { return need == Need::Rows || need == Need::AlignedRows; }
 
 Need input_need(const Op& op, std::size_t input);
 Need output_need(const Op& op);
@@ -53,5 +57,7 @@ Shape strides_in_order_of(const Shape& shape, const Shape& model);
 bool is_channels_last(const Shape& shape, const Shape& strides);
 /// Gives the axes of length 1 of an N x C x H x W tensor the strides that they would have if they were longer.
 Shape regular_image_strides(const Shape& shape, Shape strides);
+/// Gives the axes of length 1 strides that suit every need for rows.
+Shape regular_row_strides(const Shape& shape, Shape strides);
 
 }  // namespace octile::compiler

@@ -1,9 +1,11 @@
 #include "engine/compiler/lowering.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "core/tensors.h"
+#include "graph/edit.h"
 
 namespace octile::compiler {
 namespace {
@@ -11,7 +13,11 @@ namespace {
 bool is_engine_float(DataType type) { return type == DataType::Float32 || type == DataType::Float16; }
 
 Operand boundary_operand(const TensorSpec& spec) {
-  return {.tensor = spec.name, .type = spec.type, .shape = spec.shape};
+  return {.tensor = spec.name, .type = spec.type == DataType::Bool ? DataType::UInt8 : spec.type, .shape = spec.shape};
+}
+
+bool only_reshapes(const Node& node) {
+  return is_one_of(node, {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"});
 }
 
 /// A recurrent layer may omit its first outputs.
@@ -55,8 +61,15 @@ Flow Lowering::finish() {
 
 Operand Lowering::stored(std::size_t input) {
   const TensorSpec& spec = static_spec(input_name(input));
-  require(is_engine_float(spec.type) || is_8bit(spec.type), "the engine has no {} kernels", type_name(spec.type));
+  require(is_engine_float(spec.type) || is_8bit(spec.type) || is_wide_integer(spec.type) || spec.type == DataType::Bool,
+          "the engine has no {} kernels", type_name(spec.type));
   return operand_of(spec.name);
+}
+
+Operand Lowering::number(std::size_t input) {
+  Operand operand = stored(input);
+  if (!is_real(input)) operand.grid = {};
+  return operand;
 }
 
 Operand Lowering::real(std::size_t input) {
@@ -65,13 +78,18 @@ Operand Lowering::real(std::size_t input) {
   return operand;
 }
 
-bool Lowering::is_real(std::size_t input) const { return is_engine_float(static_spec(input_name(input)).type); }
+bool Lowering::is_real(std::size_t input) const { return is_engine_float(input_type(input)); }
 
 Operand Lowering::indices(std::size_t input) {
   const TensorSpec& spec = static_spec(input_name(input));
-  require(spec.type == DataType::Int32 || spec.type == DataType::Int64, "its indices are {}", type_name(spec.type));
-  const Tensor* known = graph_.constant(spec.name);
-  Operand operand = known ? flow_.constant(*known) : boundary_operand(spec);
+  require(is_wide_integer(spec.type), "its indices are {}", type_name(spec.type));
+  std::string source = spec.name;
+  for (int producer = index_.producer(source); producer >= 0 && only_reshapes(graph_.nodes[producer]);
+       producer = index_.producer(source)) {
+    source = graph_.nodes[producer].inputs.at(0);
+  }
+  const Tensor* known = graph_.constant(source);
+  Operand operand = known ? flow_.constant(*known) : boundary_operand(static_spec(source));
   operand.shape = {element_count(spec.shape)};
   return operand;
 }
@@ -114,6 +132,13 @@ void Lowering::define(const Operand& result, std::size_t index) {
   const TensorSpec& spec = output(index);
   require(result.shape == spec.shape, "its output should be {} but is declared as {}", shape_text(result.shape),
           shape_text(spec.shape));
+  if (is_wide_integer(spec.type) && result.type != spec.type) {
+    require(!index_.is_output(spec.name) && (only_reshapes(*node_) || !is_read_as_indices(spec.name)),
+            "the engine has no kernels that write {}", type_name(spec.type));
+  }
+  for (const Op& op : std::span(flow_.ops).subspan(first_op_)) {
+    if (op.moves() && op.outputs[0].type == DataType::Float32 && is_large(op.inputs[0])) mark_large(op.outputs[0]);
+  }
   const bool made_ops = flow_.ops.size() > first_op_;
   values_[spec.name] = {result, made_ops ? std::vector<std::string>() : nodes_};
 }
@@ -122,6 +147,19 @@ bool Lowering::define_lazily() {
   if (!is_engine_float(output().type) || !find_constant(graph_, index_, output().name)) return false;
   values_[output().name].unclaimed_nodes = nodes_;
   return true;
+}
+
+bool Lowering::exceeds_half(const Operand& x) const {
+  constexpr float kLargestHalf = 65504;
+  return std::abs(flow_.scalar_value(x).value_or(0)) > kLargestHalf;
+}
+
+bool Lowering::is_read_as_indices(const std::string& tensor) const {
+  return std::ranges::any_of(index_.consumers(tensor), [&](int position) {
+    const Node& reader = graph_.nodes[position];
+    if (only_reshapes(reader)) return is_read_as_indices(reader.outputs.at(0));
+    return reader.is("Gather") && reader.inputs.back() == tensor;
+  });
 }
 
 const std::string& Lowering::input_name(std::size_t input) const {
@@ -146,6 +184,7 @@ Operand Lowering::operand_of(const std::string& tensor) {
 /// For a tensor that no op writes.
 Operand Lowering::first_operand_of(const std::string& tensor) {
   if (const std::optional<StoredConstant> constant = find_constant(graph_, index_, tensor)) {
+    if (constant->stored.type() == DataType::Bool) return flow_.constant(cast(constant->stored, DataType::UInt8));
     if (is_8bit(constant->stored.type()) && !constant->is_quantized()) return flow_.constant(constant->stored);
     if (is_8bit(constant->stored.type()) && constant->scales.size() == 1 && constant->scales[0] > 0) {
       return flow_.constant(constant->stored, {constant->scales[0], static_cast<int>(constant->zero_points[0])});
@@ -153,6 +192,7 @@ Operand Lowering::first_operand_of(const std::string& tensor) {
     return flow_.constant(dequantized(*constant));
   }
   const Operand input = boundary_operand(static_spec(tensor));
+  if (is_wide_integer(input.type)) return flow_.activate(input, {}, DataType::Float32);
   const bool widen = input.type == DataType::Float16 && precision_ == FloatPrecision::Fp32;
   return widen ? converted(input, DataType::Float32) : input;
 }

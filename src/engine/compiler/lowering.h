@@ -44,11 +44,15 @@ class Lowering {
   Flow& flow() { return flow_; }
   WeightCache& weight_cache() { return weight_cache_; }
 
-  /// A float or 8-bit input. The grid of one that the graph types as an integer is arbitrary.
+  /// Any input that can be moved. The grid of one that the graph types as an 8-bit integer is arbitrary. Truth values
+  /// are UInt8, and Int32 and Int64 are rounded to Float32; `define` sees to it that nothing needs their exact values.
   Operand stored(std::size_t input);
+  /// The same, with integers that stand for themselves.
+  Operand number(std::size_t input);
   /// An input that the graph types as a float.
   Operand real(std::size_t input);
   [[nodiscard]] bool is_real(std::size_t input) const;
+  [[nodiscard]] DataType input_type(std::size_t input) const { return static_spec(input_name(input)).type; }
   /// An Int32 or Int64 input, flattened.
   Operand indices(std::size_t input);
   [[nodiscard]] const Tensor& constant(std::size_t input) const;
@@ -69,7 +73,9 @@ class Lowering {
 
   /// Marks a Float32 result that might overflow Float16, such as a square. Sums of such tensors stay in Float32 too.
   void mark_large(const Operand& x) { large_.insert(x.tensor); }
-  [[nodiscard]] bool is_large(const Operand& x) const { return large_.contains(x.tensor); }
+  [[nodiscard]] bool is_large(const Operand& x) const { return large_.contains(x.tensor) || exceeds_half(x); }
+  /// Whether `x` is a scalar constant beyond the range of Float16, such as the one that masks a score.
+  [[nodiscard]] bool exceeds_half(const Operand& x) const;
 
  private:
   struct Value {
@@ -79,6 +85,7 @@ class Lowering {
 
   [[nodiscard]] const std::string& input_name(std::size_t input) const;
   [[nodiscard]] const TensorSpec& static_spec(const std::string& tensor) const;
+  [[nodiscard]] bool is_read_as_indices(const std::string& tensor) const;
   Operand operand_of(const std::string& tensor);
   Operand first_operand_of(const std::string& tensor);
   std::vector<std::string> claim_nodes(const std::vector<std::string>& tensors);
@@ -96,6 +103,8 @@ class Lowering {
   std::map<std::tuple<std::string, float, int, DataType, float, int>, Operand> conversions_;
   std::unordered_set<std::string> large_;
 };
+
+inline bool is_wide_integer(DataType type) { return type == DataType::Int32 || type == DataType::Int64; }
 
 /// An axis attribute as an index from the front.
 int checked_axis(std::int64_t axis, std::size_t rank);

@@ -7,11 +7,26 @@
 
 namespace octile::compiler {
 
+/// Replaces the arithmetic that spells LayerNorm or RMSNorm along one axis, with its gain and shift, by one op.
+void recognize_normalizations(Flow& flow, const Backend& backend);
+
+/// Replaces the two products of attention, and the scaling, masking and Softmax between them, by one op.
+void recognize_attention(Flow& flow, const Backend& backend);
+
 /// Replaces the arithmetic that spells SiLU, HardSigmoid, HardSwish or GELU by that activation.
 void recognize_activations(Flow& flow, const Backend& backend);
 
+/// Has arithmetic on broadcast tensors compute each distinct value once, and broadcasts its result instead.
+void shrink_broadcasts(Flow& flow);
+
+/// Keeps one of each set of views or element-wise steps that do the same to the same inputs.
+void share_equal_ops(Flow& flow);
+
 /// Merges activations, residual additions and per-channel constants into the op before them.
 void fuse(Flow& flow, const Backend& backend);
+
+/// Has a matrix product write the shape that its rows are regrouped into, so that fusion sees what follows.
+void absorb_reshapes(Flow& flow);
 
 /// Spells out each PRelu that no convolution took.
 void expand_prelus(Flow& flow);
@@ -20,7 +35,14 @@ void expand_prelus(Flow& flow);
 /// commutes with movement, maxima and clipping, so it travels back through those. A convolution can serve two formats.
 void choose_formats(Flow& flow, const Backend& backend);
 
-/// Gives each convolution operands of rank 4, with movements to and from its node's shapes.
+/// Merges the products that make an Attention's queries, keys and values out of one tensor.
+void merge_projections(Flow& flow, const Backend& backend);
+
+/// Turns a convolution of large image patches that do not overlap into a copy and a matrix product.
+void unfold_patches(Flow& flow);
+
+/// Gives convolutions operands of rank 4 and normalizations operands of rank 2, with movements to and from their nodes'
+/// shapes.
 void expand_convolutions(Flow& flow);
 
 }  // namespace octile::compiler

@@ -226,7 +226,9 @@ class Placer {
     for (auto* operands : {&step.inputs, &step.outputs}) {
       for (Operand& operand : *operands) {
         if (op.elementwise()) broadcast_to(operand, step.outputs[0].shape);
-        if (output_need(op) != Need::Nothing) operand.strides = regular_image_strides(operand.shape, operand.strides);
+        if (output_need(op) == Need::Nothing) continue;
+        operand.strides =
+            (needs_rows(output_need(op)) ? regular_row_strides : regular_image_strides)(operand.shape, operand.strides);
       }
     }
     add_step(std::move(step), {float_reason(op), multiply_adds(op)});

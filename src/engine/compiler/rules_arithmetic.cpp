@@ -21,7 +21,9 @@ void lower_combination(Lowering& lowering) {
   for (std::size_t i = 1; i < lowering.node().inputs.size(); ++i) {
     const Operand other = lowering.real(i);
     require(broadcast_shape(result.shape, other.shape).has_value(), "its inputs do not broadcast");
-    const bool large = kOp == Pow || (kOp == Mul && result.tensor == other.tensor) ||
+    const bool large = kOp == Pow ||
+                       (kOp == Mul && (result.tensor == other.tensor || lowering.exceeds_half(result) ||
+                                       lowering.exceeds_half(other))) ||
                        (kOp == Add && (lowering.is_large(result) || lowering.is_large(other)));
     result = lowering.flow().combine(kOp, result, other, large ? DataType::Float32 : lowering.float_type());
     if (large) lowering.mark_large(result);
@@ -162,18 +164,10 @@ void lower_dequantize(Lowering& lowering) {
   lowering.define(x);
 }
 
-void lower_cast(Lowering& lowering) {
-  Operand x = lowering.stored(0);
-  const DataType type = lowering.float_type();
-  if (!lowering.is_real(0)) x.grid = {};
-  lowering.define(is_8bit(x.type) ? x : lowering.converted(x, type));
-}
-
 constexpr std::array kRules{
     Rule{"Abs", lower_function<Kind::Abs>},
     Rule{"Add", lower_combination<Add>},
     Rule{"BatchNormalization", lower_batch_normalization},
-    Rule{"Cast", lower_cast},
     Rule{"Clip", lower_clip},
     Rule{"DequantizeLinear", lower_dequantize},
     Rule{"Div", lower_combination<Div>},

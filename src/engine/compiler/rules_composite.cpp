@@ -28,9 +28,10 @@ Operand mean(Flow& flow, Operand x, int first) {
 
 /// Normalizes the axes from `first` on, then applies inputs 1 and 2 as gain and shift, in the shape `parameters` if
 /// any.
-void define_normalized(Lowering& lowering, const Operand& x, int first, const std::optional<Shape>& parameters) {
+void define_normalized(Lowering& lowering, const Operand& x, int first, const std::optional<Shape>& parameters,
+                       bool center = true) {
   Flow& flow = lowering.flow();
-  const Operand centered = flow.combine(Sub, x, mean(flow, x, first), kInner);
+  const Operand centered = center ? flow.combine(Sub, x, mean(flow, x, first), kInner) : x;
   const Operand variance = mean(flow, flow.combine(Mul, centered, centered, kInner), first);
   const Operand epsilon = flow.scalar(lowering.node().attribute("epsilon", 1e-5F));
   const Operand deviation = flow.activate(flow.combine(Add, variance, epsilon, kInner), {Kind::Sqrt}, kInner);
@@ -46,10 +47,12 @@ void define_normalized(Lowering& lowering, const Operand& x, int first, const st
   lowering.define(result);
 }
 
+template <bool kCenter>
 void lower_layer_normalization(Lowering& lowering) {
   require(lowering.node().outputs.size() == 1, "it also returns its statistics");
   const Operand x = lowering.real(0);
-  define_normalized(lowering, x, checked_axis(lowering.node().integer("axis", -1), x.shape.size()), std::nullopt);
+  define_normalized(lowering, x, checked_axis(lowering.node().integer("axis", -1), x.shape.size()), std::nullopt,
+                    kCenter);
 }
 
 void lower_instance_normalization(Lowering& lowering) {
@@ -80,8 +83,9 @@ void lower_softplus(Lowering& lowering) {
 
 constexpr std::array kRules{
     Rule{"InstanceNormalization", lower_instance_normalization},
-    Rule{"LayerNormalization", lower_layer_normalization},
+    Rule{"LayerNormalization", lower_layer_normalization<true>},
     Rule{"LogSoftmax", lower_log_softmax},
+    Rule{"RMSNormalization", lower_layer_normalization<false>},
     Rule{"Softplus", lower_softplus},
 };
 

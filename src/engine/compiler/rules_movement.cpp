@@ -35,19 +35,11 @@ void lower_transpose(Lowering& lowering) {
   lowering.define(lowering.flow().permute(x, {perm.begin(), perm.end()}));
 }
 
-Operand broadcast(Flow& flow, const Operand& x, const Shape& shape) {
-  Select select{.steps = Shape(shape.size(), 1), .starts = Shape(x.shape.size(), 0)};
-  for (int axis = static_cast<int>(x.shape.size() - shape.size()); axis < std::ssize(x.shape); ++axis) {
-    select.axes.push_back(axis >= 0 && x.shape[axis] > 1 ? axis : -1);
-  }
-  return flow.move(select, {x}, like(x, shape));
-}
-
 void lower_expand(Lowering& lowering) {
   const Operand x = lowering.stored(0);
   const std::optional<Shape> shape = broadcast_shape(x.shape, to_integers(lowering.constant(1)));
   require(shape == lowering.output().shape, "its input does not broadcast");
-  lowering.define(broadcast(lowering.flow(), x, *shape));
+  lowering.define(lowering.flow().broadcast(x, *shape));
 }
 
 /// The result has one axis for all the indices.
@@ -139,6 +131,24 @@ void lower_gather(Lowering& lowering) {
   define_reshaped(lowering, take(lowering.flow(), x, axis, positions));
 }
 
+void lower_gather_nd(Lowering& lowering) {
+  const Operand x = lowering.stored(0);
+  const Tensor& indices = lowering.constant(1);
+  const std::int64_t depth = indices.shape().empty() ? 0 : indices.shape().back();
+  require(lowering.node().integer("batch_dims", 0) == 0, "it has batch axes");
+  require(indices.size() > 0 && depth > 0 && depth <= std::ssize(x.shape), "its indices do not suit its input");
+  Shape positions(indices.size() / depth);
+  for (std::int64_t i = 0; const std::int64_t index : to_integers(indices)) {
+    const std::int64_t length = x.shape[i % depth];
+    require(index >= -length && index < length, "its index {} is out of range", index);
+    std::int64_t& position = positions[i++ / depth];
+    position = position * length + (index < 0 ? index + length : index);
+  }
+  const std::int64_t inner = dense_strides(x.shape)[depth - 1];
+  Flow& flow = lowering.flow();
+  define_reshaped(lowering, take(flow, flow.reshape(x, {element_count(x.shape) / inner, inner}), 0, positions));
+}
+
 Operand concatenate(Lowering& lowering, const std::vector<Operand>& parts, int axis) {
   Operand result = like(parts[0], parts[0].shape);
   std::int64_t length = 0;
@@ -203,7 +213,7 @@ void lower_pad(Lowering& lowering) {
         return take(flow, x, axis, border_positions(mode == "reflect", first, count, x.shape[axis]));
       Shape shape = x.shape;
       shape[axis] = count;
-      return broadcast(flow, padding_value(lowering, x), shape);
+      return flow.broadcast(padding_value(lowering, x), shape);
     };
     std::vector<Operand> parts;
     if (pads[i] > 0) parts.push_back(border(-pads[i], pads[i]));
@@ -250,6 +260,7 @@ constexpr std::array kRules{
     Rule{"Expand", lower_expand},
     Rule{"Flatten", lower_reshape},
     Rule{"Gather", lower_gather},
+    Rule{"GatherND", lower_gather_nd},
     Rule{"Identity", lower_reshape},
     Rule{"Pad", lower_pad},
     Rule{"Reshape", lower_reshape},

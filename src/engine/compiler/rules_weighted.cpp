@@ -1,4 +1,4 @@
-// Conv, ConvTranspose, Gemm and MatMul, which all become a Convolution.
+// Conv, ConvTranspose, Gemm and MatMul, which all become a Convolution if they have constant weights.
 
 #include <algorithm>
 #include <cmath>
@@ -227,7 +227,10 @@ void lower_conv_transpose(Lowering& lowering) {
 
 void lower_matmul(Lowering& lowering) {
   const Operand input = lowering.real(0);
-  lowering.define(multiply(lowering, input, constant_weights(lowering), 1));
+  const std::optional<StoredConstant> weights = lowering.weights(1);
+  lowering.define(weights && weights->stored.shape().size() == 2
+                      ? multiply(lowering, input, constant_weights(lowering), 1)
+                      : multiply_matrices(lowering.flow(), input, lowering.real(1), lowering.float_type()));
 }
 
 /// The factors and the addend become steps of their own, which fusion folds into the scales and the bias.

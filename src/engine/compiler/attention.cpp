@@ -1,0 +1,204 @@
+// Attention is a MatrixProduct of a Softmax of a MatrixProduct. Whatever lies between the first product and the Softmax
+// is brought to the form scale * product + mask. A rounding to 8 bits on the way ends the match.
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/tensors.h"
+#include "engine/compiler/passes.h"
+#include "engine/compiler/rewriter.h"
+
+namespace octile::compiler {
+namespace {
+
+using enum Elementwise::Op;
+
+/// Both inputs of a sum are searched, so the bound keeps long chains of arithmetic linear.
+constexpr int kMostScoreOps = 8;
+/// A score that is replaced by this or less gets a weight of 0, unless its whole row is replaced.
+constexpr float kHidingFill = -1e4F;
+/// Adding a score to this or less does not change it in Float32.
+constexpr float kAbsorbingFill = -1e30F;
+
+struct Scaled {
+  Operand x;
+  float factor = 1;
+};
+
+/// scale * product + mask
+struct Scores {
+  const Op* product = nullptr;
+  float scale = 1;
+  std::optional<Operand> mask;  ///< It broadcasts to the scores.
+};
+
+/// Whether `x` is not 0, or the opposite.
+struct Condition {
+  Operand x;
+  bool negated = false;
+};
+
+/// Whether `op` reshapes or converts a float tensor without touching its matrices, which are its last two axes.
+bool regroups_matrices(const Op& op) {
+  const Shape& from = op.inputs[0].shape;
+  const Shape& to = op.outputs[0].shape;
+  return std::holds_alternative<Reshape>(op.movement) && is_float(op.inputs[0].type) && is_float(op.outputs[0].type) &&
+         from.size() >= 2 && to.size() >= 2 && std::equal(from.end() - 2, from.end(), to.end() - 2);
+}
+
+class Matcher {
+ public:
+  explicit Matcher(const Rewriter& rewriter) : rewriter_(rewriter), flow_(rewriter.flow()) {}
+
+  /// Adds the Attention whose second product is `last`, if there is one.
+  std::optional<Operand> add_attention(const Op& last) {
+    const Op* softmax = softmax_of(last.inputs[0]);
+    const std::optional<Scores> scores = softmax ? read_scores(softmax->inputs[0], 0, true) : std::nullopt;
+    const Operand& result = last.outputs[0];
+    const Shape& shape = last.inputs[0].shape;
+    if (!scores || scores->product->outputs[0].shape != shape || scores->product->inputs[0].shape != result.shape) {
+      return std::nullopt;
+    }
+    const Scaled queries = unscaled(scores->product->inputs[0]);
+    const Scaled keys = unscaled(scores->product->inputs[1]);
+    const float scale = scores->scale * queries.factor * keys.factor;
+    if (!std::isnormal(scale) || scale < 0) return std::nullopt;
+
+    std::vector<Operand> inputs{converted(queries.x, result.type),
+                                flow_.permute(converted(keys.x, result.type), {0, 1, 3, 2}),
+                                converted(last.inputs[1], result.type)};
+    if (scores->mask && !is_zero(*scores->mask)) {
+      const Operand mask = is_float(scores->mask->type) ? *scores->mask : converted(*scores->mask, DataType::Float32);
+      inputs.push_back(flow_.reshape(flow_.broadcast(mask, softmax->inputs[0].shape), shape));
+    }
+    return flow_.add(Attention{scale}, std::move(inputs), like(result, result.shape));
+  }
+
+ private:
+  Operand converted(const Operand& x, DataType type) {
+    return x.type == type ? x : flow_.move(Reshape{}, {x}, {.type = type, .shape = x.shape});
+  }
+
+  [[nodiscard]] bool is_zero(const Operand& x) const {
+    const auto values = flow_.values(x);
+    return values && std::ranges::all_of(*values, [](float value) { return value == 0; });
+  }
+
+  [[nodiscard]] Condition condition(const Operand& x) const {
+    const Op* comparison = rewriter_.arithmetic(x, Equal);
+    if (!comparison || flow_.scalar_value(comparison->inputs[1]) != 0) return {x};
+    const Condition inner = condition(comparison->inputs[0]);
+    return {inner.x, !inner.negated};
+  }
+
+  /// Whether `op` replaces NaN by 0, which Attention does for a row that is all masked.
+  [[nodiscard]] bool is_nan_guard(const Op& op) const {
+    if (!is_arithmetic(op, Keep)) return false;
+    const Condition kept = condition(op.inputs[1]);
+    const Op* test = kept.negated ? nullptr : rewriter_.arithmetic(kept.x, Equal);
+    return test && same_value(test->inputs[0], op.inputs[0]) && same_value(test->inputs[1], op.inputs[0]);
+  }
+
+  [[nodiscard]] const Op* softmax_of(const Operand& weights) const {
+    const Op* op = rewriter_.writer(weights);
+    if (!op) return nullptr;
+    if (regroups_matrices(*op) || is_nan_guard(*op)) return softmax_of(op->inputs[0]);
+    const auto* softmax = std::get_if<Softmax>(&op->operation);
+    return softmax && softmax->axis == std::ssize(weights.shape) - 1 ? op : nullptr;
+  }
+
+  /// What `op` multiplies or divides by a scalar.
+  [[nodiscard]] std::optional<Scaled> scaling(const Op& op) const {
+    const bool product = is_arithmetic(op, Mul);
+    if (!product && !is_arithmetic(op, Div)) return std::nullopt;
+    const int side = product && flow_.scalar_value(op.inputs[0]) ? 1 : 0;
+    const std::optional<float> value = flow_.scalar_value(op.inputs[1 - side]);
+    if (!value || op.inputs[side].shape != op.outputs[0].shape) return std::nullopt;
+    return Scaled{op.inputs[side], product ? *value : 1 / *value};
+  }
+
+  /// Repeats the views that lead to `x` on the tensor before any scaling.
+  Scaled unscaled(const Operand& x) {
+    const Op* op = is_float(x.type) ? rewriter_.writer(x) : nullptr;
+    if (!op) return {x};
+    if (const std::optional<Scaled> scaled = scaling(*op)) {
+      const Scaled inner = unscaled(scaled->x);
+      return {inner.x, inner.factor * scaled->factor};
+    }
+    if (!op->moves() || std::holds_alternative<Concat>(op->movement)) return {x};
+    const Scaled inner = unscaled(op->inputs[0]);
+    if (inner.x.tensor == op->inputs[0].tensor) return {x};
+    return {flow_.move(op->movement, {inner.x}, like(x, x.shape)), inner.factor};
+  }
+
+  /// `last` says that no arithmetic lies between `x` and the Softmax.
+  std::optional<Scores> read_scores(const Operand& x, int depth, bool last) {
+    const Op* op = depth < kMostScoreOps && is_float(x.type) ? rewriter_.writer(x) : nullptr;
+    if (!op) return std::nullopt;
+    if (std::holds_alternative<MatrixProduct>(op->operation)) return Scores{op};
+    if (regroups_matrices(*op)) {
+      std::optional<Scores> scores = read_scores(op->inputs[0], depth + 1, last);
+      if (scores && scores->mask && !is_conversion(*op)) {
+        scores->mask = flow_.reshape(flow_.broadcast(*scores->mask, op->inputs[0].shape), x.shape);
+      }
+      return scores;
+    }
+    if (const std::optional<Scaled> scaled = scaling(*op)) {
+      std::optional<Scores> scores = read_scores(scaled->x, depth + 1, false);
+      if (scores) scores->scale *= scaled->factor;
+      if (scores && scores->mask) scores->mask = compute_mask(Mul, *scores->mask, flow_.scalar(scaled->factor));
+      return scores;
+    }
+    for (int side = 0; side < 2 && is_arithmetic(*op, Add); ++side) {
+      if (op->inputs[side].shape != x.shape) continue;
+      if (auto scores = read_sum(op->inputs[side], op->inputs[1 - side], depth + 1, last)) return scores;
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Scores> read_sum(const Operand& x, const Operand& addend, int depth, bool last) {
+    const Op* visible = rewriter_.arithmetic(x, Keep);
+    const Op* hidden = rewriter_.arithmetic(addend, Keep);
+    if (visible && hidden) return read_choice(*visible, *hidden, depth, last);
+    std::optional<Scores> scores = read_scores(x, depth, false);
+    if (scores) scores->mask = scores->mask ? compute_mask(Add, *scores->mask, addend) : addend;
+    return scores;
+  }
+
+  /// The two halves of a Where between the scores and a fill.
+  std::optional<Scores> read_choice(const Op& visible, const Op& hidden, int depth, bool last) {
+    const Condition shows = condition(visible.inputs[1]);
+    const Condition hides = condition(hidden.inputs[1]);
+    std::optional<float> fill = flow_.scalar_value(hidden.inputs[0]);
+    if (!fill || !same_value(shows.x, hides.x) || shows.negated == hides.negated) return std::nullopt;
+    if (visible.inputs[0].shape != visible.outputs[0].shape) return std::nullopt;
+    std::optional<Scores> scores = read_scores(visible.inputs[0], depth, false);
+    if (!scores) return std::nullopt;
+    if (last && !scores->mask && *fill <= kHidingFill) fill = std::min(*fill, std::numeric_limits<float>::lowest());
+    if (!(*fill <= kAbsorbingFill)) return std::nullopt;
+    const Operand filled = compute_mask(Keep, flow_.scalar(*fill), hidden.inputs[1]);
+    scores->mask =
+        scores->mask ? compute_mask(Add, compute_mask(Keep, *scores->mask, visible.inputs[1]), filled) : filled;
+    return scores;
+  }
+
+  Operand compute_mask(Elementwise::Op op, const Operand& a, const Operand& b) {
+    return flow_.combine(op, a, b, DataType::Float32);
+  }
+
+  const Rewriter& rewriter_;
+  Flow& flow_;
+};
+
+}  // namespace
+
+void recognize_attention(Flow& flow, const Backend& backend) {
+  Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
+    if (!std::holds_alternative<MatrixProduct>(op.operation)) return std::nullopt;
+    std::optional<Operand> result = Matcher(rewriter).add_attention(op);
+    return result && backend.refusal(as_step(flow.ops.back())) ? std::nullopt : result;
+  });
+}
+
+}  // namespace octile::compiler

@@ -1,0 +1,101 @@
+// Comparisons, truth values, Where and Cast: what models make their masks with.
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/tensors.h"
+#include "engine/compiler/rules.h"
+
+namespace octile::compiler {
+namespace {
+
+using enum Elementwise::Op;
+
+constexpr DataType kTruth = DataType::UInt8;
+
+/// Rounding to Float32 does not change how an integer compares with one of a smaller magnitude than this.
+constexpr std::int64_t kExactIntegers = 1 << 24;
+
+Operand combine(Lowering& lowering, Elementwise::Op op, const Operand& a, const Operand& b) {
+  require(broadcast_shape(a.shape, b.shape).has_value(), "its inputs do not broadcast");
+  return lowering.flow().combine(op, a, b, kTruth);
+}
+
+bool is_small_constant(const Lowering& lowering, std::size_t input) {
+  const std::optional<StoredConstant> constant = lowering.weights(input);
+  const auto is_small = [](std::int64_t value) { return value > -kExactIntegers && value < kExactIntegers; };
+  return constant && std::ranges::all_of(to_integers(constant->stored), is_small);
+}
+
+/// Whether input `kLeft` is less than, or equal to, the other one.
+template <bool kLess, bool kEqual, std::size_t kLeft = 0>
+void lower_comparison(Lowering& lowering) {
+  require(!is_wide_integer(lowering.input_type(0)) || is_small_constant(lowering, 0) || is_small_constant(lowering, 1),
+          "the engine compares {} only with constants below 2^24", type_name(lowering.input_type(0)));
+  const Operand left = lowering.number(kLeft);
+  const Operand right = lowering.number(1 - kLeft);
+  const Operand result = combine(lowering, kLess ? Less : Equal, left, right);
+  lowering.define(kLess && kEqual ? combine(lowering, Max, result, combine(lowering, Equal, left, right)) : result);
+}
+
+template <Elementwise::Op kOp>
+void lower_connective(Lowering& lowering) {
+  const Operand left = lowering.number(0);
+  lowering.define(combine(lowering, kOp, left, lowering.number(1)));
+}
+
+void lower_not(Lowering& lowering) { lowering.define(lowering.flow().negate(lowering.number(0))); }
+
+void lower_is_nan(Lowering& lowering) {
+  const Operand x = lowering.real(0);
+  lowering.define(lowering.flow().negate(combine(lowering, Equal, x, x)));
+}
+
+void lower_where(Lowering& lowering) {
+  const Operand condition = lowering.number(0);
+  const Operand chosen = lowering.real(1);
+  const Operand otherwise = lowering.real(2);
+  const Shape& shape = lowering.output().shape;
+  for (const Operand* input : {&condition, &chosen, &otherwise}) {
+    require(broadcast_shape(input->shape, shape) == shape, "its inputs do not broadcast");
+  }
+  const bool large = lowering.is_large(chosen) || lowering.is_large(otherwise);
+  const Operand result =
+      lowering.flow().choose(condition, chosen, otherwise, large ? DataType::Float32 : lowering.float_type());
+  if (large) lowering.mark_large(result);
+  lowering.define(result);
+}
+
+void lower_cast(Lowering& lowering) {
+  const Operand x = lowering.number(0);
+  const DataType from = lowering.input_type(0);
+  const DataType to = lowering.output().type;
+  if (to == DataType::Bool) return lowering.define(combine(lowering, Keep, lowering.flow().scalar(1), x));
+  if (is_wide_integer(to)) {
+    require(!is_float(from) && element_size(from) <= element_size(to), "it can change the integers' values");
+    return lowering.define(x);
+  }
+  const DataType type = lowering.float_type();
+  const bool stays_wide = to == DataType::Float32 && (is_wide_integer(from) || lowering.is_large(x));
+  lowering.define(is_8bit(x.type) || stays_wide ? x : lowering.converted(x, type));
+}
+
+constexpr std::array kRules{
+    Rule{"And", lower_connective<Min>},
+    Rule{"Cast", lower_cast},
+    Rule{"Equal", lower_comparison<false, true>},
+    Rule{"Greater", lower_comparison<true, false, 1>},
+    Rule{"GreaterOrEqual", lower_comparison<true, true, 1>},
+    Rule{"IsNaN", lower_is_nan},
+    Rule{"Less", lower_comparison<true, false>},
+    Rule{"LessOrEqual", lower_comparison<true, true>},
+    Rule{"Not", lower_not},
+    Rule{"Or", lower_connective<Max>},
+    Rule{"Where", lower_where},
+};
+
+}  // namespace
+
+std::span<const Rule> logic_rules() { return kRules; }
+
+}  // namespace octile::compiler
