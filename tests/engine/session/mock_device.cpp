@@ -46,6 +46,31 @@ void check_convolution(const Step& step, const Convolution& convolution) {
   EXPECT_EQ(convolution.weights_hash, hash_tensor(convolution.weights));
 }
 
+void check_normalization(const Step& step, const Normalization& normalization) {
+  const auto has_rows = [&](const Operand& operand) {
+    return operand.shape == Shape{step.inputs[0].shape[0], std::ssize(normalization.scales)} && operand.strides[1] == 1;
+  };
+  EXPECT_TRUE(has_rows(step.inputs[0]) && std::ranges::all_of(step.outputs, has_rows));
+  EXPECT_EQ(normalization.biases.size(), normalization.scales.size());
+}
+
+void check_attention(const Step& step) {
+  const Operand& output = step.outputs[0];
+  ASSERT_TRUE(output.shape.size() == 4 && output.strides[3] == 1);
+  Shape keys = output.shape;
+  keys[2] = step.inputs[1].shape.at(2);
+  for (std::size_t i = 0; i < 3; ++i) {
+    const Operand& input = step.inputs[i];
+    const auto aligned = [&](std::int64_t elements) { return elements * element_size(input.type) % 16 == 0; };
+    ASSERT_EQ(input.shape, i == 0 ? output.shape : keys);
+    EXPECT_TRUE(input.strides[3] == 1 && aligned(input.offset) &&
+                std::all_of(input.strides.begin(), input.strides.end() - 1, aligned));
+  }
+  if (step.inputs.size() == 3) return;
+  EXPECT_EQ(step.inputs[3].shape, (Shape{keys[0], keys[1], output.shape[2], keys[2]}));
+  EXPECT_TRUE(is_float(step.inputs[3].type));
+}
+
 void check_step(const Program& program, const Step& step) {
   SCOPED_TRACE(step.name);
   for (const auto* operands : {&step.inputs, &step.outputs}) {
@@ -62,6 +87,9 @@ void check_step(const Program& program, const Step& step) {
     }
   }
   if (const auto* convolution = std::get_if<Convolution>(&step.operation)) check_convolution(step, *convolution);
+  if (const auto* normalization = std::get_if<Normalization>(&step.operation))
+    check_normalization(step, *normalization);
+  if (std::holds_alternative<Attention>(step.operation)) check_attention(step);
 }
 
 class MockExecutable : public Executable {
