@@ -158,7 +158,8 @@ bool Lowering::is_read_as_indices(const std::string& tensor) const {
   return std::ranges::any_of(index_.consumers(tensor), [&](int position) {
     const Node& reader = graph_.nodes[position];
     if (only_reshapes(reader)) return is_read_as_indices(reader.outputs.at(0));
-    return reader.is("Gather") && reader.inputs.back() == tensor;
+    return is_one_of(reader, {"Gather", "GRU", "LSTM"}) &&
+           std::find(reader.inputs.begin() + 1, reader.inputs.end(), tensor) != reader.inputs.end();
   });
 }
 

@@ -53,7 +53,7 @@ class Lowering {
   Operand real(std::size_t input);
   [[nodiscard]] bool is_real(std::size_t input) const;
   [[nodiscard]] DataType input_type(std::size_t input) const { return static_spec(input_name(input)).type; }
-  /// An Int32 or Int64 input, flattened.
+  /// An Int32 or Int64 input, flattened. `is_read_as_indices` lists the operators that may ask for one.
   Operand indices(std::size_t input);
   [[nodiscard]] const Tensor& constant(std::size_t input) const;
   /// For an input that decides the output's shape, of which the graph's word alone is only a promise.

@@ -30,8 +30,10 @@ const OpSchema* inference_schema(const Node& node, const Inference& known) {
   if (opset == known.opsets().end()) return nullptr;
   const OpSchema* schema = find_schema(node.op, node.domain, opset->second);
   // Only the newer rules know that runtimes drop a last pooling window that starts in the padding, and how to use a
-  // partly known shape. ONNX Runtime also takes LayerNormalization in opsets that do not have it yet.
-  const bool newest = is_one_of(node, {"MaxPool", "AveragePool", "LpPool", "Reshape", "Expand", "ConstantOfShape"}) ||
+  // partly known shape, and the older comparisons have no rule. ONNX Runtime also takes LayerNormalization in opsets
+  // that do not have it yet.
+  const bool newest = is_one_of(node, {"MaxPool", "AveragePool", "LpPool", "Reshape", "Expand", "ConstantOfShape",
+                                       "GreaterOrEqual", "LessOrEqual"}) ||
                       (!schema && node.is("LayerNormalization"));
   if (newest) return find_schema(node.op, "", newest_opset());
   return schema && schema->has_type_and_shape_inference_function() ? schema : nullptr;
