@@ -76,18 +76,31 @@ def keep_weighted_pairs_only(source: Path, target: Path) -> None:
     onnx.save(model, target)
 
 
-def prepare(work: Path, case: str) -> None:
+def prepare(work: Path, case: str, flags: list[str]) -> None:
     """Export and quantize the case, and save the CPU engine's outputs for each of its models."""
-    output_of(sys.executable, HERE / "baselines.py", case, "--export", work, "--no-timing")
+    # Cases run side by side here, so these times are dropped. The run leaves compiled kernels in PyTorch's cache.
+    unshared_tuning = ("TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE=0", "TORCHINDUCTOR_COMPILE_THREADS=3", "OMP_NUM_THREADS=2")
+    output_of("env", *unshared_tuning, sys.executable, HERE / "baselines.py", case, "--export", work, *flags)
     data = ("--data", file_of(work, case, "npz"))
     quantized = file_of(work, case, INT8.suffix)
     # Random weights amplify rounding noise. The quantizer would repair that with float layers, and now only warns.
-    settings = ("--effort", "fast", "--calibrator", "minmax", "--samples", 8, "--override", "*=int8")
+    settings = ("--effort", "fast", "--calibrator", "minmax", "--samples", 8, "--override", "*=int8", "--threads", 2)
     output_of(OCTILE, "quantize", file_of(work, case, "onnx"), *data, "-o", quantized, *settings, worst_status=1)
     if FLOAT_RESIDUALS in engines_of(case):
         keep_weighted_pairs_only(quantized, file_of(work, case, FLOAT_RESIDUALS.suffix))
     for suffix in {engine.suffix for engine in engines_of(case)}:
-        octile("run", file_of(work, case, suffix), *data, "--device", "cpu", "-o", file_of(work, case, f"{suffix}.npz"))
+        octile(
+            "run",
+            file_of(work, case, suffix),
+            *data,
+            "--device",
+            "cpu",
+            "--threads",
+            2,
+            "-o",
+            file_of(work, case, f"{suffix}.npz"),
+        )
+    print("Prepared", case, file=sys.stderr)
 
 
 def sqnr_db(reference: Path, actual: Path) -> float:
@@ -134,10 +147,12 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         work = args.work or Path(scratch)
+        flags = ["--quick"] * args.quick
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            list(pool.map(lambda case: prepare(work, case), args.cases))
+            list(pool.map(lambda case: prepare(work, case, flags), args.cases))
         times = work / "baselines.json"
-        output_of(sys.executable, HERE / "baselines.py", *args.cases, "--json", times, *["--quick"] * args.quick)
+        command = [sys.executable, HERE / "baselines.py", *args.cases, "--json", times, *flags]
+        subprocess.run(command, stdout=sys.stderr, check=True)
         titles = ["Model", "Batch", "Engine", "Baseline ms", "Octile ms", "Ratio", "Images/s", "Time / roofline"]
         titles += ["INT8 share", "SQNR to CPU, dB"]
         print_row(titles)

@@ -24,7 +24,9 @@ Grid grid_of(const Form& form) {
 /// One step of an 8-bit grid or of Float16, and for floats the error of adding up values as large as the largest.
 double tolerance(DataType type, double expected, double sum_error) {
   if (is_8bit(type)) return 1;
-  return (type == DataType::Float16 ? 1e-3 : 1e-5) * std::abs(expected) + sum_error;
+  constexpr double kSubnormalHalfStep = 0x1p-24;
+  if (type == DataType::Float16) return std::max(1e-3 * std::abs(expected), kSubnormalHalfStep) + sum_error;
+  return 1e-5 * std::abs(expected) + sum_error;
 }
 
 std::string value_faults(const Operand& output, const Memory& expected_memory, const Memory& actual_memory, bool exact,

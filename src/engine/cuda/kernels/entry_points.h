@@ -4,8 +4,10 @@
 
 namespace octile::cuda {
 
+struct Epilogue;
+
 /// Null in a build without sm_90.
-const void* warpgroup_convolution_kernel(int tile);
+const void* warpgroup_convolution_kernel(int tile, const Epilogue& epilogue);
 const void* warp_convolution_kernel(int tile);
 /// Bit 0: 64 filters instead of 32. Bit 1: with pooling.
 const void* stem_kernel(int variant);

@@ -39,17 +39,21 @@ OCTILE_DEVICE void stage_runs(const Epilogue& epilogue, const Destination<Stack>
 }
 
 /// Starts the residual on its way to shared memory. Each thread fetches only what it will use, so no barrier is needed.
+template <Path Kind, int Stack, int Columns>
+OCTILE_DEVICE void stage_along(const Epilogue& epilogue, const Destination<Stack>& to) {
+  if constexpr (Kind != Path::General) {
+    if (epilogue.residual_kind == Epilogue::Residual::None) return;
+    stage_runs<Kind, Stack, Columns>(epilogue, to);
+    close_copy_group();
+  }
+}
+
+/// The same for a kernel that holds every path.
 template <int Stack, int Columns>
 OCTILE_DEVICE void stage_residual(const Epilogue& epilogue, const Destination<Stack>& to) {
-  if (epilogue.residual_kind == Epilogue::Residual::None) return;
-  if (epilogue.path == Path::Levels) {
-    stage_runs<Path::Levels, Stack, Columns>(epilogue, to);
-  } else if (epilogue.path == Path::Halves) {
-    stage_runs<Path::Halves, Stack, Columns>(epilogue, to);
-  } else if (epilogue.path == Path::Floats) {
-    stage_runs<Path::Floats, Stack, Columns>(epilogue, to);
-  }
-  close_copy_group();
+  if (epilogue.path == Path::Levels) stage_along<Path::Levels, Stack, Columns>(epilogue, to);
+  if (epilogue.path == Path::Halves) stage_along<Path::Halves, Stack, Columns>(epilogue, to);
+  if (epilogue.path == Path::Floats) stage_along<Path::Floats, Stack, Columns>(epilogue, to);
 }
 
 /// Scales and biases `Length` columns of each row, starting with the thread's `first` pair.
@@ -107,7 +111,7 @@ OCTILE_DEVICE void store_levels(const Epilogue& epilogue, float (&levels)[Rows][
     store_bytes<Length>(epilogue, epilogue.outputs[0], pixels[row], filter, levels[row]);
 }
 
-template <int Stack, int Columns>
+template <bool Curves, int Stack, int Columns>
 OCTILE_DEVICE void finish_in_levels(const Epilogue& epilogue, const Sums<Stack, Columns>& sums,
                                     const Destination<Stack>& to) {
   constexpr int kLength = kPathRun<Path::Levels, Columns>;
@@ -115,7 +119,7 @@ OCTILE_DEVICE void finish_in_levels(const Epilogue& epilogue, const Sums<Stack, 
   for (int run = 0; run < Columns / (4 * kLength); ++run) {
     float levels[2 * Stack][kLength];
     scale_sums<true, Stack, Columns>(sums, to, run * kLength / 2, levels);
-    bend_into_levels<2 * Stack * kLength>(epilogue, levels[0]);
+    if constexpr (Curves) bend_into_levels<2 * Stack * kLength>(epilogue, levels[0]);
     if (epilogue.residual_kind != Epilogue::Residual::None) {
       const View& residual = epilogue.residual.view;
 #pragma unroll
@@ -180,18 +184,32 @@ OCTILE_DEVICE void finish_in_reals(const Epilogue& epilogue, const Sums<Stack, C
   }
 }
 
+/// Without `Curves`, Path::Levels leaves their code out.
+template <Path Kind, bool Curves, int Stack, int Columns>
+OCTILE_DEVICE void finish_along(const Epilogue& epilogue, const Sums<Stack, Columns>& sums,
+                                const Destination<Stack>& to) {
+  await_copy_groups<0>();
+  if constexpr (Kind == Path::Levels) {
+    finish_in_levels<Curves, Stack, Columns>(epilogue, sums, to);
+  } else if constexpr (Kind == Path::General) {
+    finish_any_tile<Stack, Columns>(epilogue, sums, to);
+  } else {
+    finish_in_reals<Kind, Stack, Columns>(epilogue, sums, to);
+  }
+}
+
+/// The same for a kernel that holds every path.
 template <int Stack, int Columns>
 OCTILE_DEVICE void finish_tile(const Epilogue& epilogue, const Sums<Stack, Columns>& sums,
                                const Destination<Stack>& to) {
-  await_copy_groups<0>();
   if (epilogue.path == Path::Levels) {
-    finish_in_levels<Stack, Columns>(epilogue, sums, to);
+    finish_along<Path::Levels, true, Stack, Columns>(epilogue, sums, to);
   } else if (epilogue.path == Path::Halves) {
-    finish_in_reals<Path::Halves, Stack, Columns>(epilogue, sums, to);
+    finish_along<Path::Halves, false, Stack, Columns>(epilogue, sums, to);
   } else if (epilogue.path == Path::Floats) {
-    finish_in_reals<Path::Floats, Stack, Columns>(epilogue, sums, to);
+    finish_along<Path::Floats, false, Stack, Columns>(epilogue, sums, to);
   } else {
-    finish_any_tile<Stack, Columns>(epilogue, sums, to);
+    finish_along<Path::General, false, Stack, Columns>(epilogue, sums, to);
   }
 }
 

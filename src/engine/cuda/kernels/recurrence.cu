@@ -41,9 +41,12 @@ struct Exchange {
 
   OCTILE_DEVICE std::byte* state(int time) const { return states + time % 2 * state_bytes; }
 
+  /// A lone block is not launched as a cluster, and then the instructions for clusters are illegal.
+  static OCTILE_DEVICE bool is_cluster() { return gridDim.x > 1; }
+
   OCTILE_DEVICE void synchronize_cluster() const {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    if (is_cluster()) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 #endif
   }
 
@@ -58,26 +61,27 @@ struct Exchange {
   /// Sends the block's share of the state for `time`. Nobody still reads the copy that it replaces: each block sent its
   /// share for the time before only after it had finished with that one.
   OCTILE_DEVICE void send(int time) const {
+    if (!is_cluster()) return __syncthreads();
 #if __CUDA_ARCH__ >= 900
     publish_to_copy_engine();
-#endif
     __syncthreads();
-#if __CUDA_ARCH__ >= 900
     const uint32_t barrier = barriers + time % 2 * 8;
-    // A warp issues its bulk copies one after another, so the warps share them.
-    for (uint32_t block = threadIdx.x / 32; block < gridDim.x && threadIdx.x % 32 == 0; block += blockDim.x / 32) {
-      if (block == blockIdx.x) {
-        arrive_expecting(barrier, state_bytes - own_bytes);
-      } else {
-        send_to_block(block, shared_address(state(time)) + blockIdx.x * own_bytes, own_bytes, barrier);
+    const uint32_t share = shared_address(state(time)) + blockIdx.x * own_bytes;
+    const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
+    if (is_elected()) {
+      if (warp == 0) arrive_expecting(barrier, state_bytes - own_bytes);
+      // A warp issues its bulk copies one after another, so the warps share them.
+      for (uint32_t distance = warp + 1; distance < gridDim.x; distance += blockDim.x / 32) {
+        send_to_block(blockIdx.x ^ distance, share, own_bytes, barrier);
       }
     }
+    __syncwarp();
 #endif
   }
 
   OCTILE_DEVICE void receive(int time) const {
 #if __CUDA_ARCH__ >= 900
-    await_phase(barriers + time % 2 * 8, time / 2 % 2);
+    if (is_cluster()) await_phase(barriers + time % 2 * 8, time / 2 % 2);
 #endif
   }
 };

@@ -6,12 +6,14 @@
 // Halo      At stride 1 the padded input is taken as one long row of pixels. A tile and its halo are loaded once, and
 //           a tap is only an offset into them, which spares L2 eight ninths of a 3x3 layer's input traffic. Results
 //           at padding positions are dropped.
+// Instances In a model each launch starts with cold instruction caches, and code that is jumped over still costs: one
+//           kernel with every epilogue made ResNet-50 13% slower. So each epilogue has instances of its own.
 // Requires  Input zero point 0, because TMA pads with zero bytes.
 
 #include "engine/cuda/kernels/entry_points.h"
 
 #ifdef OCTILE_WITHOUT_HOPPER
-const void* octile::cuda::warpgroup_convolution_kernel(int /*tile*/) { return nullptr; }
+const void* octile::cuda::warpgroup_convolution_kernel(int /*tile*/, const Epilogue& /*epilogue*/) { return nullptr; }
 #else
 
 #include <utility>
@@ -187,7 +189,7 @@ OCTILE_DEVICE void multiply_tile_of_type(const Arguments& a, Feed& feed, Sums<St
   }
 }
 
-template <int Stack, int Columns>
+template <Path Kind, bool Curves, int Stack, int Columns>
 OCTILE_DEVICE void compute(const Arguments& a, Feed feed, Destination<Stack> to, int tile_rows, int row_in_tile) {
   if (a.resident) await_phase(feed.weights.full(), 0);
   await_previous_kernel();
@@ -195,21 +197,21 @@ OCTILE_DEVICE void compute(const Arguments& a, Feed feed, Destination<Stack> to,
     const int row = first_row(a, turn, tile_rows) + row_in_tile;
 #pragma unroll
     for (int i = 0; i < 2 * Stack; ++i) to.pixels[i / 2][i % 2] = pixel_at(a, row + i / 2 * 64 + i % 2 * 8);
-    stage_residual<Stack, Columns>(a.epilogue, to);
+    stage_along<Kind, Stack, Columns>(a.epilogue, to);
     Sums<Stack, Columns> sums = {};
     pin_registers<Stack * Columns / 2>(sums[0]);
     if (a.multiplier == Multiplier::UInt8) {
       multiply_tile_of_type<Multiplier::UInt8, Stack, Columns>(a, feed, sums);
-    } else if (a.multiplier == Multiplier::Int8) {
+    } else if (Kind == Path::Levels || a.multiplier == Multiplier::Int8) {
       multiply_tile_of_type<Multiplier::Int8, Stack, Columns>(a, feed, sums);
     } else {
       multiply_tile_of_type<Multiplier::Half, Stack, Columns>(a, feed, sums);
     }
-    finish_tile<Stack, Columns>(a.epilogue, sums, to);
+    finish_along<Kind, Curves, Stack, Columns>(a.epilogue, sums, to);
   }
 }
 
-template <int Stack, int Columns, int MaxWarpgroups, int LoaderThreads>
+template <Path Kind, bool Curves, int Stack, int Columns, int MaxWarpgroups, int LoaderThreads>
 __global__ void __launch_bounds__(MaxWarpgroups * 128 + LoaderThreads, 1)
     warpgroup_convolution(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) std::byte memory[];
@@ -243,28 +245,33 @@ __global__ void __launch_bounds__(MaxWarpgroups * 128 + LoaderThreads, 1)
   if (threadIdx.x < Columns / 2) columns[threadIdx.x] = a.epilogue.columns[first_filter / 2 + threadIdx.x];
   asm volatile("bar.sync 1, %0;" ::"r"(warpgroups * 128) : "memory");
   const int warpgroup_row = warp / 4 * Stack * 64;
-  compute<Stack, Columns>(a,
-                          {input, weights, (shared + warpgroup_row * a.slice_bytes) / 16, (shared + a.weights_at) / 16},
-                          {.first_filter = first_filter,
-                           .columns = columns,
-                           .staging = memory + a.residual_at,
-                           .thread = static_cast<int>(threadIdx.x),
-                           .threads = warpgroups * 128},
-                          warpgroups * Stack * 64, warpgroup_row + warp % 4 * 16 + threadIdx.x % 32 / 4);
+  compute<Kind, Curves, Stack, Columns>(
+      a, {input, weights, (shared + warpgroup_row * a.slice_bytes) / 16, (shared + a.weights_at) / 16},
+      {.first_filter = first_filter,
+       .columns = columns,
+       .staging = memory + a.residual_at,
+       .thread = static_cast<int>(threadIdx.x),
+       .threads = warpgroups * 128},
+      warpgroups * Stack * 64, warpgroup_row + warp % 4 * 16 + threadIdx.x % 32 / 4);
 }
 
-template <std::size_t... Tiles>
+template <Path Kind, bool Curves, std::size_t... Tiles>
 const void* kernel_of(int tile, std::index_sequence<Tiles...> /*all*/) {
   const void* const kernels[] = {reinterpret_cast<const void*>(
-      warpgroup_convolution<kWarpgroupTiles[Tiles].stack, kWarpgroupTiles[Tiles].columns,
+      warpgroup_convolution<Kind, Curves, kWarpgroupTiles[Tiles].stack, kWarpgroupTiles[Tiles].columns,
                             kWarpgroupTiles[Tiles].max_warpgroups, kWarpgroupTiles[Tiles].loader_threads>)...};
   return kernels[tile];
 }
 
 }  // namespace
 
-const void* warpgroup_convolution_kernel(int tile) {
-  return kernel_of(tile, std::make_index_sequence<std::size(kWarpgroupTiles)>());
+const void* warpgroup_convolution_kernel(int tile, const Epilogue& epilogue) {
+  const std::make_index_sequence<std::size(kWarpgroupTiles)> all;
+  if (epilogue.path == Path::Halves) return kernel_of<Path::Halves, false>(tile, all);
+  if (epilogue.path == Path::Floats) return kernel_of<Path::Floats, false>(tile, all);
+  if (epilogue.path == Path::General) return kernel_of<Path::General, false>(tile, all);
+  if (is_curve(epilogue.activation.kind)) return kernel_of<Path::Levels, true>(tile, all);
+  return kernel_of<Path::Levels, false>(tile, all);
 }
 
 }  // namespace octile::cuda

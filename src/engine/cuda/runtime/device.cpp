@@ -43,7 +43,7 @@ KernelSetRow find_kernel_set(const std::string& name, const cudaDeviceProp& prop
   const int capability = properties.major * 10 + properties.minor;
   for (const KernelSetRow& row : kKernelSets) {
     const bool runs = capability >= row.lowest_capability && capability <= row.highest_capability;
-    const bool built = row.kernels != KernelSet::Hopper || warpgroup_convolution_kernel(0) != nullptr;
+    const bool built = row.kernels != KernelSet::Hopper || warpgroup_convolution_kernel(0, {}) != nullptr;
     if (runs && built && (name == "auto" || name == row.name)) return row;
   }
   fail_machine("The {} (compute capability {}.{}) cannot run the kernels '{}'; the oldest need 7.5. Use {}.",

@@ -15,7 +15,9 @@ namespace {
 struct KernelOf {
   int variant;
 
-  const void* operator()(const WarpgroupConvolution& /*a*/) const { return warpgroup_convolution_kernel(variant); }
+  const void* operator()(const WarpgroupConvolution& a) const {
+    return warpgroup_convolution_kernel(variant, a.epilogue);
+  }
   const void* operator()(const WarpConvolution& /*a*/) const { return warp_convolution_kernel(variant); }
   const void* operator()(const StemConvolution& /*a*/) const { return stem_kernel(variant); }
   const void* operator()(const DepthwiseConvolution& /*a*/) const { return depthwise_kernel(variant); }
