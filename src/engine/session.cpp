@@ -30,13 +30,12 @@ const typename Map::mapped_type& find_tensor(const Map& tensors, const TensorSpe
              spec.name, names.empty() ? "none" : joined(names));
 }
 
-const Shape& checked_shape(const Shape& shape, const TensorSpec& input, const Model& model) {
+void require_input_shape(const Shape& shape, const TensorSpec& input, const Model& model) {
   const auto fits = [](std::int64_t declared, std::int64_t given) { return declared < 0 || declared == given; };
   if (input.has_rank && !std::ranges::equal(input.shape, shape, fits)) {
     fail_input("Cannot run '{}': its input '{}' has the shape {}, not {}. Give data of that shape.", model.source,
                input.name, shape_text(input.shape), shape_text(shape));
   }
-  return shape;
 }
 
 void* checked_address(const DeviceTensor& tensor, const std::string& name, const Model& model) {
@@ -55,7 +54,7 @@ TensorMap checked_feed(const TensorMap& feed, const Model& model) {
       fail_input("Cannot run '{}': its input '{}' is {}, not {}. Convert the data.", model.source, input.name,
                  type_name(input.type), type_name(tensor.type()));
     }
-    checked_shape(tensor.shape(), input, model);
+    require_input_shape(tensor.shape(), input, model);
   }
   return inputs;
 }
@@ -146,7 +145,8 @@ void Session::enqueue(const DeviceTensorMap& inputs, const DeviceTensorMap& outp
   InputShapes shapes;
   for (const TensorSpec& input : model().graph.inputs) {
     const DeviceTensor& tensor = find_tensor(inputs, input, model());
-    shapes[input.name] = checked_shape(tensor.shape, input, model());
+    require_input_shape(tensor.shape, input, model());
+    shapes[input.name] = tensor.shape;
     values.device[input.name] = checked_address(tensor, input.name, model());
     if (!on_gpu()) values.host[input.name] = Tensor(input.type, tensor.shape, {std::shared_ptr<void>(), tensor.data});
   }

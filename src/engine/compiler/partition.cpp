@@ -1,6 +1,7 @@
 #include "engine/compiler/partition.h"
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 #include <unordered_set>
 
@@ -18,9 +19,9 @@ class Partitioner {
     std::unordered_set<std::string> wanted;
     for (const TensorSpec& output : graph_.outputs) wanted.insert(output.name);
     // From the last part back, so that a tensor is an output only of a part before one that reads it.
-    for (auto part = parts.rbegin(); part != parts.rend(); ++part) {
-      const std::unordered_set<std::string> members(part->members.begin(), part->members.end());
-      Graph& graph = part->model.graph;
+    for (Part& part : std::views::reverse(parts)) {
+      const std::unordered_set<std::string> members(part.members.begin(), part.members.end());
+      Graph& graph = part.model.graph;
       for (const Node& node : graph.nodes) {
         for (const std::string& tensor : node.outputs) {
           if (wanted.contains(tensor) && members.contains(node.name)) graph.outputs.push_back(spec_of(tensor));

@@ -92,23 +92,35 @@ std::vector<float> cycled(const std::vector<float>& values, std::int64_t count, 
   return result;
 }
 
-/// The weights' shape with a height of 1 for a 1-D kernel.
-Shape planar_weight_shape(const Operand& input, const Shape& weights, const Shape& output) {
-  require(input.shape.size() == 3 || input.shape.size() == 4, "the engine has only 1-D and 2-D convolutions");
-  require(weights.size() == input.shape.size() && output.size() == weights.size() && output[0] == input.shape[0],
-          "its weights {} do not suit its input {}", shape_text(weights), shape_text(input.shape));
-  return weights.size() == 3 ? Shape{weights[0], weights[1], 1, weights[2]} : weights;
-}
+/// What Conv and ConvTranspose have in common.
+struct ConvolutionNode {
+  Operand input;
+  StoredConstant weights;
+  Shape shape;  ///< Of the weights, with a height of 1 for a 1-D kernel.
+  Shape output;
+  std::int64_t groups = 1;
+};
 
-void lower_conv(Lowering& lowering) {
+ConvolutionNode read_convolution(Lowering& lowering) {
   const Operand input = lowering.real(0);
   const StoredConstant weights = constant_weights(lowering);
   const Shape& output = lowering.output().shape;
-  const Shape shape = planar_weight_shape(input, weights.stored.shape(), output);
   const std::int64_t groups = lowering.node().integer("group", 1);
-  require(groups > 0 && shape[0] % groups == 0 && shape[1] * groups == input.shape[1] && shape[0] == output[1],
+  require(input.shape.size() == 3 || input.shape.size() == 4, "the engine has only 1-D and 2-D convolutions");
+  Shape shape = weights.stored.shape();
+  const bool ranks_agree = shape.size() == input.shape.size() && output.size() == shape.size();
+  const auto channels_agree = [&](const Shape& first, const Shape& second) {
+    return groups > 0 && shape[0] % groups == 0 && shape[0] == first[1] && shape[1] * groups == second[1];
+  };
+  require(ranks_agree && output[0] == input.shape[0] &&
+              (lowering.node().is("Conv") ? channels_agree(output, input.shape) : channels_agree(input.shape, output)),
           "its weights {} do not suit its input {}", shape_text(shape), shape_text(input.shape));
+  if (shape.size() == 3) shape.insert(shape.begin() + 2, 1);
+  return {input, weights, shape, output, groups};
+}
 
+void lower_conv(Lowering& lowering) {
+  const auto [input, weights, shape, output, groups] = read_convolution(lowering);
   const Factors factors = choose_factors(lowering, input, weights, 0, weights.stored.size() / shape[0],
                                          [&](const Tensor& stored) { return stored.reshaped(shape); });
   const Shape kernel(weights.stored.shape().begin() + 2, weights.stored.shape().end());
@@ -200,14 +212,7 @@ Tensor phased_weights(const Tensor& weights, std::int64_t groups, const std::arr
 }
 
 void lower_conv_transpose(Lowering& lowering) {
-  const Operand input = lowering.real(0);
-  const StoredConstant weights = constant_weights(lowering);
-  const Shape& output = lowering.output().shape;
-  const Shape shape = planar_weight_shape(input, weights.stored.shape(), output);
-  const std::int64_t groups = lowering.node().integer("group", 1);
-  require(groups > 0 && shape[0] % groups == 0 && shape[0] == input.shape[1] && shape[1] * groups == output[1],
-          "its weights {} do not suit its input {}", shape_text(shape), shape_text(input.shape));
-
+  const auto [input, weights, shape, output, groups] = read_convolution(lowering);
   const std::array<PhasedAxis, 2> axes = read_phased_axes(lowering.node(), shape, input.shape, output);
   const auto& [rows, columns] = axes;
   // With one input channel in each group, scales along axis 0 are also scales of output channels.

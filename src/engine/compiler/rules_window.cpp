@@ -154,9 +154,9 @@ std::vector<Resample::Tap> resize_taps(const Node& node, bool nearest, float sca
 /// One for each axis.
 std::vector<float> resize_scales(const Lowering& lowering, const Shape& input, const Shape& output) {
   const Node& node = lowering.node();
-  std::vector<float> scales;
+  std::vector<float> scales(input.size());
   for (std::size_t axis = 0; axis < input.size(); ++axis) {
-    scales.push_back(static_cast<float>(output[axis]) / static_cast<float>(input[axis]));
+    scales[axis] = static_cast<float>(output[axis]) / static_cast<float>(input[axis]);
   }
   if (node.has_input(3)) lowering.require_constant(3);
   const std::vector<float> given = node.has_input(2) ? to_floats(lowering.constant(2)) : std::vector<float>();
