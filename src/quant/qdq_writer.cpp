@@ -27,15 +27,8 @@ Tensor parameter_tensor(const std::vector<float>& values, int axis, DataType typ
   return cast(Tensor::from(axis < 0 ? Shape{} : Shape{std::ssize(values)}, values), type);
 }
 
-/// Where the weights that `plan` names may be.
-std::optional<WeightLayout> layout_for(const Graph& graph, const Node& node, const WeightPlan& plan) {
-  if (!is_recurrent(node)) return weight_layout(graph, node);
-  if (plan.input == 0 || !recurrent_obstacle(graph, node).empty()) return std::nullopt;
-  return WeightLayout{.input = plan.input, .axis = kRecurrentRowAxis};
-}
-
-void check_weights(const Graph& graph, const Node& node, const WeightPlan& plan) {
-  const auto layout = layout_for(graph, node, plan);
+void check_weights(const Graph& graph, const Node& node, const WeightPlan& plan,
+                   const std::optional<WeightLayout>& layout) {
   const Tensor* weights = layout && layout->input == plan.input ? constant_input(graph, node, plan.input) : nullptr;
   if (!weights || weights->type() != DataType::Float32) fail_entry(node.name, "that input is not its float weights");
   if (plan.axis >= 0 && plan.axis != layout->axis) fail_entry(node.name, "that axis is not its output channels");
@@ -43,6 +36,18 @@ void check_weights(const Graph& graph, const Node& node, const WeightPlan& plan)
   if (std::ssize(plan.scales) != needed || (!plan.zero_points.empty() && std::ssize(plan.zero_points) != needed)) {
     fail_entry(node.name, formatted("its weights need {} scales and as many zero points, or none", needed));
   }
+}
+
+void check_layer(const Graph& graph, const Node& node, const LayerPlan& layer) {
+  if (!is_recurrent(node) && !layer.recurrence) {
+    if (layer.weights) check_weights(graph, node, *layer.weights, weight_layout(graph, node));
+    return;
+  }
+  if (const std::string obstacle = recurrent_obstacle(graph, node); !obstacle.empty()) fail_entry(node.name, obstacle);
+  if (!layer.weights || !layer.recurrence) fail_entry(node.name, "it needs both weights and recurrent_weights");
+  check_weights(graph, node, *layer.weights, WeightLayout{RecurrentInput::kWeights, kRecurrentRowAxis});
+  check_weights(graph, node, layer.recurrence->weights,
+                WeightLayout{RecurrentInput::kRecurrentWeights, kRecurrentRowAxis});
 }
 
 class Writer {
@@ -144,14 +149,13 @@ class Writer {
   }
 
   void quantize_inputs(Node& node, const LayerPlan& layer) {
+    check_layer(graph_, node, layer);
     if (layer.weights) {
-      check_weights(graph_, node, *layer.weights);
       if (format_.int32_bias) quantize_bias(node, *layer.weights);
       node.inputs[layer.weights->input] = dequantized_weights(node.inputs[layer.weights->input], *layer.weights);
     }
     if (layer.recurrence) {
       const WeightPlan& weights = layer.recurrence->weights;
-      check_weights(graph_, node, weights);
       node.inputs[weights.input] = dequantized_weights(node.inputs[weights.input], weights);
     }
     for (const int input : layer.quantized_inputs) {
