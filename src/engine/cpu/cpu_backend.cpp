@@ -90,11 +90,16 @@ class CpuExecutable : public Executable {
   }
 
   void launch(const Kernel& kernel) {
-    pool_->run(kernel.tasks, [&kernel, threads = threads_.data(), launch = ++launches_](std::int64_t task, int index) {
-      Thread& thread = threads[index];
-      if (std::exchange(thread.launch, launch) != launch) thread.workspace.staged = -1;
-      kernel.run(task, thread.workspace);
-    });
+    for (std::int64_t round = 0; round < kernel.rounds; ++round) launch_round(kernel, round * kernel.tasks);
+  }
+
+  void launch_round(const Kernel& kernel, std::int64_t first) {
+    pool_->run(kernel.tasks,
+               [&kernel, first, threads = threads_.data(), launch = ++launches_](std::int64_t task, int index) {
+                 Thread& thread = threads[index];
+                 if (std::exchange(thread.launch, launch) != launch) thread.workspace.staged = -1;
+                 kernel.run(first + task, thread.workspace);
+               });
   }
 
   std::vector<Kernel> kernels_;
@@ -119,7 +124,8 @@ class CpuBackend : public Backend {
     if (std::holds_alternative<Convolution>(step.operation) && step.inputs[0].type == DataType::Float16) {
       return "the CPU does not multiply in FP16";
     }
-    if (is_transformer_step(step)) return "the CPU has no kernel for it";
+    if (is_transformer_step(step) && !std::holds_alternative<Recurrence>(step.operation))
+      return "the CPU has no kernel for it";
     return std::nullopt;
   }
 
@@ -136,6 +142,9 @@ class CpuBackend : public Backend {
  private:
   Kernel kernel_for(const Convolution& convolution, const Step& step) {
     return make_kernel(convolution, step, machine_, weights_);
+  }
+  Kernel kernel_for(const Recurrence& recurrence, const Step& step) {
+    return make_kernel(recurrence, step, machine_, weights_);
   }
   Kernel kernel_for(const auto& operation, const Step& step) {
     if constexpr (requires { make_kernel(operation, step, machine_); }) {

@@ -35,6 +35,8 @@ struct Kernel {
   std::int64_t scratch_bytes = 0;
   std::shared_ptr<const Tensor> weights;  ///< Packed, if it has any.
   std::function<void(std::int64_t task, Workspace&)> run;
+  /// How often the tasks run, each time after all have ended. A later round's tasks are numbered on from the last's.
+  std::int64_t rounds = 1;
 };
 
 /// Packed weights, for as long as some kernel uses them.
@@ -59,6 +61,7 @@ struct Machine {
 };
 
 Kernel make_kernel(const Convolution& convolution, const Step& step, const Machine& machine, WeightCache& cache);
+Kernel make_kernel(const Recurrence& recurrence, const Step& step, const Machine& machine, WeightCache& cache);
 Kernel make_kernel(const Pooling& pooling, const Step& step, const Machine& machine);
 Kernel make_kernel(const Resample& resample, const Step& step, const Machine& machine);
 Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machine& machine);

@@ -92,6 +92,34 @@ struct ChainKernels {
   void (*transpose_sums)(const ChainedProduct&, std::int32_t* by_pixel, std::int64_t pitch) = nullptr;
 };
 
+/// The most that two neighbouring inputs of PairKernels may sum to, in magnitude.
+constexpr int kLargestPair = 128;
+
+/// Four inputs, and which word of their row they are.
+struct PlacedWord {
+  std::int32_t position = 0;
+  std::int32_t inputs = 0;
+};
+
+/// Products of signed bytes, within kLargestPair, and weights that are moved up by 128.
+struct PairKernels {
+  Multiplier multiplier;
+  /// Adds to one row's sums the products of a few more words with a panel.
+  void (*add_words)(const PlacedWord* words, int count, const std::byte* panel, std::int32_t* sums) = nullptr;
+};
+
+/// One position of some units of an LSTM or a GRU. Sums, scales and projections have a row for each gate.
+struct CellUpdate {
+  const std::int32_t* sums = nullptr;
+  std::int32_t sums_offset = 0;
+  const float* scales = nullptr;
+  const float* projections = nullptr;
+  std::int64_t pitch = 0;                 ///< The units, a multiple of the vector's lanes.
+  const float* candidate_bias = nullptr;  ///< Null for an LSTM.
+  float* hidden = nullptr;
+  float* cell = nullptr;
+};
+
 /// The usual end of an INT8 convolution: clamp(round(sums * scales + biases + residual * residual_scale)).
 struct Requantization {
   const void* sums = nullptr;
@@ -177,6 +205,7 @@ struct VectorKernels {
   /// Only the first part of `requantize`: values = sums * scales + biases.
   void (*rescale)(const Requantization&, float* values, std::int64_t pitch) = nullptr;
   void (*depthwise)(const DepthwiseRow&) = nullptr;
+  void (*update_cells)(const CellUpdate&) = nullptr;
   WinogradTransforms winograd2;
   WinogradTransforms winograd4;
   Multiplier floats;
@@ -190,6 +219,7 @@ struct KernelSet {
   const Multiplier* bytes = nullptr;  ///< Null without an instruction that sums byte products exactly.
   const Multiplier* tiles = nullptr;  ///< Null without a matrix unit.
   const ChainKernels* chains = nullptr;
+  const PairKernels* pairs = nullptr;
 };
 
 /// Those of this build, fastest first, whether or not this machine can run them.
@@ -199,5 +229,6 @@ extern const VectorKernels kPortableVectors, kAvx2Vectors, kAvx512Vectors;
 extern const Multiplier kPortableShorts, kAvx2Shorts, kAvxVnniShorts, kAvxVnniBytes, kAvx512Shorts, kAvx512Bytes,
     kAmxTiles;
 extern const ChainKernels kAvx2Chains;
+extern const PairKernels kAvx2Pairs;
 
 }  // namespace octile::cpu

@@ -2,6 +2,7 @@
 
 #include "engine/cpu/simd/arithmetic.h"
 #include "engine/cpu/simd/blocks.h"
+#include "engine/cpu/simd/cells.h"
 #include "engine/cpu/simd/depthwise.h"
 #include "engine/cpu/simd/multiply.h"
 #include "engine/cpu/simd/requantize.h"
@@ -33,6 +34,7 @@ constexpr VectorKernels vector_kernels() {
           .requantize = requantize,
           .rescale = rescale,
           .depthwise = depthwise,
+          .update_cells = update_cells,
           .winograd2 = {transform_input<Winograd2>, transform_output<Winograd2>},
           .winograd4 = {transform_input<Winograd4>, transform_output<Winograd4>},
           .floats = multiplier<FloatDot>(Element::Float, 2 * kLanes)};
