@@ -1,6 +1,7 @@
 #include "graph/simplify.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_set>
 #include <utility>
 
@@ -109,11 +110,11 @@ void remove_dead_nodes(Graph& graph) {
   for (const TensorSpec& output : graph.outputs) live.insert(output.name);
   const auto is_live = [&](const std::string& tensor) { return !tensor.empty() && live.contains(tensor); };
   std::vector<Node> kept;
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    if (std::ranges::none_of(node->outputs, is_live)) continue;
-    for (std::string& tensor : tensors_read(*node)) live.insert(std::move(tensor));
-    live.insert(node->outputs.begin(), node->outputs.end());
-    kept.push_back(std::move(*node));
+  for (Node& node : std::views::reverse(graph.nodes)) {
+    if (std::ranges::none_of(node.outputs, is_live)) continue;
+    for (std::string& tensor : tensors_read(node)) live.insert(std::move(tensor));
+    live.insert(node.outputs.begin(), node.outputs.end());
+    kept.push_back(std::move(node));
   }
   std::ranges::reverse(kept);
   graph.nodes = std::move(kept);

@@ -3,8 +3,7 @@
 // the next one, and the two become one or none.
 
 #include <algorithm>
-#include <numeric>
-#include <optional>
+#include <ranges>
 #include <unordered_set>
 #include <utility>
 
@@ -55,10 +54,10 @@ bool works_in_any_layout(const Node& node) {
 std::unordered_set<std::string> find_promising(const Graph& graph) {
   std::unordered_set<std::string> promising;
   const auto is_promising = [&](const std::string& tensor) { return promising.contains(tensor); };
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    if (is_reduction(*node) && node->integer("keepdims", 1) == 0) promising.insert(node->outputs[0]);
-    if (node->is("Transpose") || (works_in_any_layout(*node) && std::ranges::any_of(node->outputs, is_promising))) {
-      promising.insert(node->inputs.begin(), node->inputs.end());
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    if (is_reduction(node) && node.integer("keepdims", 1) == 0) promising.insert(node.outputs[0]);
+    if (node.is("Transpose") || (works_in_any_layout(node) && std::ranges::any_of(node.outputs, is_promising))) {
+      promising.insert(node.inputs.begin(), node.inputs.end());
     }
   }
   return promising;
@@ -117,7 +116,7 @@ class Sinker {
     }
     if (!(is_reduction(node) ? move_reduction(node, order) : move_axes(node, order))) return false;
     for (std::string& output : node.outputs) {
-      if (order.size() > 1) output = names_.take(output + "_untransposed");
+      if (order.size() > 1) output = names_.take(output.append("_untransposed"));
     }
     graph_.nodes.push_back(node);
     for (std::size_t i = 0; i < node.outputs.size() && order.size() > 1; ++i) {
