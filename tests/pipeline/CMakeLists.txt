@@ -1,0 +1,1 @@
+octile_test(pipeline octile_pipeline octile_test_reference)

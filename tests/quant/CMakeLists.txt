@@ -1,0 +1,1 @@
+octile_test(quant octile_targets)
