@@ -33,6 +33,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::int64_t kMostEvaluationSamples = 128;
+constexpr double kDoubtfulDb = 22;
 
 void append(std::vector<std::string>& to, const std::vector<std::string>& sentences) {
   to.insert(to.end(), sentences.begin(), sentences.end());
@@ -137,7 +138,8 @@ class QuantizeJob {
           "The model's 16-bit float layers were widened to FP32; its inputs and outputs keep their types.");
     }
     simplify(model_, evaluate_constants, {.fold_batch_norm = options_.fold_batch_norm});
-    model_hash_ = hash_graph(model_.graph);
+    // Of the model as given, so that a Plan outlives changes to the simplifier that keep the names it uses.
+    model_hash_ = hash_graph(original_.graph, options_.fold_batch_norm ? 0 : 1);
 
     testbed_ = {.pad_mask = options_.pad_mask, .threads = resolve_threads(options_.engine.threads)};
     testbed_.runtime.operator_libraries = options_.engine.operator_libraries;
@@ -187,7 +189,8 @@ class QuantizeJob {
 
   /// Reuses what is saved and still valid, and gathers the rest.
   Statistics obtain_statistics() {
-    StatisticsKey key{.model = model_hash_, .preprocessing = hash_text(options_.pad_mask), .samples = samples_->hash};
+    StatisticsKey key{
+        .model = hash_graph(model_.graph), .preprocessing = hash_text(options_.pad_mask), .samples = samples_->hash};
     for (const auto& [name, value] : samples_->dataset.metadata)
       key.preprocessing = hash_text(name + value, key.preprocessing);
     Statistics saved = fs::exists(statistics_file_) ? load_statistics(statistics_file_) : Statistics{.key = key};
@@ -258,7 +261,7 @@ class QuantizeJob {
   void follow_plan() {
     if (plan_.model_hash != model_hash_) {
       fail_input(
-          "Cannot apply the Plan '{}': it was made for another model than '{}', or with other --outputs or BatchNorm "
+          "Cannot apply the Plan '{}': it was made for another model than '{}', or with other BatchNorm "
           "folding. Quantize without --plan.",
           options_.plan.string(), source_.string());
     }
@@ -334,6 +337,13 @@ class QuantizeJob {
           "those in use, and relax any rule or Plan entry that forces INT8.",
           output.name, output.sqnr_db,
           in_slice ? formatted(", and {:.1f} dB at {}", output.worst_slice_sqnr_db, output.worst_slice) : ""));
+    }
+    for (const OutputQuality& output : result_.outputs) {
+      if (output.collapsed || output.sqnr_db >= kDoubtfulDb) continue;
+      result_.warnings.push_back(
+          formatted("The output '{}' keeps only {:.1f} dB, at which some results change. Measure the task before "
+                    "deploying, and add --keep-float rules if it suffers.",
+                    output.name, output.sqnr_db));
     }
     if (result_.int8_layers == 0) {
       result_.warnings.emplace_back(

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <span>
 
 #include "core/error.h"
@@ -16,7 +15,6 @@ constexpr double kCollapsedSliceDb = 3;
 constexpr std::int64_t kMostSlices = 512;
 constexpr std::int64_t kFewestSliceValues = 16;
 constexpr double kRootGain = 16;  // A fourth root quarters relative errors.
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// Bounded, so that an output that became NaN still leaves a loss that can be compared.
 double noise_ratio(const Similarity& similarity) { return std::min(std::pow(10.0, -similarity.sqnr_db() / 10), 100.0); }
@@ -106,31 +104,34 @@ std::vector<OutputQuality> Comparison::qualities() const {
 
 bool Comparison::has_collapsed() const { return std::ranges::any_of(qualities(), &OutputQuality::collapsed); }
 
+double Comparison::Output::slice_noise() const {
+  double worst_axis = 0;
+  for (const auto& [axis, parts] : slices) {
+    double sum = 0;
+    int counted = 0;
+    for (const Part& slice : parts) {
+      if (!counts(slice)) continue;
+      sum += noise_ratio(slice.similarity);
+      ++counted;
+    }
+    if (counted > 0) worst_axis = std::max(worst_axis, sum / counted);
+  }
+  return worst_axis;
+}
+
 double Comparison::worst_sqnr_db() const {
-  double worst = kInfinity;
-  for (const Output& output : outputs_) worst = std::min(worst, output.whole.similarity.sqnr_db());
-  return worst;
+  double worst = 0;
+  for (const Output& output : outputs_) {
+    worst = std::max({worst, noise_ratio(output.whole.similarity), output.roots.signal > 0 ? 0 : output.slice_noise()});
+  }
+  return -10 * std::log10(worst);
 }
 
 double Comparison::loss() const {
   double loss = 0;
   for (const Output& output : outputs_) {
-    if (output.roots.signal > 0) {
-      loss += kRootGain * noise_ratio(output.roots);
-      continue;
-    }
-    double worst_axis = 0;
-    for (const auto& [axis, slices] : output.slices) {
-      double sum = 0;
-      int counted = 0;
-      for (const Part& slice : slices) {
-        if (!output.counts(slice)) continue;
-        sum += noise_ratio(slice.similarity);
-        ++counted;
-      }
-      if (counted > 0) worst_axis = std::max(worst_axis, sum / counted);
-    }
-    loss += noise_ratio(output.whole.similarity) + worst_axis;
+    loss += output.roots.signal > 0 ? kRootGain * noise_ratio(output.roots)
+                                    : noise_ratio(output.whole.similarity) + output.slice_noise();
   }
   return loss;
 }

@@ -20,7 +20,7 @@ class Comparison {
   /// An output has collapsed if its SQNR is under 10 dB, or a slice's under 3 dB.
   [[nodiscard]] std::vector<OutputQuality> qualities() const;
   [[nodiscard]] bool has_collapsed() const;
-  /// The lowest SQNR of a whole output.
+  /// The lowest SQNR of a whole output or, unless it holds probabilities, of its average slice.
   [[nodiscard]] double worst_sqnr_db() const;
   /// One number to minimize: noise over signal, summed over the outputs and their average slices. Probabilities
   /// count by their fourth roots, or else the one or two samples near a tie would decide.
@@ -42,6 +42,8 @@ class Comparison {
 
     /// Whether a slice says anything: a class that never comes up has only noise.
     [[nodiscard]] bool counts(const Part& slice) const;
+    /// The mean noise over signal of the slices that count, along the worst axis.
+    [[nodiscard]] double slice_noise() const;
   };
 
   void merge(const Output& other);

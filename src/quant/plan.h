@@ -72,7 +72,7 @@ struct Equalization {
 
 struct Plan {
   std::string target;
-  std::uint64_t model_hash = 0;             ///< Of the simplified float model.
+  std::uint64_t model_hash = 0;             ///< Of the float model as it was read.
   std::vector<Equalization> equalizations;  ///< Applied first; scales refer to the equalized model.
   std::vector<TensorPlan> tensors;          ///< In graph order.
   std::vector<LayerPlan> layers;            ///< In graph order.

@@ -182,8 +182,8 @@ double multiply_adds_of(const Graph& graph, const Node& node, const TensorMap& v
 std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, std::span<const Batch> batches,
                                                        const Model& model, const std::vector<GridGroup>& groups,
                                                        const Statistics& statistics, ActivationFormat format) {
-  // Where even plain squared error hardly clips, no weight can change the range by much.
-  constexpr float kNotWorthProbing = 0.9F;
+  // Where even plain squared error does not clip, no weight can change the range.
+  constexpr float kNotWorthProbing = 0.99F;
   std::vector<std::pair<const GridGroup*, QuantGrid>> probed;
   std::set<std::string> tensors;
   for (const GridGroup& group : groups) {

@@ -16,7 +16,9 @@ namespace {
 /// Under this SQNR, decisions start to change, and a little speed is worth giving up.
 constexpr double kGoodDb = 25;
 constexpr double kPoorDb = 20;
+constexpr double kAimDb = 30;          // Leaves room for samples that are harder than the few kept out.
 constexpr double kFloatBudget = 0.18;  // Of the multiply-adds.
+constexpr double kLargestFloatShare = 0.9;
 
 double decibels(double ratio) { return 10 * std::log10(ratio); }
 
@@ -48,6 +50,9 @@ class Search {
   }
 
   void equalize_channels() {
+    // A range that the user fixed refers to the values of the model as it was given.
+    const auto is_fixed = [](const auto& rule) { return rule.second.kind == Calibrator::Kind::Fixed; };
+    if (std::ranges::any_of(best_.choices.input_calibrators, is_fixed)) return;
     Candidate candidate = best_;
     candidate.equalizations = plan_equalizations(best_.model, best_.statistics, context_.target.weights.per_channel);
     if (candidate.equalizations.empty()) return;
@@ -91,14 +96,16 @@ class Search {
     const std::vector<Sensitivity> ranking = ranked_nodes();
     double total = 0;
     for (const Sensitivity& node : ranking) total += node.harm;
-    const double enough = total * std::pow(10.0, (quality_.worst_sqnr_db() - kGoodDb) / 10);
+    const double enough = total * std::pow(10.0, (quality_.worst_sqnr_db() - kAimDb) / 10);
     double left = total;
     double spent = 0;
     Candidate candidate = best_;
     std::int64_t count = 0;
     for (const Sensitivity& node : ranking) {
       if (left <= enough) break;
-      if (spent + node.multiply_adds > kFloatBudget || node.harm < left * cost_of(node)) continue;
+      // No choice within the budget can make up for a node that causes most of the error.
+      const double budget = node.harm > left / 2 ? kLargestFloatShare : kFloatBudget;
+      if (spent + node.multiply_adds > budget || node.harm < left * cost_of(node)) continue;
       keep_in_float(candidate, node, total);
       left -= node.harm;
       spent += node.multiply_adds;

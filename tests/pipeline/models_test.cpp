@@ -147,7 +147,9 @@ TEST_F(QuantizeJob, BodiesOfIfAndLoopKeepTheirCapturedWeightsAndAreReported) {
   step.outputs.insert(step.outputs.begin(), {"go_on", DataType::Bool, true});
   const auto trips = b.constant(Tensor::from<std::int64_t>({}, {2}));
   const auto y = b.add("MatMul", {b.add("Loop", {trips, "", chosen}, {{"body", shared(step)}}), weights});
-  quantize_model(b.finish({y}), uniform({1, 8}));
+  Model model = b.finish({y});
+  model.graph.outputs[0] = {y, DataType::Float32, true, {1, 8}};
+  quantize_model(model, uniform({1, 8}));
   EXPECT_EQ(result.int8_layers, 2);
   EXPECT_GT(sqnr(y), 25);
   EXPECT_TRUE(contains(said(), "this If holds 2 layers") && contains(said(), "this Loop holds 1 layer")) << said();
@@ -159,6 +161,7 @@ TEST_F(QuantizeJob, ACustomOperatorPassesThroughAtTheEndAndIsRefusedBeforeALayer
   const auto with_domain = [&](const std::string& output) {
     Model model = b.finish({output});
     model.graph.nodes[1].domain = "vendor";
+    model.graph.outputs[0] = {output, DataType::Float32, true, {1, 4, 6, 6}};
     model.opsets["vendor"] = 1;
     return model;
   };

@@ -120,7 +120,7 @@ TEST_F(Planning, DataMovementSharesAGridUnlessThatRuinsAnotherReader) {
   };
   observe(small, 0, 1);
   EXPECT_EQ(shared_with_concat(), (Names{private_small, large, pooled, resized, joined}));
-  observe(small, 0, 60);
+  observe(small, 0, 70);
   EXPECT_EQ(shared_with_concat(), (Names{small, private_small, large, pooled, resized, joined}));
 }
 
