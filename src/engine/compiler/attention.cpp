@@ -47,6 +47,13 @@ bool regroups_matrices(const Op& op) {
          from.size() >= 2 && to.size() >= 2 && std::equal(from.end() - 2, from.end(), to.end() - 2);
 }
 
+/// Whether `op` does nothing but transpose each of a list of float matrices.
+bool transposes_matrices(const Op& op) {
+  const auto* select = std::get_if<Select>(&op.movement);
+  return select && select->axes == std::vector{0, 2, 1} && is_float(op.outputs[0].type) &&
+         op.inputs[0].shape == Shape{op.outputs[0].shape[0], op.outputs[0].shape[2], op.outputs[0].shape[1]};
+}
+
 class Matcher {
  public:
   explicit Matcher(const Rewriter& rewriter) : rewriter_(rewriter), flow_(rewriter.flow()) {}
@@ -65,8 +72,7 @@ class Matcher {
     const float scale = scores->scale * queries.factor * keys.factor;
     if (!std::isnormal(scale) || scale < 0) return std::nullopt;
 
-    std::vector<Operand> inputs{converted(queries.x, result.type),
-                                flow_.permute(converted(keys.x, result.type), {0, 1, 3, 2}),
+    std::vector<Operand> inputs{converted(queries.x, result.type), converted(transposed(keys.x), result.type),
                                 converted(last.inputs[1], result.type)};
     if (scores->mask && !is_zero(*scores->mask)) {
       const Operand mask = is_float(scores->mask->type) ? *scores->mask : converted(*scores->mask, DataType::Float32);
@@ -78,6 +84,18 @@ class Matcher {
  private:
   Operand converted(const Operand& x, DataType type) {
     return x.type == type ? x : flow_.move(Reshape{}, {x}, {.type = type, .shape = x.shape});
+  }
+
+  [[nodiscard]] Operand before_regrouping(const Operand& x) const {
+    const Op* op = rewriter_.writer(x);
+    return op && regroups_matrices(*op) ? before_regrouping(op->inputs[0]) : x;
+  }
+
+  /// Exporters transpose the keys with samples and heads as one axis, which no strides express. This goes around that.
+  Operand transposed(const Operand& x) {
+    const Op* op = rewriter_.writer(before_regrouping(x));
+    if (!op || !transposes_matrices(*op)) return flow_.permute(x, {0, 1, 3, 2});
+    return flow_.reshape(before_regrouping(op->inputs[0]), {x.shape[0], x.shape[1], x.shape[3], x.shape[2]});
   }
 
   [[nodiscard]] bool is_zero(const Operand& x) const {

@@ -5,6 +5,7 @@
 #include "core/tensors.h"
 #include "engine/compiler/passes.h"
 #include "engine/compiler/rules.h"
+#include "graph/edit.h"
 
 namespace octile::compiler {
 namespace {
@@ -26,7 +27,8 @@ void lower_node(Lowering& lowering, const Node& node, const Backend& backend, co
     rule = find_rule(node, {composite_rules()});
     require(rule != nullptr, "the engine has no kernel for {}{}{}", node.domain, node.domain.empty() ? "" : ".",
             node.op);
-    require(!backend.uses_host_memory() || !options.allow_fallback,
+    const bool is_recognized_later = is_one_of(node, {"LayerNormalization", "RMSNormalization"});
+    require(is_recognized_later || !backend.uses_host_memory() || !options.allow_fallback,
             "the engine would take several steps for it, and ONNX Runtime takes one");
   }
   const std::vector<Op>& ops = lowering.flow().ops;

@@ -3,12 +3,12 @@
 #include <algorithm>
 #include <chrono>
 #include <set>
-#include <stdexcept>
 
 #include "core/error.h"
 #include "engine/arena.h"
 #include "engine/cpu/kernel.h"
 #include "engine/cpu/thread_pool.h"
+#include "engine/cpu/transformer.h"
 
 namespace octile::cpu {
 namespace {
@@ -124,8 +124,6 @@ class CpuBackend : public Backend {
     if (std::holds_alternative<Convolution>(step.operation) && step.inputs[0].type == DataType::Float16) {
       return "the CPU does not multiply in FP16";
     }
-    if (is_transformer_step(step) && !std::holds_alternative<Recurrence>(step.operation))
-      return "the CPU has no kernel for it";
     return std::nullopt;
   }
 
@@ -146,13 +144,7 @@ class CpuBackend : public Backend {
   Kernel kernel_for(const Recurrence& recurrence, const Step& step) {
     return make_kernel(recurrence, step, machine_, weights_);
   }
-  Kernel kernel_for(const auto& operation, const Step& step) {
-    if constexpr (requires { make_kernel(operation, step, machine_); }) {
-      return make_kernel(operation, step, machine_);
-    } else {
-      throw std::logic_error("The CPU was given a step that it refuses: " + step.name);
-    }
-  }
+  Kernel kernel_for(const auto& operation, const Step& step) { return make_kernel(operation, step, machine_); }
 
   Machine machine_;
   std::shared_ptr<ThreadPool> pool_;

@@ -148,6 +148,30 @@ std::int64_t read_index(const std::byte* address) {
   return index;
 }
 
+auto integer_reader(DataType type) {
+  return type == DataType::Int64 ? read_index<std::int64_t> : read_index<std::int32_t>;
+}
+
+// Wide integers and truth values make masks, which are too small to deserve vectors.
+
+void load_integers(const Block& block, float* values, std::int64_t pitch) {
+  const auto read = integer_reader(block.type);
+  const std::int64_t size = element_size(block.type);
+  for (std::int64_t row = 0; row < block.rows; ++row) {
+    for (std::int64_t i = 0; i < block.columns; ++i) {
+      values[row * pitch + i] =
+          static_cast<float>(read(block.data + (row * block.row_stride + i * block.column_stride) * size));
+    }
+  }
+}
+
+void compare_or_keep(Elementwise::Op op, float* left, const float* right, std::int64_t count) {
+  const auto map = [&](auto of_pair) { std::transform(left, left + count, right, left, of_pair); };
+  if (op == Elementwise::Op::Equal) return map([](float a, float b) { return a == b ? 1.0F : 0.0F; });
+  if (op == Elementwise::Op::Less) return map([](float a, float b) { return a < b ? 1.0F : 0.0F; });
+  map([](float a, float b) { return b != 0 ? a : 0.0F; });
+}
+
 }  // namespace
 
 Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machine& machine) {
@@ -156,17 +180,20 @@ Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machi
   const bool colours = is_8bit(step.outputs[0].type) && tiling.rows().length == 3 && tiling.rows().strides[0] == 1 &&
                        tiling.columns().strides[0] == 4;
   const bool copies = elementwise.op == Elementwise::Op::Copy && function.kind == Activation::Kind::None;
+  const bool integers = !is_float(step.inputs[0].type) && !is_8bit(step.inputs[0].type);
+  const auto load = integers ? load_integers : machine.set.vectors->load;
+  const auto combine = elementwise.op > Elementwise::Op::Pow ? compare_or_keep : machine.set.vectors->combine;
   const auto run = [=, op = elementwise.op, vectors = machine.set.vectors, output = Place(step.outputs[0]),
                     left = Place(step.inputs.front()),
                     right = Place(step.inputs.back())](std::int64_t item, Workspace& workspace) {
     const Tiling::Tile tile = tiling.at(item);
     const Block source = tiling.block(tile, 1, left, workspace);
     const Block target = tiling.block(tile, 0, output, workspace);
-    if (copies && !colours) return copy_block(*vectors, source, target, workspace);
-    vectors->load(source, workspace.first, tile.columns);
+    if (copies && !colours && !integers) return copy_block(*vectors, source, target, workspace);
+    load(source, workspace.first, tile.columns);
     if (op != Elementwise::Op::Copy) {
       vectors->load(tiling.block(tile, 2, right, workspace), workspace.second, tile.columns);
-      vectors->combine(op, workspace.first, workspace.second, tile.rows * tile.columns);
+      combine(op, workspace.first, workspace.second, tile.rows * tile.columns);
     }
     vectors->activate(function, workspace.first, tile.rows * tile.columns);
     (colours ? vectors->store_colours : vectors->store)(workspace.first, tile.columns, target);
@@ -233,7 +260,7 @@ Kernel make_kernel(const Gather& /*gather*/, const Step& step, const Machine& ma
   rows.step = std::min(rows.length, kBlockFloats / columns.step);
   if (columns.length == 1) std::swap(rows, columns);
   const Tiling tiling(rows, columns, {{result.shape[1], {result.strides[1], 0, indices.strides[0]}}});
-  const auto read = indices.type == DataType::Int64 ? read_index<std::int64_t> : read_index<std::int32_t>;
+  const auto read = integer_reader(indices.type);
   const auto run = [=, vectors = machine.set.vectors, length = table.shape[1], stride = table.strides[1],
                     input = Place(table), list = Place(indices),
                     output = Place(result)](std::int64_t item, Workspace& workspace) {

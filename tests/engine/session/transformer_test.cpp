@@ -130,13 +130,19 @@ class Transformer : public Net {
     return add("Where", {add("IsNaN", {shares}), scalar(0), shares});
   }
 
+  std::string turned(const std::string& keys) {
+    if (spelling_ != Spelling::Fused) return transpose(keys, {0, 1, 3, 2});
+    const std::string rows = add("Slice", {add("Shape", {keys}), integers({2}), integers({4})});
+    const std::string columns = transpose(add("Reshape", {keys, concat({integers({-1}), rows}, 0)}), {0, 2, 1});
+    return add("Reshape", {columns, add("Gather", {add("Shape", {keys}), integers({0, 1, 3, 2})})});
+  }
+
   /// `heads` are the queries, the keys and the values.
   std::string attend(std::vector<std::string> heads) {
     if (spelling_ == Spelling::Operator && !mask_.empty()) heads.push_back(square_mask());
-    const std::string context =
-        spelling_ == Spelling::Operator
-            ? add("Attention", heads)
-            : add("MatMul", {attention_weights(heads[0], transpose(heads[1], {0, 1, 3, 2})), heads[2]});
+    const std::string context = spelling_ == Spelling::Operator
+                                    ? add("Attention", heads)
+                                    : add("MatMul", {attention_weights(heads[0], turned(heads[1])), heads[2]});
     return linear(reshape(transpose(context, {0, 2, 1, 3}), {0, 0, -1}), kWidth, kWidth);
   }
 
@@ -162,7 +168,7 @@ bool is_a(const Step& step) {
 /// A letter for each step: Convolution, Attention, Normalization, MatrixProduct, Softmax, Gather, or e for the rest.
 std::string outline(const Program& program) {
   std::string letters;
-  for (const Step& step : program.steps) letters += std::string_view("CeeeSeGNMA").at(step.operation.index());
+  for (const Step& step : program.steps) letters += std::string_view("CeeeSeGNMAe").at(step.operation.index());
   return letters;
 }
 
@@ -176,18 +182,17 @@ Program checked_program(const Model& model, const TensorMap& feed, double least_
 }
 
 TEST_P(OnDevice, RunsTransformers) {
-  const bool on_cpu = backend().uses_host_memory();
   for (const Spelling spelling : kSpellings) {
     for (const Quantization quantization : {None, WeightedOnly}) {
       SCOPED_TRACE(
           formatted("spelling {}, quantization {}", static_cast<int>(spelling), static_cast<int>(quantization)));
       const Model text = Transformer(quantization, spelling).text_encoder();
-      Session session = open(text, on_cpu);
+      Session session = open(text);
       for (const Ints& lengths : {Ints{9, 4}, Ints{21}, Ints{1, 1, 1}}) {
         const TensorMap feed = sentences(lengths);
         expect_close(reference_outputs(text, feed), session.run(feed), least_sqnr(text));
       }
-      check(Transformer(quantization, spelling).image_encoder(), on_cpu);
+      check(Transformer(quantization, spelling).image_encoder());
     }
   }
 }
@@ -226,7 +231,7 @@ TEST(Compiler, GivesAttentionOneBroadcastMaskAndAnInt8Output) {
 }
 
 TEST(Compiler, NamesTheNodesThatATransformersStepsReplace) {
-  const Model model = Transformer(WeightedOnly, Spelling::Fused).image_encoder();
+  const Model model = Transformer(WeightedOnly, Spelling::Additive).image_encoder();
   std::set<std::string> named;
   for (const LayerReport& layer : Mocked(model, kHalf).layers()) named.insert(layer.nodes.begin(), layer.nodes.end());
   for (const Node& node : model.graph.nodes) EXPECT_TRUE(named.contains(node.name)) << node.name;
@@ -286,16 +291,15 @@ TEST_P(OnDevice, RunsOtherFormsOfAttention) {
   const std::string windows = net.add("Add", {net.reshape(biased, {1, 2, 4, 5, 5}), net.random_constant({2, 1, 5, 5})});
   const std::string scaled = net.add("Mul", {net.reshape(windows, {2, 4, 5, 5}), net.scalar(0.2F)});
   check(net.finish({
-            net.add("Attention", {q, k, net.add("Neg", {k}), net.random_constant({5, 7})}, {{"scale", 0.2F}}),
-            net.add("Attention", {tokens, tokens, tokens},
-                    {{"q_num_heads", Int{3}}, {"kv_num_heads", Int{3}}, {"is_causal", Int{1}}}),
-            net.add("MatMul", {shared, tokens}),
-            shared,
-            net.add("MatMul", {net.add("Softmax", {scaled}), q}),
-            net.add("MatMul", {net.input("deep", {3, 1, 1, 2, 5}), q}),
-            net.add("MatMul", {net.random_constant({3, 6}), tokens}),
-        }),
-        backend().uses_host_memory());
+      net.add("Attention", {q, k, net.add("Neg", {k}), net.random_constant({5, 7})}, {{"scale", 0.2F}}),
+      net.add("Attention", {tokens, tokens, tokens},
+              {{"q_num_heads", Int{3}}, {"kv_num_heads", Int{3}}, {"is_causal", Int{1}}}),
+      net.add("MatMul", {shared, tokens}),
+      shared,
+      net.add("MatMul", {net.add("Softmax", {scaled}), q}),
+      net.add("MatMul", {net.input("deep", {3, 1, 1, 2, 5}), q}),
+      net.add("MatMul", {net.random_constant({3, 6}), tokens}),
+  }));
 }
 
 TEST(Compiler, RecognizesNormalizationAlongChannelsAndByReciprocals) {
@@ -334,7 +338,7 @@ TEST_P(OnDevice, ComparesAndChooses) {
   TensorMap feed = random_feed(model);
   feed["counts"] = Tensor::from<Int>({3, 4}, {0, 1, 2, 3, -1, 100001, 2, 1, 0, Int{1} << 40, -7, 2});
   feed["flags"] = cast(Tensor::from<Int>({4}, {1, 0, 1, 1}), DataType::Bool);
-  expect_close(reference_outputs(model, feed), open(model, backend().uses_host_memory()).run(feed), least_sqnr(model));
+  expect_close(reference_outputs(model, feed), open(model).run(feed), least_sqnr(model));
 }
 
 TEST(Compiler, LeavesIntegersWhoseExactValuesMatterToTheFallback) {

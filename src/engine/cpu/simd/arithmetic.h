@@ -112,7 +112,7 @@ inline void combine(Elementwise::Op op, float* left, const float* right, std::in
   const auto map = [&](auto of_vectors) { map_pairs(left, right, count, of_vectors); };
   switch (op) {
     using enum Elementwise::Op;
-    case Equal:  // The back end refuses these three.
+    case Equal:  // strided.cpp has these three.
     case Less:
     case Keep:
     case Copy: return;

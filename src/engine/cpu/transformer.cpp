@@ -1,0 +1,212 @@
+// Normalization, attention and products of two computed tensors. Like the strided steps they convert blocks of their
+// operands to floats in working memory, and they multiply those with the float convolutions' inner loop.
+
+#include "engine/cpu/transformer.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+#include <optional>
+
+namespace octile::cpu {
+namespace {
+
+/// Rows of a result that one task computes: whole tiles of every multiplier.
+constexpr int kTaskRows = 48;
+
+/// The matrices of an operand of rank 4.
+class Matrices {
+ public:
+  explicit Matrices(const Operand& operand) : place_(operand), shape_(operand.shape), strides_(operand.strides) {}
+
+  [[nodiscard]] std::int64_t count() const { return shape_[0] * shape_[1]; }
+  [[nodiscard]] std::int64_t rows() const { return shape_[2]; }
+  [[nodiscard]] std::int64_t columns() const { return shape_[3]; }
+  /// Floats from one row to the next in working memory.
+  [[nodiscard]] std::int64_t pitch() const { return round_up(columns(), 2 * kMaxLanes); }
+
+  [[nodiscard]] Matrices transposed() const {
+    Matrices result = *this;
+    std::swap(result.shape_[2], result.shape_[3]);
+    std::swap(result.strides_[2], result.strides_[3]);
+    return result;
+  }
+
+  /// At most kTaskRows rows.
+  [[nodiscard]] Block band(const Workspace& workspace, std::int64_t matrix, std::int64_t first_row) const {
+    return place_.block(workspace, start(matrix) + first_row * strides_[2],
+                        std::min<std::int64_t>(kTaskRows, rows() - first_row), strides_[2], columns(), strides_[3]);
+  }
+
+  /// Lays a matrix out as a multiplier's weights, in rows() * pitch() floats.
+  void pack(const VectorKernels& vectors, const Workspace& workspace, std::int64_t matrix, float* packed) const {
+    const std::int64_t panel = vectors.floats.panel;
+    for (std::int64_t first = 0; first < columns(); first += panel, packed += rows() * panel) {
+      const std::int64_t width = std::min(panel, columns() - first);
+      if (width < panel) std::fill_n(packed, rows() * panel, 0.0F);
+      vectors.load(
+          place_.block(workspace, start(matrix) + first * strides_[3], rows(), strides_[2], width, strides_[3]), packed,
+          panel);
+    }
+  }
+
+ private:
+  [[nodiscard]] std::int64_t start(std::int64_t matrix) const {
+    return matrix / shape_[1] * strides_[0] + matrix % shape_[1] * strides_[1];
+  }
+
+  Place place_;
+  Shape shape_;
+  Shape strides_;
+};
+
+/// Multiplies `rows` rows of `left`, `pitch` apart, by a packed matrix of `right`. The result has the pitch of `right`.
+void multiply(const Multiplier& multiplier, const float* left, std::int64_t rows, std::int64_t pitch,
+              const Matrices& right, const float* packed, float* result) {
+  static constexpr std::array<std::int32_t, 2 * kMaxLanes> kZeros{};
+  std::array<std::int32_t, kTaskRows> offsets{};
+  for (int row = 0; row < rows; ++row) offsets[row] = static_cast<std::int32_t>(row * pitch * kWordBytes);
+  for (std::int64_t first = 0; first < right.columns(); first += multiplier.panel) {
+    multiplier.multiply({.rows = {.data = reinterpret_cast<const std::byte*>(left),
+                                  .offsets = offsets.data(),
+                                  .count = static_cast<int>(rows),
+                                  .run_offsets = kZeros.data(),
+                                  .runs = 1,
+                                  .run_words = static_cast<int>(right.rows())},
+                         .weights = reinterpret_cast<const std::byte*>(packed + first * right.rows()),
+                         .filters = static_cast<int>(std::min<std::int64_t>(multiplier.panel, right.columns() - first)),
+                         .initial = kZeros.data(),
+                         .sums = reinterpret_cast<std::int32_t*>(result + first),
+                         .sums_pitch = right.pitch()});
+  }
+}
+
+/// Hands out the parts of a kernel's scratch, as offsets in floats. A vector may spill over the end of each.
+class ScratchPlan {
+ public:
+  std::int64_t take(std::int64_t floats) { return std::exchange(end_, end_ + round_up(floats, kMaxLanes) + kMaxLanes); }
+  [[nodiscard]] std::int64_t bytes() const { return end_ * kWordBytes; }
+
+ private:
+  std::int64_t end_ = 0;
+};
+
+/// values = values op constant. It overwrites `spare`.
+void combine_with(const VectorKernels& vectors, Elementwise::Op op, float* values, float constant, float* spare,
+                  std::int64_t count) {
+  const std::int64_t piece = std::min(count, kBlockFloats);
+  std::fill_n(spare, round_up(piece, vectors.lanes), constant);
+  for (std::int64_t done = 0; done < count; done += piece) {
+    vectors.combine(op, values + done, spare, std::min(piece, count - done));
+  }
+}
+
+float mean_of(const VectorKernels& vectors, const float* values, std::int64_t count) {
+  float sum = 0;
+  vectors.fold_rows(false, values, 1, count, &sum);
+  return sum / static_cast<float>(count);
+}
+
+/// A Softmax that gives zeros for a row of minus infinity.
+void weigh(const VectorKernels& vectors, float* scores, std::int64_t count) {
+  if (std::all_of(scores, scores + count,
+                  [](float score) { return score == -std::numeric_limits<float>::infinity(); })) {
+    std::fill_n(scores, count, 0.0F);
+  } else {
+    vectors.softmax_rows(scores, 1, count, 0);
+  }
+}
+
+}  // namespace
+
+Kernel make_kernel(const Normalization& normalization, const Step& step, const Machine& machine) {
+  using enum Elementwise::Op;
+  const Operand& input = step.inputs[0];
+  const std::int64_t length = input.shape[1];
+  Normalization padded = normalization;
+  padded.scales.resize(length + kMaxLanes);
+  padded.biases.resize(length + kMaxLanes);
+  std::vector<std::pair<Place, std::int64_t>> outputs;
+  outputs.reserve(step.outputs.size());
+  for (const Operand& output : step.outputs) outputs.emplace_back(Place(output), output.strides[0]);
+  ScratchPlan plan;
+  const auto run = [=, &vectors = *machine.set.vectors, source = Place(input), stride = input.strides[0],
+                    values_at = plan.take(length),
+                    squares_at = plan.take(length)](std::int64_t row, Workspace& workspace) {
+    float* const values = reinterpret_cast<float*>(workspace.scratch) + values_at;
+    float* const squares = reinterpret_cast<float*>(workspace.scratch) + squares_at;
+    vectors.load(source.block(workspace, row * stride, 1, 0, length), values, length);
+    if (padded.center) combine_with(vectors, Sub, values, mean_of(vectors, values, length), workspace.first, length);
+    std::copy_n(values, length, squares);
+    vectors.combine(Mul, squares, values, length);
+    const float deviation = std::sqrt(mean_of(vectors, squares, length) + padded.epsilon);
+    combine_with(vectors, Mul, values, 1 / deviation, workspace.first, length);
+    vectors.combine(Mul, values, padded.scales.data(), length);
+    vectors.combine(Add, values, padded.biases.data(), length);
+    for (const auto& [output, pitch] : outputs) {
+      vectors.store(values, length, output.block(workspace, row * pitch, 1, 0, length));
+    }
+  };
+  Kernel kernel = kernel_of_items("normalize", input.shape[0], 4 * length, run);
+  kernel.scratch_bytes = plan.bytes();
+  return kernel;
+}
+
+Kernel make_kernel(const MatrixProduct& /*product*/, const Step& step, const Machine& machine) {
+  const Matrices left(step.inputs[0]);
+  const Matrices right(step.inputs[1]);
+  const Matrices output(step.outputs[0]);
+  const std::int64_t bands = ceil_div(left.rows(), kTaskRows);
+  ScratchPlan plan;
+  const auto run = [=, &vectors = *machine.set.vectors, packed = plan.take(right.rows() * right.pitch()),
+                    rows = plan.take(kTaskRows * left.pitch()),
+                    sums = plan.take(kTaskRows * right.pitch())](std::int64_t task, Workspace& workspace) {
+    auto* const scratch = reinterpret_cast<float*>(workspace.scratch);
+    const std::int64_t matrix = task / bands;
+    if (std::exchange(workspace.staged, matrix) != matrix) right.pack(vectors, workspace, matrix, scratch + packed);
+    const Block band = left.band(workspace, matrix, task % bands * kTaskRows);
+    vectors.load(band, scratch + rows, left.pitch());
+    multiply(vectors.floats, scratch + rows, band.rows, left.pitch(), right, scratch + packed, scratch + sums);
+    vectors.store(scratch + sums, right.pitch(), output.band(workspace, matrix, task % bands * kTaskRows));
+  };
+  return {.name = "matrix product", .tasks = left.count() * bands, .scratch_bytes = plan.bytes(), .run = run};
+}
+
+Kernel make_kernel(const Attention& attention, const Step& step, const Machine& machine) {
+  const Matrices queries(step.inputs[0]);
+  const Matrices keys = Matrices(step.inputs[1]).transposed();
+  const Matrices values(step.inputs[2]);
+  const Matrices output(step.outputs[0]);
+  const std::optional<Matrices> mask = step.inputs.size() > 3 ? std::optional(Matrices(step.inputs[3])) : std::nullopt;
+  const std::int64_t bands = ceil_div(queries.rows(), kTaskRows);
+  ScratchPlan plan;
+  const auto run = [=, &vectors = *machine.set.vectors, packed_keys = plan.take(keys.rows() * keys.pitch()),
+                    packed_values = plan.take(values.rows() * values.pitch()),
+                    rows_at = plan.take(kTaskRows * queries.pitch()), scores_at = plan.take(kTaskRows * keys.pitch()),
+                    mask_at = plan.take(kTaskRows * keys.pitch())](std::int64_t task, Workspace& workspace) {
+    auto* const scratch = reinterpret_cast<float*>(workspace.scratch);
+    const std::int64_t head = task / bands;
+    const std::int64_t first = task % bands * kTaskRows;
+    if (std::exchange(workspace.staged, head) != head) {
+      keys.pack(vectors, workspace, head, scratch + packed_keys);
+      values.pack(vectors, workspace, head, scratch + packed_values);
+    }
+    const Block band = queries.band(workspace, head, first);
+    float* const rows = scratch + rows_at;
+    float* const scores = scratch + scores_at;
+    vectors.load(band, rows, queries.pitch());
+    combine_with(vectors, Elementwise::Op::Mul, rows, attention.scale, workspace.first, band.rows * queries.pitch());
+    multiply(vectors.floats, rows, band.rows, queries.pitch(), keys, scratch + packed_keys, scores);
+    if (mask) {
+      vectors.load(mask->band(workspace, head, first), scratch + mask_at, keys.pitch());
+      vectors.combine(Elementwise::Op::Add, scores, scratch + mask_at, band.rows * keys.pitch());
+    }
+    for (std::int64_t row = 0; row < band.rows; ++row) weigh(vectors, scores + row * keys.pitch(), keys.columns());
+    multiply(vectors.floats, scores, band.rows, keys.pitch(), values, scratch + packed_values, rows);
+    vectors.store(rows, values.pitch(), output.band(workspace, head, first));
+  };
+  return {.name = "attention", .tasks = queries.count() * bands, .scratch_bytes = plan.bytes(), .run = run};
+}
+
+}  // namespace octile::cpu
