@@ -25,7 +25,8 @@ class DepthwiseConvolution {
         window_(layer.convolution.window),
         epilogue_(layer.convolution, layer.step, *vectors_, true),
         ring_rows_((window_.kernel[0] - 1) * window_.dilation[0] + 1),
-        channels_(piece_length(input_.channels, kStripChannels, 2 * vectors_->lanes)),
+        channels_(piece_length(input_.channels, kStripChannels,
+                               input_.channels > kStripChannels ? 2 * vectors_->lanes : vectors_->lanes)),
         strips_(ceil_div(input_.channels, channels_)) {
     weights_ = layer.cache.get(layer.convolution, "depthwise", [&] { return pack(layer.convolution.weights); });
     const std::int64_t fitting = kRingBytes / (ring_rows_ * window_.stride[1] * channels_ * kWordBytes);
@@ -50,9 +51,9 @@ class DepthwiseConvolution {
     return (outputs - 1) * window_.stride[1] + (window_.kernel[1] - 1) * window_.dilation[1] + 1;
   }
   [[nodiscard]] std::int64_t row_floats() const { return input_columns(columns_) * channels_ + kMaxLanes; }
-  /// Floats to a pixel of a strip: whole pairs of vectors.
+  /// Floats to a pixel of a strip: whole vectors.
   [[nodiscard]] std::int64_t pitch_of(std::int64_t strip) const {
-    return std::min(channels_, round_up(input_.channels - strip * channels_, 2 * vectors_->lanes));
+    return std::min(channels_, round_up(input_.channels - strip * channels_, vectors_->lanes));
   }
 
   /// By strip, tap and channel.
@@ -83,6 +84,8 @@ class DepthwiseConvolution {
                    .channels = std::min(channels_, input_.channels - strip * channels_)};
 
     auto* const ring = reinterpret_cast<float*>(workspace.scratch);
+    // Spare lanes are computed too, and what other kernels left there could be subnormal numbers, which are slow.
+    if (std::exchange(workspace.staged, 0) < 0) std::fill_n(ring, ring_rows_ * row_floats(), 0.0F);
     const auto slot = [&](std::int64_t y) { return ring + (y + window_.pad[0]) % ring_rows_ * row_floats(); };
     std::array<const float*, kMaxWindowRows> rows;
     const DepthwiseRow work{.rows = rows.data(),

@@ -34,6 +34,11 @@ Epilogue::Epilogue(const Convolution& convolution, const Step& step, const Vecto
     fold_into_one_pass(step);
   } else {
     for (float& scale : scales_) scale *= step.inputs[0].grid.scale;
+    if (activation_.kind == Activation::Kind::Clip && (!residual_ || residual_after_activation_)) {
+      low_ = activation_.alpha;
+      high_ = activation_.beta;
+      activation_ = {};
+    }
   }
   pad(scales_);
   pad(biases_);
@@ -84,6 +89,12 @@ void Epilogue::finish(const Sums& sums, Workspace& workspace) const {
     vectors_->requantize(work);
     return;
   }
+  if (const Block output = outputs_[0].of(sums, workspace); output.type == DataType::Float32 && outputs_.size() == 1 &&
+                                                            !residual_ && activation_.kind == Activation::Kind::None &&
+                                                            sums.channels % vectors_->lanes == 0) {
+    vectors_->rescale(scaling_of(sums), low_, high_, reinterpret_cast<float*>(output.data), output.row_stride);
+    return;
+  }
   const std::int64_t step = kBlockFloats / round_up(sums.channels, vectors_->lanes);
   for (std::int64_t done = 0; done < sums.pixels; done += step) {
     Sums part = sums;
@@ -103,7 +114,7 @@ void Epilogue::finish_in_floats(const Sums& sums, Workspace& workspace) const {
   };
   const float* slopes = activation_.kind == Activation::Kind::PRelu ? &activation_.slopes[sums.first_channel] : nullptr;
 
-  vectors_->rescale(scaling_of(sums), workspace.first, pitch);
+  vectors_->rescale(scaling_of(sums), low_, high_, workspace.first, pitch);
   if (residual_ && !residual_after_activation_) add_residual();
   vectors_->activate({activation_.kind, activation_.alpha, activation_.beta, slopes, pitch}, workspace.first, count);
   if (residual_ && residual_after_activation_) add_residual();

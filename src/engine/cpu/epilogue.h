@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <vector>
 
@@ -9,7 +10,7 @@
 namespace octile::cpu {
 
 /// A convolution's sums for some channels of some consecutive output pixels. A pixel's sums are readable in whole
-/// pairs of vectors.
+/// vectors.
 struct Sums {
   const void* data = nullptr;
   std::int64_t pitch = 0;
@@ -42,6 +43,8 @@ class Epilogue {
   const VectorKernels* vectors_;
   std::vector<float> scales_;
   std::vector<float> biases_;
+  float low_ = -std::numeric_limits<float>::infinity();  ///< A Clip that directly follows the bias.
+  float high_ = std::numeric_limits<float>::infinity();
   Activation activation_;
   std::optional<Pixels> residual_;
   bool residual_after_activation_;

@@ -94,8 +94,9 @@ class Place {
         type_(operand.type),
         grid_(operand.grid) {}
 
+  [[nodiscard]] std::int64_t bytes(std::int64_t elements) const { return elements * size_; }
   [[nodiscard]] std::byte* address(const Workspace& workspace, std::int64_t element) const {
-    return workspace.buffers[buffer_] + (offset_ + element) * size_;
+    return workspace.buffers[buffer_] + bytes(offset_ + element);
   }
   [[nodiscard]] Block block(const Workspace& workspace, std::int64_t element, std::int64_t rows,
                             std::int64_t row_stride, std::int64_t columns, std::int64_t column_stride = 1) const {

@@ -198,12 +198,13 @@ struct VectorKernels {
   void (*softmax_columns)(float* values, std::int64_t rows, std::int64_t pitch) = nullptr;
   /// first += weight * (second - first).
   void (*blend)(float* first, const float* second, float weight, std::int64_t count) = nullptr;
-  /// The maximum of `lines` blocks of at least 16 contiguous 8-bit columns, `line_stride` apart, over all their rows.
-  void (*max_of_bytes)(const Block&, std::int64_t lines, std::int64_t line_stride, std::byte* output) = nullptr;
+  /// The maximum over all the rows of `lines` blocks that are `line_stride` bytes apart. Their columns are contiguous,
+  /// 8-bit or Float32, and fill at least 16 bytes.
+  void (*max_of_rows)(const Block&, std::int64_t lines, std::int64_t line_stride, std::byte* output) = nullptr;
 
   void (*requantize)(const Requantization&) = nullptr;
-  /// Only the first part of `requantize`: values = sums * scales + biases.
-  void (*rescale)(const Requantization&, float* values, std::int64_t pitch) = nullptr;
+  /// Only the first part of `requantize`: values = clamp(sums * scales + biases), in whole vectors.
+  void (*rescale)(const Requantization&, float low, float high, float* values, std::int64_t pitch) = nullptr;
   void (*depthwise)(const DepthwiseRow&) = nullptr;
   void (*update_cells)(const CellUpdate&) = nullptr;
   WinogradTransforms winograd2;

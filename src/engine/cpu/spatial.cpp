@@ -36,13 +36,13 @@ struct PoolingRows {
     const std::int64_t y = item / slices % output.height;
     const std::int64_t image = item / slices / output.height;
     const std::int64_t channels = std::min(slice, input.channels - channel);
-    const std::int64_t line_stride = pooling.window.dilation[0] * input.row_stride;
+    const std::int64_t line_stride = input.bytes(pooling.window.dilation[0] * input.row_stride);
     for (std::int64_t x = 0; x < output.width; ++x) {
       const std::int64_t from = input.pixel(image, down[y].first, across[x].first) + channel;
       const std::int64_t to = output.pixel(image, y, x) + channel;
-      if (on_bytes) {
-        vectors->max_of_bytes(input.block(workspace, from, across[x].taps, tap_stride(), channels), down[y].taps,
-                              line_stride, output.address(workspace, to));
+      if (as_stored) {
+        vectors->max_of_rows(input.block(workspace, from, across[x].taps, tap_stride(), channels), down[y].taps,
+                             line_stride, output.address(workspace, to));
       } else {
         pool(from, down[y].taps, across[x].taps, channels, workspace);
         vectors->store(workspace.second, channels, output.block(workspace, to, 1, 0, channels));
@@ -77,7 +77,7 @@ struct PoolingRows {
   Image output;
   std::vector<Reach> down;
   std::vector<Reach> across;
-  bool on_bytes;
+  bool as_stored;  ///< Whether maxima need no conversion.
   std::int64_t slice;
   std::int64_t taps_at_once = kBlockFloats / slice;
 };
@@ -130,15 +130,16 @@ Kernel make_kernel(const Pooling& pooling, const Step& step, const Machine& mach
   const Image input(step.inputs[0]);
   const Image output(step.outputs[0]);
   const bool maximum = pooling.kind == Pooling::Kind::Max;
-  const bool on_bytes = maximum && is_8bit(step.inputs[0].type) && same_encoding(step.inputs[0], step.outputs[0]) &&
-                        step.inputs[0].grid.scale > 0 && input.channels >= 16;
-  const std::int64_t slice = on_bytes ? input.channels : std::min<std::int64_t>(input.channels, 256);
+  const Operand& source = step.inputs[0];
+  const bool as_stored = maximum && source.type != DataType::Float16 && same_encoding(source, step.outputs[0]) &&
+                         source.grid.scale > 0 && input.channels * element_size(source.type) >= 16;
+  const std::int64_t slice = as_stored ? input.channels : std::min<std::int64_t>(input.channels, 256);
   const std::int64_t taps = std::int64_t{pooling.window.kernel[0]} * pooling.window.kernel[1];
   return kernel_of_items(
       maximum ? "max pool" : "average pool", output.images * output.height * ceil_div(input.channels, slice),
-      output.width * slice * (on_bytes ? 1 : taps),
+      output.width * slice * (as_stored ? 1 : taps),
       PoolingRows{machine.set.vectors, pooling, input, output, reaches(pooling.window, 0, input.height, output.height),
-                  reaches(pooling.window, 1, input.width, output.width), on_bytes, slice});
+                  reaches(pooling.window, 1, input.width, output.width), as_stored, slice});
 }
 
 Kernel make_kernel(const Resample& resample, const Step& step, const Machine& machine) {

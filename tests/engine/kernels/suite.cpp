@@ -63,7 +63,7 @@ std::vector<cpu::Machine> modelled_machines() {
 BackendList open_target(const Target& target) {
   BackendList backends;
   if (target.kernels == "algorithms") {
-    for (const std::string algorithm : {"direct", "chains", "winograd2", "winograd4"}) {
+    for (const std::string algorithm : {"chains", "winograd2", "winograd4"}) {
       backends.push_back(cpu::make_backend("auto:" + algorithm, target.threads));
     }
   } else if (target.kernels == "modelled") {
@@ -127,7 +127,10 @@ void Kernels::check(const std::string& name, const TestProgram& program) {
     }
   }
   try {
-    const std::string faults = program.faults_on(*backends_);
+    // A target's further back ends differ from its first only in how they multiply integers.
+    const bool multiplies = std::ranges::any_of(
+        program.steps(), [](const Step& step) { return multiply_adds(step) > 0 && is_8bit(step.inputs[0].type); });
+    const std::string faults = program.faults_on(std::span(*backends_).first(multiplies ? backends_->size() : 1));
     if (!faults.empty()) ADD_FAILURE() << name << "\n" << faults;
   } catch (const Error& error) {
     ADD_FAILURE() << name << " threw: " << error.what();

@@ -177,7 +177,7 @@ double TestProgram::uniform(double low, double high) {
   return low + (high - low) * std::ldexp(static_cast<double>(random_()), -32);
 }
 
-std::string TestProgram::faults_on(const BackendList& backends) const {
+std::string TestProgram::faults_on(std::span<const std::unique_ptr<Backend>> backends) const {
   Memory expected = memory_;
   for (const Step& step : steps_) run_oracle(step, expected);
   std::string faults;

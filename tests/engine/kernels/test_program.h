@@ -50,7 +50,7 @@ class TestProgram {
   [[nodiscard]] const std::vector<Step>& steps() const { return steps_; }
 
   /// Runs twice on each. Says what is wrong with the outputs or with the memory around them; empty if nothing is.
-  [[nodiscard]] std::string faults_on(const BackendList& backends) const;
+  [[nodiscard]] std::string faults_on(std::span<const std::unique_ptr<Backend>> backends) const;
 
  private:
   [[nodiscard]] std::string faults_on(Backend& backend, const Memory& expected) const;

@@ -22,7 +22,6 @@ Floats polynomial(Floats x, float first, Rest... rest) {
 
 inline Floats magnitude(Floats x) { return as<Floats>(as<Ints>(x) & INT32_MAX); }
 inline Floats with_sign_of(Floats x, Floats sign) { return as<Floats>(as<Ints>(x) | (as<Ints>(sign) & INT32_MIN)); }
-inline Floats clamped(Floats x, float low, float high) { return at_most(at_least(x, splat(low)), splat(high)); }
 
 /// 2^n * e^r with |r| <= ln(2) / 2. Results too small to be normal are 0, because subnormal numbers are slow.
 inline Floats exponential(Floats x) {

@@ -2,6 +2,8 @@
 
 // Conversions between operands and working memory.
 
+#include <limits>
+
 #include "core/tensors.h"
 #include "engine/cpu/kernel_set.h"
 #include "engine/cpu/simd/vectors.h"
@@ -39,7 +41,17 @@ void convert_rows(const Block& source, To* to, std::int64_t pitch, Many many, On
     }
     return;
   }
-  for (std::int64_t row = 0; row < block.rows; ++row, from += block.row_stride, to += pitch) {
+  std::int64_t row = 0;
+  if constexpr (sizeof(From) == 1 && kWidth == 16) {
+    // Four pixels of an image at a time.
+    const bool colours = block.columns == 3 && block.column_stride == 1 && block.row_stride == 4 && pitch == 3;
+    for (; colours && row + 4 < block.rows; row += 4, from += 16, to += 12) {
+      const auto pixels = read<Vector<From, 16>>(from);
+      const auto dense = __builtin_shufflevector(pixels, pixels, 0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, 0, 0, 0, 0);
+      many(reinterpret_cast<const From*>(&dense), to);
+    }
+  }
+  for (; row < block.rows; ++row, from += block.row_stride, to += pitch) {
     if (block.column_stride == 1 && end - from >= kWidth) {
       many(from, to);
     } else if (block.column_stride == 0) {
@@ -124,7 +136,7 @@ void store_rows(const float* values, std::int64_t pitch, const Block& target, Co
       To elements[kVectorBytes / sizeof(To)];
       write(elements, vector);
       if (block.column_stride == 1) {
-        copy_few(to + i, elements, count * static_cast<int>(sizeof(To)));
+        copy_few<kVectorBytes>(to + i, elements, count * static_cast<int>(sizeof(To)));
       } else {
 #pragma GCC unroll 4
         for (int j = 0; j < count; ++j) to[(i + j) * block.column_stride] = elements[j];
@@ -169,27 +181,31 @@ inline void store_colours(const float* values, std::int64_t pitch, const Block& 
   store(values, pitch, rest);
 }
 
-template <int kWidth>
-void max_of_wide_bytes(const Block& source, std::int64_t lines, std::int64_t line_stride, std::byte* output) {
-  using Levels = Vector<std::uint8_t, kWidth>;
-  const Block block = source;
-  const std::uint8_t flip = block.type == DataType::Int8 ? 0x80 : 0;
-  for (std::int64_t next = 0; next < block.columns; next += kWidth) {
-    const std::int64_t column = std::min(next, block.columns - kWidth);
-    Levels largest{};
+template <typename T, int kBytes>
+void max_of_wide_rows(const Block& source, std::int64_t lines, std::int64_t line_stride, std::byte* output) {
+  using Values = Vector<T, kBytes / sizeof(T)>;
+  constexpr T kLowest = std::is_integral_v<T> ? std::numeric_limits<T>::min() : -std::numeric_limits<T>::infinity();
+  const std::int64_t rows = source.rows;
+  const std::int64_t row_stride = source.row_stride * sizeof(T);
+  const std::int64_t length = source.columns * sizeof(T);
+  for (std::int64_t next = 0; next < length; next += kBytes) {
+    const std::int64_t at = std::min(next, length - kBytes);
+    Values largest = kLowest - Values{};
     for (std::int64_t line = 0; line < lines; ++line) {
-      const std::byte* from = block.data + line * line_stride + column;
-      for (std::int64_t row = 0; row < block.rows; ++row) {
-        largest = at_least(largest, read<Levels>(from + row * block.row_stride) ^ flip);
-      }
+      const std::byte* from = source.data + line * line_stride + at;
+      for (std::int64_t row = 0; row < rows; ++row) largest = at_least(largest, read<Values>(from + row * row_stride));
     }
-    write(output + column, largest ^ flip);
+    write(output + at, largest);
   }
 }
 
-inline void max_of_bytes(const Block& block, std::int64_t lines, std::int64_t line_stride, std::byte* output) {
-  const auto take = block.columns < kVectorBytes ? max_of_wide_bytes<16> : max_of_wide_bytes<kVectorBytes>;
-  take(block, lines, line_stride, output);
+inline void max_of_rows(const Block& block, std::int64_t lines, std::int64_t line_stride, std::byte* output) {
+  const auto take = [&]<typename T>(T) {
+    const bool narrow = block.columns * sizeof(T) < kVectorBytes;
+    (narrow ? max_of_wide_rows<T, 16> : max_of_wide_rows<T, kVectorBytes>)(block, lines, line_stride, output);
+  };
+  if (block.type == DataType::Float32) return take(float{});
+  block.type == DataType::Int8 ? take(std::int8_t{}) : take(std::uint8_t{});
 }
 
 }  // namespace

@@ -22,60 +22,73 @@ template <typename T>
 Ints widen_some(const std::uint8_t* address, int count) {
   if (count >= kLanes) return widen<T>(address);
   std::uint8_t few[kVectorBytes]{};
-  if (count > 0) copy_few(few, address, count);
+  copy_few<kLanes>(few, address, count);
   return widen<T>(few);
 }
 
-/// Two vectors of channels of every pixel, or `count` channels unless kWhole. Two pixels fill one vector of bytes.
-/// kPlain is for unsigned outputs that start at real zero, as after a Relu: saturation alone clamps them from below.
-template <typename Sum, typename Residual, bool kWhole, bool kPlain>
-[[gnu::flatten]] void requantize_channels(const Requantization& work, int channel, int count) {
-  const Floats scales[] = {read<Floats>(work.scales + channel), read<Floats>(work.scales + channel + kLanes)};
-  const Floats biases[] = {read<Floats>(work.biases + channel), read<Floats>(work.biases + channel + kLanes)};
-  const Floats residual_scale = splat(work.residual_scale);
-  const Floats highest = splat(static_cast<float>(work.highest - work.zero_point));
-  const Shorts zero_point = splat_shorts(work.zero_point);
-  const Bytes lowest = splat_bytes(work.lowest);
-  const Bytes flip = splat_bytes(work.signed_output ? 0x80 : 0);
-  const Requantization at = work;  // A copy that the stores below cannot alias.
+enum class Range : std::uint8_t {
+  Plain,  ///< Unsigned from real zero, as after a Relu: saturation alone clamps it from below.
+  Any,
+  Partial,  ///< Any, and fewer channels than the vectors have lanes.
+};
 
-  const auto levels = [&](std::int64_t pixel, int half) {
-    const int first = channel + half * kLanes;
-    Floats x = read_sums(static_cast<const Sum*>(at.sums) + pixel * at.sums_pitch + first);
-    x = multiply_add(x, scales[half], biases[half]);
-    if constexpr (!std::is_void_v<Residual>) {
-      const std::uint8_t* residual = at.residual + pixel * at.residual_pitch + first;
-      const Ints level = widen_some<Residual>(residual, kWhole ? kLanes : count - half * kLanes);
-      x = multiply_add(to_floats(level), residual_scale, x);
-    }
-    return round_to_ints(at_most(highest, x));
-  };
-  const auto finish = [&](std::int64_t first, std::int64_t second) {
-    const Bytes both =
-        narrow<!kPlain>(levels(first, 0), levels(first, 1), levels(second, 0), levels(second, 1), zero_point);
+/// kVectors vectors of channels of every pixel. Two or four pixels fill one vector of bytes.
+template <typename Sum, typename Residual, int kVectors, Range kRange>
+[[gnu::flatten]] void requantize_channels(const Requantization& work, int channel) {
+  constexpr int kPixels = 4 / kVectors;
+  constexpr int kChannels = kVectors * kLanes;
+  const Requantization at = work;  // A copy that the stores below cannot alias.
+  const int count = kRange == Range::Partial ? at.channels - channel : kChannels;
+  const Floats scales[] = {read<Floats>(at.scales + channel), read<Floats>(at.scales + channel + kLanes)};
+  const Floats biases[] = {read<Floats>(at.biases + channel), read<Floats>(at.biases + channel + kLanes)};
+  const Floats residual_scale = splat(at.residual_scale);
+  const Floats highest = splat(static_cast<float>(at.highest - at.zero_point));
+  const Shorts zero_point = splat_shorts(at.zero_point);
+  const Bytes lowest = splat_bytes(at.lowest);
+  const Bytes flip = splat_bytes(at.signed_output ? 0x80 : 0);
+
+  // A step of 0 does one pixel several times over.
+  const auto finish = [&](std::int64_t first, int step) {
+    const auto levels = [&](int index) {
+      const std::int64_t pixel = first + index / kVectors * step;
+      const int vector = index % kVectors;
+      Floats x = read_sums(static_cast<const Sum*>(at.sums) + pixel * at.sums_pitch + channel + vector * kLanes);
+      x = multiply_add(x, scales[vector], biases[vector]);
+      if constexpr (!std::is_void_v<Residual>) {
+        const std::uint8_t* residual = at.residual + pixel * at.residual_pitch + channel + vector * kLanes;
+        x = multiply_add(to_floats(widen_some<Residual>(residual, count)), residual_scale, x);
+      }
+      return round_to_ints(at_most(highest, x));
+    };
+    const Bytes all = narrow<kRange != Range::Plain>(levels(0), levels(1), levels(2), levels(3), zero_point);
     std::uint8_t bytes[kVectorBytes];
-    write(bytes, kPlain ? both : at_least(both, lowest) ^ flip);
-    unrolled<2>([&](auto half) {
-      std::uint8_t* output = at.output + (half == 0 ? first : second) * at.output_pitch + channel;
-      if constexpr (kWhole) {
-        std::memcpy(output, bytes + half * 2 * kLanes, 2 * kLanes);
+    write(bytes, kRange == Range::Plain ? all : at_least(all, lowest) ^ flip);
+    unrolled<kPixels>([&](auto i) {
+      std::uint8_t* output = at.output + (first + i * step) * at.output_pitch + channel;
+      if constexpr (kRange == Range::Partial) {
+        copy_few<kChannels>(output, bytes + i * kChannels, count);
       } else {
-        copy_few(output, bytes + half * 2 * kLanes, count);
+        std::memcpy(output, bytes + i * kChannels, kChannels);
       }
     });
   };
-  for (std::int64_t pixel = 0; pixel + 1 < at.pixels; pixel += 2) finish(pixel, pixel + 1);
-  if (at.pixels % 2 != 0) finish(at.pixels - 1, at.pixels - 1);
+  std::int64_t pixel = 0;
+  for (; pixel + kPixels <= at.pixels; pixel += kPixels) finish(pixel, 1);
+  for (; pixel < at.pixels; ++pixel) finish(pixel, 0);
 }
 
 template <typename Sum, typename Residual>
 void requantize_as(const Requantization& work) {
   const bool plain = !work.signed_output && work.zero_point == 0 && work.lowest == 0;
-  const auto whole =
-      plain ? requantize_channels<Sum, Residual, true, true> : requantize_channels<Sum, Residual, true, false>;
+  const auto two_vectors =
+      plain ? requantize_channels<Sum, Residual, 2, Range::Plain> : requantize_channels<Sum, Residual, 2, Range::Any>;
   int channel = 0;
-  for (; channel + 2 * kLanes <= work.channels; channel += 2 * kLanes) whole(work, channel, 2 * kLanes);
-  if (channel < work.channels) requantize_channels<Sum, Residual, false, false>(work, channel, work.channels - channel);
+  for (; channel + 2 * kLanes <= work.channels; channel += 2 * kLanes) two_vectors(work, channel);
+  if (channel + kLanes <= work.channels) {
+    requantize_channels<Sum, Residual, 1, Range::Any>(work, channel);
+    channel += kLanes;
+  }
+  if (channel < work.channels) requantize_channels<Sum, Residual, 1, Range::Partial>(work, channel);
 }
 
 /// Float sums come without a residual.
@@ -87,20 +100,21 @@ inline void requantize(const Requantization& work) {
 }
 
 template <typename Sum>
-void rescale_as(const Requantization& work, float* values, std::int64_t pitch) {
+void rescale_as(const Requantization& work, float low, float high, float* values, std::int64_t pitch) {
   const Requantization at = work;
   for (int channel = 0; channel < at.channels; channel += kLanes) {
     const auto scales = read<Floats>(at.scales + channel);
     const auto biases = read<Floats>(at.biases + channel);
     const Sum* sums = static_cast<const Sum*>(at.sums) + channel;
     for (std::int64_t pixel = 0; pixel < at.pixels; ++pixel) {
-      write(values + pixel * pitch + channel, multiply_add(read_sums(sums + pixel * at.sums_pitch), scales, biases));
+      const Floats x = multiply_add(read_sums(sums + pixel * at.sums_pitch), scales, biases);
+      write(values + pixel * pitch + channel, clamped(x, low, high));
     }
   }
 }
 
-inline void rescale(const Requantization& work, float* values, std::int64_t pitch) {
-  (work.float_sums ? rescale_as<float> : rescale_as<std::int32_t>)(work, values, pitch);
+inline void rescale(const Requantization& work, float low, float high, float* values, std::int64_t pitch) {
+  (work.float_sums ? rescale_as<float> : rescale_as<std::int32_t>)(work, low, high, values, pitch);
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ constexpr VectorKernels vector_kernels() {
           .softmax_rows = softmax_rows,
           .softmax_columns = softmax_columns,
           .blend = blend,
-          .max_of_bytes = max_of_bytes,
+          .max_of_rows = max_of_rows,
           .requantize = requantize,
           .rescale = rescale,
           .depthwise = depthwise,

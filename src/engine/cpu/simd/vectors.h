@@ -63,6 +63,8 @@ V at_most(V value, V bound) {
   return bound < value ? bound : value;
 }
 
+inline Floats clamped(Floats x, float low, float high) { return at_most(at_least(x, splat(low)), splat(high)); }
+
 /// Calls `body` with each integral constant below kCount, so that arrays of vectors stay in registers.
 template <int kCount, typename Body>
 [[gnu::always_inline]] inline void unrolled(const Body& body) {
@@ -166,12 +168,13 @@ Bytes narrow(Ints a, Ints b, Ints c, Ints d, Shorts zero_point) {
 inline Shorts splat_shorts(int value) { return Shorts{} + static_cast<std::int16_t>(value); }
 inline Bytes splat_bytes(int value) { return Bytes{} + static_cast<std::uint8_t>(value); }
 
-/// Copies fewer than kVectorBytes bytes without a call.
-inline void copy_few(void* to, const void* from, int count) {
+/// Copies fewer than kLimit bytes without a call.
+template <int kLimit>
+void copy_few(void* to, const void* from, int count) {
   int done = 0;
   unrolled<6>([&](auto step) {
     constexpr int kPiece = 32 >> step;
-    if (kPiece >= kVectorBytes || (count & kPiece) == 0) return;
+    if (kPiece >= kLimit || (count & kPiece) == 0) return;
     std::memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, kPiece);
     done += kPiece;
   });
