@@ -105,8 +105,9 @@ void stage_bytes(const Block& block, std::uint8_t* staged, std::int64_t pitch) {
 inline void stage(const Block& block, Element element, std::byte* staged, std::int64_t pitch) {
   const bool is_signed = block.type == DataType::Int8;
   if (element == Element::Byte) {
-    const auto copy = joined(block, pitch).columns < kVectorBytes ? stage_bytes<16> : stage_bytes<kVectorBytes>;
-    copy(block, reinterpret_cast<std::uint8_t*>(staged), pitch);
+    auto* const bytes = reinterpret_cast<std::uint8_t*>(staged);
+    if (joined(block, pitch).columns < kVectorBytes) return stage_bytes<16>(block, bytes, pitch);
+    stage_bytes<kVectorBytes>(block, bytes, pitch);
   } else if (element == Element::Short) {
     const auto copy = is_signed ? stage_shorts<std::int8_t> : stage_shorts<std::uint8_t>;
     copy(block, reinterpret_cast<std::int16_t*>(staged), pitch);
@@ -122,7 +123,8 @@ inline void stage(const Block& block, Element element, std::byte* staged, std::i
 /// elements.
 template <typename To, typename Convert>
 void store_rows(const float* values, std::int64_t pitch, const Block& target, Convert convert) {
-  constexpr std::int64_t kWidth = sizeof(convert(values, 0)) / sizeof(To);
+  constexpr std::int64_t kBytes = sizeof(convert(values, 0));
+  constexpr std::int64_t kWidth = kBytes / sizeof(To);
   const Block block = joined(target, pitch);
   auto* to = reinterpret_cast<To*>(block.data);
   for (std::int64_t row = 0; row < block.rows; ++row, to += block.row_stride, values += pitch) {
