@@ -85,7 +85,7 @@ TEST_P(OnDevice, RoundsHiddenStatesAsAnUnrolledGraphDoes) {
   constexpr float kScale = 0.25F;
   for (const std::string op : {"LSTM", "GRU"}) {
     for (const std::string direction : {"forward", "reverse", "bidirectional"}) {
-      SCOPED_TRACE(op + " " + direction);
+      SCOPED_TRACE(::testing::Message() << op << " " << direction);
       Net net(Quantization::WeightedOnly);
       Cell cell = make_cell(net, op, net.input("x", {kLength, kSamples, kWidth}), direction);
       cell.inputs.insert(cell.inputs.end(), {"", net.input("h", {cell.directions, kSamples, kUnits})});
@@ -108,7 +108,7 @@ TEST_P(OnDevice, RoundsHiddenStatesAsAnUnrolledGraphDoes) {
 TEST_P(OnDevice, RunsRecurrentLayersWithLengthsAndFirstStates) {
   for (const std::string op : {"LSTM", "GRU"}) {
     for (const std::string direction : {"forward", "reverse", "bidirectional"}) {
-      SCOPED_TRACE(op + " " + direction);
+      SCOPED_TRACE(::testing::Message() << op << " " << direction);
       Net net(Quantization::WeightedOnly);
       Cell cell = make_cell(net, op, net.input("x", {kLength, kSamples, kWidth}), direction);
       // Without metadata, a constant first state beyond 1 widens the grid.
