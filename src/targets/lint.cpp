@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 #include <set>
 
 #include "core/error.h"
@@ -57,9 +58,9 @@ class PlacementCheck {
   void follow_data_movement() {
     for (std::string& tensor : quantized_tensors(graph_, placement_)) wanted_.insert(std::move(tensor));
     const auto is_wanted = [&](const std::string& tensor) { return wanted_.contains(tensor); };
-    for (auto node = graph_.nodes.rbegin(); node != graph_.nodes.rend(); ++node) {
-      if (!commutes_with_quantize(*node) || std::ranges::none_of(node->outputs, is_wanted)) continue;
-      for (const int input : activation_inputs(graph_, *node)) wanted_.insert(node->inputs[input]);
+    for (const Node& node : std::views::reverse(graph_.nodes)) {
+      if (!commutes_with_quantize(node) || std::ranges::none_of(node.outputs, is_wanted)) continue;
+      for (const int input : activation_inputs(graph_, node)) wanted_.insert(node.inputs[input]);
     }
     for (const Node& node : graph_.nodes) {
       const std::vector<int> inputs = activation_inputs(graph_, node);

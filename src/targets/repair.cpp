@@ -78,6 +78,7 @@ void keep_weight_scales(WeightPlan& plan, const Grids& trained, const Target& ta
   // As int8 they could saturate on x86, which uint8 weights never do.
   const bool stays_unsigned = trained.type == DataType::UInt8 && target.weights.limit < 127;
   if (!(symmetric || stays_unsigned) || (trained.axis >= 0 && trained.axis != plan.axis)) return;
+  if (!std::ranges::all_of(trained.scales, [](float scale) { return scale >= 0; })) return;
   plan.type = stays_unsigned ? DataType::UInt8 : DataType::Int8;
   plan.zero_points = stays_unsigned ? trained.zero_points : std::vector<int>{};
   plan.axis = trained.axis;
