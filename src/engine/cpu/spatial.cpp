@@ -28,14 +28,21 @@ std::vector<Reach> reaches(const Window& window, int axis, std::int64_t inputs, 
   return all;
 }
 
-/// An item is one output row of one slice of the channels.
+/// An item of work: one output row of one slice of the channels.
+struct OutputRow {
+  std::int64_t image, y, channel, channels;
+};
+
+OutputRow row_of(std::int64_t item, const Image& output, std::int64_t slice) {
+  const std::int64_t slices = ceil_div(output.channels, slice);
+  const std::int64_t row = item / slices;
+  const std::int64_t channel = item % slices * slice;
+  return {row / output.height, row % output.height, channel, std::min(slice, output.channels - channel)};
+}
+
 struct PoolingRows {
   void operator()(std::int64_t item, Workspace& workspace) const {
-    const std::int64_t slices = ceil_div(input.channels, slice);
-    const std::int64_t channel = item % slices * slice;
-    const std::int64_t y = item / slices % output.height;
-    const std::int64_t image = item / slices / output.height;
-    const std::int64_t channels = std::min(slice, input.channels - channel);
+    const auto [image, y, channel, channels] = row_of(item, output, slice);
     const std::int64_t line_stride = input.bytes(pooling.window.dilation[0] * input.row_stride);
     for (std::int64_t x = 0; x < output.width; ++x) {
       const std::int64_t from = input.pixel(image, down[y].first, across[x].first) + channel;
@@ -82,14 +89,9 @@ struct PoolingRows {
   std::int64_t taps_at_once = kBlockFloats / slice;
 };
 
-/// An item is one output row of one slice of the channels.
 struct ResampledRows {
   void operator()(std::int64_t item, Workspace& workspace) const {
-    const std::int64_t slices = ceil_div(input.channels, slice);
-    const std::int64_t channel = item % slices * slice;
-    const std::int64_t y = item / slices % output.height;
-    const std::int64_t image = item / slices / output.height;
-    const std::int64_t channels = std::min(slice, input.channels - channel);
+    const auto [image, y, channel, channels] = row_of(item, output, slice);
     const Resample::Tap row = resample.rows[y];
     for (std::int64_t x = 0; x < output.width; ++x) {
       const Resample::Tap column = resample.columns[x];

@@ -28,8 +28,8 @@ void store(std::uint8_t* bytes, std::int64_t position, T value) {
 
 template <typename T>
 T saturated(double value) {
-  return static_cast<T>(
-      std::clamp<double>(std::nearbyint(value), std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
+  return static_cast<T>(std::clamp(std::nearbyint(value), static_cast<double>(std::numeric_limits<T>::min()),
+                                   static_cast<double>(std::numeric_limits<T>::max())));
 }
 
 Values read_real(const Operand& operand, const Memory& memory) {

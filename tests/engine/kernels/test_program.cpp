@@ -192,6 +192,7 @@ std::string TestProgram::faults_on(Backend& backend, const Memory& expected) con
   std::erase_if(io_buffers, [&](int buffer) { return buffers_[buffer].kind > Buffer::Kind::Output; });
   std::vector<std::shared_ptr<void>> blocks;
   std::vector<void*> io;
+  io.reserve(io_buffers.size());
   for (const int buffer : io_buffers) io.push_back(blocks.emplace_back(backend.allocate(memory_[buffer].size())).get());
 
   // The second run replays what the first recorded, over the working memory that the first left behind.
