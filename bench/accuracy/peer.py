@@ -3,6 +3,7 @@
 import contextlib
 import io
 import tempfile
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -81,14 +82,10 @@ def preprocess(model: Path, output: Path, *, optimize: bool) -> None:
     quantization.quant_pre_process(output, output, skip_optimization=not optimize, skip_symbolic_shape=True)
 
 
-def quantize_static(
-    model: Path, feeds: Sequence[Tensors], calibrator: str, folder: Path, form: str = "", **settings: Any
-) -> Path:
-    """The model as quantized by ONNX Runtime. One that an earlier run left in `folder` is reused.
-
-    `form` tells apart the files of different `settings`.
-    """
-    output = folder / f"ort-{calibrator.lower()}{form and '-' + form}.onnx"
+def quantize_static(model: Path, feeds: Sequence[Tensors], calibrator: str, folder: Path, **settings: Any) -> Path:
+    """The model as quantized by ONNX Runtime. One that an earlier run left in `folder` is reused."""
+    digest = f"-{zlib.crc32(repr(settings).encode()):08x}" if settings else ""
+    output = folder / f"ort-{calibrator.lower()}{digest}.onnx"
     if output.exists():
         return output
     with (

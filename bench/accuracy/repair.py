@@ -57,7 +57,7 @@ def main() -> int:
         return len(findings)
 
     calibration = list(imagenet.feeds(images / "calib.txt"))
-    weighted = peer.quantize_static(original, calibration, "MinMax", folder, "weighted", **WEIGHTED_ONLY)
+    weighted = peer.quantize_static(original, calibration, "MinMax", folder, **WEIGHTED_ONLY)
     weighted_only = with_float_residuals(weighted)
     default = peer.quantize_static(original, calibration, "MinMax", folder)
     data = ("--data", images / "calib", "--preprocess", "imagenet")

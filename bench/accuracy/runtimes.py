@@ -21,10 +21,10 @@ from measure import Array, Tensors, octile, print_heading, print_row, sqnr_db, t
 from onnxruntime.quantization import QuantFormat, QuantType
 
 PEER_FORMS: dict[str, dict[str, object]] = {
-    "": {},
+    "int8 (its default)": {},
     "uint8": {"activation_type": QuantType.QUInt8},
-    "uint8-7bit": {"activation_type": QuantType.QUInt8, "reduce_range": True},
-    "uint8-qlinear": {"activation_type": QuantType.QUInt8, "quant_format": QuantFormat.QOperator},
+    "uint8, 7-bit weights": {"activation_type": QuantType.QUInt8, "reduce_range": True},
+    "uint8, QLinear": {"activation_type": QuantType.QUInt8, "quant_format": QuantFormat.QOperator},
 }
 ROUNDS = 60
 TIMING_NOISE = 0.02
@@ -89,8 +89,8 @@ def main() -> int:
     calibration = list(imagenet.feeds(images / "calib.txt"))
     models = {"FP32": original}
     for form, settings in PEER_FORMS.items():
-        model = peer.quantize_static(original, calibration, "MinMax", folder, form, **settings)
-        models[f"`quantize_static`, {form or 'int8 (its default)'}"] = model
+        model = peer.quantize_static(original, calibration, "MinMax", folder, **settings)
+        models[f"`quantize_static`, {form}"] = model
     models["`--target ort`"] = quantized("ort")
     rows = {("ONNX Runtime", name): in_onnxruntime(model, evaluation, folder) for name, model in models.items()}
     rows["OpenVINO", "`--target openvino`"] = in_openvino(quantized("openvino"), evaluation)
