@@ -75,12 +75,17 @@ class Search {
   void weigh_clipping() {
     if (best_.choices.calibrator.kind != Calibrator::Kind::Auto) return;
     const std::vector<GridGroup> groups = arrangement().groups;
+    const auto weights = measure_clipping_weights(context_.testbed, batches_for_probes(groups.size()), best_.model,
+                                                  groups, best_.statistics, context_.target.activations);
+    // The few kept-out samples seldom hold the rare peaks that a wider range protects, so they get no say in that.
+    for (const auto& [tensor, weight] : weights) {
+      if (weight > best_.choices.calibrator.clipping_weight) best_.choices.clipping_weights[tensor] = weight;
+    }
+    if (!best_.choices.clipping_weights.empty()) quality_ = measure_candidate(best_);
+    if (best_.choices.clipping_weights.size() == weights.size()) return;
     Candidate candidate = best_;
-    candidate.choices.clipping_weights =
-        measure_clipping_weights(context_.testbed, batches_for_probes(groups.size()), best_.model, groups,
-                                 best_.statistics, context_.target.activations);
-    if (!candidate.choices.clipping_weights.empty())
-      keep_if_better("Choosing ranges by their effect", std::move(candidate));
+    candidate.choices.clipping_weights = weights;
+    keep_if_better("Narrowing ranges by their effect", std::move(candidate));
   }
 
   void correct_biases() {

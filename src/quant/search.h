@@ -1,7 +1,7 @@
 #pragma once
 
 // Improves on a first Plan by measurement. Changes are worked out on calibration samples, and each is kept only if the
-// error on the kept-out samples falls.
+// error on the kept-out samples falls. Only a range that is widened to protect rare peaks needs no such proof.
 
 #include <string>
 #include <vector>

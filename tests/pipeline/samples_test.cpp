@@ -249,7 +249,7 @@ TEST_F(QuantizeJob, AStreamingModelTakesIdsAndRecordedStatesAndReportsItsRecurre
   };
   quantize_model(b.finish({state}), stream);
   EXPECT_TRUE(contains(said(), "warning: The input 'h' is the same in every sample")) << said();
-  EXPECT_TRUE(contains(said(), "recurrent layers are not quantized"));
+  EXPECT_TRUE(contains(said(), "linear_before_reset"));
   options.data.states = {state + ":h"};
   run();
   EXPECT_TRUE(result.warnings.empty()) << said();
