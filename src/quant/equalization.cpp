@@ -150,7 +150,7 @@ std::map<std::string, std::vector<float>> equalize(Model& model, const std::vect
       const float factor = constant.role == Role::Reads ? 1 / by_lane[lane] : by_lane[lane];
       for (float& value : values) value *= factor;
     });
-    name = names.take(name + "_equalized");
+    name = names.take(formatted("{}_equalized", name));
     graph.specs[name] = {.name = name, .type = scaled.type(), .has_rank = true, .shape = scaled.shape()};
     graph.constants[name] = std::move(scaled);
   }

@@ -257,6 +257,7 @@ std::map<std::string, std::vector<float>> measure_bias_corrections(const Testbed
   for (std::size_t twin = 0; twin < twins.size(); ++twin) {
     const Node& node = twins.node(twin);
     std::vector<float> correction;
+    correction.reserve(means[twin].sums.size());
     for (std::size_t channel = 0; channel < means[twin].sums.size(); ++channel) {
       correction.push_back(static_cast<float>(means[twin].sums[channel] / std::max(means[twin].counts[channel], 1.0)));
     }
@@ -296,6 +297,7 @@ std::vector<Sensitivity> measure_sensitivities(const Testbed& testbed, std::span
     elements += effect.elements;
   }
   std::vector<Sensitivity> sensitivities;
+  sensitivities.reserve(effects.size());
   for (std::size_t twin = 0; const Effect& effect : effects) {
     sensitivities.push_back({twins.node(twin++).name, effect.outputs.loss(), effect.multiply_adds / multiply_adds,
                              effect.elements / elements});

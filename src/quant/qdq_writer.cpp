@@ -141,7 +141,7 @@ class Writer {
     for (std::string& output : node.outputs) {
       const auto found = tensors_.find(output);
       if (found == tensors_.end() || !found->second->for_all_readers) continue;
-      output = names_.take(output + "_float");
+      output = names_.take(formatted("{}_float", output));
       renamed.emplace_back(found->second, output);
     }
     graph_.nodes.push_back(std::move(node));

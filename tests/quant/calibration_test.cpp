@@ -176,8 +176,8 @@ TEST(Calibrators, NoneErasesASparseOrConstantTensor) {
 }
 
 TEST(Calibrators, AutoKeepsPixelsExact) {
-  std::vector<float> pixels;
-  for (int i = 0; i < 20000; ++i) pixels.push_back(static_cast<float>(i == 0 ? 255 : i % 200));
+  std::vector<float> pixels(20000, 255);
+  for (int i = 1; i < 20000; ++i) pixels[i] = static_cast<float>(i % 200);
   EXPECT_EQ(range_by("auto", pixels, Format::SignedOrUnsigned).high, 255);
 }
 
