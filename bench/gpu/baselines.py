@@ -19,6 +19,7 @@ import statistics
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +31,8 @@ CASES = [f"{name}:{batch}" for name in ("resnet18", "resnet50") for batch in (1,
 CASES += ["mobilenet_v2:1", "mobilenet_v2:128", "autoencoder:8", "detector:8"]
 CASES += [f"{name}:{batch}" for name in ("bert", "vit", "lstm512", "lstm1024") for batch in (1, 32)]
 SEQUENCE = 128
-OWN_NETWORKS = {"autoencoder": (AutoEncoder, 256), "detector": (Detector, 640)}  # With the side of their images.
+# With the side of their images.
+OWN_NETWORKS: dict[str, tuple[Any, int]] = {"autoencoder": (AutoEncoder, 256), "detector": (Detector, 640)}
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
 

@@ -1,9 +1,10 @@
 """Time Octile beside the FP16 baselines on this GPU, and print the GPU tables of docs/performance.md.
 
-    table.py [CASE ...] [--quick] [--work DIR]
+    table.py [CASE ...] [--quick] [--baselines FILE] [--work DIR]
 
 A CASE is model:batch, as in baselines.py. Every timed engine runs with the fallback off and is compared with the CPU
-engine on the same samples. All cases take about six minutes; --quick is passed on to baselines.py.
+engine on the same samples. All cases take about eleven minutes, most of it in torch.compile. --quick is passed on to
+baselines.py; --baselines takes the times that baselines.py --json wrote on this GPU instead of measuring them.
 """
 
 import argparse
@@ -143,23 +144,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--baselines", type=Path)
     parser.add_argument("--work", type=Path, help="keeps the models here")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         work = args.work or Path(scratch)
-        flags = ["--quick"] * args.quick
+        flags = ["--no-timing"] if args.baselines else ["--quick"] * args.quick
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             list(pool.map(lambda case: prepare(work, case, flags), args.cases))
-        times = work / "baselines.json"
-        command = [sys.executable, HERE / "baselines.py", *args.cases, "--json", times, *flags]
-        subprocess.run(command, stdout=sys.stderr, check=True)
+        times = args.baselines or work / "baselines.json"
+        if not args.baselines:
+            command = [sys.executable, HERE / "baselines.py", *args.cases, "--json", times, *flags]
+            subprocess.run(command, stdout=sys.stderr, check=True)
         titles = ["Model", "Batch", "Engine", "Baseline ms", "Octile ms", "Ratio", "Images/s", "Time / roofline"]
         titles += ["INT8 share", "SQNR to CPU, dB"]
         print_row(titles)
         print_row(["---"] * len(titles))
-        for case, baseline_ms in json.loads(times.read_text()).items():
+        baseline_ms = json.loads(times.read_text())
+        for case in args.cases:
             for engine in engines_of(case):
-                print_row(measure(work, case, engine, baseline_ms))
+                print_row(measure(work, case, engine, baseline_ms[case]))
 
 
 if __name__ == "__main__":

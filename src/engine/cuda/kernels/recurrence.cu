@@ -88,8 +88,10 @@ struct Exchange {
 
 /// One unit of one sample.
 struct Cell {
-  int sample = 0;
-  int length = 0;  ///< 0 for padding.
+  bool is_real = false;  ///< Padding reads a real cell's projections and never advances.
+  int length = 0;
+  int next_projection = 0;
+  int first_output = 0;
   float hidden = 0;
   float memory = 0;
   uint32_t projections[kGates] = {};  ///< Still in their stored type, so that nothing waits for them early.
@@ -101,20 +103,39 @@ OCTILE_DEVICE int offset_at(const Strided& of, int first, int second, int third 
 
 OCTILE_DEVICE int position_of(const Arguments& a, int time) { return a.reverse ? a.length - 1 - time : time; }
 
-OCTILE_DEVICE void fetch_projections(const Arguments& a, int time, int unit, Cell& cell) {
-  const View& view = a.projections.view;
-  const bool wanted = time < a.length && cell.length > 0;
-  const int ahead = (a.reverse ? -kLookAhead : kLookAhead) * a.projections.strides[0];
+/// Loads the projections for `time`, and moves on to the next. One warp to a scheduler runs this between two steps, so
+/// every instruction counts.
+template <typename Element>
+OCTILE_DEVICE void fetch_projections_as(const Arguments& a, int time, Cell& cell) {
+  const int step = a.reverse ? -a.projections.strides[0] : a.projections.strides[0];
+  const int ahead = time + kLookAhead < a.length ? kLookAhead * step : 0;
 #pragma unroll
   for (int gate = 0; gate < kGates; ++gate) {
-    if (!wanted || gate >= a.gates) continue;
-    const int offset = offset_at(a.projections, position_of(a, time), cell.sample, gate * a.units + unit);
-    if (view.storage == Storage::Half) {
-      cell.projections[gate] = reinterpret_cast<const std::uint16_t*>(view.data)[offset];
-    } else {
-      cell.projections[gate] = reinterpret_cast<const uint32_t*>(view.data)[offset];
-    }
-    if (time + kLookAhead < a.length) asm volatile("prefetch.global.L2 [%0];" ::"l"(address_of(view, offset + ahead)));
+    const Element* source = reinterpret_cast<const Element*>(a.projections.view.data) + cell.next_projection +
+                            min(gate, a.gates - 1) * a.units * a.projections.strides[2];
+    cell.projections[gate] = *source;
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(source + ahead));
+  }
+  cell.next_projection += step;
+}
+
+OCTILE_DEVICE void fetch_projections(const Arguments& a, int time, Cell (&cells)[2]) {
+  if (time >= a.length) return;
+  if (a.projections.view.storage == Storage::Half) {
+    fetch_projections_as<std::uint16_t>(a, time, cells[0]);
+    fetch_projections_as<std::uint16_t>(a, time, cells[1]);
+  } else {
+    fetch_projections_as<uint32_t>(a, time, cells[0]);
+    fetch_projections_as<uint32_t>(a, time, cells[1]);
+  }
+}
+
+OCTILE_DEVICE void store_output(const Arguments& a, int position, const Cell& cell, float value) {
+  const int offset = cell.first_output + position * a.output.strides[0];
+  if (a.output.view.storage != Storage::Float) {
+    if (cell.is_real) store_one(a.output.view, offset, value);
+  } else if (cell.is_real) {
+    reinterpret_cast<float*>(a.output.view.data)[offset] = value;
   }
 }
 
@@ -189,25 +210,29 @@ __global__ void __launch_bounds__(Held > 0 ? kRecurrenceHoldingThreads : 1024, 1
   await_previous_kernel();
 
   Cell cells[2];
-  const auto is_real = [&](const Cell& cell) { return unit < a.units && cell.sample < a.samples; };
+  const int own_byte = unit / 32 * 256 + lane % 4 * 64 + unit % 32;
   const auto publish = [&](int time) {
 #pragma unroll
-    for (const Cell& cell : cells) {
-      const int level = max(-128, min(127, __float2int_rn(cell.hidden * a.inverse_hidden_scale)));
-      exchange.state(time)[unit / 32 * 256 + cell.sample % 8 * 32 + unit % 32] = static_cast<std::byte>(level);
+    for (int i = 0; i < 2; ++i) {
+      const int level = max(-128, min(127, __float2int_rn(cells[i].hidden * a.inverse_hidden_scale)));
+      exchange.state(time)[own_byte + i * 32] = static_cast<std::byte>(level);
     }
     exchange.send(time);
   };
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     Cell& cell = cells[i];
-    cell.sample = static_cast<int>(blockIdx.y) * 8 + lane % 4 * 2 + i;
-    if (!is_real(cell)) continue;
-    cell.length = a.lengths[cell.sample * a.lengths_stride];
-    cell.hidden = load_one(a.first_hidden.view, offset_at(a.first_hidden, cell.sample, unit));
-    cell.memory = load_one(a.first_memory.view, offset_at(a.first_memory, cell.sample, unit));
-    fetch_projections(a, 0, unit, cell);
+    const int sample = static_cast<int>(blockIdx.y) * 8 + lane % 4 * 2 + i;
+    cell.is_real = unit < a.units && sample < a.samples;
+    cell.next_projection =
+        offset_at(a.projections, position_of(a, 0), min(sample, a.samples - 1), min(unit, a.units - 1));
+    if (!cell.is_real) continue;
+    cell.first_output = offset_at(a.output, 0, sample, unit);
+    cell.length = a.lengths[sample * a.lengths_stride];
+    cell.hidden = load_one(a.first_hidden.view, offset_at(a.first_hidden, sample, unit));
+    cell.memory = load_one(a.first_memory.view, offset_at(a.first_memory, sample, unit));
   }
+  fetch_projections(a, 0, cells);
   publish(0);
 
   for (int time = 0; time < a.length; ++time) {
@@ -222,23 +247,19 @@ __global__ void __launch_bounds__(Held > 0 ? kRecurrenceHoldingThreads : 1024, 1
         recurrent[gate] = static_cast<float>(totals[gate][i]) * __uint_as_float(scales.at[gate]);
       Cell next = cells[i];
       advance(a, recurrent, __uint_as_float(scales.at[3]), next);
-      if (position < next.length) cells[i] = next;
+      cells[i].hidden = position < next.length ? next.hidden : cells[i].hidden;
+      cells[i].memory = position < next.length ? next.memory : cells[i].memory;
     }
     if (time + 1 < a.length) publish(time + 1);
+    fetch_projections(a, time + 1, cells);
 #pragma unroll
-    for (Cell& cell : cells) {
-      fetch_projections(a, time + 1, unit, cell);
-      if (is_real(cell))
-        store_one(a.output.view, offset_at(a.output, position, cell.sample, unit),
-                  position < cell.length ? cell.hidden : 0);
-    }
+    for (const Cell& cell : cells) store_output(a, position, cell, position < cell.length ? cell.hidden : 0);
   }
   let_next_kernel_start();
 #pragma unroll
   for (const Cell& cell : cells) {
-    if (!is_real(cell)) continue;
-    store_one(a.output.view, offset_at(a.output, a.length, cell.sample, unit), cell.length > 0 ? cell.hidden : 0);
-    store_one(a.output.view, offset_at(a.output, a.length + 1, cell.sample, unit), cell.length > 0 ? cell.memory : 0);
+    store_output(a, a.length, cell, cell.length > 0 ? cell.hidden : 0);
+    store_output(a, a.length + 1, cell, cell.length > 0 ? cell.memory : 0);
   }
   exchange.synchronize_cluster();  // Another block may still be reading this one's last copy.
 }
