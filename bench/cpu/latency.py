@@ -28,11 +28,11 @@ import peer
 from measure import Tensors, octile, print_heading, print_row
 from onnxruntime.quantization import QuantFormat, QuantType
 
-ORT_FORMS: dict[str, dict[str, Any]] = {
-    "qint8": {},
-    "quint8": {"activation_type": QuantType.QUInt8},
-    "quint8-qoperator": {"activation_type": QuantType.QUInt8, "quant_format": QuantFormat.QOperator},
-}
+ORT_FORMS: list[dict[str, Any]] = [
+    {},
+    {"activation_type": QuantType.QUInt8},
+    {"activation_type": QuantType.QUInt8, "quant_format": QuantFormat.QOperator},
+]
 # Multiply-adds a cycle into 32-bit sums, with two multiplication pipes.
 PEAKS = {"avx2": 32, "avxvnni": 64, "avx512vnni": 128, "amx": 1024}
 # Measures for about that many seconds, and returns the median in milliseconds.
@@ -141,8 +141,8 @@ def contenders(model: Model, threads: int, args: argparse.Namespace) -> list[tup
     ]
     if args.float_peer:
         return timers
-    for form, settings in ORT_FORMS.items():
-        file = peer.quantize_static(model.file, model.samples(), "MinMax", model.folder, form, **settings)
+    for settings in ORT_FORMS:
+        file = peer.quantize_static(model.file, model.samples(), "MinMax", model.folder, **settings)
         timers.append(("ONNX Runtime INT8", onnxruntime_timer(file, feed, threads)))
     if importlib.util.find_spec("nncf"):
         timers.append(("OpenVINO INT8", openvino_timer(model, threads)))

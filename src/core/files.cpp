@@ -31,7 +31,8 @@ MappedFile map_file(const std::filesystem::path& path, std::string_view role) {
   void* address = size > 0 ? ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE, descriptor, 0) : nullptr;
   const int code = errno;
   ::close(descriptor);
-  if (!regular) fail_input("Cannot read the {} '{}': it is not a regular file. Give a file's path.", role, path.string());
+  if (!regular)
+    fail_input("Cannot read the {} '{}': it is not a regular file. Give a file's path.", role, path.string());
   if (address == MAP_FAILED) {
     fail_machine("Cannot map the {} '{}': {}. Free some memory.", role, path.string(), system_message(code));
   }

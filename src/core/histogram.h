@@ -22,7 +22,7 @@ struct Histogram {
   std::map<int, Page> pages;     ///< By sign and exponent (bits >> 23), made on first use. Finite, non-zero values.
   std::uint64_t zeros = 0;       ///< Exact zeros of either sign.
   std::uint64_t non_finite = 0;  ///< NaN and infinities, which count nowhere else.
-  float min = std::numeric_limits<float>::infinity();   ///< Exact extremes of the finite values.
+  float min = std::numeric_limits<float>::infinity();  ///< Exact extremes of the finite values.
   float max = -std::numeric_limits<float>::infinity();
   std::vector<float> channel_min;  ///< The same along the observed channel axis; empty without one,
   std::vector<float> channel_max;  ///< or if its length differs between samples.

@@ -71,8 +71,8 @@ int element_bits(DataType type) {
 }
 
 std::string type_name(DataType type) {
-  static constexpr std::array kNames{"unknown", "float32", "uint8",  "int8",      "uint16",     "int16",
-                                     "int32",   "int64",   "string", "bool",      "float16",    "float64",
+  static constexpr std::array kNames{"unknown", "float32", "uint8",     "int8",       "uint16",  "int16",
+                                     "int32",   "int64",   "string",    "bool",       "float16", "float64",
                                      "uint32",  "uint64",  "complex64", "complex128", "bfloat16"};
   const auto index = static_cast<std::size_t>(type);
   return index < kNames.size() ? kNames[index] : formatted("ONNX type {}", index);

@@ -12,3 +12,8 @@ target_compile_definitions(octile_devices PRIVATE OCTILE_LIBRARY_FOLDER="${CMAKE
 file(GLOB compiler_sources CONFIGURE_DEPENDS compiler/*.cpp)
 set(runtime_sources builder.cpp engine.cpp engine_file.cpp layers.cpp runner.cpp session.cpp timing.cpp)
 octile_layer(engine ${runtime_sources} ${compiler_sources} USES devices graph ort)
+
+# Nothing links the plug-in, but whatever opens devices expects it to be built.
+if(TARGET octile_cuda)
+  add_dependencies(octile_devices octile_cuda)
+endif()

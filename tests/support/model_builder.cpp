@@ -69,10 +69,11 @@ std::string ModelBuilder::quantize_dequantize(const std::string& x, float scale,
 
 std::string ModelBuilder::quantized_weights(const Shape& shape, std::int64_t axis) {
   const float step = weight_bound(shape, axis) / 127;
-  return add("DequantizeLinear",
-             {constant(random_tensor(DataType::Int8, shape, ++seed_, -127, 127)),
-              random_constant({shape[axis]}, step * 0.7F, step * 1.3F), constant(Tensor(DataType::Int8, {shape[axis]}))},
-             {{"axis", axis}});
+  return add(
+      "DequantizeLinear",
+      {constant(random_tensor(DataType::Int8, shape, ++seed_, -127, 127)),
+       random_constant({shape[axis]}, step * 0.7F, step * 1.3F), constant(Tensor(DataType::Int8, {shape[axis]}))},
+      {{"axis", axis}});
 }
 
 Model ModelBuilder::finish(const std::vector<std::string>& outputs, DataType type) const {

@@ -32,7 +32,8 @@ class ModelBuilder {
   /// A convolution with random weights of `weight_shape`, scaled to keep the variance, and a random bias.
   std::string conv(const std::string& x, const Shape& weight_shape, Attributes attributes = {});
   /// QuantizeLinear, then DequantizeLinear.
-  std::string quantize_dequantize(const std::string& x, float scale, DataType type = DataType::Int8, int zero_point = 0);
+  std::string quantize_dequantize(const std::string& x, float scale, DataType type = DataType::Int8,
+                                  int zero_point = 0);
   /// Random INT8 weights behind a DequantizeLinear with a scale for each index along `axis`.
   std::string quantized_weights(const Shape& shape, std::int64_t axis = 0);
 

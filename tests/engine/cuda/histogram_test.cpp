@@ -12,7 +12,8 @@ namespace {
 
 Tensor awkward_values(const Shape& shape, std::uint32_t seed) {
   constexpr float kInfinity = std::numeric_limits<float>::infinity();
-  const std::vector<float> special{0.0F, -0.0F, 6.0F, 1e-42F, kInfinity, -kInfinity, kInfinity - kInfinity};
+  const std::vector<float> special{
+      0.0F, -0.0F, 6.0F, 1e-42F, kInfinity, -kInfinity, std::numeric_limits<float>::quiet_NaN()};
   Tensor tensor = random_tensor(DataType::Float32, shape, seed, -9, 9);
   for (std::int64_t i = 0; i < tensor.size(); i += 3) tensor.values<float>()[i] = special[i % special.size()];
   return tensor;

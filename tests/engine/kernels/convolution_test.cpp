@@ -84,6 +84,7 @@ TestProgram program_of(const Layer& layer) {
     inputs.push_back(program.input(output_shape(layer), channels_last(*layer.residual, layer.filters)));
   }
   std::vector<Operand> outputs;
+  outputs.reserve(layer.to.size());
   for (const Form& form : layer.to) {
     outputs.push_back(program.output(output_shape(layer), channels_last(form, layer.filters)));
   }
