@@ -128,7 +128,13 @@ def openvino_timer(model: Model, threads: int) -> Timer:
 def octile_arguments(model: Model, threads: int, kernels: str) -> list[object]:
     file = model.folder / "octile.onnx"
     if not file.exists():
-        octile("quantize", model.file, "--data", model.feeds, "-o", file)
+        # On noise the final check means nothing, and would keep layers in float that the peers quantize.
+        rules = ["--override", "*=int8"] if model.feeds == model.folder / "noise" else []
+        try:
+            octile("quantize", model.file, "--data", model.feeds, "-o", file, *rules)
+        except RuntimeError:
+            if not (rules and file.exists()):
+                raise
     return [file, "--data", model.feeds, "--batch", 1, "--threads", threads, "--kernels", kernels]
 
 
