@@ -19,6 +19,7 @@ COMPILER := $(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++
 CXX_SOURCES = $(shell find $(wildcard include src tests bench examples python) -regex '.*\.\(h\|cpp\|cu\|cuh\)')
 
 export PATH := $(TOOLCHAIN)/bin:$(PATH)
+export CUDAHOSTCXX := $(COMPILER)
 export CCACHE_DIR ?= $(CURDIR)/.env/ccache
 export CCACHE_BASEDIR := $(CURDIR)
 
@@ -50,8 +51,8 @@ format: linters
 
 # The environment's libraries need its newer libstdc++, so its compiler is also nvcc's host compiler.
 configure: toolchain
-	@"$(TOOLCHAIN)/bin/cmake" -S . -B build -G Ninja --no-warn-unused-cli -DCMAKE_PREFIX_PATH="$(TOOLCHAIN)" \
-	  -DCMAKE_CXX_COMPILER="$(COMPILER)" -DCMAKE_CUDA_HOST_COMPILER="$(COMPILER)" \
+	@"$(TOOLCHAIN)/bin/cmake" -S . -B build -G Ninja -DCMAKE_PREFIX_PATH="$(TOOLCHAIN)" \
+	  -DCMAKE_CXX_COMPILER="$(COMPILER)" \
 	  -DCMAKE_CXX_COMPILER_LAUNCHER="$(TOOLCHAIN)/bin/ccache" -DOCTILE_CUDA=$(CUDA) $(CMAKE_ARGS)
 
 toolchain:
