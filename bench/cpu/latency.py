@@ -130,11 +130,7 @@ def octile_arguments(model: Model, threads: int, kernels: str) -> list[object]:
     if not file.exists():
         # On noise the final check means nothing, and would keep layers in float that the peers quantize.
         rules = ["--override", "*=int8"] if model.feeds == model.folder / "noise" else []
-        try:
-            octile("quantize", model.file, "--data", model.feeds, "-o", file, *rules)
-        except RuntimeError:
-            if not (rules and file.exists()):
-                raise
+        octile("quantize", model.file, "--data", model.feeds, "-o", file, *rules, may_miss=bool(rules))
     return [file, "--data", model.feeds, "--batch", 1, "--threads", threads, "--kernels", kernels]
 
 
