@@ -1,5 +1,6 @@
 # make          builds build/bin/octile
 # make demo     quantizes, evaluates and times a small CNN
+# make plugins  adds the plug-ins that need LibTorch (learned rounding, training) and MPI
 # make test     builds and runs the tests
 # make lint     checks format, clang-tidy, ruff and mypy
 # make format   formats the C++, CUDA and Python sources
@@ -14,6 +15,7 @@ CTEST_ARGS =
 JOBS = $(shell nproc)
 
 TOOLCHAIN := $(CURDIR)/.env/build
+PLUGINS := $(CURDIR)/.env/plugins
 LINTERS := $(CURDIR)/.env/lint
 COMPILER := $(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++
 CXX_SOURCES = $(shell find $(wildcard include src tests bench examples python) -regex '.*\.\(h\|cpp\|cu\|cuh\)')
@@ -23,21 +25,24 @@ export CUDAHOSTCXX := $(COMPILER)
 export CCACHE_DIR ?= $(CURDIR)/.env/ccache
 export CCACHE_BASEDIR := $(CURDIR)
 
-.PHONY: build demo test lint format configure toolchain linters
+.PHONY: build plugins demo test lint format configure toolchain plugin-libraries linters
 # Ninja does the parallel work, and two of them must not share a build folder.
 .NOTPARALLEL:
 
 build: configure
 	"$(TOOLCHAIN)/bin/cmake" --build build --parallel $(JOBS) --target octile
 
+plugins: plugin-libraries configure
+	"$(TOOLCHAIN)/bin/cmake" --build build --parallel $(JOBS) --target octile octile_plugins
+
 demo: build
 	@examples/fashion_mnist/demo.sh
 
-test: configure
+test: plugin-libraries configure
 	"$(TOOLCHAIN)/bin/cmake" --build build --parallel $(JOBS)
 	"$(TOOLCHAIN)/bin/ctest" --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error $(CTEST_ARGS)
 
-lint: linters configure
+lint: linters plugin-libraries configure
 	@"$(LINTERS)/bin/clang-format" --dry-run --Werror $(CXX_SOURCES)
 	"$(LINTERS)/bin/ruff" check
 	"$(LINTERS)/bin/ruff" format --diff
@@ -52,11 +57,14 @@ format: linters
 # The environment's libraries need its newer libstdc++, so its compiler is also nvcc's host compiler.
 configure: toolchain
 	@"$(TOOLCHAIN)/bin/cmake" -S . -B build -G Ninja -DCMAKE_PREFIX_PATH="$(TOOLCHAIN)" \
-	  -DCMAKE_CXX_COMPILER="$(COMPILER)" \
+	  -DCMAKE_CXX_COMPILER="$(COMPILER)" -DOCTILE_PLUGIN_PREFIX="$(PLUGINS)" \
 	  -DCMAKE_CXX_COMPILER_LAUNCHER="$(TOOLCHAIN)/bin/ccache" -DOCTILE_CUDA=$(CUDA) $(CMAKE_ARGS)
 
 toolchain:
 	@scripts/create-environment.sh environment.yml "$(TOOLCHAIN)"
+
+plugin-libraries:
+	@scripts/create-environment.sh environment-plugins.yml "$(PLUGINS)"
 
 linters:
 	@scripts/create-environment.sh environment-lint.yml "$(LINTERS)"

@@ -24,6 +24,9 @@ if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${OCTILE_WARNINGS};-fno-semantic-interposition>")
 
+# Each optional plug-in that can be built adds itself to this target.
+add_custom_target(octile_plugins)
+
 # octile_layer(NAME SOURCES... [USES layers...] [PRIVATE third-party targets...]) makes the library octile_NAME.
 function(octile_layer name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "USES;PRIVATE")

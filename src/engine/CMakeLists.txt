@@ -6,11 +6,11 @@ add_subdirectory(cpu)
 add_subdirectory(cuda)
 add_subdirectory(ort)
 
-octile_layer(devices devices.cpp USES program PRIVATE octile_cpu ${CMAKE_DL_LIBS})
-target_compile_definitions(octile_devices PRIVATE OCTILE_LIBRARY_FOLDER="${CMAKE_LIBRARY_OUTPUT_DIRECTORY}")
+octile_layer(devices devices.cpp USES program PRIVATE octile_cpu)
 
 file(GLOB compiler_sources CONFIGURE_DEPENDS compiler/*.cpp)
-set(runtime_sources builder.cpp engine.cpp engine_file.cpp layers.cpp runner.cpp session.cpp timing.cpp)
+file(GLOB runtime_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp)
+list(REMOVE_ITEM runtime_sources ${program_sources} devices.cpp)
 octile_layer(engine ${runtime_sources} ${compiler_sources} USES devices graph ort)
 
 # Nothing links the plug-in, but whatever opens devices expects it to be built.

@@ -1,13 +1,12 @@
 #include "engine/devices.h"
 
-#include <dlfcn.h>
-
 #include <filesystem>
 #include <string_view>
 #include <utility>
 
 #include "core/error.h"
 #include "core/machine.h"
+#include "core/plugin.h"
 #include "core/text.h"
 #include "engine/cpu/cpu_backend.h"
 
@@ -16,25 +15,17 @@ namespace {
 
 constexpr const char* kCudaPlugin = "liboctile_cuda.so";
 
-/// Looks only in the library folders around the program: the working directory must not choose the code that runs.
-std::filesystem::path find_cuda_plugin() {
-  std::error_code ignored;
-  const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path();
-  for (const std::filesystem::path& folder :
-       {program / "../lib", program / "../../lib", std::filesystem::path(OCTILE_LIBRARY_FOLDER)}) {
-    if (folder.is_absolute() && std::filesystem::exists(folder / kCudaPlugin, ignored)) return folder / kCudaPlugin;
-  }
-  fail_machine("Cannot use CUDA: this build has no {}. Build with -DOCTILE_CUDA=on, or use --device cpu.", kCudaPlugin);
-}
-
 std::unique_ptr<Backend> open_cuda(int device, const std::string& kernels) {
-  // Never closed: the CUDA runtime inside it registers exit handlers.
-  void* plugin = dlopen(find_cuda_plugin().c_str(), RTLD_NOW | RTLD_LOCAL);
-  void* factory = plugin ? dlsym(plugin, "octile_make_cuda_backend") : nullptr;
-  if (!factory) {
-    fail_machine("Cannot use CUDA: {}. Install the NVIDIA driver, or use --device cpu.", std::string(dlerror()));
+  const std::filesystem::path plugin = find_plugin(kCudaPlugin);
+  if (plugin.empty()) {
+    fail_machine("Cannot use CUDA: this build has no {}. Build with -DOCTILE_CUDA=on, or use --device cpu.",
+                 kCudaPlugin);
   }
-  return std::unique_ptr<Backend>(reinterpret_cast<Backend* (*)(int, const char*)>(factory)(device, kernels.c_str()));
+  const PluginEntry entry = load_plugin(plugin, "octile_make_cuda_backend");
+  if (!entry.address)
+    fail_machine("Cannot use CUDA: {}. Install the NVIDIA driver, or use --device cpu.", entry.failure);
+  const auto make_backend = reinterpret_cast<Backend* (*)(int, const char*)>(entry.address);
+  return std::unique_ptr<Backend>(make_backend(device, kernels.c_str()));
 }
 
 int cuda_device_number(const std::string& device) {

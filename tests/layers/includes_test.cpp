@@ -29,14 +29,16 @@ struct Library {
 };
 
 const std::vector<Library> kLibraries{
-    {{"sys/", "dlfcn.h", "fcntl.h", "malloc.h", "pthread.h", "sched.h", "unistd.h"}, {"src/"}},
+    {{"sys/", "dlfcn.h", "fcntl.h", "malloc.h", "pthread.h", "sched.h", "spawn.h", "unistd.h"}, {"src/"}},
     {{"nlohmann/"}, {"src/"}},
     {{"indicators/", "xxhash.h"}, {"src/core/"}},
     {{"onnx/", "google/protobuf/"}, {"src/graph/"}},
     {{"jpeglib.h", "jerror.h", "turbojpeg.h", "png.h", "zip.h", "zlib.h"}, {"src/data/"}},
     {{"immintrin.h", "cpuid.h"}, {"src/engine/cpu/"}},
-    {{"cuda", "cooperative_groups"}, {"src/engine/cuda/"}},
+    {{"cuda", "cooperative_groups", "nvtx3/"}, {"src/engine/cuda/"}},
     {{"onnxruntime"}, {"src/engine/ort/"}},
+    {{"ATen/", "c10/", "torch/"}, {"src/train/", "include/octile/torch.h"}},
+    {{"mpi.h"}, {"src/cluster/"}},
     {{"CLI/"}, {"src/cli/"}},
 };
 

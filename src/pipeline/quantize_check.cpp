@@ -1,0 +1,73 @@
+// The stage of the quantize job that measures the model that will be written.
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "engine/session.h"
+#include "pipeline/input_ranges.h"
+#include "pipeline/quantize_job.h"
+#include "quant/qdq_writer.h"
+
+namespace octile {
+namespace {
+
+constexpr std::int64_t kMostEvaluationSamples = 128;
+constexpr double kDoubtfulDb = 22;
+
+}  // namespace
+
+Model quantized_model(const QuantizeJob& job, const Model& float_model) {
+  Model model = apply_plan(float_model, job.plan, job.target.weights);
+  if (job.target.finish) job.target.finish(model, job.candidate.statistics);
+  return model;
+}
+
+void check_plan(QuantizeJob& job) {
+  Session session(quantized_model(job, job.measurable), job.options.engine);
+  Comparison total;
+  for (std::size_t i = 0; i < job.references.batches.size(); ++i) {
+    const Batch& batch = job.references.batches[i];
+    total.merge(job.testbed.compare(batch, job.references.results[i], session.run(batch.feed)));
+  }
+  job.result.outputs = total.qualities();
+  job.result.int8_mac_share = int8_mac_share(session.inspect(job.references.batches.front().feed));
+  job.collapsed.clear();
+  std::ranges::copy_if(job.result.outputs, std::back_inserter(job.collapsed), &OutputQuality::collapsed);
+}
+
+void check_on_evaluation_samples(QuantizeJob& job) {
+  std::vector<std::int64_t> positions(std::min(job.evaluation->size, kMostEvaluationSamples));
+  for (std::int64_t i = 0; i < std::ssize(positions); ++i)
+    positions[i] = i * job.evaluation->size / std::ssize(positions);
+  job.references = run_references(job.testbed, job.measurable,
+                                  read_batches(*job.evaluation, positions, job.model, job.testbed.threads));
+  InputRangeCheck ranges(apply_plan(job.measurable, job.plan, job.target.weights).graph);
+  for (const Batch& batch : job.references.batches) ranges.add(batch.feed);
+  append(job.result.warnings, ranges.warnings());
+  const std::vector<OutputQuality> collapsed_before = job.collapsed;
+  check_plan(job);
+  if (job.collapsed.empty()) job.collapsed = collapsed_before;
+  job.result.check_samples = std::ssize(positions);
+  job.result.checked_on = "evaluation samples";
+}
+
+void warn_of_poor_outputs(QuantizeJob& job) {
+  for (const OutputQuality& output : job.collapsed) {
+    const bool in_slice = !output.worst_slice.empty() && output.worst_slice_sqnr_db < output.sqnr_db;
+    job.result.warnings.push_back(formatted(
+        "The output '{}' has collapsed: its SQNR is {:.1f} dB{}. Do not deploy this model. Check that the samples "
+        "are like "
+        "those in use, and relax any rule or Plan entry that forces INT8.",
+        output.name, output.sqnr_db,
+        in_slice ? formatted(", and {:.1f} dB at {}", output.worst_slice_sqnr_db, output.worst_slice) : ""));
+  }
+  for (const OutputQuality& output : job.result.outputs) {
+    if (output.collapsed || output.sqnr_db >= kDoubtfulDb) continue;
+    job.result.warnings.push_back(
+        formatted("The output '{}' keeps only {:.1f} dB, at which some results change. Measure the task before "
+                  "deploying, and add --keep-float rules if it suffers.",
+                  output.name, output.sqnr_db));
+  }
+}
+
+}  // namespace octile

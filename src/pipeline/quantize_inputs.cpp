@@ -1,0 +1,118 @@
+// The first stages of the quantize job: reads the Plan, the model and the samples.
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/machine.h"
+#include "core/text.h"
+#include "engine/session.h"
+#include "graph/onnx_io.h"
+#include "graph/simplify.h"
+#include "pipeline/quantize_job.h"
+#include "pipeline/samples.h"
+#include "quant/preparation.h"
+#include "quant/recurrent.h"
+#include "targets/targets.h"
+
+namespace octile {
+namespace {
+
+std::vector<Rule> rules_of(const QuantizeOptions& options) {
+  std::vector<Rule> rules = options.config.empty() ? std::vector<Rule>{} : read_rules(options.config);
+  for (const std::string& selector : options.keep_float) rules.push_back({selector, "float"});
+  for (const std::string& text : options.overrides) rules.push_back(parse_rule(text));
+  return rules;
+}
+
+Calibrator calibrator_of(const QuantizeOptions& options) {
+  const std::optional<Calibrator> calibrator = parse_calibrator(options.calibrator);
+  if (calibrator && calibrator->kind != Calibrator::Kind::Fixed) return *calibrator;
+  fail_input("There is no calibrator '{}'. Choose auto, minmax, percentile, percentile:P, entropy, mse or octav.",
+             options.calibrator);
+}
+
+void read_plan(QuantizeJob& job) {
+  job.plan = load_plan(job.options.plan);
+  const QuantizeOptions defaults;
+  const bool other_target =
+      job.options.target != defaults.target && find_target(job.options.target).name != job.plan.target;
+  if (other_target || !job.rules.empty() || job.options.calibrator != defaults.calibrator) {
+    fail_input(
+        "Cannot combine the Plan '{}' with another target, a calibrator or rules. Edit the Plan, or drop --plan.",
+        job.options.plan.string());
+  }
+}
+
+}  // namespace
+
+void read_options(QuantizeJob& job) {
+  job.rules = rules_of(job.options);
+  job.candidate.choices.calibrator = calibrator_of(job.options);
+  if (!job.options.plan.empty()) read_plan(job);
+  job.target = find_target(job.options.plan.empty() ? job.options.target : job.plan.target);
+}
+
+void prepare_model(QuantizeJob& job) {
+  job.original = load_model(job.source);
+  require_float_model(job.original);
+  job.model = job.original;
+  if (!job.options.outputs.empty()) cut_at_outputs(job.model, job.options.outputs);
+  if (widen_to_float32(job.model.graph)) {
+    job.result.notes.emplace_back(
+        "The model's 16-bit float layers were widened to FP32; its inputs and outputs keep their types.");
+  }
+  simplify(job.model, evaluate_constants, {.fold_batch_norm = job.options.fold_batch_norm});
+  // Of the model as given, so that a Plan outlives changes to the simplifier that keep the names it uses.
+  job.model_hash = hash_graph(job.original.graph, job.options.fold_batch_norm ? 0 : 1);
+
+  job.testbed = {.pad_mask = job.options.pad_mask, .threads = resolve_threads(job.options.engine.threads)};
+  job.testbed.runtime.operator_libraries = job.options.engine.operator_libraries;
+  MeasurablePart part =
+      measurable_part(with_hidden_states(job.model), unknown_operators(job.model, job.testbed.runtime));
+  job.measurable = job.candidate.model = std::move(part.model);
+  job.testbed.judged = std::move(part.judged);
+  const GraphIndex index(job.measurable.graph);
+  for (const std::string& tensor : job.testbed.judged) {
+    const Node* source = source_of(job.measurable.graph, index, tensor);
+    if (source && (source->is("Softmax") || source->is("Sigmoid"))) job.testbed.probabilities.insert(tensor);
+  }
+  append(job.result.notes, part.notes);
+  append(job.result.notes,
+         apply_rules(job.rules, job.original.graph, job.measurable.graph, job.target, job.candidate.choices));
+  if (!job.options.pad_mask.empty() &&
+      std::ranges::count(job.model.graph.inputs, job.options.pad_mask, &TensorSpec::name) == 0) {
+    fail_input(
+        "Cannot use '{}' as the padding mask: '{}' has no such input. Name an input that is 0 at padded positions.",
+        job.options.pad_mask, job.source.string());
+  }
+}
+
+void prepare_samples(QuantizeJob& job) {
+  if (job.options.data.path.empty())
+    fail_input("Cannot quantize '{}' without samples. Give some with --data.", job.source.string());
+  job.samples = survey_samples(open_samples(job.options.data, job.original, job.options.engine), job.testbed.threads);
+  for (const auto& [key, value] : job.samples->dataset.metadata)
+    job.original.metadata[key] = job.model.metadata[key] = value;
+  if (!job.options.eval_data.path.empty())
+    job.evaluation = open_samples(job.options.eval_data, job.original, job.options.engine);
+  for (const std::string& input : job.samples->constant_inputs) {
+    job.result.warnings.push_back(formatted(
+        "The input '{}' is the same in every sample. If it varies in use, vary it here; a state needs --state.",
+        input));
+  }
+
+  const bool has_kept_out = !job.samples->kept_out.empty();
+  const std::vector<std::int64_t>& checked = has_kept_out ? job.samples->kept_out : job.samples->calibration;
+  job.references = run_references(job.testbed, job.measurable,
+                                  read_batches(job.samples->dataset, checked, job.model, job.testbed.threads));
+  job.result.samples = job.samples->dataset.size;
+  job.result.check_samples = std::ssize(checked);
+  job.result.checked_on = has_kept_out ? "kept-out samples" : "calibration samples";
+  if (!has_kept_out) {
+    job.result.warnings.push_back(
+        formatted("With only {}, none was kept out and the check is optimistic. Give a few hundred.",
+                  counted(job.result.samples, "sample")));
+  }
+}
+
+}  // namespace octile

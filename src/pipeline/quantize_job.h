@@ -1,0 +1,76 @@
+#pragma once
+
+// What the stages of the quantize job share. `quantize` puts them in order.
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "octile/quantize.h"
+#include "quant/rules.h"
+#include "quant/search.h"
+
+namespace octile {
+
+struct QuantizeJob {
+  std::filesystem::path source;
+  std::filesystem::path output;
+  std::filesystem::path statistics_file;
+  QuantizeOptions options;
+  std::vector<Rule> rules;
+  GatherOptions gather;
+  Target target;
+
+  Model original;    ///< As it was read.
+  Model model;       ///< Cut and simplified: what the Plan refers to.
+  Model measurable;  ///< The part of it that can be run and compared.
+  std::uint64_t model_hash = 0;
+
+  std::optional<CalibrationSet> samples;
+  std::optional<Dataset> evaluation;
+  Testbed testbed;
+  References references;  ///< The samples of the check.
+
+  Candidate candidate;
+  Plan plan;
+  std::vector<OutputQuality> collapsed;
+  QuantizeResult result;
+};
+
+inline void append(std::vector<std::string>& to, const std::vector<std::string>& sentences) {
+  to.insert(to.end(), sentences.begin(), sentences.end());
+}
+
+// quantize_inputs.cpp
+
+/// Sets the rules, the calibrator and the target, and reads a given Plan.
+void read_options(QuantizeJob& job);
+void prepare_model(QuantizeJob& job);
+void prepare_samples(QuantizeJob& job);
+
+// quantize_statistics.cpp
+
+/// What this and any other target would quantize, so that a change of target needs no new pass. Also the float inputs.
+std::vector<std::string> tensors_to_watch(const Graph& graph, const Target& target, const Choices& choices);
+/// Reuses what is saved and still valid, and gathers the rest.
+Statistics obtain_statistics(QuantizeJob& job);
+
+// quantize_plan.cpp
+
+/// Makes `job.plan` from `job.candidate`, and checks it.
+void adopt_candidate(QuantizeJob& job);
+void find_plan(QuantizeJob& job);
+void follow_plan(QuantizeJob& job);
+
+// quantize_check.cpp
+
+/// `float_model` with `job.plan` applied, in the target's final form.
+Model quantized_model(const QuantizeJob& job, const Model& float_model);
+/// Runs the model that will be written in the engine, on `job.references`.
+void check_plan(QuantizeJob& job);
+void check_on_evaluation_samples(QuantizeJob& job);
+void warn_of_poor_outputs(QuantizeJob& job);
+
+}  // namespace octile

@@ -1,0 +1,86 @@
+// The stage of the quantize job that decides: it finds a Plan, or follows the one that was given.
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "engine/session.h"
+#include "pipeline/quantize_job.h"
+#include "pipeline/samples.h"
+#include "quant/diagnosis.h"
+#include "quant/equalization.h"
+
+namespace octile {
+namespace {
+
+/// The search runs in ONNX Runtime, which does not round hidden states. Only the engine's check sees that harm.
+void spare_recurrent_layers(QuantizeJob& job) {
+  const Choices before = job.candidate.choices;
+  for (const LayerPlan& layer : job.plan.layers) {
+    if (!layer.recurrence || before.int8_nodes.contains(layer.name)) continue;
+    job.candidate.choices.float_nodes[layer.name] = "an output collapses when hidden states are rounded";
+  }
+  if (job.candidate.choices.float_nodes == before.float_nodes) return;
+  adopt_candidate(job);
+  if (job.collapsed.empty()) {
+    job.result.notes.emplace_back("An output had collapsed; keeping recurrent layers in float repaired it.");
+    return;
+  }
+  job.candidate.choices = before;
+  adopt_candidate(job);
+}
+
+}  // namespace
+
+void adopt_candidate(QuantizeJob& job) {
+  job.plan = make_plan(job.candidate.model.graph, job.target, job.candidate.statistics, job.candidate.choices);
+  job.plan.model_hash = job.model_hash;
+  job.plan.equalizations = job.candidate.equalizations;
+  check_plan(job);
+}
+
+void find_plan(QuantizeJob& job) {
+  job.candidate.statistics = obtain_statistics(job);
+  append(job.result.notes, describe_inputs(job.model.graph, job.candidate.statistics));
+  append(job.result.warnings, find_non_finite(job.measurable.graph, job.candidate.statistics));
+  for (const std::string& tensor :
+       arrange(job.measurable.graph, job.target, job.candidate.statistics, job.candidate.choices).dead_tensors) {
+    job.result.warnings.push_back(formatted(
+        "The tensor '{}' was zero or empty in every sample, so its readers stay in float. Add samples that reach it.",
+        tensor));
+  }
+
+  const SearchContext context{job.target,   job.testbed, job.references,
+                              *job.samples, job.gather,  job.options.effort == Effort::Max ? 4 : 1};
+  if (job.options.effort != Effort::Fast) append(job.result.notes, refine(context, job.candidate));
+  adopt_candidate(job);
+  if (std::ranges::any_of(job.result.outputs, &OutputQuality::collapsed)) {
+    append(job.result.notes, repair(context, job.candidate));
+    adopt_candidate(job);
+  }
+  if (!job.collapsed.empty()) spare_recurrent_layers(job);
+  append(job.result.notes, find_outlier_channels(job.plan, job.candidate.statistics));
+}
+
+void follow_plan(QuantizeJob& job) {
+  if (job.plan.model_hash != job.model_hash) {
+    fail_input(
+        "Cannot apply the Plan '{}': it was made for another model than '{}', or with other BatchNorm "
+        "folding. Quantize without --plan.",
+        job.options.plan.string(), job.source.string());
+  }
+  if (!job.samples) {
+    job.result.warnings.emplace_back("The model was not checked, because no samples were given. Add --data.");
+    Session session(quantized_model(job, job.measurable), job.options.engine);
+    job.result.int8_mac_share = int8_mac_share(session.inspect(example_feed(job.options.data, job.measurable, 0)));
+    return;
+  }
+  if (job.target.finish || job.target.write) {
+    equalize(job.candidate.model, job.plan.equalizations);
+    job.candidate.statistics.tensors =
+        gather_histograms(job.candidate.model, tensors_to_watch(job.measurable.graph, job.target, {}),
+                          subset_of(job.samples->dataset, job.samples->calibration), job.gather);
+  }
+  check_plan(job);
+}
+
+}  // namespace octile

@@ -1,0 +1,67 @@
+// The calibration pass of the quantize job, and the reuse of saved statistics.
+
+#include <set>
+
+#include "core/error.h"
+#include "core/hash.h"
+#include "core/tensors.h"
+#include "graph/recurrent.h"
+#include "pipeline/quantize_job.h"
+#include "quant/preparation.h"
+#include "quant/recurrent.h"
+#include "targets/targets.h"
+
+namespace octile {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string what_changed(const StatisticsKey& before, const StatisticsKey& now) {
+  if (before.model != now.model) return "the model has";
+  return before.preprocessing != now.preprocessing ? "the preprocessing has" : "the samples have";
+}
+
+}  // namespace
+
+std::vector<std::string> tensors_to_watch(const Graph& graph, const Target& target, const Choices& choices) {
+  std::set<std::string> tensors;
+  const auto add = [&](const Placement& placement) {
+    for (const std::string& tensor : quantized_tensors(graph, placement)) tensors.insert(tensor);
+  };
+  add(place_chosen(graph, target, choices));
+  for (const Target& other : all_targets()) add(place(graph, other));
+  for (const Node& node : graph.nodes) {
+    if (!is_recurrent(node) || !recurrent_obstacle(graph, node).empty()) continue;
+    for (const std::string& tensor : hidden_state_tensors(graph, node)) tensors.insert(tensor);
+  }
+  for (const TensorSpec& input : graph.inputs) {
+    if (is_float(input.type)) tensors.insert(input.name);
+  }
+  return {tensors.begin(), tensors.end()};
+}
+
+Statistics obtain_statistics(QuantizeJob& job) {
+  StatisticsKey key{.model = hash_graph(job.model.graph),
+                    .preprocessing = hash_text(job.options.pad_mask),
+                    .samples = job.samples->hash};
+  for (const auto& [name, value] : job.samples->dataset.metadata)
+    key.preprocessing = hash_text(name + value, key.preprocessing);
+  Statistics saved = fs::exists(job.statistics_file) ? load_statistics(job.statistics_file) : Statistics{.key = key};
+  if (saved.key != key) {
+    job.result.notes.push_back(formatted("The statistics in '{}' were gathered again, because {} changed.",
+                                         job.statistics_file.string(), what_changed(saved.key, key)));
+    saved = {.key = key};
+  }
+  std::vector<std::string> missing = tensors_to_watch(job.measurable.graph, job.target, job.candidate.choices);
+  std::erase_if(missing, [&](const std::string& tensor) { return saved.tensors.contains(tensor); });
+  if (missing.empty() && !saved.tensors.empty()) {
+    job.result.notes.push_back(formatted("The statistics in '{}' were reused.", job.statistics_file.string()));
+    return saved;
+  }
+  saved.tensors.merge(gather_histograms(job.measurable, missing,
+                                        subset_of(job.samples->dataset, job.samples->calibration), job.gather));
+  save_statistics(saved, job.statistics_file);
+  return saved;
+}
+
+}  // namespace octile
