@@ -46,15 +46,23 @@ struct OperatorRule {
   Role role = Role::Arithmetic;
   /// The integer kernel exists only if the result, after fused activations, goes to a QuantizeLinear and nowhere else.
   bool needs_quantized_result = false;
+  bool per_tensor_weights =
+      false;                     ///< Weighted: one scale, though the target's other layers have one for each channel.
+  bool forces_one_grid = false;  ///< Concat: every input takes the result's grid, whatever that costs.
 };
+
+struct CalibrationCache;
 
 /// What a target's own writer is given.
 struct TargetExport {
   const Model& float_model;  ///< The simplified model whose names the Plan uses.
   const Model& quantized_model;
   const Plan& plan;
-  const Statistics& statistics;  ///< Empty when a Plan was applied without saved statistics.
-  std::filesystem::path output;  ///< Where the Q/DQ model was written.
+  const Statistics& statistics;       ///< Empty when a Plan was applied without saved statistics.
+  std::filesystem::path output;       ///< Where the Q/DQ model is written.
+  std::string prefix;                 ///< Comes before the name of each of the target's files: "out/Q." for out/Q.onnx.
+  std::string calibrator = "minmax";  ///< For the tensors that have no grid in the Plan.
+  const CalibrationCache* cache = nullptr;  ///< What the Plan was made from, if not from samples.
 };
 
 struct TargetFiles {
@@ -77,6 +85,9 @@ struct Target {
   bool multiplies_activations = false;  ///< A MatMul or Gemm of two activations has an integer kernel.
   bool quantizes_everywhere = false;    ///< Listed operators are quantized even between float neighbours.
   bool quantizes_outputs = false;       ///< Graph outputs pass through Q/DQ.
+  /// It is given a float model and a range for each tensor, so calibration watches them all.
+  bool takes_ranges = false;
+  bool integer_only = false;  ///< Its files cannot ask for a float layer, so none is chosen just to gain accuracy.
 
   // The hooks are optional.
 
