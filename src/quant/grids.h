@@ -31,7 +31,8 @@ inline float round_to_even(float value) {
 /// QuantizeLinear, then DequantizeLinear.
 inline float snap(float value, const QuantGrid& grid) {
   const auto lowest = static_cast<float>(grid.lowest() - grid.zero_point);
-  return round_to_even(std::clamp(value / grid.scale, lowest, lowest + 255.0F)) * grid.scale;
+  const auto highest = static_cast<float>(grid.highest() - grid.zero_point);
+  return round_to_even(std::clamp(value / grid.scale, lowest, highest)) * grid.scale;
 }
 
 }  // namespace octile

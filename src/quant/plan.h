@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,9 +18,10 @@ struct QuantGrid {
   DataType type = DataType::Int8;  ///< Int8 or UInt8.
   float scale = 1.0F;
   int zero_point = 0;
+  int bits = 8;  ///< With fewer, a Clip keeps the stored values within `lowest` and `highest`.
 
-  [[nodiscard]] int lowest() const { return type == DataType::Int8 ? -128 : 0; }
-  [[nodiscard]] int highest() const { return lowest() + 255; }
+  [[nodiscard]] int lowest() const { return type == DataType::Int8 ? -(1 << (bits - 1)) : 0; }
+  [[nodiscard]] int highest() const { return lowest() + (1 << bits) - 1; }
   bool operator==(const QuantGrid&) const = default;
 };
 
@@ -42,6 +44,7 @@ struct WeightPlan {
   bool balanced = false;  ///< Rounds so that the errors within each convolution kernel cancel, instead of to nearest.
   std::vector<float> scales;
   std::vector<int> zero_points;  ///< One for each scale; empty if all are 0.
+  int bits = 8;                  ///< With fewer, the stored values are also within the range of so many.
 
   bool operator==(const WeightPlan&) const = default;
 };
@@ -70,15 +73,23 @@ struct Equalization {
   std::vector<float> factors;
 };
 
+/// New values for constant inputs, by the name of the node and the position of the input. Each is Float32 or, for a
+/// layer's weights, the integers that stand for them on the layer's grid.
+using LearnedInputs = std::map<std::string, std::map<int, Tensor>>;
+
 struct Plan {
   std::string target;
   std::uint64_t model_hash = 0;             ///< Of the float model as it was read.
   std::vector<Equalization> equalizations;  ///< Applied first; scales refer to the equalized model.
   std::vector<TensorPlan> tensors;          ///< In graph order.
   std::vector<LayerPlan> layers;            ///< In graph order.
+  LearnedInputs learned;                    ///< From rounding, pruning or training. They refer to the equalized model.
 };
 
-/// Versioned JSON; docs/quantization.md describes it.
+/// The file beside the Plan at `path` that holds what was learned, if anything was: Q.plan.npz for Q.plan.json.
+std::filesystem::path learned_file(std::filesystem::path path);
+
+/// Versioned JSON; docs/plan.md describes it.
 void save_plan(const Plan& plan, const std::filesystem::path& path);
 Plan load_plan(const std::filesystem::path& path);
 

@@ -24,6 +24,10 @@ struct Choices {
   std::map<std::string, double> clipping_weights;  ///< By tensor; see Calibrator.
   std::map<std::string, std::vector<float>> bias_corrections;
   bool balanced_rounding = false;
+  int weight_bits = 8;  ///< Of the layers between the first and the last ones, except `int8_nodes`.
+  int activation_bits = 8;
+
+  [[nodiscard]] bool has_low_bits() const { return weight_bits < 8 || activation_bits < 8; }
 };
 
 /// `place`, with the user's choices and without the layers that no grid suits, such as those that decode coordinates.
