@@ -25,6 +25,7 @@ struct ActivationFormat {
   };
   Kind kind = Kind::SignedOrUnsigned;
   bool power_of_two = false;  ///< Scales are rounded up to one.
+  int bits = 8;               ///< The planner lowers it for single tensors.
 };
 
 struct WeightFormat {
