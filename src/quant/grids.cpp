@@ -2,7 +2,11 @@
 
 namespace octile {
 
-float power_of_two_above(float scale) { return std::exp2(std::ceil(std::log2(scale))); }
+float power_of_two_above(float scale) {
+  // A range of exactly 8 needs 8/127, a hair over 1/16. Giving up its last level is better than doubling the step.
+  constexpr float kTolerance = 0.99F;
+  return std::exp2(std::ceil(std::log2(scale * kTolerance)));
+}
 
 QuantGrid grid_for(Range range, ActivationFormat format, float smallest_scale) {
   using Kind = ActivationFormat::Kind;

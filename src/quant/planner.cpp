@@ -86,7 +86,8 @@ void add_weights(LayerPlan& layer, const Graph& graph, const GraphIndex& index, 
   const Node& node = graph.nodes[position];
   const auto layout = weight_layout(graph, node);
   if (!layout) return;
-  const bool per_channel = target.weights.per_channel && !choices.per_tensor_nodes.contains(node.name);
+  const bool per_channel = target.weights.per_channel && !target.operators.at(node.op).per_tensor_weights &&
+                           !choices.per_tensor_nodes.contains(node.name);
   WeightPlan weights = plan_weights(*graph.constant(node.inputs[layout->input]), per_channel ? layout->axis : -1,
                                     target.weights, target.smallest_scale);
   weights.input = layout->input;
