@@ -1,5 +1,7 @@
 #include "engine/program.h"
 
+#include <algorithm>
+
 #include "core/tensors.h"
 
 namespace octile {
@@ -21,14 +23,29 @@ std::int64_t pixel_pitch(const Operand& operand) {
   return pixels == 1 ? round_up(operand.shape[1], 16) : pitch;
 }
 
-bool is_transformer_step(const Step& step) {
-  const Operation& operation = step.operation;
-  if (const auto* elementwise = std::get_if<Elementwise>(&operation)) {
-    const DataType type = step.inputs[0].type;
-    return elementwise->op > Elementwise::Op::Pow || type == DataType::Int32 || type == DataType::Int64;
+StridedAxis axis_of(const Step& step, std::size_t index) {
+  return {step.inputs[0].shape[index],
+          {step.outputs[0].strides[index], step.inputs.front().strides[index], step.inputs.back().strides[index]}};
+}
+
+std::vector<StridedAxis> merged_axes(const Step& step, int skipped) {
+  std::vector<StridedAxis> axes;
+  for (int index = 0; index < std::ssize(step.inputs[0].shape); ++index) {
+    if (index != skipped && step.inputs[0].shape[index] > 1) axes.push_back(axis_of(step, index));
   }
-  return std::holds_alternative<Normalization>(operation) || std::holds_alternative<MatrixProduct>(operation) ||
-         std::holds_alternative<Attention>(operation) || std::holds_alternative<Recurrence>(operation);
+  std::ranges::sort(axes, {}, &StridedAxis::strides);
+  std::vector<StridedAxis> merged;
+  for (const StridedAxis& axis : axes) {
+    const auto continues = [&](std::int64_t outer, std::int64_t inner) {
+      return outer == inner * merged.back().length;
+    };
+    if (!merged.empty() && std::ranges::equal(axis.strides, merged.back().strides, continues)) {
+      merged.back().length *= axis.length;
+    } else {
+      merged.push_back(axis);
+    }
+  }
+  return merged;
 }
 
 std::int64_t multiply_adds(const Step& step) {

@@ -163,7 +163,7 @@ struct MatrixProduct {};
 /// Q, K, V and the output have a last stride of 1. The offsets and other strides of Q, K and V are multiples of 16
 /// bytes.
 struct Attention {
-  float scale = 1;
+  float scale = 1;  ///< Positive.
 };
 
 /// One direction of an LSTM or GRU with Int8 recurrent weights, after a Convolution has projected its whole input.
@@ -216,9 +216,17 @@ bool is_narrow(const Step& convolution);
 /// Elements from one pixel to the next in an N x C x H x W operand, or 0 if its pixels are not evenly spaced.
 std::int64_t pixel_pitch(const Operand& operand);
 
-/// Whether the step is a Normalization, MatrixProduct, Attention or Recurrence, compares or selects, or copies wide
-/// integers. Convolutional networks need none of these, and a back end may leave them all out.
-bool is_transformer_step(const Step& step);
+/// An axis of a step whose operands have one rank.
+struct StridedAxis {
+  std::int64_t length = 1;                ///< In the first input.
+  std::array<std::int64_t, 3> strides{};  ///< Of the output, the first input and the last.
+};
+
+StridedAxis axis_of(const Step& step, std::size_t index);
+
+/// The axes but `skipped` and those of length 1, innermost in the output first, and joined where they continue one
+/// another in every operand.
+std::vector<StridedAxis> merged_axes(const Step& step, int skipped = -1);
 
 /// Multiply-adds of a Convolution, MatrixProduct, Attention or Recurrence; 0 for other steps.
 std::int64_t multiply_adds(const Step& step);

@@ -14,36 +14,14 @@ namespace {
 /// Strides or offsets of a step's output, then of its inputs.
 using PerOperand = std::array<std::int64_t, 3>;
 
-struct Axis {
-  std::int64_t length = 1;
-  PerOperand strides{};
+struct Axis : StridedAxis {
   std::int64_t step = 1;  ///< How much of it one block covers.
 };
 
-Axis axis_of(const Step& step, std::size_t index) {
-  return {step.inputs[0].shape[index],
-          {step.outputs[0].strides[index], step.inputs.front().strides[index], step.inputs.back().strides[index]}};
-}
-
-/// The step's axes but `skipped`, innermost in the output first, and joined where they continue one another.
-std::vector<Axis> merged_axes(const Step& step, int skipped = -1) {
+std::vector<Axis> axes_of(const Step& step, int skipped = -1) {
   std::vector<Axis> axes;
-  for (int index = 0; index < std::ssize(step.inputs[0].shape); ++index) {
-    if (index != skipped && step.inputs[0].shape[index] > 1) axes.push_back(axis_of(step, index));
-  }
-  std::ranges::sort(axes, {}, &Axis::strides);
-  std::vector<Axis> merged;
-  for (const Axis& axis : axes) {
-    const auto continues = [&](std::int64_t outer, std::int64_t inner) {
-      return outer == inner * merged.back().length;
-    };
-    if (!merged.empty() && std::ranges::equal(axis.strides, merged.back().strides, continues)) {
-      merged.back().length *= axis.length;
-    } else {
-      merged.push_back(axis);
-    }
-  }
-  return merged;
+  for (const StridedAxis& axis : merged_axes(step, skipped)) axes.push_back({axis});
+  return axes;
 }
 
 /// Removes and returns the axis with the least `key`, or one of length 1 if there is none.
@@ -108,7 +86,7 @@ class Tiling {
 };
 
 Tiling elementwise_tiling(const Step& step) {
-  std::vector<Axis> axes = merged_axes(step);
+  std::vector<Axis> axes = axes_of(step);
   Axis columns = take_least(axes, vector_rank);
   Axis rows = take_least(axes, [](const Axis& axis) { return std::min(axis.strides[0], axis.strides[1]); });
   // A transposition takes blocks that use whole cache lines on both sides.
@@ -121,8 +99,8 @@ Tiling elementwise_tiling(const Step& step) {
 
 /// Lines along one axis, whole, as the rows of blocks if they are long and contiguous and otherwise as their columns.
 struct Lines {
-  Lines(const Step& step, int index, std::int64_t lanes) : along(axis_of(step, index)) {
-    others = merged_axes(step, index);
+  Lines(const Step& step, int index, std::int64_t lanes) : along{axis_of(step, index)} {
+    others = axes_of(step, index);
     across = take_least(others, vector_rank);
     as_rows = across.length < lanes ? along.length > across.length : along.strides[1] == 1 && along.length >= 2 * lanes;
     along.step = along.length;
@@ -255,8 +233,8 @@ Kernel make_kernel(const Gather& /*gather*/, const Step& step, const Machine& ma
   const Operand& indices = step.inputs[1];
   const Operand& result = step.outputs[0];
   // The third operand is the list of indices, which takes the place of the table's own middle axis.
-  Axis columns{table.shape[2], {result.strides[2], table.strides[2], 0}, std::min(table.shape[2], kBlockFloats)};
-  Axis rows{table.shape[0], {result.strides[0], table.strides[0], 0}};
+  Axis columns{{table.shape[2], {result.strides[2], table.strides[2], 0}}, std::min(table.shape[2], kBlockFloats)};
+  Axis rows{{table.shape[0], {result.strides[0], table.strides[0], 0}}};
   rows.step = std::min(rows.length, kBlockFloats / columns.step);
   if (columns.length == 1) std::swap(rows, columns);
   const Tiling tiling(rows, columns, {{result.shape[1], {result.strides[1], 0, indices.strides[0]}}});

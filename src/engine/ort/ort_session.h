@@ -13,6 +13,7 @@ struct OrtOptions {
   int threads = 0;       ///< 0: all that the process may use.
   bool optimize = true;  ///< Float rewrites only: its Q/DQ fusions saturate on some CPUs, so they are always off.
   std::vector<std::filesystem::path> operator_libraries;
+  bool containers = false;  ///< Whether sequences and optionals may be outputs; see containers.h.
 };
 
 /// A model running in ONNX Runtime on the CPU: the engine's fallback and, with `optimize` off, the tests' oracle.

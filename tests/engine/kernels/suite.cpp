@@ -94,12 +94,15 @@ class Backends : public ::testing::Environment {
 // GoogleTest takes ownership.
 auto* const kBackends = static_cast<Backends*>(::testing::AddGlobalTestEnvironment(new Backends));
 
-/// Only Float16 operands, float multiplications and the steps of transformers are optional.
-bool may_be_refused(const Step& step) {
-  if (is_transformer_step(step)) return true;
-  if (std::holds_alternative<Convolution>(step.operation)) return !is_8bit(step.inputs[0].type);
-  const auto is_half = [](const Operand& operand) { return operand.type == DataType::Float16; };
-  return std::ranges::any_of(step.inputs, is_half) || std::ranges::any_of(step.outputs, is_half);
+/// The refusals that docs/cpu.md and docs/cuda.md state.
+bool may_be_refused(const Step& step, const Target& target) {
+  const Operand& input = step.inputs[0];
+  if (target.device == "cpu")
+    return std::holds_alternative<Convolution>(step.operation) && input.type == DataType::Float16;
+  if (std::holds_alternative<Attention>(step.operation)) return input.type != DataType::Float16;
+  if (std::holds_alternative<Normalization>(step.operation)) return input.shape[1] > 24'576;
+  return std::holds_alternative<Recurrence>(step.operation) && !target.kernels.starts_with("sm90") &&
+         step.outputs[0].shape[2] > 256;
 }
 
 }  // namespace
@@ -121,7 +124,7 @@ void Kernels::TearDown() {
 void Kernels::check(const std::string& name, const TestProgram& program) {
   for (const Step& step : program.steps()) {
     if (const std::optional<std::string> reason = backends_->front()->refusal(step)) {
-      EXPECT_TRUE(may_be_refused(step)) << name << " was refused: " << *reason;
+      EXPECT_TRUE(may_be_refused(step, GetParam())) << name << " was refused: " << *reason;
       refusals_ += formatted("  {}: {}\n", name, *reason);
       return;
     }

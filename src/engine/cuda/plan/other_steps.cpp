@@ -10,34 +10,13 @@
 namespace octile::cuda {
 namespace {
 
-struct Axis {
-  std::int64_t length = 1;
-  std::array<std::int64_t, 3> strides{};  ///< Of the output, then the inputs.
-};
+using Axis = StridedAxis;
 
-/// The output's axes from the innermost in memory outwards, merged wherever every operand allows it. Never empty.
-std::vector<Axis> merged_axes(const Step& step, int skipped = -1) {
-  std::vector<Axis> axes;
-  const Operand& output = step.outputs[0];
-  for (int axis = 0; axis < std::ssize(output.shape); ++axis) {
-    if (axis == skipped || output.shape[axis] == 1) continue;
-    axes.push_back({output.shape[axis],
-                    {output.strides[axis], step.inputs.front().strides[axis], step.inputs.back().strides[axis]}});
-  }
-  std::ranges::sort(axes, {}, [](const Axis& axis) { return axis.strides[0]; });
-  std::vector<Axis> merged;
-  for (const Axis& axis : axes) {
-    const auto continues = [&](std::int64_t outer, std::int64_t inner) {
-      return outer == inner * merged.back().length;
-    };
-    if (!merged.empty() && std::ranges::equal(axis.strides, merged.back().strides, continues)) {
-      merged.back().length *= axis.length;
-    } else {
-      merged.push_back(axis);
-    }
-  }
-  if (merged.empty()) merged.emplace_back();
-  return merged;
+/// A kernel needs at least one.
+std::vector<Axis> axes_of(const Step& step, int skipped = -1) {
+  std::vector<Axis> axes = merged_axes(step, skipped);
+  if (axes.empty()) axes.emplace_back();
+  return axes;
 }
 
 Walk walk_of(const std::vector<Axis>& axes) {
@@ -63,7 +42,7 @@ Launch bind_elementwise(const Step& step, const Memory& memory) {
                          .integer_bytes = integer_bytes(step.inputs[0]),
                          .op = elementwise.op,
                          .activation = function_of(elementwise.activation)};
-  std::vector<Axis> axes = merged_axes(step);
+  std::vector<Axis> axes = axes_of(step);
   // Runs follow the output's innermost axis, unless it is too short to fill them.
   a.run_axis = axes.size() > 1 && axes[0].length < kRun / 2 && axes[1].length >= kRun ? 1 : 0;
   Axis& run_axis = axes[a.run_axis];
@@ -86,7 +65,7 @@ Launch bind_lines(const Step& step, int lanes, const Memory& memory) {
   const int axis = reduction != nullptr ? reduction->axis : std::get<Softmax>(step.operation).axis;
   const LineArguments a{.output = view_of(step.outputs[0], memory),
                         .input = view_of(step.inputs[0], memory),
-                        .walk = walk_of(merged_axes(step, axis)),
+                        .walk = walk_of(axes_of(step, axis)),
                         .length = static_cast<int>(step.inputs[0].shape[axis]),
                         .output_stride = static_cast<int>(step.outputs[0].strides[axis]),
                         .input_stride = static_cast<int>(step.inputs[0].strides[axis]),
