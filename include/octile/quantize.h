@@ -8,6 +8,7 @@
 #include "octile/data.h"
 #include "octile/engine.h"
 #include "octile/error.h"
+#include "octile/refinement.h"
 
 namespace octile {
 
@@ -15,7 +16,7 @@ namespace octile {
 enum class Effort : std::uint8_t {
   Fast,     ///< Runs each sample once; "auto" chooses ranges from the statistics alone.
   Default,  ///< Also measures effects on the outputs, to refine ranges, weights and the choice of float layers.
-  Max,      ///< Measures on four times as many samples.
+  Max,      ///< Measures on four times as many samples, and chooses each weight's rounding by its effect.
 };
 
 /// docs/quantization.md explains calibrators and rules.
@@ -26,12 +27,14 @@ struct QuantizeOptions {
   std::string target = "octile";
   std::string calibrator = "auto";  ///< Or "minmax", "percentile", "percentile:99.9", "entropy", "mse", "octav".
   Effort effort = Effort::Default;
+  RefinementOptions refinement;
   /// Nodes to leave in float: a name, a pattern with * and ?, "op:TYPE", or a region "FIRST..LAST".
   std::vector<std::string> keep_float;
   /// "RULE=SETTING", where SETTING is "float", "int8", "per-tensor", "range:LOW:HIGH" or a calibrator.
   std::vector<std::string> overrides;
   std::filesystem::path config;      ///< A text file with one such override on each line.
   std::filesystem::path plan;        ///< A Plan to apply as it is, instead of calibrating.
+  std::filesystem::path from_cache;  ///< A TensorRT calibration cache, whose scales are used instead of calibrating.
   std::filesystem::path statistics;  ///< Where statistics are saved and reused; empty: beside the output.
   std::vector<std::string> outputs;  ///< Cuts the graph at these tensors; empty: the model's own outputs.
   std::string pad_mask;    ///< An input that is 0 at padded positions, which then count in no statistic or measure.

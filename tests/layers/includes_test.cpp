@@ -38,6 +38,8 @@ const std::vector<Library> kLibraries{
     {{"cuda", "cooperative_groups", "nvtx3/"}, {"src/engine/cuda/"}},
     {{"onnxruntime"}, {"src/engine/ort/"}},
     {{"ATen/", "c10/", "torch/"}, {"src/train/", "include/octile/torch.h"}},
+    {{"netinet/in.h"}, {"src/train/"}},
+    {{"cuda_runtime_api.h"}, {"include/octile/tensorrt.h"}},
     {{"mpi.h"}, {"src/cluster/"}},
     {{"CLI/"}, {"src/cli/"}},
 };
