@@ -133,6 +133,7 @@ class Placer {
       decision = place_layer(node);
     } else if (decision.reason.empty() && rule && !is_fused && rule->role != Role::Weighted) {
       decision = place_between_layers(position, rule->role);
+      decision.forces_one_grid = rule->forces_one_grid;
     }
 
     const bool follows = facts_[position].is_function && from_integers_.contains(root_of(node.outputs[0]));

@@ -16,6 +16,7 @@ struct NodePlacement {
   std::vector<int> quantized_inputs;  ///< The activations that it reads as 8-bit, by position. Empty: it is float.
   bool moves_data = false;            ///< Its result can stay on the grid of those inputs.
   std::string reason;                 ///< Empty for a float node that has no weights and was not asked to be float.
+  bool forces_one_grid = false;       ///< As in OperatorRule.
 };
 
 struct Placement {

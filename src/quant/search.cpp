@@ -97,7 +97,7 @@ class Search {
 
   /// Gives up the layers that do the most harm for their cost, within a budget.
   void spare_sensitive_layers() {
-    if (quality_.worst_sqnr_db() >= kGoodDb) return;
+    if (context_.target.integer_only || quality_.worst_sqnr_db() >= kGoodDb) return;
     const std::vector<Sensitivity> ranking = ranked_nodes();
     double total = 0;
     for (const Sensitivity& node : ranking) total += node.harm;

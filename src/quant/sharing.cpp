@@ -122,9 +122,10 @@ std::vector<GridGroup> share_grids(const Graph& graph, const Placement& placemen
     for (int position = static_cast<int>(graph.nodes.size()) - 1; position >= 0; --position) {
       const Node& node = graph.nodes[position];
       if (node.is("Concat") != concats || !passes_grid_on(position)) continue;
+      const bool only_if_cheap = concats && !placement.nodes[position].forces_one_grid;
       for (const int input : placement.nodes[position].quantized_inputs) {
         for (const std::string& output : node.outputs) {
-          if (groups.contains(output)) groups.join_or_separate(node.inputs[input], output, concats);
+          if (groups.contains(output)) groups.join_or_separate(node.inputs[input], output, only_if_cheap);
         }
       }
     }
