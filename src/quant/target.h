@@ -83,6 +83,7 @@ struct Target {
   /// get no Q/DQ on their inputs. With Add, Mul and Div this covers biases and decomposed SiLU, HardSwish and GELU.
   std::set<std::string, std::less<>> fused_functions;
   bool fuses_residual = false;          ///< An Add joins the weighted layer before it; only the skip input has Q/DQ.
+  bool fuses_channel_gains = false;     ///< A convolution multiplies each channel after its activation at no cost.
   bool multiplies_activations = false;  ///< A MatMul or Gemm of two activations has an integer kernel.
   bool quantizes_everywhere = false;    ///< Listed operators are quantized even between float neighbours.
   bool quantizes_outputs = false;       ///< Graph outputs pass through Q/DQ.
