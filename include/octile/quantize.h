@@ -2,12 +2,15 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "octile/budget.h"
 #include "octile/data.h"
 #include "octile/engine.h"
 #include "octile/error.h"
+#include "octile/evaluate.h"
 #include "octile/refinement.h"
 
 namespace octile {
@@ -40,6 +43,9 @@ struct QuantizeOptions {
   std::string pad_mask;    ///< An input that is 0 at padded positions, which then count in no statistic or measure.
   std::int64_t batch = 0;  ///< Samples in one run on the GPU; 0 chooses. The CPU runs one on each thread.
   bool fold_batch_norm = true;
+  std::optional<Budget> budget;  ///< Keeps as few layers in float as meet it. `eval_data`, if any, confirms them.
+  std::string tune_for;          ///< A device on which INT8 is timed against float; what is slower stays in float.
+  bool report = true;            ///< Whether to write Q.report.html.
 };
 
 /// How closely one output of the quantized model follows the float model.
@@ -70,6 +76,9 @@ struct QuantizeResult {
   std::vector<FloatLayer> float_layers;  ///< Layers with weights or multiply-adds that stay in float.
   std::int64_t float_bytes = 0;          ///< The size of the model that was read,
   std::int64_t quantized_bytes = 0;      ///< and of the one that was written.
+  std::optional<Evaluation> evaluation;  ///< Of the written model against the float one, on all of `eval_data`.
+  std::optional<BudgetResult> budget;
+  std::optional<TuningResult> tuning;
   std::vector<std::filesystem::path> files;
   std::vector<std::string> notes;  ///< Sentences for the summary: input ranges, the effect of each rule, next steps.
   std::vector<std::string> warnings;

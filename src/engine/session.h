@@ -23,7 +23,11 @@ struct LayerReport {
   std::int64_t multiply_adds = 0;
   std::int64_t bytes = 0;  ///< The least it must read and write.
   bool fallback = false;
-  std::string reason;  ///< Why it fell back, computes in float, or only converts or copies; else empty.
+  std::string reason;            ///< Why it fell back, computes in float, or only converts or copies; else empty.
+  std::string input_precision;   ///< Of the activations that it reads: "uint8", or "int8+fp32" if they differ.
+  std::string output_precision;  ///< Likewise.
+  std::string layout;            ///< The order of the axes in memory: "NHWC", or "NCHW>NHWC" if it changes.
+  bool converts = false;         ///< It only changes a tensor's type, grid or layout.
 };
 
 /// The share of all multiply-adds that INT8 kernels do; 0 if there are none.

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/session.h"
 #include "octile/quantize.h"
 #include "quant/rules.h"
 #include "quant/search.h"
@@ -36,6 +37,7 @@ struct QuantizeJob {
   Candidate candidate;
   Plan plan;
   std::vector<OutputQuality> collapsed;
+  std::vector<LayerReport> kernels;  ///< What the engine ran in the last check.
   QuantizeResult result;
 };
 
