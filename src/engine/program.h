@@ -191,6 +191,9 @@ struct Step {
   Operation operation;
   std::vector<Operand> inputs;
   std::vector<Operand> outputs;  ///< One; a Convolution or a Normalization may have two.
+  /// For those two steps: unless empty, each channel (axis 1) is multiplied by its positive gain on the way to
+  /// outputs[0], which is then 8-bit. That is how narrow channels get a finer grid than wide ones.
+  std::vector<float> gains;
 };
 
 struct Buffer {
