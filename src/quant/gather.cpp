@@ -22,8 +22,8 @@ constexpr std::int64_t kGpuBatch = 16;
 int channel_axis_of(const Graph& graph, const GraphIndex& index, const std::string& tensor) {
   for (const int reader : index.consumers(tensor)) {
     const Node& node = graph.nodes[reader];
-    if (!is_weighted(node) || node.inputs[0] != tensor) continue;
-    if (!node.is("MatMul")) return 1;
+    if (!is_layer(node) || node.inputs[0] != tensor) continue;
+    if (!node.is("MatMul")) return is_weighted(node) ? 1 : 2;
     const TensorSpec* spec = graph.spec(tensor);
     return spec && spec->has_rank ? static_cast<int>(spec->shape.size()) - 1 : -1;
   }
