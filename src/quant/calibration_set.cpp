@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/collective.h"
 #include "core/hash.h"
 #include "core/parallel.h"
 #include "core/progress.h"
 #include "core/tensors.h"
+#include "core/text.h"
 
 namespace octile {
 namespace {
@@ -22,26 +24,45 @@ Tensor first_rows(const Tensor& tensor, const Batch& batch) {
   return Tensor::copy_of(tensor.type(), shape, {static_cast<const std::byte*>(tensor.data()), size});
 }
 
+/// The hash of each input of each sample, sample by sample. Each process reads its share.
+std::vector<std::uint64_t> hash_inputs(const Dataset& dataset, const TensorMap& first, int threads) {
+  auto seen = static_cast<std::uint64_t>(dataset.size);
+  for (const auto& [name, tensor] : first) seen = hash_tensor(tensor, seen);
+  require_agreement(seen, "their samples");
+
+  const Share share = own_share(dataset.size);
+  std::vector<std::uint64_t> hashes((share.end - share.begin) * first.size());
+  Progress progress("Reading", share.end - share.begin);
+  for_each_in_parallel(share.end - share.begin, threads, [&](std::int64_t position, int) {
+    for (std::size_t input = 0; const auto& [name, tensor] : dataset.read(share.begin + position).feed) {
+      hashes.at(position * first.size() + input++) = hash_tensor(tensor);
+    }
+    progress.advance();
+  });
+  const std::string all = joined(
+      world().all_gather({reinterpret_cast<const char*>(hashes.data()), hashes.size() * sizeof(std::uint64_t)}), "");
+  hashes.resize(dataset.size * first.size());
+  std::ranges::copy(all, reinterpret_cast<char*>(hashes.data()));
+  return hashes;
+}
+
 }  // namespace
 
 CalibrationSet survey_samples(Dataset dataset, int threads) {
   const TensorMap first = dataset.read(0).feed;
-  std::vector<std::vector<std::uint64_t>> input_hashes(first.size(), std::vector<std::uint64_t>(dataset.size));
-  std::vector<std::uint64_t> hashes(dataset.size);
-  Progress progress("Reading", dataset.size);
-  for_each_in_parallel(dataset.size, threads, [&](std::int64_t position, int) {
-    for (std::size_t input = 0; const auto& [name, tensor] : dataset.read(position).feed) {
-      const std::uint64_t& hash = input_hashes.at(input++)[position] = hash_tensor(tensor);
-      hashes[position] = hash_bytes(std::as_bytes(std::span(&hash, 1)), hashes[position]);
-    }
-    progress.advance();
-  });
-
+  const std::vector<std::uint64_t> input_hashes = hash_inputs(dataset, first, threads);
   CalibrationSet set{.dataset = std::move(dataset)};
   const std::int64_t size = set.dataset.size;
+  std::vector<std::uint64_t> hashes(size);
   for (std::size_t input = 0; const auto& [name, tensor] : first) {
-    const std::vector<std::uint64_t>& all = input_hashes[input++];
-    if (size > 1 && tensor.size() > 1 && std::ranges::count(all, all[0]) == size) set.constant_inputs.push_back(name);
+    bool varies = false;
+    for (std::int64_t position = 0; position < size; ++position) {
+      const std::uint64_t& hash = input_hashes[position * first.size() + input];
+      hashes[position] = hash_bytes(std::as_bytes(std::span(&hash, 1)), hashes[position]);
+      varies = varies || hash != input_hashes[input];
+    }
+    if (size > 1 && tensor.size() > 1 && !varies) set.constant_inputs.push_back(name);
+    ++input;
   }
   std::vector<std::int64_t> order(size);
   std::iota(order.begin(), order.end(), 0);
@@ -60,6 +81,15 @@ Dataset subset_of(const Dataset& dataset, std::span<const std::int64_t> position
           .read = [&dataset, chosen = std::vector(positions.begin(), positions.end())](std::int64_t position) {
             return dataset.read(chosen[position]);
           }};
+}
+
+Dataset own_share_of(const Dataset& dataset, const std::vector<TensorSpec>& inputs) {
+  const std::int64_t batch = batch_size_for(inputs, 1);
+  const Share batches = own_share(ceil_div(dataset.size, batch));
+  const std::int64_t begin = std::min(batches.begin * batch, dataset.size);
+  std::vector<std::int64_t> positions(std::min(batches.end * batch, dataset.size) - begin);
+  std::iota(positions.begin(), positions.end(), begin);
+  return subset_of(dataset, positions);
 }
 
 Tensor without_padding(const Tensor& tensor, const Tensor& mask) {

@@ -20,10 +20,13 @@ struct CalibrationSet {
 };
 
 /// Reads every sample once, so that a bad one is refused before any work. Keeps out one in eight, and at most 32.
+/// Several processes must all call it.
 CalibrationSet survey_samples(Dataset dataset, int threads);
 
 /// These samples of `dataset`, which must outlive the result.
 Dataset subset_of(const Dataset& dataset, std::span<const std::int64_t> positions);
+/// This process's part of `dataset`, likewise: whole batches of a model with these inputs. It may be empty.
+Dataset own_share_of(const Dataset& dataset, const std::vector<TensorSpec>& inputs);
 
 /// Leaves out of `tensor` the positions at which `mask` (batch x length) is 0. The first axis of that length counts as
 /// the sequence; it and the axes before it become one. A tensor without such an axis comes back as it is.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/collective.h"
 #include "core/machine.h"
 #include "core/parallel.h"
 #include "core/progress.h"
@@ -11,6 +12,7 @@
 #include "quant/calibration_set.h"
 #include "quant/layers.h"
 #include "quant/preparation.h"
+#include "quant/statistics.h"
 
 namespace octile {
 namespace {
@@ -154,6 +156,19 @@ Histograms gather_histograms(const Model& model, const std::vector<std::string>&
     });
   }
   for (Gatherer& gatherer : gatherers) merge_all(total, gatherer.take());
+  return total;
+}
+
+Histograms gather_together(const Model& model, const std::vector<std::string>& tensors, const Dataset& dataset,
+                           const GatherOptions& options) {
+  if (world().size() == 1) return gather_histograms(model, tensors, dataset, options);
+  const Dataset share = own_share_of(dataset, model.graph.inputs);
+  Statistics own;
+  if (share.size > 0) own.tensors = gather_histograms(model, tensors, share, options);
+  Histograms total;
+  for (const std::string& bytes : world().all_gather(statistics_bytes(own))) {
+    merge_all(total, parse_statistics(bytes, "of another process").tensors);
+  }
   return total;
 }
 

@@ -25,4 +25,8 @@ struct GatherOptions {
 std::map<std::string, Histogram> gather_histograms(const Model& model, const std::vector<std::string>& tensors,
                                                    const Dataset& dataset, const GatherOptions& options);
 
+/// The same, with the samples divided among the processes. All must call it, and all get what one alone would.
+std::map<std::string, Histogram> gather_together(const Model& model, const std::vector<std::string>& tensors,
+                                                 const Dataset& dataset, const GatherOptions& options);
+
 }  // namespace octile

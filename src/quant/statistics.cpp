@@ -98,7 +98,7 @@ class Reader {
 
 }  // namespace
 
-void save_statistics(const Statistics& statistics, const std::filesystem::path& path) {
+std::string statistics_bytes(const Statistics& statistics) {
   std::string bytes(kMagic);
   const StatisticsKey& key = statistics.key;
   for (const std::uint64_t number : {kVersion, key.model, key.preprocessing, key.samples}) put(bytes, number);
@@ -108,21 +108,18 @@ void save_statistics(const Statistics& statistics, const std::filesystem::path& 
     bytes += name;
     put_histogram(bytes, histogram);
   }
-  write_file(path, bytes + checksum_of(bytes));
+  return bytes + checksum_of(bytes);
 }
 
-Statistics load_statistics(const std::filesystem::path& path) {
-  const MappedFile file = map_file(path, "statistics");
-  const std::string_view bytes = file.text();
+Statistics parse_statistics(std::string_view bytes, const std::string& source) {
   if (!kMagic.starts_with(bytes.substr(0, kMagic.size()))) {
-    fail_input("Cannot read the statistics '{}': it is another kind of file. Name another with --statistics.",
-               path.string());
+    fail_input("Cannot read the statistics '{}': it is another kind of file. Name another with --statistics.", source);
   }
-  Reader reader(bytes, path.string());
+  Reader reader(bytes, source);
   reader.text(kMagic.size());
   if (const std::uint64_t version = reader.number(); version != kVersion) {
     fail_input("Cannot read the statistics '{}': their version is {} and this release reads {}. Delete the file.",
-               path.string(), version, kVersion);
+               source, version, kVersion);
   }
   reader.require(bytes.ends_with(checksum_of(bytes.substr(0, bytes.size() - kChecksumBytes))));
 
@@ -132,6 +129,14 @@ Statistics load_statistics(const std::filesystem::path& path) {
     statistics.tensors[name] = reader.histogram();
   }
   return statistics;
+}
+
+void save_statistics(const Statistics& statistics, const std::filesystem::path& path) {
+  write_file(path, statistics_bytes(statistics));
+}
+
+Statistics load_statistics(const std::filesystem::path& path) {
+  return parse_statistics(map_file(path, "statistics").text(), path.string());
 }
 
 }  // namespace octile

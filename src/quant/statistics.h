@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <string_view>
 
 #include "core/histogram.h"
 
@@ -23,6 +24,10 @@ struct Statistics {
   StatisticsKey key;
   std::map<std::string, Histogram> tensors;
 };
+
+/// The content of the file, which is also what processes send each other.
+std::string statistics_bytes(const Statistics& statistics);
+Statistics parse_statistics(std::string_view bytes, const std::string& source);
 
 void save_statistics(const Statistics& statistics, const std::filesystem::path& path);
 /// Throws if the file is missing, damaged or from a later release.

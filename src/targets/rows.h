@@ -18,6 +18,16 @@ Target ort_target(const std::string& variant);
 Target tensorrt_target(const std::string& variant);
 std::vector<Finding> check_for_tensorrt(const Model& model, const std::string& variant);
 
+// In vendors/.
+Target atlas_target(const std::string& variant);
+Target imx_target(const std::string& variant);
+Target magicmind_target(const std::string& variant);
+Target rv_target(const std::string& variant);
+Target snpe_target(const std::string& variant);
+Target stpu_target(const std::string& variant);
+Target ti_target(const std::string& variant);
+Target trt_target(const std::string& variant);
+
 // What the rows share.
 
 /// The comma-separated words of a variant. Throws if one is not `allowed`.

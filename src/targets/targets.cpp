@@ -21,6 +21,14 @@ constexpr std::array kRows{
     Row{"tensorrt", tensorrt_target, check_for_tensorrt},
     Row{"ort", ort_target},
     Row{"openvino", openvino_target},
+    Row{"trt", trt_target},
+    Row{"snpe", snpe_target},
+    Row{"rv", rv_target},
+    Row{"atlas", atlas_target},
+    Row{"ti", ti_target},
+    Row{"stpu", stpu_target},
+    Row{"magicmind", magicmind_target},
+    Row{"imx", imx_target},
 };
 
 const Row& row_of(const std::string& name) {
@@ -48,8 +56,9 @@ std::vector<Finding> check_acceptance(const Model& model, const Target& target) 
 
 std::vector<Target> all_targets() {
   std::vector<Target> targets;
-  targets.reserve(kRows.size());
-  for (const Row& row : kRows) targets.push_back(row.make(""));
+  for (const Row& row : kRows) {
+    if (Target target = row.make(""); !target.takes_ranges) targets.push_back(std::move(target));
+  }
   return targets;
 }
 

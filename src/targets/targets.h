@@ -14,7 +14,8 @@ Target find_target(const std::string& name);
 /// What the target refuses to load in a quantized model. `graph.specs` must be filled.
 std::vector<Finding> check_acceptance(const Model& model, const Target& target);
 
-/// Each target in its default variant. Calibration watches every tensor that one of them would quantize.
+/// Each target that takes a Q/DQ model, in its default variant. Calibration watches every tensor that one of them would
+/// quantize.
 std::vector<Target> all_targets();
 
 }  // namespace octile

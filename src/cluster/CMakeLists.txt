@@ -1,0 +1,2 @@
+octile_layer(cluster launch.cpp USES core)
+add_subdirectory(mpi)

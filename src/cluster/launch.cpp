@@ -1,0 +1,159 @@
+#include "cluster/launch.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <memory>
+
+#include "core/collective.h"
+#include "core/log.h"
+#include "core/plugin.h"
+#include "core/text.h"
+
+namespace octile {
+namespace {
+
+using Transport = Launch::Transport;
+
+/// The variables that one kind of launcher sets.
+struct Launcher {
+  const char* rank;
+  const char* size;
+  const char* local_rank;
+  std::optional<Transport> transport;  ///< Nothing: MPI if the launcher has prepared for it.
+};
+
+/// The innermost first: torchrun and mpirun are often started by srun. SLURM_NTASKS would not do, since a batch script
+/// has it too.
+constexpr std::array kLaunchers{
+    Launcher{"RANK", "WORLD_SIZE", "LOCAL_RANK", Transport::Torch},
+    Launcher{"OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", Transport::Mpi},
+    Launcher{"PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", Transport::Mpi},
+    Launcher{"SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", std::nullopt},
+};
+
+int number_in(const Environment& variable, const char* name, int low, int high) {
+  const std::optional<std::int64_t> number = parse_integer(variable(name));
+  if (number && *number >= low && *number <= high) return static_cast<int>(*number);
+  fail_input("Cannot use {}='{}': it should be a number from {} to {}. Correct it, or set OCTILE_LAUNCHER=none.", name,
+             variable(name), low, high);
+}
+
+/// "node03" for "node[03-07,09],other".
+std::string first_host(const std::string& nodes) {
+  std::string host;
+  for (std::size_t i = 0; i < nodes.size() && nodes[i] != ','; ++i) {
+    if (nodes[i] != '[') {
+      host += nodes[i];
+      continue;
+    }
+    host += nodes.substr(i + 1, nodes.find_first_of("-,]", i) - i - 1);
+    i = std::min(nodes.find(']', i), nodes.size());
+  }
+  return host;
+}
+
+void locate_store(Launch& launch, const Environment& variable) {
+  launch.host = variable("MASTER_ADDR").empty() ? first_host(variable("SLURM_STEP_NODELIST")) : variable("MASTER_ADDR");
+  if (launch.host.empty()) {
+    fail_input("Cannot find the other {} processes: MASTER_ADDR is not set. Set it to the host of rank 0.",
+               launch.size - 1);
+  }
+  if (!variable("MASTER_PORT").empty()) {
+    launch.port = number_in(variable, "MASTER_PORT", 1, 65535);
+  } else if (const auto job = parse_integer(variable("SLURM_JOB_ID"))) {
+    launch.port = 24553 + static_cast<int>(*job % 10000);  // Dipoorlet's, which a site's firewall may already allow.
+  } else {
+    launch.port = 29500;  // PyTorch's.
+  }
+  launch.serves = launch.rank == 0 && variable("TORCHELASTIC_USE_AGENT_STORE") != "True";
+  launch.attempt = variable("TORCHELASTIC_RESTART_COUNT");
+}
+
+int count_gpus() {
+  int count = 0;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator("/dev", ignored)) {
+    const std::string name = entry.path().filename().string();
+    if (name.starts_with("nvidia") && parse_integer(name.substr(6))) ++count;
+  }
+  return count;
+}
+
+void* entry_of(const Launch& launch, const char* library, const char* plugin, const char* symbol) {
+  const std::filesystem::path file = find_plugin(plugin);
+  const PluginEntry entry =
+      file.empty() ? PluginEntry{.failure = formatted("this build has no {}", plugin)} : load_plugin(file, symbol);
+  if (entry.address) return entry.address;
+  fail_machine("Cannot join {} processes through {}: {}. Build it with 'make plugins', or start only one process.",
+               launch.size, library, entry.failure);
+}
+
+std::unique_ptr<Collective> connect(const Launch& launch) {
+  if (launch.transport == Transport::Mpi) {
+    void* entry = entry_of(launch, "MPI", "liboctile_mpi.so", "octile_join_mpi");
+    return std::unique_ptr<Collective>(reinterpret_cast<Collective* (*)()>(entry)());
+  }
+  using Join = Collective* (*)(int, int, const char*, int, bool, const char*);
+  void* entry = entry_of(launch, "torch.distributed", "liboctile_distributed.so", "octile_join_torch");
+  return std::unique_ptr<Collective>(reinterpret_cast<Join>(entry)(launch.rank, launch.size, launch.host.c_str(),
+                                                                   launch.port, launch.serves, launch.attempt.c_str()));
+}
+
+std::optional<std::string> system_variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? std::optional<std::string>(value) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Launch> detect_launch(const Environment& variable) {
+  const std::string choice = variable("OCTILE_LAUNCHER");
+  if (!choice.empty() && choice != "none" && choice != "mpi" && choice != "torch") {
+    fail_input("Cannot use OCTILE_LAUNCHER='{}'. Set it to none, mpi or torch.", choice);
+  }
+  const auto* const launcher = std::ranges::find_if(
+      kLaunchers, [&](const Launcher& row) { return !variable(row.rank).empty() && !variable(row.size).empty(); });
+  if (choice == "none" || launcher == kLaunchers.end()) return std::nullopt;
+
+  Launch launch{.size = number_in(variable, launcher->size, 1, 1 << 20)};
+  if (launch.size == 1) return std::nullopt;
+  launch.rank = number_in(variable, launcher->rank, 0, launch.size - 1);
+  const bool is_placed = !variable(launcher->local_rank).empty();
+  launch.local_rank = is_placed ? number_in(variable, launcher->local_rank, 0, launch.size - 1) : launch.rank;
+  launch.transport = launcher->transport.value_or(variable("PMIX_RANK").empty() ? Transport::Torch : Transport::Mpi);
+  if (!choice.empty()) launch.transport = choice == "mpi" ? Transport::Mpi : Transport::Torch;
+  if (launch.transport == Transport::Torch) locate_store(launch, variable);
+  return launch;
+}
+
+std::optional<std::string> own_gpu(const std::optional<std::string>& visible, int gpu_count, int local_rank) {
+  if (!visible) return gpu_count > 0 ? std::optional(std::to_string(local_rank % gpu_count)) : std::nullopt;
+  const std::vector<std::string> gpus = split(*visible, ',');
+  return gpus[local_rank % gpus.size()];
+}
+
+void join_launched_processes() {
+  const std::optional<Launch> launch =
+      detect_launch([](const char* name) { return system_variable(name).value_or(""); });
+  if (!launch) return;
+  // Through the environment, so that it also holds for the processes that this one starts.
+  if (const auto gpu = own_gpu(system_variable("CUDA_VISIBLE_DEVICES"), count_gpus(), launch->local_rank)) {
+    ::setenv("CUDA_VISIBLE_DEVICES", gpu->c_str(), 1);
+  }
+  std::unique_ptr<Collective> processes = connect(*launch);
+  if (processes->size() != launch->size) {
+    fail_machine(
+        "The launcher started {} processes, but MPI sees {}. Use the mpirun of the MPI that the plug-in was built "
+        "with, "
+        "or srun --mpi=pmix, or set OCTILE_LAUNCHER=torch.",
+        launch->size, processes->size());
+  }
+  set_world(std::move(processes));
+  if (!is_first_rank()) set_verbosity(Verbosity::Silent);
+  note("{} processes share the samples, through {}.", launch->size,
+       launch->transport == Transport::Mpi ? "MPI" : "torch.distributed");
+}
+
+}  // namespace octile
