@@ -1,0 +1,1 @@
+"""Octile quantizes ONNX models to INT8 and runs them."""
