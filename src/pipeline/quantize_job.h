@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -37,7 +38,8 @@ struct QuantizeJob {
   Candidate candidate;
   Plan plan;
   std::vector<OutputQuality> collapsed;
-  std::vector<LayerReport> kernels;  ///< What the engine ran in the last check.
+  std::vector<LayerReport> kernels;            ///< What the engine ran in the last check.
+  std::map<std::string, Decisions> decisions;  ///< Of the last check, by output.
   QuantizeResult result;
 };
 
