@@ -22,5 +22,6 @@ ExitStatus eval_command(const Invocation& invocation);
 ExitStatus bench_command(const Invocation& invocation);
 ExitStatus inspect_command(const Invocation& invocation);
 ExitStatus lint_command(const Invocation& invocation);
+ExitStatus dipoorlet_command(const Invocation& invocation);
 
 }  // namespace octile::cli

@@ -8,6 +8,8 @@
 
 #include "cli/commands.h"
 #include "cli/results.h"
+#include "cluster/launch.h"
+#include "core/collective.h"
 #include "core/log.h"
 
 namespace octile::cli {
@@ -17,21 +19,23 @@ struct Command {
   std::string_view name;
   std::string_view summary;
   ExitStatus (*run)(const Invocation&);
+  bool shares_work = false;  ///< Under mpirun, srun or torchrun its processes do one job together.
 };
 
 constexpr std::array kCommands{
-    Command{"quantize", "Turn a float ONNX model into an INT8 one, calibrated on samples", quantize_command},
+    Command{"quantize", "Turn a float ONNX model into an INT8 one, calibrated on samples", quantize_command, true},
     Command{"eval", "Measure a model's accuracy, and its distance from a reference", eval_command},
     Command{"bench", "Time a model", bench_command},
     Command{"inspect", "Show the kernel, precision and time of each layer", inspect_command},
     Command{"lint", "Check a Q/DQ model against a target, and repair it", lint_command},
     Command{"build", "Compile and tune a model into an engine file", build_command},
     Command{"run", "Run a model on samples and save its outputs", run_command},
+    Command{"dipoorlet", "Quantize with Dipoorlet's flags and files", dipoorlet_command, true},
 };
 
 std::string usage() {
   std::string text = "Octile quantizes ONNX models to INT8 and runs them.\n\nUsage: octile COMMAND MODEL [OPTIONS]\n\n";
-  for (const Command& command : kCommands) text += formatted("  {:<10}{}\n", command.name, command.summary);
+  for (const Command& command : kCommands) text += formatted("  {:<11}{}\n", command.name, command.summary);
   return text + R"(
 For example:
   octile quantize model.onnx --data images/ --preprocess imagenet -o model.int8.onnx
@@ -51,11 +55,17 @@ ExitStatus dispatch(std::vector<std::string> arguments) {
   }
   const auto* const command = std::ranges::find(kCommands, name, &Command::name);
   if (command == kCommands.end()) fail_input("There is no command '{}'.\n\n{}", name, usage());
-  return command->run({name, std::string(command->summary), {arguments.begin() + 1, arguments.end()}});
+  if (command->shares_work) join_launched_processes();
+  const ExitStatus status =
+      command->run({name, std::string(command->summary), {arguments.begin() + 1, arguments.end()}});
+  set_world(nullptr);
+  return status;
 }
 
 ExitStatus report(ExitStatus status, std::string_view message) {
-  log_line(Verbosity::Silent, formatted("error: {}", message));
+  const std::string rank = world().size() > 1 ? formatted("rank {}: ", world().rank()) : "";
+  log_line(Verbosity::Silent, formatted("error: {}{}", rank, message));
+  world().abort(static_cast<int>(status));
   return status;
 }
 

@@ -3,6 +3,7 @@
 #include "cli/commands.h"
 #include "cli/common_flags.h"
 #include "cli/results.h"
+#include "core/collective.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "pipeline/samples.h"
@@ -21,7 +22,9 @@ FlagGroup method_flags(QuantizeOptions& options) {
       "Method",
       {
           {"--target", "NAME",
-           "Where the model will run: octile (default), tensorrt[:8.6|10|11], ort[:vnni,qlinear] or openvino[:vnni]",
+           "Where the model will run: octile (default), tensorrt[:8.6|10|11], ort[:vnni,qlinear], openvino[:vnni]; or, "
+           "with a float model and ranges, "
+           "trt[:RELEASE,ALGORITHM], snpe, rv, atlas, ti, stpu[:winograd], magicmind or imx",
            store(options.target)},
           {"--calibrator", "NAME", "auto (default), minmax, percentile[:P], entropy, mse or octav",
            store(options.calibrator)},
@@ -32,6 +35,7 @@ FlagGroup method_flags(QuantizeOptions& options) {
                     "Set nodes to float, int8, per-tensor, range:LOW:HIGH or a calibrator", append(options.overrides)}),
           {"--config", "FILE", "A file with one override on each line", store(options.config)},
           {"--plan", "FILE", "Apply this Plan instead of calibrating", store(options.plan)},
+          {"--from-cache", "FILE", "Take the scales from a TensorRT calibration cache", store(options.from_cache)},
           {"--statistics", "FILE", "Where statistics are saved and reused (default: beside the output)",
            store(options.statistics)},
           repeated({"--outputs", "TENSOR,...", "Cut the graph at these tensors", add_outputs}),
@@ -86,13 +90,15 @@ ExitStatus quantize_command(const Invocation& invocation) {
                     engine_flags(options.engine), message_flags(json)})) {
     return ExitStatus::Done;
   }
-  if (data.options.path.empty() && options.plan.empty()) {
+  if (data.options.path.empty() && options.plan.empty() && options.from_cache.empty()) {
     fail_input("--data is required: calibration needs a few hundred real samples. See 'octile quantize --help'.");
   }
   set_data(options, data.options, eval_path);
   check_output(output, {model, data.options.path, eval_path, data.options.labels, options.config, options.plan});
 
-  const QuantizeReport report{quantize(model, output, options), measure(model, output, options)};
+  QuantizeReport report{quantize(model, output, options)};
+  if (!is_first_rank()) return ExitStatus::Done;
+  report.evaluation = measure(model, output, options);
   print_report(report, json);
   for (const std::string& sentence : report.result.warnings) warn("{}", sentence);
   return report.result.passed ? ExitStatus::Done : ExitStatus::Missed;

@@ -5,12 +5,13 @@
 #include <algorithm>
 #include <set>
 
+#include "core/collective.h"
 #include "core/error.h"
+#include "core/hash.h"
 #include "core/text.h"
 #include "graph/onnx_io.h"
 #include "pipeline/quantize_job.h"
 #include "pipeline/samples.h"
-#include "quant/equalization.h"
 
 namespace octile {
 namespace {
@@ -47,49 +48,60 @@ void summarize(QuantizeJob& job) {
   job.result.passed = job.collapsed.empty() && job.result.int8_layers > 0;
 }
 
+bool calibrates(const QuantizeOptions& options) { return options.plan.empty() && options.from_cache.empty(); }
+
+}  // namespace
+
+QuantizeJob new_job(const fs::path& model, const fs::path& output, const QuantizeOptions& options) {
+  return {.source = model,
+          .output = output,
+          .statistics_file = options.statistics.empty() ? beside(output, ".stats") : options.statistics,
+          .options = options,
+          .gather = {options.engine, options.batch, options.pad_mask}};
+}
+
+void decide(QuantizeJob& job) {
+  const QuantizeOptions& options = job.options;
+  read_options(job);
+  check_target(job);
+  for (const fs::path& file : {job.output, beside(job.output, ".plan.json"), job.statistics_file}) {
+    if (!is_first_rank()) break;
+    check_output(file, {job.source, options.data.path, options.eval_data.path, options.config, options.from_cache});
+  }
+  prepare_model(job);
+  job.result.float_bytes = size_of(job.source, job.original);
+  if (calibrates(options) || !options.data.path.empty()) prepare_samples(job);
+  if (calibrates(options)) {
+    find_plan(job);
+  } else if (!options.from_cache.empty()) {
+    plan_from_cache(job);
+  } else {
+    follow_plan(job);
+  }
+  if (job.evaluation) check_on_evaluation_samples(job);
+  summarize(job);
+  require_agreement(hash_text(job.output.string()), "their output");
+}
+
 void write_files(QuantizeJob& job) {
   const Model model = quantized_model(job, job.model);
+  job.result.files = {job.output};
+  write_target_files(job, model);  // First, as it can still refuse.
   save_model(model, job.output);
   job.result.quantized_bytes = size_of(job.output, model);
-  job.result.files = {job.output};
   const fs::path plan_file = beside(job.output, ".plan.json");
   std::error_code absent;
   if (!fs::equivalent(plan_file, job.options.plan, absent)) {
     save_plan(job.plan, plan_file);
     job.result.files.push_back(plan_file);
   }
-  if (job.options.plan.empty()) job.result.files.push_back(job.statistics_file);
-  if (!job.target.write) return;
-  equalize(job.model, job.plan.equalizations);
-  const TargetFiles own = job.target.write({job.model, model, job.plan, job.candidate.statistics, job.output});
-  job.result.files.insert(job.result.files.end(), own.files.begin(), own.files.end());
-  append(job.result.notes, own.notes);
-  append(job.result.warnings, own.warnings);
+  if (calibrates(job.options)) job.result.files.push_back(job.statistics_file);
 }
 
-}  // namespace
-
 QuantizeResult quantize(const fs::path& model, const fs::path& output, const QuantizeOptions& options) {
-  QuantizeJob job{.source = model,
-                  .output = output,
-                  .statistics_file = options.statistics.empty() ? beside(output, ".stats") : options.statistics,
-                  .options = options,
-                  .gather = {options.engine, options.batch, options.pad_mask}};
-  read_options(job);
-  for (const fs::path& file : {output, beside(output, ".plan.json"), job.statistics_file}) {
-    check_output(file, {model, options.data.path, options.eval_data.path, options.config});
-  }
-  prepare_model(job);
-  job.result.float_bytes = size_of(model, job.original);
-  if (options.plan.empty() || !options.data.path.empty()) prepare_samples(job);
-  if (options.plan.empty()) {
-    find_plan(job);
-  } else {
-    follow_plan(job);
-  }
-  if (job.evaluation) check_on_evaluation_samples(job);
-  summarize(job);
-  write_files(job);
+  QuantizeJob job = new_job(model, output, options);
+  decide(job);
+  if (is_first_rank()) write_files(job);
   return std::move(job.result);
 }
 

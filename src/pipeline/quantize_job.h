@@ -13,6 +13,7 @@
 #include "octile/quantize.h"
 #include "quant/rules.h"
 #include "quant/search.h"
+#include "targets/calibration_cache.h"
 
 namespace octile {
 
@@ -24,6 +25,9 @@ struct QuantizeJob {
   std::vector<Rule> rules;
   GatherOptions gather;
   Target target;
+  std::optional<std::string> file_prefix;  ///< Of the target's own files, if they are not named after the output.
+  bool calibrates_on_all_samples = false;  ///< Even those of the check.
+  std::optional<CalibrationCache> cache;
 
   Model original;    ///< As it was read.
   Model model;       ///< Cut and simplified: what the Plan refers to.
@@ -47,6 +51,14 @@ inline void append(std::vector<std::string>& to, const std::vector<std::string>&
   to.insert(to.end(), sentences.begin(), sentences.end());
 }
 
+// quantize.cpp
+
+QuantizeJob new_job(const std::filesystem::path& model, const std::filesystem::path& output,
+                    const QuantizeOptions& options);
+/// Every stage but the writing. Of several processes each does them all, and returns only when all have.
+void decide(QuantizeJob& job);
+void write_files(QuantizeJob& job);
+
 // quantize_inputs.cpp
 
 /// Sets the rules, the calibrator and the target, and reads a given Plan.
@@ -67,6 +79,20 @@ Statistics obtain_statistics(QuantizeJob& job);
 void adopt_candidate(QuantizeJob& job);
 void find_plan(QuantizeJob& job);
 void follow_plan(QuantizeJob& job);
+
+// quantize_cache.cpp
+
+/// Makes `job.plan` from the calibration cache, and follows it.
+void plan_from_cache(QuantizeJob& job);
+
+// quantize_target.cpp
+
+/// Refuses the options that the target's own files cannot express.
+void check_target(const QuantizeJob& job);
+/// `model` with all that the Plan changes in float.
+Model refined_float_model(const QuantizeJob& job, Model model);
+TargetExport export_of(const QuantizeJob& job, const Model& float_model, const Model& quantized);
+void write_target_files(QuantizeJob& job, const Model& quantized);
 
 // quantize_check.cpp
 

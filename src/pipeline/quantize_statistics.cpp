@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "core/collective.h"
 #include "core/error.h"
 #include "core/hash.h"
 #include "core/tensors.h"
@@ -9,6 +10,7 @@
 #include "pipeline/quantize_job.h"
 #include "quant/preparation.h"
 #include "quant/recurrent.h"
+#include "targets/deployment.h"
 #include "targets/targets.h"
 
 namespace octile {
@@ -21,6 +23,13 @@ std::string what_changed(const StatisticsKey& before, const StatisticsKey& now) 
   return before.preprocessing != now.preprocessing ? "the preprocessing has" : "the samples have";
 }
 
+/// Only the first process looks for the file, which the others may not see, or see half-way through its replacement.
+Statistics saved_statistics(const fs::path& file, const StatisticsKey& key) {
+  Statistics saved = is_first_rank() && fs::exists(file) ? load_statistics(file) : Statistics{.key = key};
+  if (world().size() == 1) return saved;
+  return parse_statistics(world().all_gather(statistics_bytes(saved)).front(), file.string());
+}
+
 }  // namespace
 
 std::vector<std::string> tensors_to_watch(const Graph& graph, const Target& target, const Choices& choices) {
@@ -30,6 +39,9 @@ std::vector<std::string> tensors_to_watch(const Graph& graph, const Target& targ
   };
   add(place_chosen(graph, target, choices));
   for (const Target& other : all_targets()) add(place(graph, other));
+  if (target.takes_ranges) {
+    for (const std::string& tensor : float_activations(graph)) tensors.insert(tensor);
+  }
   for (const Node& node : graph.nodes) {
     if (!is_recurrent(node) || !recurrent_obstacle(graph, node).empty()) continue;
     for (const std::string& tensor : hidden_state_tensors(graph, node)) tensors.insert(tensor);
@@ -46,7 +58,13 @@ Statistics obtain_statistics(QuantizeJob& job) {
                     .samples = job.samples->hash};
   for (const auto& [name, value] : job.samples->dataset.metadata)
     key.preprocessing = hash_text(name + value, key.preprocessing);
-  Statistics saved = fs::exists(job.statistics_file) ? load_statistics(job.statistics_file) : Statistics{.key = key};
+  std::vector<std::int64_t> positions = job.samples->calibration;
+  if (job.calibrates_on_all_samples) {
+    positions.insert(positions.end(), job.samples->kept_out.begin(), job.samples->kept_out.end());
+    key.samples = hash_text("none kept out", key.samples);
+  }
+  require_agreement(key.model ^ key.preprocessing ^ hash_text(job.target.name), "their model, preprocessing or target");
+  Statistics saved = saved_statistics(job.statistics_file, key);
   if (saved.key != key) {
     job.result.notes.push_back(formatted("The statistics in '{}' were gathered again, because {} changed.",
                                          job.statistics_file.string(), what_changed(saved.key, key)));
@@ -58,9 +76,8 @@ Statistics obtain_statistics(QuantizeJob& job) {
     job.result.notes.push_back(formatted("The statistics in '{}' were reused.", job.statistics_file.string()));
     return saved;
   }
-  saved.tensors.merge(gather_histograms(job.measurable, missing,
-                                        subset_of(job.samples->dataset, job.samples->calibration), job.gather));
-  save_statistics(saved, job.statistics_file);
+  saved.tensors.merge(gather_together(job.measurable, missing, subset_of(job.samples->dataset, positions), job.gather));
+  if (is_first_rank()) save_statistics(saved, job.statistics_file);
   return saved;
 }
 
