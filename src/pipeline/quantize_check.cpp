@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "engine/session.h"
 #include "pipeline/input_ranges.h"
 #include "pipeline/quantize_job.h"
@@ -13,6 +14,22 @@ namespace {
 
 constexpr std::int64_t kMostEvaluationSamples = 128;
 constexpr double kDoubtfulDb = 22;
+
+/// Any rounding turns some decisions that were close. A clear one turns only if the model is harmed, which an SQNR of
+/// probabilities hides: most of them are pinned to 0 or 1.
+void report_decisions(const std::string& output, const Decisions& decisions, QuantizeResult& result) {
+  constexpr std::int64_t kTolerated = 1000;  // One clear change in so many.
+  const std::string changes = formatted("The output '{}' picks another class than the float model in {} of {}", output,
+                                        decisions.changed, counted(decisions.count, "decision"));
+  if (decisions.clear_changed * kTolerated > decisions.count) {
+    result.warnings.push_back(
+        formatted("{}, and {} of those had been clear. Measure the task before deploying, and add --keep-float rules "
+                  "if it suffers.",
+                  changes, decisions.clear_changed));
+  } else if (decisions.changed > 0) {
+    result.notes.push_back(changes + ".");
+  }
+}
 
 }  // namespace
 
@@ -30,6 +47,7 @@ void check_plan(QuantizeJob& job) {
     total.merge(job.testbed.compare(batch, job.references.results[i], session.run(batch.feed)));
   }
   job.result.outputs = total.qualities();
+  job.decisions = total.decisions();
   job.result.int8_mac_share = int8_mac_share(session.inspect(job.references.batches.front().feed));
   job.collapsed.clear();
   std::ranges::copy_if(job.result.outputs, std::back_inserter(job.collapsed), &OutputQuality::collapsed);
@@ -52,6 +70,7 @@ void check_on_evaluation_samples(QuantizeJob& job) {
 }
 
 void warn_of_poor_outputs(QuantizeJob& job) {
+  for (const auto& [output, decisions] : job.decisions) report_decisions(output, decisions, job.result);
   for (const OutputQuality& output : job.collapsed) {
     const bool in_slice = !output.worst_slice.empty() && output.worst_slice_sqnr_db < output.sqnr_db;
     job.result.warnings.push_back(formatted(

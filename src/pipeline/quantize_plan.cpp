@@ -1,6 +1,7 @@
 // The stage of the quantize job that decides: it finds a Plan, or follows the one that was given.
 
 #include <algorithm>
+#include <iterator>
 
 #include "core/error.h"
 #include "engine/session.h"
@@ -11,6 +12,17 @@
 
 namespace octile {
 namespace {
+
+void add_padded_references(QuantizeJob& job) {
+  std::vector<Batch> copies = padded_copies(job.references.batches);
+  if (copies.empty()) return;
+  References padded = run_references(job.testbed, job.measurable, std::move(copies));
+  std::ranges::move(padded.batches, std::back_inserter(job.references.batches));
+  std::ranges::move(padded.results, std::back_inserter(job.references.results));
+  job.result.notes.emplace_back(
+      "The samples differ in size, so they were also measured padded with zeros, as in a batch. If they are padded in "
+      "use, pad some in calibration too.");
+}
 
 /// The search runs in ONNX Runtime, which does not round hidden states. Only the engine's check sees that harm.
 void spare_recurrent_layers(QuantizeJob& job) {
@@ -39,6 +51,7 @@ void adopt_candidate(QuantizeJob& job) {
 }
 
 void find_plan(QuantizeJob& job) {
+  add_padded_references(job);
   job.candidate.statistics = obtain_statistics(job);
   append(job.result.notes, describe_inputs(job.model.graph, job.candidate.statistics));
   append(job.result.warnings, find_non_finite(job.measurable.graph, job.candidate.statistics));
@@ -51,13 +64,16 @@ void find_plan(QuantizeJob& job) {
 
   const SearchContext context{job.target,   job.testbed, job.references,
                               *job.samples, job.gather,  job.options.effort == Effort::Max ? 4 : 1};
-  if (job.options.effort != Effort::Fast) append(job.result.notes, refine(context, job.candidate));
+  if (job.options.effort != Effort::Fast || job.candidate.refinements)
+    append(job.result.notes, refine(context, job.candidate));
   adopt_candidate(job);
-  if (std::ranges::any_of(job.result.outputs, &OutputQuality::collapsed)) {
+  // With fewer bits a collapse is no surprise, and the stages that follow are there to recover from it.
+  const bool repairs = !job.candidate.choices.has_low_bits();
+  if (repairs && !job.collapsed.empty()) {
     append(job.result.notes, repair(context, job.candidate));
     adopt_candidate(job);
   }
-  if (!job.collapsed.empty()) spare_recurrent_layers(job);
+  if (repairs && !job.collapsed.empty()) spare_recurrent_layers(job);
   append(job.result.notes, find_outlier_channels(job.plan, job.candidate.statistics));
 }
 
@@ -74,10 +90,11 @@ void follow_plan(QuantizeJob& job) {
     job.result.int8_mac_share = int8_mac_share(session.inspect(example_feed(job.options.data, job.measurable, 0)));
     return;
   }
+  add_padded_references(job);
   if (job.target.finish || job.target.write) {
     equalize(job.candidate.model, job.plan.equalizations);
     job.candidate.statistics.tensors =
-        gather_histograms(job.candidate.model, tensors_to_watch(job.measurable.graph, job.target, {}),
+        gather_histograms(job.candidate.model, tensors_to_watch(job.candidate.model.graph, job.target, {}),
                           subset_of(job.samples->dataset, job.samples->calibration), job.gather);
   }
   check_plan(job);

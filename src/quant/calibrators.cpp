@@ -66,7 +66,8 @@ Range within(const Histogram& histogram, float threshold) {
 
 /// How many levels share the magnitudes from 0 to the threshold.
 int levels_of(const Histogram& histogram, ActivationFormat format) {
-  return histogram.min >= 0 && format.kind != ActivationFormat::Kind::Signed ? 256 : 128;
+  return histogram.min >= 0 && format.kind != ActivationFormat::Kind::Signed ? 1 << format.bits
+                                                                             : 1 << (format.bits - 1);
 }
 
 /// Minimizes rounding error + `clipping_weight` * clipping error, both squared. Min-max is the first candidate.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <span>
 
 #include "core/error.h"
@@ -23,6 +24,22 @@ std::vector<float> fourth_roots(std::span<const float> values) {
   std::vector<float> roots(values.size());
   std::ranges::transform(values, roots.begin(), [](float value) { return std::sqrt(std::sqrt(std::abs(value))); });
   return roots;
+}
+
+Decisions decisions_in(std::span<const float> expected, std::span<const float> values, std::size_t classes) {
+  constexpr float kClear = 0.8F;
+  Decisions decisions;
+  for (std::size_t first = 0; classes > 1 && first < expected.size(); first += classes) {
+    const std::span<const float> row = expected.subspan(first, classes);
+    // Scores of a Sigmoid, or a Softmax along another axis.
+    if (!(std::abs(std::accumulate(row.begin(), row.end(), 0.0) - 1) < 0.01)) return {};
+    const std::int64_t chosen = top_class(row);
+    ++decisions.count;
+    if (chosen == top_class(values.subspan(first, classes))) continue;
+    ++decisions.changed;
+    decisions.clear_changed += row[chosen] >= kClear ? 1 : 0;
+  }
+  return decisions;
 }
 
 }  // namespace
@@ -51,6 +68,7 @@ void Comparison::add(const std::string& output, const Tensor& reference, const T
   add_to(added.whole, expected, values);
   if (is_probability) added.roots.add(fourth_roots(expected), fourth_roots(values));
   const Shape& shape = wanted.shape();
+  if (is_probability && shape == got.shape()) added.decisions = decisions_in(expected, values, class_count(shape));
   for (int axis = 0; axis < std::ssize(shape) && shape == got.shape(); ++axis) {
     std::vector<Part>& slices = added.slices[axis];
     if (shape[axis] < 2 || shape[axis] > kMostSlices) continue;
@@ -70,6 +88,9 @@ void Comparison::merge(const Output& other) {
   }
   output->whole.merge(other.whole);
   output->roots.merge(other.roots);
+  output->decisions.count += other.decisions.count;
+  output->decisions.changed += other.decisions.changed;
+  output->decisions.clear_changed += other.decisions.clear_changed;
   for (const auto& [axis, added] : other.slices) {
     std::vector<Part>& slices = output->slices[axis];
     if (slices.size() != added.size()) slices.clear();
@@ -134,6 +155,35 @@ double Comparison::loss() const {
                                     : noise_ratio(output.whole.similarity) + output.slice_noise();
   }
   return loss;
+}
+
+std::map<std::string, Decisions> Comparison::decisions() const {
+  std::map<std::string, Decisions> decisions;
+  for (const Output& output : outputs_) {
+    if (output.decisions.count > 0) decisions[output.name] = output.decisions;
+  }
+  return decisions;
+}
+
+Comparison merged(std::span<const Comparison> parts) {
+  Comparison total;
+  for (const Comparison& part : parts) total.merge(part);
+  return total;
+}
+
+LossChange loss_change(std::span<const Comparison> before, std::span<const Comparison> after) {
+  // Under this floor a sample is as good as exact, and its ratio would be chance.
+  const double floor = merged(before).loss() / 30 + 1e-30;
+  const auto count = static_cast<double>(before.size());
+  double sum = 0;
+  double squares = 0;
+  for (std::size_t i = 0; i < before.size(); ++i) {
+    const double db = 10 * std::log10((after[i].loss() + floor) / (before[i].loss() + floor));
+    sum += db;
+    squares += db * db;
+  }
+  const double spread = std::max(squares - sum * sum / count, 0.0);
+  return {sum / count, count > 1 ? std::sqrt(spread / (count - 1) / count) : 0};
 }
 
 }  // namespace octile

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,13 @@
 #include "octile/quantize.h"
 
 namespace octile {
+
+/// The choices among classes that an output of probabilities makes: one for each row that sums to 1.
+struct Decisions {
+  std::int64_t count = 0;
+  std::int64_t changed = 0;
+  std::int64_t clear_changed = 0;  ///< Of those, the ones that the reference made with a probability of 0.8 or more.
+};
 
 /// How far outputs are from their references, as wholes and in slices: each index of each short axis. One slice, such
 /// as the scores beside a detector's boxes, can be ruined while the whole looks perfect.
@@ -25,6 +33,8 @@ class Comparison {
   /// One number to minimize: noise over signal, summed over the outputs and their average slices. Probabilities
   /// count by their fourth roots, or else the one or two samples near a tie would decide.
   [[nodiscard]] double loss() const;
+  /// By output, for those that make any.
+  [[nodiscard]] std::map<std::string, Decisions> decisions() const;
 
  private:
   struct Part {
@@ -37,7 +47,8 @@ class Comparison {
   struct Output {
     std::string name;
     Part whole;
-    Similarity roots;                         ///< Only of probabilities.
+    Similarity roots;  ///< Only of probabilities.
+    Decisions decisions;
     std::map<int, std::vector<Part>> slices;  ///< By axis; empty for an axis whose length changes.
 
     /// Whether a slice says anything: a class that never comes up has only noise.
@@ -50,5 +61,15 @@ class Comparison {
 
   std::vector<Output> outputs_;
 };
+
+Comparison merged(std::span<const Comparison> parts);
+
+/// How the loss differs between two models that were measured on the same samples. Each sample counts by its own ratio,
+/// so that no single hard one decides.
+struct LossChange {
+  double db = 0;              ///< The mean; negative if the loss fell.
+  double standard_error = 0;  ///< 0 for a single sample.
+};
+LossChange loss_change(std::span<const Comparison> before, std::span<const Comparison> after);
 
 }  // namespace octile

@@ -83,12 +83,64 @@ std::vector<float> factors_of(const std::vector<int>& lanes, const std::vector<f
 
 bool all_one(const std::vector<float>& factors) { return std::ranges::count(factors, 1.0F) == std::ssize(factors); }
 
+bool can_fold(const Lanes& lanes, const Equalization& entry) {
+  const auto found = lanes.tensors.find(entry.tensor);
+  if (found == lanes.tensors.end() || found->second.size() != entry.factors.size()) return false;
+  return std::ranges::equal(found->second, entry.factors,
+                            [&](int lane, float factor) { return factor == 1 || !lanes.fixed[lane]; });
+}
+
+std::string add_known_constant(Graph& graph, NameSource& names, const std::string& wanted, Tensor value) {
+  const std::string name = names.take(wanted);
+  graph.specs[name] = {.name = name, .type = value.type(), .has_rank = true, .shape = value.shape()};
+  graph.constants[name] = std::move(value);
+  return name;
+}
+
+void rescale(Graph& graph, NameSource& names, const LaneConstant& constant, const std::vector<float>& by_lane) {
+  std::string& name = graph.nodes[constant.node].inputs[constant.input];
+  Tensor scaled = graph.constant(name)->clone();
+  for_each_lane_run(scaled, constant, [&](int lane, std::span<float> values) {
+    const float factor = constant.role == Role::Reads ? 1 / by_lane[lane] : by_lane[lane];
+    for (float& value : values) value *= factor;
+  });
+  name = add_known_constant(graph, names, formatted("{}_equalized", name), std::move(scaled));
+}
+
+/// Returns the Mul's result.
+std::string insert_mul(Graph& graph, NameSource& names, const Equalization& entry) {
+  const auto& [tensor, factors] = entry;
+  const std::vector<LaneConstant> readers = channel_readers(graph, GraphIndex(graph), tensor);
+  if (readers.empty() || readers[0].lanes.size() != factors.size()) {
+    fail_input("Cannot apply the Plan's equalization of '{}': it does not fit the model. Quantize without --plan.",
+               tensor);
+  }
+  const Node& first = graph.nodes[readers[0].node];
+  Shape shape(first.is("Conv") ? constant_input(graph, first, 1)->shape().size() - 1 : 1, 1);
+  shape[0] = std::ssize(factors);
+  const std::string gains = add_known_constant(graph, names, tensor + "_factors", Tensor::from(shape, factors));
+  const std::string result = names.take(tensor + "_smoothed");
+  if (const TensorSpec* spec = graph.spec(tensor)) (graph.specs[result] = *spec).name = result;
+  for (const LaneConstant& reader : readers) {
+    rescale(graph, names, reader, factors);
+    graph.nodes[reader.node].inputs[0] = result;
+  }
+  graph.nodes.insert(
+      graph.nodes.begin() + readers[0].node,
+      {.name = names.take(result + "/Mul"), .op = "Mul", .inputs = {tensor, gains}, .outputs = {result}});
+  return result;
+}
+
 }  // namespace
 
-std::vector<Equalization> plan_equalizations(const Model& model, const Statistics& statistics,
-                                             bool per_channel_weights) {
+std::vector<Equalization> plan_equalizations(const Model& model, const Statistics& statistics, bool per_channel_weights,
+                                             const std::vector<std::string>& left_alone) {
   const Graph& graph = model.graph;
-  const Lanes lanes = trace_lanes(model);
+  Lanes lanes = trace_lanes(model);
+  for (const std::string& tensor : left_alone) {
+    if (!lanes.tensors.contains(tensor)) continue;
+    for (const int lane : lanes.tensors.at(tensor)) lanes.fixed[lane] = true;
+  }
   std::vector<Extent> extents(lanes.fixed.size());
   DisjointSets neighbours(extents.size());  // Lanes that meet on a grid are evened out against each other.
   for (const LaneConstant& constant : lanes.constants) {
@@ -128,35 +180,26 @@ std::map<std::string, std::vector<float>> equalize(Model& model, const std::vect
   if (equalizations.empty()) return {};
   const Lanes lanes = trace_lanes(model);
   std::vector<float> by_lane(lanes.fixed.size(), 1);
-  for (const auto& [tensor, factors] : equalizations) {
-    const auto found = lanes.tensors.find(tensor);
-    bool fits = found != lanes.tensors.end() && found->second.size() == factors.size();
-    for (std::size_t channel = 0; fits && channel < factors.size(); ++channel) {
-      by_lane[found->second[channel]] = factors[channel];
-      fits = factors[channel] == 1 || !lanes.fixed[found->second[channel]];
+  std::vector<const Equalization*> unfolded;
+  for (const Equalization& entry : equalizations) {
+    if (!can_fold(lanes, entry)) {
+      unfolded.push_back(&entry);
+      continue;
     }
-    if (!fits)
-      fail_input("Cannot apply the Plan's equalization of '{}': it does not fit the model. Quantize without --plan.",
-                 tensor);
+    for (std::size_t channel = 0; const int lane : lanes.tensors.at(entry.tensor))
+      by_lane[lane] = entry.factors[channel++];
   }
 
   Graph& graph = model.graph;
   NameSource names(graph);
   for (const LaneConstant& constant : lanes.constants) {
-    if (all_one(factors_of(constant.lanes, by_lane))) continue;
-    std::string& name = graph.nodes[constant.node].inputs[constant.input];
-    Tensor scaled = graph.constant(name)->clone();
-    for_each_lane_run(scaled, constant, [&](int lane, std::span<float> values) {
-      const float factor = constant.role == Role::Reads ? 1 / by_lane[lane] : by_lane[lane];
-      for (float& value : values) value *= factor;
-    });
-    name = names.take(formatted("{}_equalized", name));
-    graph.specs[name] = {.name = name, .type = scaled.type(), .has_rank = true, .shape = scaled.shape()};
-    graph.constants[name] = std::move(scaled);
+    if (!all_one(factors_of(constant.lanes, by_lane))) rescale(graph, names, constant, by_lane);
   }
+  std::map<std::string, std::vector<float>> changed;
+  for (const Equalization* entry : unfolded) changed[insert_mul(graph, names, *entry)] = entry->factors;
   remove_dead_nodes(graph);
 
-  std::map<std::string, std::vector<float>> changed;
+  if (all_one(by_lane)) return changed;
   for (const auto& [tensor, of_tensor] : lanes.tensors) {
     std::vector<float> factors = factors_of(of_tensor, by_lane);
     if (factors.empty() || !all_one(factors)) changed[tensor] = std::move(factors);

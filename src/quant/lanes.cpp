@@ -1,12 +1,16 @@
 #include "quant/lanes.h"
 
 #include <algorithm>
+#include <numeric>
 #include <optional>
+#include <span>
 
 #include "engine/ort/ort_session.h"
 #include "graph/edit.h"
+#include "graph/recurrent.h"
 #include "quant/disjoint_sets.h"
 #include "quant/layers.h"
+#include "quant/recurrent.h"
 #include "quant/staged_model.h"
 
 namespace octile {
@@ -15,13 +19,35 @@ namespace {
 using Role = LaneConstant::Role;
 
 constexpr int kLastAxis = -1;
+// Attention splits the last axis into heads: batch x length x head x depth, and then batch x head x length x depth.
+constexpr int kHeadsInside = -2;
+constexpr int kHeadsOutside = -3;
 constexpr std::int64_t kMostElementsTraced = 1 << 24;
 
 struct Labels {
   std::vector<int> lanes;  ///< By index along `axis`; or, if there are `elements`, all that occur in them.
-  int axis = 1;            ///< 1 or kLastAxis.
+  int axis = 1;            ///< 1, or one of the constants above.
   std::optional<Tensor> elements;
 };
+
+std::optional<WeightLayout> plain_layout(const Graph& graph, const Node& node) {
+  const auto layout = weight_layout(graph, node);
+  if (!layout || layout->input != 1 || layout->axis < 0 || node.is("ConvTranspose") || node.integer("transA", 0) != 0)
+    return {};
+  const Tensor& weights = *constant_input(graph, node, 1);
+  return weights.type() == DataType::Float32 && weights.size() > 0 ? layout : std::nullopt;
+}
+
+/// The weights of a layer that can undo a factor for each channel of its input, with those channels as lanes.
+std::optional<LaneConstant> as_reader(const Graph& graph, int position) {
+  const Node& node = graph.nodes[position];
+  const auto layout = plain_layout(graph, node);
+  if (!layout && !(is_recurrent(node) && recurrent_obstacle(graph, node).empty())) return std::nullopt;
+  LaneConstant weights{Role::Reads, position, 1, layout ? 1 - layout->axis : 2, node.integer("group", 1)};
+  weights.lanes.resize(constant_input(graph, node, 1)->shape()[weights.axis] * weights.groups);
+  std::iota(weights.lanes.begin(), weights.lanes.end(), 0);
+  return weights;
+}
 
 class Tracer {
  public:
@@ -85,17 +111,9 @@ class Tracer {
     constants_.push_back({role, position_, input, static_cast<int>(shape.size()) - 1, 1, lanes});
   }
 
-  [[nodiscard]] std::optional<WeightLayout> plain_layout(const Node& node) const {
-    const auto layout = weight_layout(graph_, node);
-    if (!layout || layout->input != 1 || layout->axis < 0 || node.is("ConvTranspose") || node.integer("transA", 0) != 0)
-      return {};
-    const Tensor& weights = *constant_input(graph_, node, 1);
-    return weights.type() == DataType::Float32 && weights.size() > 0 ? layout : std::nullopt;
-  }
-
   /// Starts lanes at a node that can scale each channel of its result.
   void make(const Node& node) {
-    const auto layout = plain_layout(node);
+    const auto layout = plain_layout(graph_, node);
     if (!layout && !is_one_of(node, {"BatchNormalization", "LayerNormalization", "Mul"})) return;
     const int gain = node.is("Mul") && !constant_input(graph_, node, 1) ? 0 : 1;
     const std::int64_t channels =
@@ -113,13 +131,12 @@ class Tracer {
 
   /// Ends lanes at a layer that can undo a factor for each channel of its input.
   bool read(const Node& node) {
-    const auto layout = plain_layout(node);
-    const std::vector<int>* lanes = layout ? lanes_along(node.inputs[0], node.is("Conv") ? 1 : kLastAxis) : nullptr;
-    if (!lanes) return false;
-    const LaneConstant weights{Role::Reads, position_, 1, 1 - layout->axis, node.integer("group", 1), *lanes};
-    if (constant_input(graph_, node, 1)->shape()[weights.axis] * weights.groups != std::ssize(*lanes)) return false;
-    constants_.push_back(weights);
-    if (node.has_input(2)) fix(node.inputs[2]);
+    std::optional<LaneConstant> weights = as_reader(graph_, position_);
+    const std::vector<int>* lanes = weights ? lanes_along(node.inputs[0], node.is("Conv") ? 1 : kLastAxis) : nullptr;
+    if (!lanes || lanes->size() != weights->lanes.size()) return false;
+    weights->lanes = *lanes;
+    constants_.push_back(std::move(*weights));
+    for (const std::string& other : std::span(node.inputs).subspan(2)) fix(other);
     make(node);
     return true;
   }
@@ -128,7 +145,10 @@ class Tracer {
     if (is_one_of(node, {"Shape", "Size"})) return true;
     if (node.is("Add")) return add(node);
     if (node.is("Concat")) return concatenate(node);
+    if (attend(node)) return true;
     if (node.inputs.empty() || !labels_.contains(node.inputs[0])) return false;
+    if (labels_.at(node.inputs[0]).axis < kLastAxis) return move_heads(node);
+    if (split_heads(node)) return true;
     if (is_one_of(node, {"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Split", "Slice", "Gather"}))
       return rearrange(node);
 
@@ -142,6 +162,46 @@ class Tracer {
         is_one_of(node, {"Relu", "LeakyRelu"}) || (node.is("PRelu") && constant_input(graph_, node, 1));
     if (!rectifies && !(is_spatial && lanes_along(node.inputs[0], 1))) return false;
     labels_[node.outputs[0]] = labels;
+    return true;
+  }
+
+  bool split_heads(const Node& node) {
+    const std::vector<int>* lanes = node.is("Reshape") ? lanes_along(node.inputs[0], kLastAxis) : nullptr;
+    const Shape result = shape_of(node.outputs[0]);
+    if (!lanes || shape_of(node.inputs[0]).size() != 3 || result.size() != 4 || result[3] <= 0) return false;
+    // Exporters leave the number of heads to the Reshape. The layer that reads the merged heads confirms it.
+    const std::int64_t heads = result[2] < 0 ? std::ssize(*lanes) / result[3] : result[2];
+    if (heads * result[3] != std::ssize(*lanes)) return false;
+    labels_[node.outputs[0]] = {*lanes, kHeadsInside};
+    return true;
+  }
+
+  bool move_heads(const Node& node) {
+    Labels labels = labels_.at(node.inputs[0]);
+    const Shape result = shape_of(node.outputs[0]);
+    if (node.is("Transpose") && node.integers("perm") == Shape{0, 2, 1, 3}) {
+      labels.axis = labels.axis == kHeadsInside ? kHeadsOutside : kHeadsInside;
+    } else if (node.is("Reshape") && labels.axis == kHeadsInside && result.size() == 3 &&
+               (result[2] < 0 || result[2] == std::ssize(labels.lanes))) {
+      labels.axis = kLastAxis;  // What reads them checks their number.
+    } else {
+      return false;
+    }
+    labels_[node.outputs[0]] = std::move(labels);
+    return true;
+  }
+
+  /// A weighted sum of the values of each head keeps their channels.
+  bool attend(const Node& node) {
+    const bool is_plain_attention = node.is("Attention") && node.outputs.size() == 1 && !node.has_input(5);
+    if (!is_plain_attention && !node.is("MatMul")) return false;
+    const std::size_t values = is_plain_attention ? 2 : 1;
+    const std::vector<int>* lanes = lanes_along(node.inputs[values], kHeadsOutside);
+    if (!lanes || shape_of(node.inputs[values]).size() != 4 || shape_of(node.outputs[0]).size() != 4) return false;
+    for (std::size_t input = 0; input < node.inputs.size(); ++input) {
+      if (input != values) fix(node.inputs[input]);
+    }
+    labels_[node.outputs[0]] = {*lanes, kHeadsOutside};
     return true;
   }
 
@@ -250,5 +310,18 @@ class Tracer {
 }  // namespace
 
 Lanes trace_lanes(const Model& model) { return Tracer(model).run(); }
+
+std::vector<LaneConstant> channel_readers(const Graph& graph, const GraphIndex& index, const std::string& tensor) {
+  std::vector<LaneConstant> readers;
+  for (const int position : index.consumers(tensor)) {
+    const Node& node = graph.nodes[position];
+    std::optional<LaneConstant> reader = as_reader(graph, position);
+    if (!reader || node.inputs[0] != tensor) continue;
+    const bool is_like_the_first = readers.empty() || (node.is("Conv") == graph.nodes[readers[0].node].is("Conv") &&
+                                                       reader->lanes == readers[0].lanes);
+    if (is_like_the_first) readers.push_back(std::move(*reader));
+  }
+  return readers;
+}
 
 }  // namespace octile

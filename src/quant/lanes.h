@@ -1,7 +1,7 @@
 #pragma once
 
 // A lane is one channel's way from the layers that make it to the layers that read it, through operators that commute
-// with a positive factor: Relu, pooling, residual additions, concatenation, channel shuffles.
+// with a positive factor: Relu, pooling, residual additions, concatenation, channel shuffles, the values of attention.
 
 #include <cstdint>
 #include <map>
@@ -32,5 +32,8 @@ struct Lanes {
 
 /// `graph.specs` must be filled.
 Lanes trace_lanes(const Model& model);
+
+/// The weights of the layers that read `tensor` and can undo a factor for each of its channels, which are their lanes.
+std::vector<LaneConstant> channel_readers(const Graph& graph, const GraphIndex& index, const std::string& tensor);
 
 }  // namespace octile

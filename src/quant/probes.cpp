@@ -142,15 +142,26 @@ struct ChannelMeans {
   }
 };
 
+/// A few huge differences, as where one token's outlier is clipped, must not shift all the other values. So each counts
+/// for no more than a few times the channel's mean magnitude.
 ChannelMeans differences_by_channel(const Tensor& reference, const Tensor& actual, int axis) {
+  constexpr double kMostMagnitudes = 3;
   const Shape& shape = reference.shape();
   if (axis < 0) axis += static_cast<int>(shape.size());
   ChannelMeans means{std::vector<double>(shape[axis]), std::vector<double>(shape[axis])};
   const std::span<const float> wanted = reference.values<float>();
   const std::span<const float> got = actual.values<float>();
+  const double share = static_cast<double>(shape[axis]) / static_cast<double>(reference.size());
+  std::vector<double> limits(shape[axis]);
   for_each_run(shape, axis, [&](std::int64_t channel, std::int64_t first, std::int64_t count) {
     double sum = 0;
-    for (std::int64_t i = first; i < first + count; ++i) sum += wanted[i] - got[i];
+    for (std::int64_t i = first; i < first + count; ++i) sum += std::abs(wanted[i] - got[i]);
+    if (std::isfinite(sum)) limits[channel] += kMostMagnitudes * share * sum;
+  });
+  for_each_run(shape, axis, [&](std::int64_t channel, std::int64_t first, std::int64_t count) {
+    const double limit = limits[channel];
+    double sum = 0;
+    for (std::int64_t i = first; i < first + count; ++i) sum += std::clamp<double>(wanted[i] - got[i], -limit, limit);
     if (!std::isfinite(sum)) return;
     means.sums[channel] += sum;
     means.counts[channel] += static_cast<double>(count);

@@ -2,13 +2,17 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
+#include <ranges>
 
 #include "core/error.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "graph/edit.h"
 #include "quant/equalization.h"
 #include "quant/probes.h"
 #include "quant/qdq_writer.h"
+#include "quant/smoothing.h"
 
 namespace octile {
 namespace {
@@ -17,13 +21,21 @@ namespace {
 constexpr double kGoodDb = 25;
 constexpr double kPoorDb = 20;
 constexpr double kAimDb = 30;          // Leaves room for samples that are harder than the few kept out.
-constexpr double kFloatBudget = 0.18;  // Of the multiply-adds.
+constexpr double kAmpleDb = 35;        // Not worth even a Mul.
+constexpr double kFloatBudget = 0.12;  // Of the multiply-adds.
+constexpr double kPoorFloatBudget = 0.18;
+constexpr double kNeverClip = 1e6;
 constexpr double kLargestFloatShare = 0.9;
 
-double decibels(double ratio) { return 10 * std::log10(ratio); }
+bool is_wanted(const Candidate& candidate, Refinement step) {
+  return !candidate.refinements || candidate.refinements->contains(step);
+}
 
-/// Roughly the share of the run time that a node stands for.
-double cost_of(const Sensitivity& node) { return (node.multiply_adds + node.elements) / 2; }
+/// Roughly the share of the run time that one of so many `nodes` stands for. Any float node also costs conversions and
+/// a launch, however small it is.
+double cost_of(const Sensitivity& node, std::size_t nodes) {
+  return (node.multiply_adds + node.elements + 1 / static_cast<double>(nodes)) / 3;
+}
 
 /// The histogram of an equalized tensor comes from some samples, but its extremes are known for all.
 void restore_extremes(Histogram& histogram, const Histogram& before, const std::vector<float>& factors) {
@@ -38,70 +50,111 @@ void restore_extremes(Histogram& histogram, const Histogram& before, const std::
   add_to_histogram(histogram, Tensor::from({std::ssize(extremes)}, extremes), -1);
 }
 
+std::span<const std::int64_t> first_samples(const SearchContext& context, std::int64_t count) {
+  const std::vector<std::int64_t>& all = context.samples.calibration;
+  return std::span(all).first(std::min(count * context.thoroughness, std::ssize(all)));
+}
+
+/// If the samples differ in size, they also come padded, to the largest among these and the kept-out ones.
+std::vector<Batch> first_batches(const SearchContext& context, const Model& model, std::int64_t count) {
+  std::vector<Batch> all =
+      read_batches(context.samples.dataset, first_samples(context, count), model, context.testbed.threads);
+  std::ranges::move(padded_copies(all, context.kept_out.batches), std::back_inserter(all));
+  return all;
+}
+
+/// So many that probing each of `places` costs about as much as calibration did.
+std::vector<Batch> batches_for_probes(const SearchContext& context, const Model& model, std::size_t places) {
+  const std::size_t affordable = context.samples.calibration.size() * 3 / (4 * places + 1);
+  return first_batches(context, model, std::clamp<std::int64_t>(static_cast<std::int64_t>(affordable), 8, 32));
+}
+
+/// What it takes for a change to be kept.
+enum class Burden : std::uint8_t { NoHarm, Gain };
+
 class Search {
  public:
   Search(const SearchContext& context, Candidate& candidate)
-      : context_(context), best_(candidate), quality_(measure_candidate(candidate)) {}
+      : context_(context), unequalized_(candidate.model), best_(candidate) {
+    adopt(measure_candidate(candidate));
+  }
 
   void balance_rounding() {
+    const auto convolves = [](const Node& node) { return is_one_of(node, {"Conv", "ConvTranspose"}); };
+    if (std::ranges::none_of(best_.model.graph.nodes, convolves)) return;
     Candidate candidate = best_;
     candidate.choices.balanced_rounding = true;
-    keep_if_better("Balanced rounding", std::move(candidate));
+    judge("Balanced rounding", std::move(candidate), Burden::NoHarm);
   }
 
   void equalize_channels() {
-    // A range that the user fixed refers to the values of the model as it was given.
-    const auto is_fixed = [](const auto& rule) { return rule.second.kind == Calibrator::Kind::Fixed; };
-    if (std::ranges::any_of(best_.choices.input_calibrators, is_fixed)) return;
-    Candidate candidate = best_;
-    candidate.equalizations = plan_equalizations(best_.model, best_.statistics, context_.target.weights.per_channel);
-    if (candidate.equalizations.empty()) return;
-    const auto changed = equalize(candidate.model, candidate.equalizations);
-    std::vector<std::string> tensors;
-    for (const auto& [tensor, factors] : changed) {
-      if (best_.statistics.tensors.contains(tensor)) tensors.push_back(tensor);
+    if (has_fixed_ranges()) return;
+    std::vector<std::string> left_alone;
+    if (is_wanted(best_, Refinement::Smoothing)) {
+      for (const SmoothingSite& site : smoothing_sites()) left_alone.push_back(site.tensor);
     }
-    GatherOptions options = context_.gather;
-    options.title = "Equalizing";
-    const Dataset samples = subset_of(context_.samples.dataset, first_samples(96));
-    for (auto& [tensor, histogram] : gather_histograms(candidate.model, tensors, samples, options)) {
-      restore_extremes(histogram, best_.statistics.tensors.at(tensor), changed.at(tensor));
-      candidate.statistics.tensors[tensor] = std::move(histogram);
+    const std::vector<Equalization> entries =
+        plan_equalizations(best_.model, best_.statistics, context_.target.weights.per_channel, left_alone);
+    if (entries.empty()) return;
+    judge("Equalizing " + counted(std::ssize(entries), "layer"), equalized(entries, 96), Burden::NoHarm);
+  }
+
+  void smooth_outliers() {
+    if (has_fixed_ranges()) return;
+    std::vector<SmoothingSite> sites = smoothing_sites();
+    if (quality_.worst_sqnr_db() >= kAmpleDb)
+      std::erase_if(sites, [](const SmoothingSite& site) { return !site.folds; });
+    const std::vector<Equalization> entries = plan_smoothing(context_.testbed, context_.kept_out.batches, best_.model,
+                                                             sites, best_.statistics, context_.target, best_.choices);
+    if (entries.empty()) return;
+    Candidate candidate = equalized(entries, best_.choices.calibrator.kind == Calibrator::Kind::Auto ? 16 : 96);
+    // The strengths were chosen for the whole range, and clipping would hit the outliers, which weigh the most.
+    for (const SmoothingSite& site : sites) {
+      if (std::ranges::count(entries, site.tensor, &Equalization::tensor) == 0) continue;
+      const std::string& reader = best_.model.graph.nodes[site.readers[0].node].name;
+      const std::string& input = std::ranges::find(candidate.model.graph.nodes, reader, &Node::name)->inputs[0];
+      candidate.choices.clipping_weights[input] = kNeverClip;
     }
-    const std::string title = "Equalizing " + counted(std::ssize(candidate.equalizations), "layer");
-    keep_if_better(title, std::move(candidate));
+    judge("Smoothing " + counted(std::ssize(entries), "tensor"), std::move(candidate), Burden::NoHarm);
   }
 
   void weigh_clipping() {
-    if (best_.choices.calibrator.kind != Calibrator::Kind::Auto) return;
-    const std::vector<GridGroup> groups = arrangement().groups;
-    const auto weights = measure_clipping_weights(context_.testbed, batches_for_probes(groups.size()), best_.model,
-                                                  groups, best_.statistics, context_.target.activations);
+    if (best_.choices.calibrator.kind != Calibrator::Kind::Auto || best_.choices.has_low_bits()) return;
+    std::vector<GridGroup> groups = arrange(best_.model.graph, context_.target, best_.statistics, best_.choices).groups;
+    const auto is_settled = [&](const std::string& tensor) { return best_.choices.clipping_weights.contains(tensor); };
+    std::erase_if(groups, [&](const GridGroup& group) { return std::ranges::any_of(group.members, is_settled); });
+    if (groups.empty()) return;
+    auto weights = measure_clipping_weights(context_.testbed, batches_for_probes(context_, best_.model, groups.size()),
+                                            best_.model, groups, best_.statistics, context_.target.activations);
     // The few kept-out samples seldom hold the rare peaks that a wider range protects, so they get no say in that.
-    for (const auto& [tensor, weight] : weights) {
-      if (weight > best_.choices.calibrator.clipping_weight) best_.choices.clipping_weights[tensor] = weight;
-    }
-    if (!best_.choices.clipping_weights.empty()) quality_ = measure_candidate(best_);
-    if (best_.choices.clipping_weights.size() == weights.size()) return;
+    const auto widens = [&](const auto& entry) { return entry.second > best_.choices.calibrator.clipping_weight; };
+    std::ranges::copy_if(weights, std::inserter(best_.choices.clipping_weights, best_.choices.clipping_weights.end()),
+                         widens);
+    if (std::erase_if(weights, widens) > 0) adopt(measure_candidate(best_));
+    if (weights.empty()) return;
     Candidate candidate = best_;
-    candidate.choices.clipping_weights = weights;
-    keep_if_better("Narrowing ranges by their effect", std::move(candidate));
+    candidate.choices.clipping_weights.merge(weights);
+    judge("Narrowing ranges by their effect", std::move(candidate), Burden::Gain);
   }
 
   void correct_biases() {
     Candidate candidate = best_;
-    candidate.choices.bias_corrections =
-        measure_bias_corrections(context_.testbed, batches(32), best_.model, plan_of(best_));
-    if (!candidate.choices.bias_corrections.empty()) keep_if_better("Bias correction", std::move(candidate));
+    candidate.choices.bias_corrections = measure_bias_corrections(
+        context_.testbed, first_batches(context_, best_.model, 32), best_.model, plan_of(best_));
+    if (candidate.choices.bias_corrections.empty()) return;
+    bias_corrections_ = candidate.choices.bias_corrections;
+    judge("Bias correction", std::move(candidate), Burden::NoHarm);
   }
 
   /// Gives up the layers that do the most harm for their cost, within a budget.
   void spare_sensitive_layers() {
-    if (context_.target.integer_only || quality_.worst_sqnr_db() >= kGoodDb) return;
-    const std::vector<Sensitivity> ranking = ranked_nodes();
+    if (context_.target.integer_only || best_.choices.has_low_bits() || quality_.worst_sqnr_db() >= kGoodDb) return;
+    const std::vector<Sensitivity> ranking = rank_for_float(context_, best_);
     double total = 0;
     for (const Sensitivity& node : ranking) total += node.harm;
     const double enough = total * std::pow(10.0, (quality_.worst_sqnr_db() - kAimDb) / 10);
+    const bool is_poor = quality_.worst_sqnr_db() < kPoorDb;
+    const double usual_budget = is_poor ? kPoorFloatBudget : kFloatBudget;
     double left = total;
     double spent = 0;
     Candidate candidate = best_;
@@ -109,22 +162,30 @@ class Search {
     for (const Sensitivity& node : ranking) {
       if (left <= enough) break;
       // No choice within the budget can make up for a node that causes most of the error.
-      const double budget = node.harm > left / 2 ? kLargestFloatShare : kFloatBudget;
-      if (spent + node.multiply_adds > budget || node.harm < left * cost_of(node)) continue;
+      const double budget = node.harm > left / 2 ? kLargestFloatShare : usual_budget;
+      if (spent + node.multiply_adds > budget || node.harm < left * cost_of(node, ranking.size())) continue;
       keep_in_float(candidate, node, total);
       left -= node.harm;
       spent += node.multiply_adds;
       ++count;
     }
     // A tolerable error that is spread too evenly to be halved is not worth any speed.
-    if (count == 0 || (left > total / 2 && quality_.worst_sqnr_db() >= kPoorDb)) return;
-    keep_if_better("Keeping " + counted(count, "sensitive node") + " in float", std::move(candidate));
+    if (count == 0 || (left > total / 2 && !is_poor)) return;
+    const std::size_t float_nodes = candidate.choices.float_nodes.size();
+    judge("Keeping " + counted(count, "sensitive node") + " in float", std::move(candidate), Burden::Gain);
+    if (best_.choices.float_nodes.size() < float_nodes) return;
+    drop_idle_smoothing();
+    // The nodes that are now in float may have been all that spoke against it.
+    if (best_.choices.bias_corrections == bias_corrections_) return;
+    Candidate corrected = best_;
+    corrected.choices.bias_corrections = bias_corrections_;
+    judge("Bias correction", std::move(corrected), Burden::NoHarm);
   }
 
   /// Finds by bisection the shortest start of the ranking that, kept in float, leaves no output collapsed.
   void repair_collapse() {
     if (!quality_.has_collapsed()) return;
-    const std::vector<Sensitivity> ranking = ranked_nodes();
+    const std::vector<Sensitivity> ranking = rank_for_float(context_, best_);
     double total = 0;
     for (const Sensitivity& node : ranking) total += node.harm;
     const Candidate start = best_;
@@ -134,14 +195,14 @@ class Search {
       const std::size_t count = std::min(2 * too_few + 1, (too_few + enough) / 2);
       Candidate candidate = start;
       for (const Sensitivity& node : std::span(ranking).first(count)) keep_in_float(candidate, node, total);
-      Comparison quality = measure_candidate(candidate);
-      if (quality.has_collapsed()) {
+      std::vector<Comparison> by_sample = measure_candidate(candidate);
+      if (merged(by_sample).has_collapsed()) {
         too_few = count;
         continue;
       }
       enough = count;
       best_ = std::move(candidate);
-      quality_ = std::move(quality);
+      adopt(std::move(by_sample));
     }
     if (quality_.has_collapsed()) return;
     notes_.push_back(formatted("An output had collapsed; keeping {} in float repaired it.",
@@ -155,75 +216,118 @@ class Search {
     return make_plan(candidate.model.graph, context_.target, candidate.statistics, candidate.choices);
   }
 
-  [[nodiscard]] Arrangement arrangement() const {
-    return arrange(best_.model.graph, context_.target, best_.statistics, best_.choices);
+  [[nodiscard]] std::vector<Comparison> measure_candidate(const Candidate& candidate) const {
+    return measure_each(context_.testbed, context_.kept_out,
+                        apply_plan(candidate.model, plan_of(candidate), context_.target.weights));
   }
 
-  [[nodiscard]] Comparison measure_candidate(const Candidate& candidate) const {
-    return measure(context_.testbed, context_.kept_out,
-                   apply_plan(candidate.model, plan_of(candidate), context_.target.weights));
+  void adopt(std::vector<Comparison> by_sample) {
+    by_sample_ = std::move(by_sample);
+    quality_ = merged(by_sample_);
   }
 
-  void keep_if_better(const std::string& title, Candidate candidate) {
-    Comparison quality = measure_candidate(candidate);
-    const bool better = quality.loss() < quality_.loss();
-    note("{}: {}", title, better ? "kept" : "no better, not kept");
-    if (!better) return;
-    notes_.push_back(formatted("{} cut the error by {:.1f} dB.", title, decibels(quality_.loss() / quality.loss())));
+  void judge(const std::string& title, Candidate candidate, Burden burden) {
+    std::vector<Comparison> by_sample = measure_candidate(candidate);
+    const auto [db, chance] = loss_change(by_sample_, by_sample);
+    const bool keep =
+        burden == Burden::NoHarm ? db <= chance : db < -chance && merged(by_sample).loss() < quality_.loss();
+    note("{} changes the error by {:+.1f} ± {:.1f} dB: {}", title, db, chance, keep ? "kept" : "not kept");
+    if (!keep) return;
+    if (db < -chance) notes_.push_back(formatted("{} cut the error by {:.1f} dB.", title, -db));
     best_ = std::move(candidate);
-    quality_ = std::move(quality);
+    adopt(std::move(by_sample));
   }
 
-  [[nodiscard]] std::span<const std::int64_t> first_samples(std::int64_t count) const {
-    const std::vector<std::int64_t>& all = context_.samples.calibration;
-    return std::span(all).first(std::min(count * context_.thoroughness, std::ssize(all)));
+  /// A range that the user fixed refers to the values of the model as it was given.
+  [[nodiscard]] bool has_fixed_ranges() const {
+    return std::ranges::any_of(best_.choices.input_calibrators,
+                               [](const auto& rule) { return rule.second.kind == Calibrator::Kind::Fixed; });
   }
 
-  [[nodiscard]] std::vector<Batch> batches(std::int64_t count) const {
-    return read_batches(context_.samples.dataset, first_samples(count), best_.model, context_.testbed.threads);
+  [[nodiscard]] std::vector<SmoothingSite> smoothing_sites() const {
+    return find_smoothing_sites(best_.model, context_.target, best_.choices);
   }
 
-  /// So many that probing each of `places` costs about as much as calibration did.
-  [[nodiscard]] std::vector<Batch> batches_for_probes(std::size_t places) const {
-    const std::size_t affordable = context_.samples.calibration.size() * 3 / (4 * places + 1);
-    return batches(std::clamp<std::int64_t>(static_cast<std::int64_t>(affordable), 8, 32));
+  /// The best candidate with these factors too, and with the histograms that they change gathered from some samples.
+  [[nodiscard]] Candidate equalized(const std::vector<Equalization>& entries, std::int64_t samples) const {
+    Candidate candidate = best_;
+    candidate.equalizations.insert(candidate.equalizations.end(), entries.begin(), entries.end());
+    const auto changed = equalize(candidate.model, entries);
+    const GraphIndex before(best_.model.graph);
+    std::map<std::string, std::string> sources;  // The result of a new Mul stems from its input.
+    for (const Node& node : candidate.model.graph.nodes) {
+      for (const std::string& tensor : node.outputs) {
+        if (!changed.contains(tensor)) continue;
+        const std::string& source = before.producer(tensor) < 0 ? node.inputs[0] : tensor;
+        if (best_.statistics.tensors.contains(source)) sources[tensor] = source;
+      }
+    }
+    std::vector<std::string> tensors;
+    std::ranges::copy(std::views::keys(sources), std::back_inserter(tensors));
+    GatherOptions options = context_.gather;
+    options.title = "Equalizing";
+    const Dataset some = subset_of(context_.samples.dataset, first_samples(context_, samples));
+    for (auto& [tensor, histogram] : gather_histograms(candidate.model, tensors, some, options)) {
+      restore_extremes(histogram, best_.statistics.tensors.at(sources.at(tensor)), changed.at(tensor));
+      candidate.statistics.tensors[tensor] = std::move(histogram);
+    }
+    return candidate;
   }
 
-  /// The nodes that may go to float, those first that do the most harm for what they cost.
-  [[nodiscard]] std::vector<Sensitivity> ranked_nodes() const {
-    const Arrangement current = arrangement();
-    std::vector<Sensitivity> nodes =
-        measure_sensitivities(context_.testbed, batches_for_probes(current.groups.size() / 2), best_.model,
-                              plan_of(best_), current.placement);
-    // Any float node also costs conversions and a launch, however small it is.
-    const double overhead = 0.5 / static_cast<double>(nodes.size() + 1);
-    std::erase_if(nodes, [&](const Sensitivity& node) { return best_.choices.int8_nodes.contains(node.node); });
-    std::ranges::stable_sort(nodes, std::greater{},
-                             [&](const Sensitivity& node) { return node.harm / (cost_of(node) + overhead); });
-    return nodes;
+  /// Removes each Mul of smoothing that only float layers read.
+  void drop_idle_smoothing() {
+    const Graph& graph = best_.model.graph;
+    const GraphIndex index(graph);
+    const GraphIndex before(unequalized_.graph);
+    const auto is_float = [&](int reader) { return best_.choices.float_nodes.contains(graph.nodes[reader].name); };
+    std::set<std::string> idle;
+    for (const Node& node : graph.nodes) {
+      const bool is_new = node.is("Mul") && before.producer(node.outputs[0]) < 0;
+      if (is_new && std::ranges::all_of(index.consumers(node.outputs[0]), is_float)) idle.insert(node.inputs[0]);
+    }
+    if (idle.empty()) return;
+    std::erase_if(best_.equalizations, [&](const Equalization& entry) { return idle.contains(entry.tensor); });
+    best_.model = unequalized_;
+    equalize(best_.model, best_.equalizations);
   }
 
   static void keep_in_float(Candidate& candidate, const Sensitivity& node, double total_harm) {
     const double share = total_harm > 0 ? node.harm / total_harm : 0;
-    candidate.choices.float_nodes[node.node] =
-        formatted("in INT8 it causes {:.0f}% of the outputs' error", 100 * share);
+    candidate.choices.float_nodes[node.node] = formatted("in INT8 it causes {} of the outputs' error",
+                                                         share < 0.01 ? "under 1%" : formatted("{:.0f}%", 100 * share));
   }
 
   const SearchContext& context_;
+  Model unequalized_;
   Candidate& best_;
-  Comparison quality_;
+  std::map<std::string, std::vector<float>> bias_corrections_;  ///< As measured, whether kept or not.
+  std::vector<Comparison> by_sample_;
+  Comparison quality_;  ///< Their sum.
   std::vector<std::string> notes_;
 };
 
 }  // namespace
 
+std::vector<Sensitivity> rank_for_float(const SearchContext& context, const Candidate& candidate) {
+  const Model& model = candidate.model;
+  const Arrangement current = arrange(model.graph, context.target, candidate.statistics, candidate.choices);
+  const Plan plan = make_plan(model.graph, context.target, candidate.statistics, candidate.choices);
+  std::vector<Sensitivity> nodes = measure_sensitivities(
+      context.testbed, batches_for_probes(context, model, current.groups.size() / 2), model, plan, current.placement);
+  std::erase_if(nodes, [&](const Sensitivity& node) { return candidate.choices.int8_nodes.contains(node.node); });
+  std::ranges::stable_sort(nodes, std::greater{},
+                           [&](const Sensitivity& node) { return node.harm / cost_of(node, nodes.size()); });
+  return nodes;
+}
+
 std::vector<std::string> refine(const SearchContext& context, Candidate& candidate) {
   Search search(context, candidate);
-  search.balance_rounding();
-  search.equalize_channels();
-  search.weigh_clipping();
-  search.correct_biases();
-  search.spare_sensitive_layers();
+  if (is_wanted(candidate, Refinement::Rounding)) search.balance_rounding();
+  if (is_wanted(candidate, Refinement::Equalization)) search.equalize_channels();
+  if (is_wanted(candidate, Refinement::Smoothing)) search.smooth_outliers();
+  if (is_wanted(candidate, Refinement::Ranges)) search.weigh_clipping();
+  if (is_wanted(candidate, Refinement::BiasCorrection)) search.correct_biases();
+  if (is_wanted(candidate, Refinement::FloatLayers) && context.spares_layers) search.spare_sensitive_layers();
   return std::move(search).notes();
 }
 

@@ -1,16 +1,23 @@
 #pragma once
 
-// Improves on a first Plan by measurement. Changes are worked out on calibration samples, and each is kept only if the
-// error on the kept-out samples falls. Only a range that is widened to protect rare peaks needs no such proof.
+// Improves on a first Plan by measurement. Changes are worked out on calibration samples and judged on the kept-out
+// ones. A change that lowers a layer's own error is kept unless the outputs get worse by more than chance, because one
+// very sensitive layer can hide the gain of all the others. A change that risks accuracy or costs speed must gain.
 
+#include <cstdint>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "quant/gather.h"
 #include "quant/planner.h"
+#include "quant/probes.h"
 #include "quant/testbed.h"
 
 namespace octile {
+
+enum class Refinement : std::uint8_t { Rounding, Equalization, Smoothing, Ranges, BiasCorrection, FloatLayers };
 
 /// All that a Plan is made from.
 struct Candidate {
@@ -18,6 +25,7 @@ struct Candidate {
   Statistics statistics;  ///< Of that model.
   Choices choices;
   std::vector<Equalization> equalizations;
+  std::optional<std::set<Refinement>> refinements;  ///< If set, `refine` tries only these.
 };
 
 /// What a search measures with.
@@ -28,11 +36,15 @@ struct SearchContext {
   const CalibrationSet& samples;
   const GatherOptions& gather;
   std::int64_t thoroughness = 1;  ///< Multiplies the number of samples that each step measures on.
+  bool spares_layers = true;      ///< False if the caller chooses float layers itself, to meet a budget.
 };
 
-/// Tries balanced rounding, equalization, ranges by measured effect and bias correction, and then keeps a few layers
-/// in float if an output is still poor. Returns a sentence for each step.
+/// Tries balanced rounding, equalization, smoothing, ranges by measured effect and bias correction, and then keeps a
+/// few layers in float if an output is still poor. Returns a sentence for each step.
 std::vector<std::string> refine(const SearchContext& context, Candidate& candidate);
+
+/// The nodes that may go to float, those first that do the most harm for what they cost.
+std::vector<Sensitivity> rank_for_float(const SearchContext& context, const Candidate& candidate);
 
 /// Keeps the most harmful layers in float, as many as it takes until no output has collapsed.
 std::vector<std::string> repair(const SearchContext& context, Candidate& candidate);

@@ -1,8 +1,30 @@
 #include "quant/testbed.h"
 
+#include <algorithm>
+#include <cstring>
+
 #include "core/parallel.h"
+#include "core/tensors.h"
 
 namespace octile {
+namespace {
+
+Tensor zero_padded(const Tensor& tensor, const Shape& shape) {
+  Tensor padded(tensor.type(), shape);
+  const Shape strides = dense_strides(shape);
+  const std::int64_t bytes = element_size(tensor.type());
+  const std::int64_t run = tensor.shape().back();
+  for (std::int64_t first = 0; first < tensor.size(); first += run) {
+    std::int64_t offset = 0;
+    for (std::int64_t axis = std::ssize(shape) - 1, rest = first; axis >= 0; rest /= tensor.shape()[axis--])
+      offset += rest % tensor.shape()[axis] * strides[axis];
+    std::memcpy(static_cast<std::byte*>(padded.data()) + offset * bytes,
+                static_cast<const std::byte*>(tensor.data()) + first * bytes, run * bytes);
+  }
+  return padded;
+}
+
+}  // namespace
 
 Comparison Testbed::compare(const Batch& batch, const TensorMap& reference, const TensorMap& actual) const {
   Comparison comparison;
@@ -34,16 +56,41 @@ References run_references(const Testbed& testbed, const Model& float_model, std:
   return {std::move(batches), std::move(results)};
 }
 
-Comparison measure(const Testbed& testbed, const References& references, const Model& model) {
+std::vector<Batch> padded_copies(std::span<const Batch> batches, std::span<const Batch> others) {
+  std::vector<Batch> all(batches.begin(), batches.end());
+  all.insert(all.end(), others.begin(), others.end());
+  std::map<std::string, Shape> largest;  // Of the inputs that vary.
+  for (const Batch& batch : all) {
+    for (const auto& [name, tensor] : batch.feed) {
+      const Shape& first = all[0].feed.at(name).shape();
+      if (tensor.shape() == first) continue;
+      if (tensor.shape().size() != first.size() || !is_float(tensor.type()) || first[0] != tensor.shape()[0]) return {};
+      Shape& shape = largest.try_emplace(name, first).first->second;
+      std::ranges::transform(shape, tensor.shape(), shape.begin(), [](auto a, auto b) { return std::max(a, b); });
+    }
+  }
+  if (largest.size() != 1) return {};
+  const auto& [name, shape] = *largest.begin();
+  std::vector<Batch> copies;
+  for (const Batch& batch : batches) {
+    const Tensor& tensor = batch.feed.at(name);
+    if (tensor.shape() != shape) copies.emplace_back(batch).feed[name] = zero_padded(tensor, shape);
+  }
+  return copies;
+}
+
+std::vector<Comparison> measure_each(const Testbed& testbed, const References& references, const Model& model) {
   const OrtSession session(model, testbed.runtime);
   std::vector<Comparison> parts(references.batches.size());
   for_each_in_parallel(std::ssize(parts), testbed.threads, [&](std::int64_t position, int) {
     const Batch& batch = references.batches[position];
     parts[position] = testbed.compare(batch, references.results[position], session.run(batch.feed));
   });
-  Comparison total;
-  for (const Comparison& part : parts) total.merge(part);
-  return total;
+  return parts;
+}
+
+Comparison measure(const Testbed& testbed, const References& references, const Model& model) {
+  return merged(measure_each(testbed, references, model));
 }
 
 }  // namespace octile

@@ -37,6 +37,13 @@ std::vector<Batch> read_batches(const Dataset& dataset, std::span<const std::int
 
 References run_references(const Testbed& testbed, const Model& float_model, std::vector<Batch> batches);
 
+/// Samples of unequal size can share a batch only if they are padded, and a flat border can upset a layer that natural
+/// samples do not. So if one float input alone varies in shape, this returns the batches that are under the largest
+/// size of them and the `others`, with zeros added at the far ends.
+std::vector<Batch> padded_copies(std::span<const Batch> batches, std::span<const Batch> others = {});
+
+/// One for each batch.
+std::vector<Comparison> measure_each(const Testbed& testbed, const References& references, const Model& model);
 Comparison measure(const Testbed& testbed, const References& references, const Model& model);
 
 }  // namespace octile
