@@ -20,12 +20,12 @@ OCTILE = Path(os.environ.get("OCTILE", Path(__file__).resolve().parents[2] / "bu
 onnxruntime.set_default_logger_severity(3)
 
 
-def octile(*arguments: object, may_miss: bool = False) -> dict[str, Any]:
-    """Run an octile command on the CPU and return its JSON. Raises RuntimeError with its messages if it fails.
+def octile(*arguments: object, may_miss: bool = False, device: str = "cpu") -> dict[str, Any]:
+    """Run an octile command and return its JSON. Raises RuntimeError with its messages if it fails.
 
     With `may_miss`, exit status 1 (it ran, but the result is not good enough) is no failure.
     """
-    command = [str(part) for part in (OCTILE, *arguments, "--device", "cpu", "--json")]
+    command = [str(part) for part in (OCTILE, *arguments, "--device", device, "--json")]
     result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode not in ((0, 1) if may_miss else (0,)):
         raise RuntimeError(f"{shlex.join(command)} ended with status {result.returncode}:\n{result.stderr}")
