@@ -48,7 +48,8 @@ void check_plan(QuantizeJob& job) {
   }
   job.result.outputs = total.qualities();
   job.decisions = total.decisions();
-  job.result.int8_mac_share = int8_mac_share(session.inspect(job.references.batches.front().feed));
+  job.kernels = session.inspect(job.references.batches.front().feed);
+  job.result.int8_mac_share = int8_mac_share(job.kernels);
   job.collapsed.clear();
   std::ranges::copy_if(job.result.outputs, std::back_inserter(job.collapsed), &OutputQuality::collapsed);
 }

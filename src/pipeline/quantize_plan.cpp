@@ -62,8 +62,9 @@ void find_plan(QuantizeJob& job) {
         tensor));
   }
 
-  const SearchContext context{job.target,   job.testbed, job.references,
-                              *job.samples, job.gather,  job.options.effort == Effort::Max ? 4 : 1};
+  SearchContext context{job.target, job.testbed, job.references, *job.samples, job.gather};
+  context.thoroughness = job.options.effort == Effort::Max ? 4 : 1;
+  context.spares_layers = !job.options.budget;
   if (job.options.effort != Effort::Fast || job.candidate.refinements)
     append(job.result.notes, refine(context, job.candidate));
   adopt_candidate(job);
@@ -87,7 +88,8 @@ void follow_plan(QuantizeJob& job) {
   if (!job.samples) {
     job.result.warnings.emplace_back("The model was not checked, because no samples were given. Add --data.");
     Session session(quantized_model(job, job.measurable), job.options.engine);
-    job.result.int8_mac_share = int8_mac_share(session.inspect(example_feed(job.options.data, job.measurable, 0)));
+    job.kernels = session.inspect(example_feed(job.options.data, job.measurable, 0));
+    job.result.int8_mac_share = int8_mac_share(job.kernels);
     return;
   }
   add_padded_references(job);
