@@ -13,11 +13,13 @@ QuantGrid grid_for(Range range, ActivationFormat format, float smallest_scale) {
   const double low = std::min(range.low, 0.0F);
   const double high = std::max(range.high, 0.0F);
   const bool is_signed = format.kind == Kind::Signed || (format.kind == Kind::SignedOrUnsigned && low < 0);
-  const double step = is_signed ? std::max(-low, high) / 127 : (high - low) / 255;
+  const int steps = (1 << (format.bits - (is_signed ? 1 : 0))) - 1;
+  const double step = (is_signed ? std::max(-low, high) : high - low) / steps;
 
   QuantGrid grid{is_signed ? DataType::Int8 : DataType::UInt8, std::max(static_cast<float>(step), smallest_scale)};
+  grid.bits = format.bits;
   if (format.power_of_two) grid.scale = power_of_two_above(grid.scale);
-  if (!is_signed) grid.zero_point = std::min(static_cast<int>(std::nearbyint(-low / grid.scale)), 255);
+  if (!is_signed) grid.zero_point = std::min(static_cast<int>(std::nearbyint(-low / grid.scale)), steps);
   return grid;
 }
 

@@ -7,6 +7,8 @@
 
 #include "core/error.h"
 #include "core/files.h"
+#include "core/hash.h"
+#include "data/numpy.h"
 
 namespace octile {
 namespace {
@@ -25,18 +27,21 @@ Json json_of(const Equalization& equalization) {
 }
 
 Json json_of(const TensorPlan& tensor) {
-  return {{"name", tensor.name},
-          {"type", name_of(tensor.grid.type)},
-          {"scale", tensor.grid.scale},
-          {"zero_point", tensor.grid.zero_point},
-          {"for_all_readers", tensor.for_all_readers},
-          {"clipped_share", static_cast<float>(tensor.clipped_share)},
-          {"reason", tensor.reason}};
+  Json json{{"name", tensor.name},
+            {"type", name_of(tensor.grid.type)},
+            {"scale", tensor.grid.scale},
+            {"zero_point", tensor.grid.zero_point},
+            {"for_all_readers", tensor.for_all_readers},
+            {"clipped_share", static_cast<float>(tensor.clipped_share)},
+            {"reason", tensor.reason}};
+  if (tensor.grid.bits != 8) json["bits"] = tensor.grid.bits;
+  return json;
 }
 
 Json json_of(const WeightPlan& weights) {
   Json json{{"input", weights.input}, {"axis", weights.axis},         {"type", name_of(weights.type)},
             {"limit", weights.limit}, {"balanced", weights.balanced}, {"scales", weights.scales}};
+  if (weights.bits != 8) json["bits"] = weights.bits;
   if (!weights.zero_points.empty()) json["zero_points"] = weights.zero_points;
   return json;
 }
@@ -52,6 +57,32 @@ Json json_of(const LayerPlan& layer) {
   }
   if (!layer.bias_correction.empty()) json["bias_correction"] = layer.bias_correction;
   return json;
+}
+
+/// An array is named by its hash, so the file of another Plan cannot pass for this one's.
+std::string array_name(const Tensor& tensor) { return formatted("{:016x}", hash_tensor(tensor)); }
+
+struct LearnedEntry {
+  std::string node;
+  int input = 0;
+  std::string array;
+};
+
+Json json_of(const LearnedEntry& entry) {
+  return {{"node", entry.node}, {"input", entry.input}, {"array", entry.array}};
+}
+
+std::vector<LearnedEntry> save_learned(const LearnedInputs& learned, const std::filesystem::path& path) {
+  std::vector<LearnedEntry> entries;
+  TensorMap arrays;
+  for (const auto& [node, inputs] : learned) {
+    for (const auto& [input, value] : inputs) {
+      entries.push_back({node, input, array_name(value)});
+      arrays[entries.back().array] = value;
+    }
+  }
+  if (!arrays.empty()) save_npz(arrays, path);
+  return entries;
 }
 
 /// One entry on each line, which suits grep and diff.
@@ -87,10 +118,30 @@ class Reader {
     }
     for (const Json& entry : json.at("tensors")) read.tensors.push_back(tensor(entry));
     for (const Json& entry : json.at("layers")) read.layers.push_back(layer(entry));
+    read.learned = learned(json.value("learned", Json::array()));
     return read;
   }
 
  private:
+  LearnedInputs learned(const Json& entries) {
+    LearnedInputs read;
+    if (entries.empty()) return read;
+    entry_.clear();
+    const std::filesystem::path path = learned_file(file_);
+    if (!std::filesystem::exists(path))
+      fail(formatted("its learned values should be beside it, in '{}'", path.string()));
+    const TensorMap arrays = load_npz(path);
+    for (const Json& entry : entries) {
+      entry_ = entry.at("node");
+      const auto found = arrays.find(entry.at("array"));
+      if (found == arrays.end()) fail(formatted("the array is not in '{}', which is another Plan's", path.string()));
+      read[entry_][integer(entry.at("input"), 0, 1 << 20)] = found->second;
+    }
+    return read;
+  }
+
+  [[nodiscard]] int bits(const Json& json) const { return integer(json.value("bits", Json(8)), 2, 8); }
+
   [[nodiscard]] bool is_first_of(const Json& value, const char* first, const char* second) const {
     if (value != first && value != second) fail(formatted(R"({} is not "{}" or "{}")", value.dump(), first, second));
     return value == first;
@@ -115,15 +166,15 @@ class Reader {
     return value;
   }
 
-  [[nodiscard]] int zero_point(const Json& value, DataType of) const {
-    const QuantGrid grid{.type = of};
+  [[nodiscard]] int zero_point(const Json& value, const QuantGrid& grid) const {
     return integer(value, grid.lowest(), grid.highest());
   }
 
   TensorPlan tensor(const Json& json) {
     entry_ = json.at("name");
     QuantGrid grid{type(json.at("type")), positive(Json::array({json.at("scale")}))[0]};
-    grid.zero_point = zero_point(json.at("zero_point"), grid.type);
+    grid.bits = bits(json);
+    grid.zero_point = zero_point(json.at("zero_point"), grid);
     return {entry_, grid, json.value("for_all_readers", false), json.value("clipped_share", 0.0F),
             json.value("reason", "")};
   }
@@ -134,9 +185,10 @@ class Reader {
                     .type = type(json.at("type")),
                     .limit = integer(json.at("limit"), 1, 127),
                     .balanced = json.value("balanced", false),
-                    .scales = positive(json.at("scales"))};
+                    .scales = positive(json.at("scales")),
+                    .bits = bits(json)};
     for (const Json& value : json.value("zero_points", Json::array()))
-      read.zero_points.push_back(zero_point(value, read.type));
+      read.zero_points.push_back(zero_point(value, {.type = read.type, .bits = read.bits}));
     return read;
   }
 
@@ -165,7 +217,10 @@ class Reader {
 
 }  // namespace
 
+std::filesystem::path learned_file(std::filesystem::path path) { return path.replace_extension(".npz"); }
+
 void save_plan(const Plan& plan, const std::filesystem::path& path) {
+  const std::vector<LearnedEntry> learned = save_learned(plan.learned, learned_file(path));
   write_file(path, formatted(R"({{
   "format": "{}",
   "version": {},
@@ -173,11 +228,12 @@ void save_plan(const Plan& plan, const std::filesystem::path& path) {
   "model_hash": "{:016x}",
   "tensors": {},
   "layers": {},
-  "equalizations": {}
+  "equalizations": {},
+  "learned": {}
 }}
 )",
                              kFormat, kVersion, Json(plan.target).dump(), plan.model_hash, list_text(plan.tensors),
-                             list_text(plan.layers), list_text(plan.equalizations)));
+                             list_text(plan.layers), list_text(plan.equalizations), list_text(learned)));
 }
 
 Plan load_plan(const std::filesystem::path& path) {

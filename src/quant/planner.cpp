@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "graph/edit.h"
 #include "graph/recurrent.h"
+#include "quant/blocks.h"
 #include "quant/layers.h"
 #include "quant/preparation.h"
 #include "quant/recurrent.h"
@@ -14,6 +15,9 @@
 
 namespace octile {
 namespace {
+
+/// So few levels cannot afford the room for rare peaks that 8 bits leave.
+constexpr double kLowBitClippingWeight = 2;
 
 using Grids = std::unordered_map<std::string, TensorPlan>;
 
@@ -37,6 +41,33 @@ std::string other_float_reason(const Node& node) {
              : formatted("sub-graphs are not quantized, and this {} holds {}", node.op, counted(layers, "layer"));
 }
 
+/// Which layers' weights, and which tensors, have fewer than 8 bits.
+struct LowBits {
+  std::set<std::string> layers;
+  std::set<std::string> tensors;  ///< What those layers read,
+  std::set<std::string> spared;   ///< and what the others do.
+};
+
+LowBits find_low_bits(const Graph& graph, const Placement& placement, const Choices& choices) {
+  LowBits low;
+  if (!choices.has_low_bits()) return low;
+  const std::set<std::string> inner = inner_layers(graph);
+  for (std::size_t position = 0; position < graph.nodes.size(); ++position) {
+    const Node& node = graph.nodes[position];
+    const bool is_low = inner.contains(node.name) && !choices.int8_nodes.contains(node.name);
+    if (is_low) low.layers.insert(node.name);
+    if (!is_layer(node)) continue;
+    for (const int input : placement.nodes[position].quantized_inputs) {
+      (is_low ? low.tensors : low.spared).insert(node.inputs[input]);
+    }
+  }
+  return low;
+}
+
+bool holds_any(const std::set<std::string>& set, const std::vector<std::string>& names) {
+  return std::ranges::any_of(names, [&](const std::string& name) { return set.contains(name); });
+}
+
 /// The calibrators that rules gave to nodes, by the tensors that those read.
 std::map<std::string, Calibrator> calibrators_by_tensor(const Graph& graph, const Placement& placement,
                                                         const Choices& choices) {
@@ -51,13 +82,16 @@ std::map<std::string, Calibrator> calibrators_by_tensor(const Graph& graph, cons
 }
 
 Grids plan_grids(const Graph& graph, const Target& target, const Statistics& statistics, const Choices& choices,
-                 const Arrangement& arrangement) {
+                 const Arrangement& arrangement, const LowBits& low) {
   const auto by_rule = calibrators_by_tensor(graph, arrangement.placement, choices);
   Grids grids;
   for (const GridGroup& group : arrangement.groups) {
     const Histogram histogram = histogram_of(group, statistics);
     if (!has_range(histogram)) continue;
     Calibrator calibrator = choices.calibrator;
+    ActivationFormat format = target.activations;
+    if (holds_any(low.tensors, group.members) && !holds_any(low.spared, group.members))
+      format.bits = choices.activation_bits;
     double measured = 0;
     for (const std::string& member : group.members) {
       if (by_rule.contains(member)) calibrator = by_rule.at(member);
@@ -65,12 +99,14 @@ Grids plan_grids(const Graph& graph, const Target& target, const Statistics& sta
     }
     std::string reason =
         formatted("{} on values in [{:.4g}, {:.4g}]", calibrator_name(calibrator), histogram.min, histogram.max);
-    if (measured > 0 && calibrator.kind == Calibrator::Kind::Auto) {
+    if (format.bits < 8) {
+      calibrator.clipping_weight = kLowBitClippingWeight;
+    } else if (measured > 0 && calibrator.kind == Calibrator::Kind::Auto) {
       calibrator.clipping_weight = measured;
       reason += formatted(", where clipping harms the outputs {:.3g} times as much as rounding", measured);
     }
-    const Range range = calibrate(histogram, calibrator, target.activations);
-    const QuantGrid grid = grid_for(range, target.activations, target.smallest_scale);
+    const Range range = calibrate(histogram, calibrator, format);
+    const QuantGrid grid = grid_for(range, format, target.smallest_scale);
     const double clipped = clipped_share(histogram, grid);
     for (const std::string& member : group.members) {
       const std::string& first = group.members.front();
@@ -82,14 +118,14 @@ Grids plan_grids(const Graph& graph, const Target& target, const Statistics& sta
 }
 
 void add_weights(LayerPlan& layer, const Graph& graph, const GraphIndex& index, int position, const Target& target,
-                 const Choices& choices, const Grids& grids) {
+                 const Choices& choices, const Grids& grids, int bits) {
   const Node& node = graph.nodes[position];
   const auto layout = weight_layout(graph, node);
   if (!layout) return;
   const bool per_channel = target.weights.per_channel && !target.operators.at(node.op).per_tensor_weights &&
                            !choices.per_tensor_nodes.contains(node.name);
   WeightPlan weights = plan_weights(*graph.constant(node.inputs[layout->input]), per_channel ? layout->axis : -1,
-                                    target.weights, target.smallest_scale);
+                                    target.weights, target.smallest_scale, bits);
   weights.input = layout->input;
   weights.balanced = choices.balanced_rounding && is_one_of(node, {"Conv", "ConvTranspose"});
 
@@ -168,7 +204,8 @@ Arrangement arrange(const Graph& graph, const Target& target, const Statistics& 
 
 Plan make_plan(const Graph& graph, const Target& target, const Statistics& statistics, const Choices& choices) {
   const Arrangement arrangement = arrange(graph, target, statistics, choices);
-  const Grids grids = plan_grids(graph, target, statistics, choices, arrangement);
+  const LowBits low = find_low_bits(graph, arrangement.placement, choices);
+  const Grids grids = plan_grids(graph, target, statistics, choices, arrangement, low);
   Plan plan{.target = target.name};
   for (const std::string& tensor : quantized_tensors(graph, arrangement.placement)) {
     if (grids.contains(tensor)) plan.tensors.push_back(grids.at(tensor));
@@ -183,7 +220,8 @@ Plan make_plan(const Graph& graph, const Target& target, const Statistics& stati
                     .int8 = !placed.quantized_inputs.empty(),
                     .quantized_inputs = placed.quantized_inputs,
                     .reason = placed.reason.empty() ? other_float_reason(node) : placed.reason};
-    if (layer.int8) add_weights(layer, graph, index, position, target, choices, grids);
+    const int bits = low.layers.contains(node.name) ? choices.weight_bits : 8;
+    if (layer.int8) add_weights(layer, graph, index, position, target, choices, grids, bits);
     if (layer.int8 && is_recurrent(node)) {
       plan_recurrence(layer, graph, node, statistics, target, !choices.per_tensor_nodes.contains(node.name));
     }

@@ -3,51 +3,26 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
 #include "core/error.h"
+#include "core/tensors.h"
 #include "graph/edit.h"
 #include "graph/recurrent.h"
 #include "graph/simplify.h"
 #include "quant/equalization.h"
-#include "quant/layers.h"
-#include "quant/recurrent.h"
+#include "quant/grids.h"
+#include "quant/learned.h"
 #include "quant/weights.h"
 
 namespace octile {
 namespace {
 
-[[noreturn]] void fail_entry(const std::string& name, const std::string& fault) {
-  fail_input("Cannot apply the Plan's entry '{}': {}. Correct it, or quantize without --plan.", name, fault);
-}
-
 /// A scalar, or a vector for an axis.
 Tensor parameter_tensor(const std::vector<float>& values, int axis, DataType type) {
   return cast(Tensor::from(axis < 0 ? Shape{} : Shape{std::ssize(values)}, values), type);
-}
-
-void check_weights(const Graph& graph, const Node& node, const WeightPlan& plan,
-                   const std::optional<WeightLayout>& layout) {
-  const Tensor* weights = layout && layout->input == plan.input ? constant_input(graph, node, plan.input) : nullptr;
-  if (!weights || weights->type() != DataType::Float32) fail_entry(node.name, "that input is not its float weights");
-  if (plan.axis >= 0 && plan.axis != layout->axis) fail_entry(node.name, "that axis is not its output channels");
-  const std::int64_t needed = plan.axis < 0 ? 1 : weights->shape()[plan.axis];
-  if (std::ssize(plan.scales) != needed || (!plan.zero_points.empty() && std::ssize(plan.zero_points) != needed)) {
-    fail_entry(node.name, formatted("its weights need {} scales and as many zero points, or none", needed));
-  }
-}
-
-void check_layer(const Graph& graph, const Node& node, const LayerPlan& layer) {
-  if (!is_recurrent(node) && !layer.recurrence) {
-    if (layer.weights) check_weights(graph, node, *layer.weights, weight_layout(graph, node));
-    return;
-  }
-  if (const std::string obstacle = recurrent_obstacle(graph, node); !obstacle.empty()) fail_entry(node.name, obstacle);
-  if (!layer.weights || !layer.recurrence) fail_entry(node.name, "it needs both weights and recurrent_weights");
-  check_weights(graph, node, *layer.weights, WeightLayout{RecurrentInput::kWeights, kRecurrentRowAxis});
-  check_weights(graph, node, layer.recurrence->weights,
-                WeightLayout{RecurrentInput::kRecurrentWeights, kRecurrentRowAxis});
 }
 
 class Writer {
@@ -59,9 +34,11 @@ class Writer {
 
   void run() {
     check_names();
-    correct_biases();
     for (Node& node : std::exchange(graph_.nodes, {})) {
-      if (const LayerPlan* layer = int8_layer(node)) quantize_inputs(node, *layer);
+      if (const LayerPlan* layer = int8_layer(node)) {
+        note_moved_grid(node, *layer);
+        quantize_inputs(node, *layer);
+      }
       append_with_results(std::move(node));
     }
     graph_.specs.clear();
@@ -89,25 +66,8 @@ class Writer {
       layers.erase(node.name);
       for (const std::string& output : node.outputs) tensors.erase(output);
     }
-    if (!tensors.empty()) fail_entry(tensors.begin()->first, "the model computes no such tensor");
-    if (!layers.empty()) fail_entry(layers.begin()->first, "the model has no such node");
-  }
-
-  void correct_biases() {
-    const GraphIndex index(graph_);
-    for (int position = 0; position < std::ssize(graph_.nodes); ++position) {
-      const LayerPlan* layer = int8_layer(graph_.nodes[position]);
-      if (!layer || layer->bias_correction.empty()) continue;
-      const auto slot = bias_slot(graph_, index, position);
-      if (!slot || slot->channels != std::ssize(layer->bias_correction)) {
-        fail_entry(layer->name, "its bias correction does not match its bias");
-      }
-      Node& holder = graph_.nodes[slot->node];
-      const Tensor* before = constant_input(graph_, holder, slot->input);
-      Tensor bias = before ? before->clone() : Tensor(DataType::Float32, {slot->channels});
-      for (std::size_t channel = 0; float& value : bias.values<float>()) value += layer->bias_correction[channel++];
-      set_input(holder, slot->input, add_constant(graph_, names_, layer->name + "_bias", std::move(bias)));
-    }
+    if (!tensors.empty()) fail_plan_entry(tensors.begin()->first, "the model computes no such tensor");
+    if (!layers.empty()) fail_plan_entry(layers.begin()->first, "the model has no such node");
   }
 
   Parameters add_parameters(const std::string& tensor, const std::vector<float>& scales,
@@ -128,8 +88,33 @@ class Writer {
     return output;
   }
 
-  void append_pair(const TensorPlan& tensor, const std::string& input, const std::string& output) {
+  /// A node that only moves values which are already on the grid of its result needs no Clip after it.
+  void note_moved_grid(const Node& node, const LayerPlan& layer) {
+    const auto result = tensors_.find(node.outputs[0]);
+    if (result == tensors_.end() || result->second->grid.bits == 8 || layer.quantized_inputs.empty()) return;
+    const auto is_on_grid = [&](int input) {
+      const auto found = input >= 0 && node.has_input(input) ? tensors_.find(node.inputs[input]) : tensors_.end();
+      return found != tensors_.end() && found->second->grid == result->second->grid;
+    };
+    const bool moves =
+        is_one_of(node, {"MaxPool", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice"}) ||
+        (node.is("Concat") && layer.quantized_inputs.size() == node.inputs.size());
+    if (moves && std::ranges::all_of(layer.quantized_inputs, is_on_grid)) within_range_.insert(result->first);
+  }
+
+  std::string append_clip(const TensorPlan& tensor, const std::string& input) {
+    const Range range = range_of(tensor.grid);
+    const std::string output = names_.take(tensor.name + "_clipped");
+    Node node{.name = names_.take(output + "/Clip"), .op = "Clip", .outputs = {output}};
+    node.inputs = {input, add_constant(graph_, names_, tensor.name + "_low", Tensor::from<float>({}, {range.low})),
+                   add_constant(graph_, names_, tensor.name + "_high", Tensor::from<float>({}, {range.high}))};
+    graph_.nodes.push_back(std::move(node));
+    return output;
+  }
+
+  void append_pair(const TensorPlan& tensor, std::string input, const std::string& output) {
     const QuantGrid& grid = tensor.grid;
+    if (grid.bits < 8 && !within_range_.contains(tensor.name)) input = append_clip(tensor, input);
     const Parameters parameters = add_parameters(tensor.name, {grid.scale}, {grid.zero_point}, grid.type, -1);
     const std::string integers = append("QuantizeLinear", input, parameters, names_.take(tensor.name + "_quantized"));
     dequantized_[tensor.name] = append("DequantizeLinear", integers, parameters, output);
@@ -149,7 +134,7 @@ class Writer {
   }
 
   void quantize_inputs(Node& node, const LayerPlan& layer) {
-    check_layer(graph_, node, layer);
+    check_layer_plan(graph_, node, layer);
     if (layer.weights) {
       if (format_.int32_bias) quantize_bias(node, *layer.weights);
       node.inputs[layer.weights->input] = dequantized_weights(node.inputs[layer.weights->input], *layer.weights);
@@ -160,7 +145,8 @@ class Writer {
     }
     for (const int input : layer.quantized_inputs) {
       const auto found = input >= 0 && node.has_input(input) ? tensors_.find(node.inputs[input]) : tensors_.end();
-      if (found == tensors_.end()) fail_entry(node.name, formatted("its input {} has no entry in \"tensors\"", input));
+      if (found == tensors_.end())
+        fail_plan_entry(node.name, formatted("its input {} has no entry in \"tensors\"", input));
       const std::string& tensor = found->first;
       if (!dequantized_.contains(tensor)) append_pair(*found->second, tensor, names_.take(tensor + "_dequantized"));
       node.inputs[input] = dequantized_.at(tensor);
@@ -216,14 +202,23 @@ class Writer {
   std::unordered_map<std::string, const TensorPlan*> tensors_;
   std::unordered_map<std::string, const LayerPlan*> layers_;
   std::unordered_map<std::string, std::string> dequantized_;
+  std::set<std::string> within_range_;
   std::unordered_map<std::string, std::vector<std::pair<const WeightPlan*, std::string>>> written_weights_;
 };
 
 }  // namespace
 
+Model planned_float_model(Model model, const Plan& plan) {
+  equalize(model, plan.equalizations);
+  apply_learned(model.graph, plan);
+  remove_dead_nodes(model.graph);
+  return model;
+}
+
 Model apply_plan(const Model& float_model, const Plan& plan, const WeightFormat& format) {
   Model model = float_model;
   equalize(model, plan.equalizations);
+  apply_learned(model.graph, plan);
   Writer(model.graph, plan, format).run();
   for (const LayerPlan& layer : plan.layers) {
     if (layer.int8 && layer.recurrence) set_hidden_scale(model, layer.name, layer.recurrence->hidden_scale);

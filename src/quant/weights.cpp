@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <span>
 
-#include "quant/grids.h"
 #include "quant/layers.h"
 
 namespace octile {
@@ -35,14 +35,50 @@ int zero_point_of(const WeightPlan& plan, std::int64_t channel) {
   return plan.zero_points.empty() ? 0 : plan.zero_points[channel];
 }
 
+/// Narrows each scale to the one with the least |error|^2.5, a little harsher on clipping than the squared error.
+void narrow_scales(const Tensor& weights, WeightPlan& plan, bool power_of_two, float smallest_scale) {
+  constexpr int kCandidates = 24;
+  const std::span<const float> values = weights.values<float>();
+  const std::vector<float> widest = plan.scales;
+  std::vector<double> least(widest.size(), std::numeric_limits<double>::infinity());
+  for (int candidate = 0; candidate < kCandidates; candidate += power_of_two ? 8 : 1) {
+    const float factor = std::exp2(static_cast<float>(-candidate) / 8);
+    std::vector<double> errors(widest.size());
+    for_each_run(weights.shape(), plan.axis, [&](std::int64_t channel, std::int64_t first, std::int64_t count) {
+      const Range limits = level_limits(plan, channel);
+      const float inverse = 1 / (widest[channel] * factor);
+      float sum = 0;
+      for (const float value : values.subspan(first, count)) {
+        const float error =
+            std::abs(round_to_even(std::clamp(value * inverse, limits.low, limits.high)) - value * inverse);
+        sum += error * error * std::sqrt(error);
+      }
+      errors[channel] += sum * factor * factor * std::sqrt(factor);
+    });
+    for (std::size_t channel = 0; channel < widest.size(); ++channel) {
+      if (errors[channel] >= least[channel] || widest[channel] * factor < smallest_scale) continue;
+      least[channel] = errors[channel];
+      plan.scales[channel] = widest[channel] * factor;
+    }
+  }
+}
+
 }  // namespace
+
+Range level_limits(const WeightPlan& plan, std::int64_t channel) {
+  const QuantGrid grid{.type = plan.type, .bits = plan.bits};
+  const int limit = plan.type == DataType::Int8 ? plan.limit : grid.highest();
+  const int zero_point = zero_point_of(plan, channel);
+  return {static_cast<float>(std::max(grid.lowest(), -limit) - zero_point),
+          static_cast<float>(std::min(grid.highest(), limit) - zero_point)};
+}
 
 bool are_usable_weights(const Tensor& weights) {
   if (weights.type() != DataType::Float32) return true;
   return weights.size() > 0 && std::ranges::all_of(weights.values<float>(), [](float w) { return std::isfinite(w); });
 }
 
-WeightPlan plan_weights(const Tensor& weights, int axis, const WeightFormat& format, float smallest_scale) {
+WeightPlan plan_weights(const Tensor& weights, int axis, const WeightFormat& format, float smallest_scale, int bits) {
   std::vector<Range> ranges(axis < 0 ? 1 : weights.shape()[axis]);
   const std::span<const float> values = weights.values<float>();
   for_each_run(weights.shape(), axis, [&](std::int64_t channel, std::int64_t first, std::int64_t count) {
@@ -54,18 +90,21 @@ WeightPlan plan_weights(const Tensor& weights, int axis, const WeightFormat& for
   float widest = 0;
   for (const Range& range : ranges) widest = std::max({widest, -range.low, range.high});
 
-  WeightPlan plan{.axis = axis, .type = format.symmetric ? DataType::Int8 : DataType::UInt8, .limit = format.limit};
+  WeightPlan plan{
+      .axis = axis, .type = format.symmetric ? DataType::Int8 : DataType::UInt8, .limit = format.limit, .bits = bits};
   for (Range range : ranges) {
     if (range.low == range.high) range.high = widest > 0 ? widest : 1.0F;
     if (format.symmetric) {
-      const float scale = std::max(std::max(-range.low, range.high) / static_cast<float>(format.limit), smallest_scale);
+      const float scale = std::max(std::max(-range.low, range.high) / level_limits(plan, 0).high, smallest_scale);
       plan.scales.push_back(format.power_of_two ? power_of_two_above(scale) : scale);
     } else {
-      const QuantGrid grid = grid_for(range, {ActivationFormat::Kind::Asymmetric, format.power_of_two}, smallest_scale);
+      const QuantGrid grid =
+          grid_for(range, {ActivationFormat::Kind::Asymmetric, format.power_of_two, bits}, smallest_scale);
       plan.scales.push_back(grid.scale);
       plan.zero_points.push_back(grid.zero_point);
     }
   }
+  if (bits < 8) narrow_scales(weights, plan, format.power_of_two, smallest_scale);
   return plan;
 }
 
@@ -92,9 +131,7 @@ Tensor quantize_weights(const Tensor& weights, const WeightPlan& plan) {
   std::vector<float> levels;
   for_each_run(shape, plan.axis, [&](std::int64_t channel, std::int64_t first, std::int64_t count) {
     const int zero_point = zero_point_of(plan, channel);
-    const int lowest = plan.type == DataType::Int8 ? -plan.limit : 0;
-    const int highest = plan.type == DataType::Int8 ? plan.limit : 255;
-    const Range limits{static_cast<float>(lowest - zero_point), static_cast<float>(highest - zero_point)};
+    const Range limits = level_limits(plan, channel);
     const float scale = plan.scales[channel];
     exact.resize(count);
     levels.resize(count);
