@@ -1,0 +1,64 @@
+#include "train/checkpoint.h"
+
+#include "core/collective.h"
+#include "core/hash.h"
+#include "core/log.h"
+#include "data/numpy.h"
+
+namespace octile::train {
+
+Checkpoint::Checkpoint(std::filesystem::path path, std::uint64_t key, double interval_seconds)
+    : path_(std::move(path)), key_(formatted("octile-checkpoint-1-{:016x}", key)), interval_(interval_seconds) {
+  try {
+    const TensorMap arrays = std::filesystem::exists(path_) ? load_npz(path_) : TensorMap{};
+    if (arrays.contains(key_)) {
+      note("Resuming from '{}'.", path_.string());
+      for (const auto& [name, array] : arrays) {
+        const std::size_t colon = name.find(':');
+        if (colon != std::string::npos) sections[name.substr(0, colon)][name.substr(colon + 1)] = array;
+      }
+    } else if (!arrays.empty()) {
+      warn("Starting afresh: '{}' is from another model, other data or other options.", path_.string());
+    }
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::BadInput) throw;
+    warn("Starting afresh, because the checkpoint is damaged. {}", error.what());
+  }
+  require_agreement(hash_text(formatted("{} {}", sections.size(), count("steps"))),
+                    "their checkpoints, which need a shared folder");
+}
+
+bool Checkpoint::is_due() const { return std::chrono::steady_clock::now() - last_save_ >= interval_; }
+
+void Checkpoint::save() {
+  TensorMap arrays{{key_, Tensor(DataType::UInt8, {1})}};
+  for (const auto& [section, values] : sections) {
+    for (const auto& [name, value] : values) arrays[formatted("{}:{}", section, name)] = value;
+  }
+  if (is_first_rank()) save_npz(arrays, path_);
+  last_save_ = std::chrono::steady_clock::now();
+}
+
+void Checkpoint::remove() const {
+  std::error_code ignored;
+  if (is_first_rank()) std::filesystem::remove(path_, ignored);
+}
+
+std::int64_t Checkpoint::count(const std::string& name) const {
+  const auto found = sections.find("progress");
+  return found != sections.end() && found->second.contains(name) ? found->second.at(name).values<std::int64_t>()[0] : 0;
+}
+
+void Checkpoint::set_count(const std::string& name, std::int64_t value) {
+  sections["progress"][name] = Tensor::from<std::int64_t>({}, {value});
+}
+
+std::filesystem::path checkpoint_file(std::filesystem::path output) {
+  return output.replace_extension(".checkpoint.npz");
+}
+
+std::uint64_t seed_for(std::uint64_t seed, std::int64_t draw) {
+  return hash_bytes(std::as_bytes(std::span(&draw, 1)), seed);
+}
+
+}  // namespace octile::train

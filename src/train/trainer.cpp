@@ -1,0 +1,144 @@
+#include "train/trainer.h"
+
+#include <spawn.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "core/collective.h"
+#include "core/error.h"
+#include "core/log.h"
+#include "core/machine.h"
+#include "core/plugin.h"
+#include "core/text.h"
+
+namespace octile::train {
+namespace {
+
+/// The GPU that `device` asks for; -1 for the CPU.
+std::int32_t gpu_number(const std::string& device) {
+  if (device == "cpu") return -1;
+  if (device == "auto" || device == "cuda") return 0;
+  const auto number = device.starts_with("cuda:") ? parse_integer(device.substr(5)) : std::nullopt;
+  if (number && *number >= 0 && std::in_range<std::int32_t>(*number)) return static_cast<std::int32_t>(*number);
+  fail_input("Unknown device '{}'. Use cpu, cuda, cuda:N or auto.", device);
+}
+
+/// Returns 0 or the number of the error.
+int spawn(const std::filesystem::path& program, int descriptor, int& process) {
+  std::string name = program.string();
+  const std::array<char*, 2> arguments{name.data(), nullptr};
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, STDERR_FILENO, STDOUT_FILENO);  // Standard output is for results.
+  posix_spawn_file_actions_adddup2(&actions, descriptor, kTrainerDescriptor);
+  const int failure = posix_spawn(&process, name.c_str(), &actions, nullptr, arguments.data(), environ);
+  posix_spawn_file_actions_destroy(&actions);
+  return failure;
+}
+
+}  // namespace
+
+std::filesystem::path find_trainer() {
+  const char* chosen = std::getenv("OCTILE_TRAINER");
+  if (!chosen) return find_plugin("octile-trainer");
+  std::error_code ignored;
+  return std::filesystem::is_regular_file(chosen, ignored) ? chosen : "";
+}
+
+void require_trainer() {
+  if (!find_trainer().empty()) return;
+  const char* chosen = std::getenv("OCTILE_TRAINER");
+  fail_machine(
+      "Cannot train or learn roundings: that needs LibTorch, and {}. Run 'make plugins' in Octile's folder, or "
+      "build the trainer for your own LibTorch as docs/training.md shows.",
+      chosen ? formatted("$OCTILE_TRAINER, '{}', is not a file", chosen) : "this build has no octile-trainer");
+}
+
+Trainer::Trainer(const EngineOptions& engine) {
+  const std::int32_t gpu = gpu_number(engine.device);
+  require_trainer();
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+    fail_machine("Cannot start the trainer: {}.", std::strerror(errno));
+  }
+  const int failure = spawn(find_trainer(), ends[1], process_);
+  close(ends[1]);
+  wire_ = Wire(descriptor_ = ends[0]);
+  try {
+    if (failure != 0) {
+      process_ = -1;
+      fail_machine("Cannot start '{}': {}. Run 'make plugins' again.", find_trainer().string(), std::strerror(failure));
+    }
+    device_ = call<DeviceInfo>(Request::Open, kProtocolVersion, gpu, std::int32_t{resolve_threads(engine.threads)});
+  } catch (const Error&) {
+    finish();
+    throw;
+  }
+  if (engine.device.starts_with("cuda") && !device_.is_gpu) {
+    warn("The trainer's LibTorch cannot use '{}', so gradients are computed on the CPU. See docs/training.md.",
+         engine.device);
+  }
+}
+
+Trainer::~Trainer() { finish(); }
+
+std::string Trainer::finish() {
+  if (descriptor_ >= 0) close(std::exchange(descriptor_, -1));
+  wire_ = Wire(-1);
+  int status = 0;
+  while (process_ > 0 && waitpid(process_, &status, 0) < 0 && errno == EINTR) {
+  }
+  process_ = -1;
+  return WIFSIGNALED(status) ? formatted("signal {}", WTERMSIG(status)) : formatted("status {}", WEXITSTATUS(status));
+}
+
+template <typename Result, typename... Arguments>
+Result Trainer::call(Request request, const Arguments&... arguments) {
+  try {
+    wire_.send(request, arguments...);
+    const auto reply = wire_.receive<Reply>();
+    if (reply == Reply::Done) return wire_.receive<Result>();
+    throw Error(reply == Reply::BadInput ? Error::Kind::BadInput : Error::Kind::Machine, wire_.receive<std::string>());
+  } catch (const Wire::Closed&) {
+    fail_machine("The trainer ended with {}. {}", finish(),
+                 request == Request::Open
+                     ? "If its LibTorch has moved or changed, run 'make plugins' again."
+                     : "If memory ran out, lower --batch or --cache-mb. The same command resumes.");
+  }
+}
+
+void Trainer::start(const Task& task) { call<bool>(Request::Start, task); }
+
+TensorMap Trainer::run(const TensorMap& feed, const std::vector<std::string>& tensors) {
+  return call<TensorMap>(Request::Run, feed, tensors);
+}
+
+float Trainer::step(const std::vector<Part>& parts, const Step& step) {
+  const bool is_shared = world().size() > 1;
+  // The loss, after the gradient if that is wanted.
+  auto values = call<Tensor>(Request::Gradient, parts, step, is_shared);
+  if (is_shared) world().sum(values.values<float>());
+  call<bool>(Request::Update, values);
+  return values.values<float>().back();
+}
+
+bool Trainer::hold(const TensorMap& sample, std::int64_t index, std::int64_t count) {
+  return call<bool>(Request::Hold, sample, index, count);
+}
+
+float Trainer::steps(const Tensor& rows, const std::vector<Step>& steps) {
+  return call<float>(Request::Steps, rows, steps);
+}
+
+TensorMap Trainer::state() { return call<TensorMap>(Request::State); }
+
+void Trainer::restore(const TensorMap& state) { call<bool>(Request::Restore, state); }
+
+}  // namespace octile::train
