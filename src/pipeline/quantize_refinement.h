@@ -1,0 +1,19 @@
+#pragma once
+
+// The stage of the quantize job that improves the weights of a Plan: GPTQ, pruning, learned rounding, and the
+// statistics of BatchNormalization nodes.
+
+#include "pipeline/quantize_job.h"
+
+namespace octile {
+
+/// Checks `job.options.refinement` before any work is done, and passes its widths on to the planner.
+void read_refinement_options(QuantizeJob& job);
+
+/// Follows the search. Changes only `job.plan`, and checks it again.
+void refine_weights(QuantizeJob& job);
+
+/// Covers the model, the samples and every decision of `job.plan`.
+std::uint64_t hash_of_plan(const QuantizeJob& job);
+
+}  // namespace octile
