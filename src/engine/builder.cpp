@@ -21,7 +21,7 @@ bool is_quantized(const Graph& graph) {
 }
 
 OrtOptions ort_options(const EngineOptions& options) {
-  return {.threads = options.threads, .operator_libraries = options.operator_libraries};
+  return {.threads = options.threads, .operator_libraries = options.operator_libraries, .containers = true};
 }
 
 std::uint64_t hash_model(const Model& model, std::uint64_t seed) {

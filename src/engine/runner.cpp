@@ -127,7 +127,9 @@ void* Runner::device_memory(Port& port) {
 }
 
 void Runner::run_fallback(const Stage& stage, Values& values) {
-  for (const TensorSpec& input : stage.model.graph.inputs) on_host(values, input.name);
+  for (const TensorSpec& input : stage.model.graph.inputs) {
+    if (ports_.contains(input.name)) on_host(values, input.name);
+  }
   for (auto& [name, value] : stage.fallback->run(values.host)) {
     values.host[name] = std::move(value);
     values.device.erase(name);

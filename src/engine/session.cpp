@@ -11,6 +11,7 @@
 #include "core/text.h"
 #include "engine/builder.h"
 #include "engine/devices.h"
+#include "engine/ort/containers.h"
 #include "engine/timing.h"
 
 namespace octile {
@@ -49,6 +50,10 @@ void* checked_address(const DeviceTensor& tensor, const std::string& name, const
 TensorMap checked_feed(const TensorMap& feed, const Model& model) {
   TensorMap inputs;
   for (const TensorSpec& input : model.graph.inputs) {
+    if (is_container(input)) {
+      for (const std::string& entry : entries_of(feed, input.name)) inputs[entry] = feed.at(entry);
+      continue;
+    }
     const Tensor& tensor = inputs[input.name] = find_tensor(feed, input, model);
     if (tensor.type() != input.type) {
       fail_input("Cannot run '{}': its input '{}' is {}, not {}. Convert the data.", model.source, input.name,
@@ -141,6 +146,10 @@ bool Session::on_gpu() const { return !state_->builder->backend()->uses_host_mem
 TensorMap Session::run(const TensorMap& feed) { return observe(feed, {}); }
 
 void Session::enqueue(const DeviceTensorMap& inputs, const DeviceTensorMap& outputs, void* stream) {
+  for (const TensorSpec& output : model().graph.outputs) {
+    if (!model().graph.other_types.contains(output.name)) continue;
+    fail_input("Cannot enqueue '{}': its output '{}' is not a tensor. Call run instead.", model().source, output.name);
+  }
   Values values;
   InputShapes shapes;
   for (const TensorSpec& input : model().graph.inputs) {
@@ -184,7 +193,9 @@ TensorMap Session::observe(const TensorMap& feed, const std::vector<Observer>& o
   for (const TensorSpec& output : model().graph.outputs) {
     const std::string& name = output.name;
     const auto observed = channel_axes.extract(name);
-    if (!observed) {
+    if (!observed && model().graph.other_types.contains(name)) {
+      for (const std::string& entry : entries_of(values.host, name)) outputs[entry] = values.host.at(entry).clone();
+    } else if (!observed) {
       const Tensor& result = runner.on_host(values, name);
       const auto given = feed.find(name);
       outputs[name] = given != feed.end() && given->second.data() == result.data() ? result.clone() : result;

@@ -10,6 +10,7 @@
 #include "conformance/on_each_device.h"
 #include "core/files.h"
 #include "core/tensors.h"
+#include "engine/ort/containers.h"
 #include "engine/ort/ort_session.h"
 #include "engine/session.h"
 #include "graph/onnx_io.h"
@@ -61,32 +62,33 @@ fs::path test_data_folder() {
   }
 }
 
-TensorMap read_tensors(const fs::path& folder, const std::string& prefix, const std::vector<TensorSpec>& specs) {
+TensorMap read_tensors(const fs::path& folder, const std::string& prefix, const Graph& graph,
+                       const std::vector<TensorSpec>& specs) {
   TensorMap tensors;
   for (std::size_t i = 0; i < specs.size(); ++i) {
-    tensors[specs[i].name] = read_tensor_file(folder / "test_data_set_0" / (prefix + std::to_string(i) + ".pb"));
+    read_value_file(folder / "test_data_set_0" / (prefix + std::to_string(i) + ".pb"), graph, specs[i].name, tensors);
   }
   return tensors;
 }
 
-bool has_only_tensors(const std::vector<TensorSpec>& specs) {
-  return std::ranges::count(specs, DataType::Unknown, &TensorSpec::type) == 0;
+bool has_only_tensors(const Case& test) {
+  const Graph& graph = test.model.graph;
+  return std::ranges::none_of(graph.inputs, is_container) && std::ranges::none_of(graph.outputs, is_container);
 }
 
-/// Adds the case in `folder` if ONNX Runtime passes it and Octile's interface, which has only tensors, can express it.
+/// Adds the case in `folder` if ONNX Runtime passes it. One with sequences or optionals only has to load there.
 void add_case(const fs::path& folder, std::vector<Case>& cases) {
   const std::string bytes(map_file(folder / "model.onnx", "model").text());
   Case test{.name = folder.filename().string()};
   if (!stock_runtime_loads(bytes)) return;
   const std::string refusal = error_of([&] { test.model = load_model(folder / "model.onnx"); });
   ASSERT_EQ(refusal, "(no error)");
-  if (!has_only_tensors(test.model.graph.inputs) || !has_only_tensors(test.model.graph.outputs)) {
-    std::cout << "Not expressible with tensors: " << test.name << '\n';
-    return;
+  const Graph& graph = test.model.graph;
+  test.feed = read_tensors(folder, "input_", graph, graph.inputs);
+  test.expected = read_tensors(folder, "output_", graph, graph.outputs);
+  if (!has_only_tensors(test) || passes(test, [&] { return run_in_stock_runtime(bytes, test.feed); })) {
+    cases.push_back(std::move(test));
   }
-  test.feed = read_tensors(folder, "input_", test.model.graph.inputs);
-  test.expected = read_tensors(folder, "output_", test.model.graph.outputs);
-  if (passes(test, [&] { return run_in_stock_runtime(bytes, test.feed); })) cases.push_back(std::move(test));
 }
 
 std::vector<Case> read_cases() {
@@ -125,6 +127,7 @@ constexpr const char* kAbsent = "ONNX's test data is absent: install libonnx-tes
 TEST(OnnxTestData, SurvivesUpgradingShapeInferenceAndFolding) {
   if (!fs::exists(test_data_folder())) GTEST_SKIP() << kAbsent;
   for (const Case& original : read_cases()) {
+    if (!has_only_tensors(original)) continue;
     SCOPED_TRACE(original.name);
     Model partial = with_constants_after(original, 1).model;
     specialize(partial, shapes_of(original.feed), evaluate_constants);
@@ -148,6 +151,7 @@ TEST_P(Operators, PassWhereOnnxRuntimeDoesAndNativeOnesWithoutIt) {
   for (const Case& given : read_cases()) {
     SCOPED_TRACE(given.name);
     EXPECT_TRUE(passes(given, [&] { return Session(given.model, options()).run(given.feed); }));
+    if (!has_only_tensors(given)) continue;
     const Case fixed = with_constants_after(given, 1);
     const bool claimed = is_claimed_native(fixed);
     if (!claimed && given.feed.size() <= 1) continue;

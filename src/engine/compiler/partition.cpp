@@ -90,6 +90,8 @@ class Partitioner {
     }
     for (const std::string& tensor : known) {
       if (const TensorSpec* spec = graph_.spec(tensor)) graph.specs[tensor] = *spec;
+      if (const auto type = graph_.other_types.find(tensor); type != graph_.other_types.end())
+        graph.other_types.insert(*type);
     }
     return part;
   }

@@ -11,6 +11,7 @@
 #include "core/error.h"
 #include "core/machine.h"
 #include "core/tensors.h"
+#include "engine/ort/containers.h"
 #include "engine/ort/preparation.h"
 #include "graph/edit.h"
 #include "graph/onnx_io.h"
@@ -84,6 +85,45 @@ Tensor to_tensor(Ort::Value value) {
     static_cast<std::string*>(tensor.data())[i] = value.GetStringTensorElement(i);
   }
   return tensor;
+}
+
+/// ONNX Runtime's interface cannot make one, but its operator can.
+Ort::Value empty_sequence(ONNXTensorElementDataType type) {
+  Model maker{.opsets = {{"", kMinimumOpset}}};
+  maker.graph.nodes = {
+      {.name = "make", .op = "SequenceEmpty", .outputs = {"y"}, .attributes = {{"dtype", std::int64_t{type}}}}};
+  maker.graph.outputs = {{.name = "y"}};
+  lower_opset(maker);
+  const std::string bytes = serialize_model(maker);
+  Ort::SessionOptions options;
+  options.SetIntraOpNumThreads(1);
+  const char* const name = "y";
+  Ort::Session session(environment(), bytes.data(), bytes.size(), options);
+  return std::move(session.Run(Ort::RunOptions{nullptr}, nullptr, nullptr, 0, &name, 1)[0]);
+}
+
+/// The value of the session's input `name`, which is a sequence or an optional; null for an empty optional.
+Ort::Value container_value(const Ort::Session& session, const std::string& name, const TensorMap& feed) {
+  std::vector<Ort::Value> elements;
+  for (const std::string& entry : entries_of(feed, name)) elements.push_back(to_value(feed.at(entry)));
+  if (!elements.empty()) return Ort::Value::CreateSequence(elements);
+  const std::vector<std::string> names = session.GetInputNames();
+  const Ort::TypeInfo type = session.GetInputTypeInfo(std::ranges::find(names, name) - names.begin());
+  if (type.GetONNXType() != ONNX_TYPE_SEQUENCE) return Ort::Value(nullptr);
+  return empty_sequence(
+      type.GetSequenceTypeInfo().GetSequenceElementType().GetTensorTypeAndShapeInfo().GetElementType());
+}
+
+/// Returns false if `value` is neither an empty optional nor a sequence of tensors.
+bool add_container(const Ort::Value& value, const std::string& name, TensorMap& outputs) {
+  if (!value.HasValue()) return true;
+  if (value.GetTypeInfo().GetONNXType() != ONNX_TYPE_SEQUENCE) return false;
+  for (std::size_t i = 0; i < value.GetCount(); ++i) {
+    Ort::Value element = value.GetValue(static_cast<int>(i), Ort::AllocatorWithDefaultOptions());
+    if (!element.IsTensor()) return false;
+    outputs[element_name(name, i)] = to_tensor(std::move(element));
+  }
+  return true;
 }
 
 Ort::SessionOptions session_options(const OrtOptions& options) {
@@ -166,6 +206,8 @@ void reject_unknown_operators(const Model& model, const Ort::SessionOptions& opt
 struct OrtSession::State {
   std::string source;
   std::vector<std::string> inputs;
+  std::set<std::string> container_inputs;
+  bool gives_containers = false;
   std::vector<std::string> computed;   ///< The outputs that nodes write.
   std::vector<std::string> forwarded;  ///< The outputs that are inputs.
   TensorMap constant_outputs;
@@ -219,8 +261,10 @@ struct OrtSession::State {
     std::vector<const char*> input_names;
     std::vector<Ort::Value> values;
     for (const std::string& name : inputs) {
+      Ort::Value value = feed.contains(name) ? to_value(feed.at(name)) : container_value(session, name, feed);
+      if (!value) continue;
       input_names.push_back(name.c_str());
-      values.push_back(to_value(feed.at(name)));
+      values.push_back(std::move(value));
     }
     for (const auto& [name, value] : fed_constants) {
       input_names.push_back(name.c_str());
@@ -229,18 +273,18 @@ struct OrtSession::State {
     std::vector<const char*> output_names;
     output_names.reserve(computed.size());
     for (const std::string& name : computed) output_names.push_back(name.c_str());
-    try {
-      return session.Run(Ort::RunOptions{nullptr}, input_names.data(), values.data(), values.size(),
-                         output_names.data(), output_names.size());
-    } catch (const Ort::Exception& failure) {
-      fail_runtime(source, failure, "Check the inputs' shapes, types and values.");
-    }
+    return session.Run(Ort::RunOptions{nullptr}, input_names.data(), values.data(), values.size(), output_names.data(),
+                       output_names.size());
   }
 };
 
 OrtSession::OrtSession(const Model& model, const OrtOptions& options) : state_(std::make_unique<State>()) {
   state_->source = model.source;
-  for (const TensorSpec& input : model.graph.inputs) state_->inputs.push_back(input.name);
+  state_->gives_containers = options.containers;
+  for (const TensorSpec& input : model.graph.inputs) {
+    state_->inputs.push_back(input.name);
+    if (is_container(input)) state_->container_inputs.insert(input.name);
+  }
   Model prepared = model;
   state_->sort_outputs(prepared.graph);
   if (state_->computed.empty()) return;
@@ -260,20 +304,29 @@ OrtSession::~OrtSession() = default;
 
 TensorMap OrtSession::run(const TensorMap& feed) const {
   for (const std::string& name : state_->inputs) {
-    if (!feed.contains(name)) fail_input("Cannot run '{}': its input '{}' is missing. Feed it.", state_->source, name);
+    if (feed.contains(name) || state_->container_inputs.contains(name)) continue;
+    fail_input("Cannot run '{}': its input '{}' is missing. Feed it.", state_->source, name);
   }
   TensorMap outputs = state_->constant_outputs;
-  for (const std::string& name : state_->forwarded) outputs[name] = feed.at(name).clone();
+  for (const std::string& name : state_->forwarded) {
+    for (const std::string& entry : entries_of(feed, name)) outputs[entry] = feed.at(entry).clone();
+  }
   if (state_->computed.empty()) return outputs;
-  std::vector<Ort::Value> values = state_->compute(feed);
+  std::vector<Ort::Value> values;
+  try {
+    values = state_->compute(feed);
+  } catch (const Ort::Exception& failure) {
+    fail_runtime(state_->source, failure, "Check the inputs' shapes, types and values.");
+  }
   for (std::size_t i = 0; i < values.size(); ++i) {
     const std::string& name = state_->computed[i];
-    if (!values[i].HasValue() || !values[i].IsTensor()) {
+    if (values[i].HasValue() && values[i].IsTensor()) {
+      outputs[name] = to_tensor(std::move(values[i]));
+    } else if (!state_->gives_containers || !add_container(values[i], name, outputs)) {
       fail_input(
           "Cannot run '{}': its output '{}' is a sequence, map or empty optional. Choose outputs that are tensors.",
           state_->source, name);
     }
-    outputs[name] = to_tensor(std::move(values[i]));
   }
   return outputs;
 }

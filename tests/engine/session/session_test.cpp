@@ -9,6 +9,7 @@
 #include "engine/engine_file.h"
 #include "engine/session/suite.h"
 #include "graph/onnx_io.h"
+#include "support/reference/reference.h"
 
 namespace octile::testing {
 namespace {
@@ -105,6 +106,23 @@ TEST_P(OnDevice, KeepsASequenceInsideOneFallback) {
   const std::string sequence =
       net.add("SequenceInsert", {net.add("SequenceConstruct", {first}), net.layer(first, 8, 8, 1)});
   check(net.finish({net.add("ConcatFromSequence", {sequence}, {{"axis", Int{1}}})}), true);
+}
+
+TEST_P(OnDevice, TakesAndGivesSequencesAroundNativeLayers) {
+  const std::string layers =
+      R"(q = QuantizeLinear(x, s)  d = DequantizeLinear(q, s)  k = DequantizeLinear(w, s)  y = Conv(d, k))";
+  const std::string constants = "<float s = {0.01}, int64 i = {1}>";
+  const Model plain =
+      model_from_text("(float[1,8,4,4] x, int8[8,8,1,1] w) => (float[1,8,4,4] y) " + constants + "{" + layers + "}");
+  Session session =
+      open(model_from_text("(seq(float[1,8,4,4]) list, int8[8,8,1,1] w) => (seq(float[1,8,4,4]) longer) " + constants +
+                           "{ x = SequenceAt(list, i) " + layers + " longer = SequenceInsert(list, y) }"),
+           true);
+  const Tensor first = random_feed(plain, 1, 1).at("x");
+  const Tensor second = random_feed(plain, 1, 2).at("x");
+  const Tensor last = reference_outputs(plain, {{"x", second}}).at("y");
+  expect_close({{"longer[0]", first}, {"longer[1]", second}, {"longer[2]", last}},
+               session.run({{"list[0]", first}, {"list[1]", second}}), least_sqnr(plain));
 }
 
 TEST_P(OnDevice, EnqueuesOnDevicePointers) {

@@ -2,6 +2,7 @@
 
 #include <onnx/checker.h>
 #include <onnx/defs/parser.h>
+#include <onnx/onnx-data.pb.h>
 #include <onnxruntime_cxx_api.h>
 
 #include <cmath>
@@ -86,6 +87,21 @@ std::string first_difference(const Tensor& expected, const Tensor& actual, doubl
   return "";
 }
 
+template <typename Message>
+Message parsed(const std::string& bytes) {
+  Message message;
+  if (!message.ParseFromString(bytes)) throw std::runtime_error("not the expected ONNX message");
+  return message;
+}
+
+Tensor tensor_from(const onnx::TensorProto& tensor) {
+  onnx::ModelProto holder;
+  holder.add_opset_import()->set_version(kMinimumOpset);
+  holder.mutable_graph()->add_output()->set_name("value");
+  (*holder.mutable_graph()->add_initializer() = tensor).set_name("value");
+  return model_from_bytes(holder.SerializeAsString()).graph.constants.at("value");
+}
+
 }  // namespace
 
 std::string onnx_from_text(const std::string& text, std::int64_t opset) {
@@ -135,14 +151,24 @@ std::string checker_complaint(const std::filesystem::path& file) {
   return "";
 }
 
-Tensor read_tensor_file(const std::filesystem::path& file) {
-  onnx::ModelProto holder;
-  holder.add_opset_import()->set_version(kMinimumOpset);
-  holder.mutable_graph()->add_output()->set_name("value");
-  onnx::TensorProto& tensor = *holder.mutable_graph()->add_initializer();
-  if (!tensor.ParseFromString(map_file(file, "tensor").text())) throw std::runtime_error("not a tensor");
-  tensor.set_name("value");
-  return model_from_bytes(holder.SerializeAsString()).graph.constants.at("value");
+void read_value_file(const std::filesystem::path& file, const Graph& graph, const std::string& name,
+                     TensorMap& tensors) {
+  onnx::TypeProto type;
+  if (graph.other_types.contains(name)) type = parsed<onnx::TypeProto>(graph.other_types.at(name).bytes);
+  const std::string bytes(map_file(file, "tensor").text());
+  onnx::SequenceProto sequence;
+  if (type.has_optional_type()) {
+    const auto optional = parsed<onnx::OptionalProto>(bytes);
+    if (optional.has_tensor_value()) tensors[name] = tensor_from(optional.tensor_value());
+    sequence = optional.sequence_value();
+  } else if (type.has_sequence_type()) {
+    sequence = parsed<onnx::SequenceProto>(bytes);
+  } else {
+    tensors[name] = tensor_from(parsed<onnx::TensorProto>(bytes));
+  }
+  for (int i = 0; i < sequence.tensor_values_size(); ++i) {
+    tensors[formatted("{}[{}]", name, i)] = tensor_from(sequence.tensor_values(i));
+  }
 }
 
 TensorMap random_feed(const Graph& graph, std::int64_t length, std::uint32_t seed) {

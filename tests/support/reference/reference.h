@@ -27,8 +27,9 @@ TensorMap run_in_stock_runtime(const std::string& bytes, const TensorMap& feed);
 bool stock_runtime_loads(const std::string& bytes);
 /// What ONNX's checker, with strict shape inference, has against the file; empty if nothing.
 std::string checker_complaint(const std::filesystem::path& file);
-/// A serialized TensorProto, as in ONNX's test data.
-Tensor read_tensor_file(const std::filesystem::path& file);
+/// Adds the input or output `name` of `graph` from a file of ONNX's test data: a tensor, a sequence or an optional.
+void read_value_file(const std::filesystem::path& file, const Graph& graph, const std::string& name,
+                     TensorMap& tensors);
 
 /// Floats over [-1, 1], 8-bit integers over their range and other types over [0, 1]. Dynamic axes get `length`.
 TensorMap random_feed(const Graph& graph, std::int64_t length = 2, std::uint32_t seed = 1);
