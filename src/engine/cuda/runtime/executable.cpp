@@ -1,5 +1,7 @@
 #include "engine/cuda/runtime/executable.h"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include <algorithm>
 #include <list>
 #include <numeric>
@@ -24,10 +26,20 @@ bool is_callers(const Buffer& buffer) {
   return buffer.kind == Buffer::Kind::Input || buffer.kind == Buffer::Kind::Output;
 }
 
+/// Names a stretch of work in Nsight Systems and Nsight Compute. It costs next to nothing without them.
+class NvtxRange {
+ public:
+  explicit NvtxRange(const char* name) { nvtxRangePushA(name); }
+  NvtxRange(const NvtxRange&) = delete;
+  NvtxRange& operator=(const NvtxRange&) = delete;
+  ~NvtxRange() { nvtxRangePop(); }
+};
+
 class CudaExecutable final : public Executable {
  public:
   CudaExecutable(std::shared_ptr<Device> device, Program program, KernelChoices& choices)
       : device_(std::move(device)), program_(std::move(program)), tasks_(plan_tasks(program_, device_->machine)) {
+    const NvtxRange range("octile: tune");
     place_buffers();
     for (Task& task : tasks_) {
       Tables tried;  // Keeps the winner's weights from being packed twice.
@@ -39,6 +51,7 @@ class CudaExecutable final : public Executable {
 
   void run(std::span<void* const> io, void* stream) override {
     const DeviceScope scope(device_->ordinal);
+    const NvtxRange range("octile: run");
     auto* const queue = static_cast<cudaStream_t>(stream);
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
     check(cudaStreamIsCapturing(queue, &capture), "reading the state of the stream");
@@ -65,6 +78,7 @@ class CudaExecutable final : public Executable {
     std::vector<double> milliseconds;
     milliseconds.reserve(launches_.size());
     for (const Launch& launch : launches_) {
+      const NvtxRange range(program_.steps[tasks_[milliseconds.size()].steps.front()].name.c_str());
       milliseconds.push_back(time_launches(std::vector(kProfileChain, launch), device_->machine, stream_.get(), 3));
     }
     const double factor = time_launches(launches_, device_->machine, stream_.get(), 5) /
