@@ -28,12 +28,10 @@ Geometry::Geometry(const Layer& layer, Element elements, int panel, int row_gran
       height(layer.step.outputs[0].shape[2]),
       width(layer.step.outputs[0].shape[3]),
       groups(layer.convolution.groups) {
-  const bool pointwise = window.kernel == std::array{1, 1} && window.stride == std::array{1, 1} &&
-                         window.pad == std::array{0, 0} && height == input.height && width == input.width;
-  if (const std::int64_t pitch = pixel_pitch(layer.step.inputs[0]); pointwise && pitch != 0) {
+  if (is_matrix_product(layer)) {
     input.width = width = input.images * height * width;
     input.images = input.height = height = 1;
-    input.pixel_stride = pitch;
+    input.pixel_stride = pixel_pitch(layer.step.inputs[0]);
   }
   if (window.kernel[1] == 1) column_step = std::exchange(window.stride[1], 1);
 

@@ -1,10 +1,4 @@
-// Exact convolution with AVX2's saturating byte multiplication, and with most additions in 16 bits.
-//
-// vpmaddubsw multiplies four input bytes by a word of four weights and leaves two 16-bit sums. Inputs are at most 255,
-// so a 16-bit sum cannot overflow while the positive weights that went into it add up to at most 128, and the negative
-// ones to at least -128. Trained weights are mostly far below their maximum, so a few words of one filter can share
-// their 16-bit sums. Such a set is a chain. Each filter's words are sorted into chains once, and a word that is too
-// large even on its own is split into two halves. The bound holds for every input.
+// Convolution by the chains of chains.h. Each filter's words are sorted into them once, for any input.
 //
 // Each filter has chains of its own, so the lanes of a vector are pixels here, and not filters. A tile of pixels is
 // transposed on the way in and its sums on the way out. The depth is cut into slices that fit the first-level cache.
@@ -15,12 +9,15 @@
 
 #include "core/error.h"
 #include "engine/cpu/bands.h"
+#include "engine/cpu/chains.h"
 #include "engine/cpu/convolution.h"
 #include "engine/cpu/epilogue.h"
 
 namespace octile::cpu {
 namespace {
 
+constexpr int kLongestChain = 3;  ///< Weights are too large to fill longer ones.
+constexpr std::int64_t kPrefetchBytes = 1024;
 constexpr std::int64_t kSliceWords = 80;
 constexpr std::int64_t kBlockFilters = 32;
 constexpr std::int64_t kBandBytes = 64 << 10;
@@ -48,10 +45,6 @@ class ChainPacker {
   }
 
  private:
-  using Word = std::array<std::int8_t, kWordBytes>;
-  /// Four 16-bit fields: the sums of the positive and of the negative weights in each half of a word.
-  using Load = std::uint64_t;
-
   struct Link {
     Word word;
     std::uint16_t offset;
@@ -64,17 +57,6 @@ class ChainPacker {
     Load load = 0;
   };
 
-  static Load load_of(const Word& word) {
-    Load load = 0;
-    for (int i = 0; i < kWordBytes; ++i) {
-      load += static_cast<Load>(std::abs(word[i])) << (i / 2 * 32 + (word[i] < 0 ? 16 : 0));
-    }
-    return load;
-  }
-
-  /// Whether every field is at most 128: adding this constant carries a larger one into its top bit.
-  static bool is_safe(Load load) { return ((load + 0x7F7F'7F7F'7F7F'7F7F) & 0x8000'8000'8000'8000) == 0; }
-
   static void append(std::vector<std::byte>& stream, const auto& values, int count) {
     const auto bytes = std::as_bytes(std::span(values).first(count));
     stream.insert(stream.end(), bytes.begin(), bytes.end());
@@ -86,14 +68,7 @@ class ChainPacker {
     for (std::size_t index = 0; index < weights.size() / kWordBytes; ++index) {
       Word word;
       std::memcpy(&word, &weights[index * kWordBytes], kWordBytes);
-      if (!is_safe(load_of(word))) {
-        Word half;
-        for (int i = 0; i < kWordBytes; ++i) {
-          half[i] = static_cast<std::int8_t>(word[i] / 2);
-          word[i] = static_cast<std::int8_t>(word[i] - half[i]);
-        }
-        add_link(half, index);
-      }
+      if (!is_safe(load_of(word))) add_link(split_off_half(word), index);
       add_link(word, index);
     }
   }
@@ -101,7 +76,7 @@ class ChainPacker {
   void add_link(const Word& word, std::size_t index) {
     const Load load = load_of(word);
     if (load == 0) return;
-    const Load heaviest = std::max({load & 0xFFFF, load >> 16 & 0xFFFF, load >> 32 & 0xFFFF, load >> 48});
+    const std::size_t heaviest = std::max({field_of(load, 0), field_of(load, 1), field_of(load, 2), field_of(load, 3)});
     order_.push_back(static_cast<std::uint32_t>(heaviest << 16 | links_.size()));
     links_.push_back({word, static_cast<std::uint16_t>(index * kChainPixels * kWordBytes), load});
   }
@@ -147,7 +122,7 @@ Fit best_length(const Tensor& weights, const Geometry& shape) {
   std::vector<std::int8_t> row;
   std::vector<std::byte> unused;
   Fit best;
-  for (int length = 2; length <= kMaxChainLength; ++length) {
+  for (int length = 2; length <= kLongestChain; ++length) {
     ChainPacker packer(length);
     std::int64_t count = 0;
     for (std::int64_t sample = 0; sample < samples; ++sample, unused.clear()) {
@@ -157,8 +132,7 @@ Fit best_length(const Tensor& weights, const Geometry& shape) {
       }
     }
     const double chains = static_cast<double>(count) / static_cast<double>(samples);
-    // As measured on Zen 3: widening the sums costs half as much as a link.
-    const Fit fit{length, chains * length, chains * (0.36 + 0.72 * length)};
+    const Fit fit{length, chains * length, chains * chain_cycles(length)};
     if (best.length == 0 || fit.cycles < best.cycles) best = fit;
   }
   return best;
@@ -263,8 +237,10 @@ class ChainedConvolution {
                            .length = length_,
                            .filters = filters,
                            .initial = bands_.initial_sums() + group * shape_.filters + filter,
-                           .sums = reinterpret_cast<std::int32_t*>(workspace.scratch)};
+                           .sums = reinterpret_cast<std::int32_t*>(workspace.scratch),
+                           .prefetch_step = length_ * kLinkBytes};
     for (std::int64_t word = 0; word < shape_.words(); word += slice_words_) {
+      product.prefetch = product.chains + kPrefetchBytes;
       product.chains = kernels_->multiply(product);
       product.tile += slice_words_ * kChainPixels * kWordBytes;
       product.initial = nullptr;
@@ -290,7 +266,6 @@ class ChainedConvolution {
 std::optional<double> chained_cycles(const Layer& layer) {
   if (layer.machine.set.chains == nullptr || layer.convolution.weights.type() != DataType::Int8) return std::nullopt;
   constexpr double kTransposeCycles = 2;
-  constexpr double kLinkBytes = 6;
   const Geometry shape = geometry_for(layer);
   const Fit fit = best_length(layer.convolution.weights, shape);
   const auto vectors = static_cast<double>(shape.input.images * ceil_div(shape.height * shape.width, kChainLanes));

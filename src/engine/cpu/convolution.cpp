@@ -17,6 +17,11 @@ const Multiplier& fastest_multiplier(const Layer& layer) {
 
 int tile_side(Algorithm winograd) { return winograd == Algorithm::Winograd2 ? 2 : 4; }
 
+std::optional<double> cycles_of(Algorithm algorithm, const Layer& layer) {
+  if (algorithm == Algorithm::Chained) return chained_cycles(layer);
+  return algorithm == Algorithm::InputChains ? matrix_cycles(layer) : winograd_cycles(layer, tile_side(algorithm));
+}
+
 }  // namespace
 
 Kernel make_kernel(const Convolution& convolution, const Step& step, const Machine& machine, WeightCache& cache) {
@@ -26,18 +31,27 @@ Kernel make_kernel(const Convolution& convolution, const Step& step, const Machi
   const Multiplier& multiplier = fastest_multiplier(layer);
   double least = direct_cycles(layer, multiplier);
   Algorithm best = Algorithm::Direct;
-  for (const Algorithm algorithm : {Algorithm::Chained, Algorithm::Winograd2, Algorithm::Winograd4}) {
+  for (const Algorithm algorithm :
+       {Algorithm::Chained, Algorithm::InputChains, Algorithm::Winograd2, Algorithm::Winograd4}) {
     const bool forced = machine.algorithm == algorithm;
     if (!forced && machine.algorithm != Algorithm::Fastest) continue;
-    const std::optional<double> cycles =
-        algorithm == Algorithm::Chained ? chained_cycles(layer) : winograd_cycles(layer, tile_side(algorithm));
+    const std::optional<double> cycles = cycles_of(algorithm, layer);
     if (cycles && (forced || *cycles < least)) {
       least = *cycles;
       best = algorithm;
     }
   }
   if (best == Algorithm::Direct) return direct_kernel(layer, multiplier);
+  if (best == Algorithm::InputChains) return matrix_kernel(layer);
   return best == Algorithm::Chained ? chained_kernel(layer) : winograd_kernel(layer, tile_side(best));
+}
+
+bool is_matrix_product(const Layer& layer) {
+  const Window& window = layer.convolution.window;
+  const Operand& input = layer.step.inputs[0];
+  const Shape& output = layer.step.outputs[0].shape;
+  return window.kernel == std::array{1, 1} && window.stride == std::array{1, 1} && window.pad == std::array{0, 0} &&
+         output[2] == input.shape[2] && output[3] == input.shape[3] && pixel_pitch(input) != 0;
 }
 
 double overlapped_cycles(double multiply_cycles, double weight_bytes) {

@@ -24,12 +24,18 @@ Kernel direct_kernel(const Layer& layer, const Multiplier& multiplier);
 std::optional<double> chained_cycles(const Layer& layer);
 Kernel chained_kernel(const Layer& layer);
 
+std::optional<double> matrix_cycles(const Layer& layer);
+Kernel matrix_kernel(const Layer& layer);
+
 /// `outputs` is the side of a tile of the output: 2 or 4.
 std::optional<double> winograd_cycles(const Layer& layer, int outputs);
 Kernel winograd_kernel(const Layer& layer, int outputs);
 
 bool suits_depthwise(const Layer& layer);
 Kernel depthwise_kernel(const Layer& layer);
+
+/// Whether each output pixel reads only its own input pixel, and those are evenly spaced.
+bool is_matrix_product(const Layer& layer);
 
 /// Cycles for work that streams `weight_bytes` from memory while it multiplies.
 double overlapped_cycles(double multiply_cycles, double weight_bytes);

@@ -155,9 +155,10 @@ Algorithm algorithm_named(const std::string& suffix) {
   if (suffix.empty()) return Algorithm::Fastest;
   if (suffix == ":direct") return Algorithm::Direct;
   if (suffix == ":chains") return Algorithm::Chained;
+  if (suffix == ":inputs") return Algorithm::InputChains;
   if (suffix == ":winograd2") return Algorithm::Winograd2;
   if (suffix == ":winograd4") return Algorithm::Winograd4;
-  fail_input("The CPU has no algorithm '{}'. Use direct, chains, winograd2 or winograd4, or leave it out.",
+  fail_input("The CPU has no algorithm '{}'. Use direct, chains, inputs, winograd2 or winograd4, or leave it out.",
              suffix.substr(1));
 }
 

@@ -10,7 +10,7 @@ namespace {
 bool fits_one_pass(const Convolution& convolution, const Step& step, bool float_sums) {
   const Activation::Kind kind = convolution.activation.kind;
   if (step.outputs.size() > 1 || !is_8bit(step.outputs[0].type) || !(step.outputs[0].grid.scale > 0)) return false;
-  if (kind != Activation::Kind::None && kind != Activation::Kind::Clip) return false;
+  if (!step.gains.empty() || (kind != Activation::Kind::None && kind != Activation::Kind::Clip)) return false;
   if (step.inputs.size() == 1) return true;
   return !float_sums && is_8bit(step.inputs[1].type) &&
          (kind == Activation::Kind::None || !convolution.residual_after_activation);
@@ -25,6 +25,7 @@ Epilogue::Epilogue(const Convolution& convolution, const Step& step, const Vecto
     : vectors_(&vectors),
       scales_(convolution.weight_scales),
       biases_(convolution.bias),
+      gains_(step.gains),
       activation_(convolution.activation),
       residual_after_activation_(convolution.residual_after_activation),
       constants_{.float_sums = float_sums} {
@@ -43,6 +44,7 @@ Epilogue::Epilogue(const Convolution& convolution, const Step& step, const Vecto
   pad(scales_);
   pad(biases_);
   pad(activation_.slopes);
+  if (!gains_.empty()) pad(gains_);
 }
 
 /// Restates everything in steps of the output's grid. Rounding keeps order, so Clip may come after it.
@@ -118,7 +120,9 @@ void Epilogue::finish_in_floats(const Sums& sums, Workspace& workspace) const {
   if (residual_ && !residual_after_activation_) add_residual();
   vectors_->activate({activation_.kind, activation_.alpha, activation_.beta, slopes, pitch}, workspace.first, count);
   if (residual_ && residual_after_activation_) add_residual();
-  for (const Pixels& output : outputs_) vectors_->store(workspace.first, pitch, output.of(sums, workspace));
+  if (outputs_.size() > 1) vectors_->store(workspace.first, pitch, outputs_[1].of(sums, workspace));
+  if (!gains_.empty()) vectors_->scale_columns(workspace.first, sums.pixels, pitch, &gains_[sums.first_channel]);
+  vectors_->store(workspace.first, pitch, outputs_[0].of(sums, workspace));
 }
 
 }  // namespace octile::cpu

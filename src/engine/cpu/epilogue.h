@@ -43,6 +43,7 @@ class Epilogue {
   const VectorKernels* vectors_;
   std::vector<float> scales_;
   std::vector<float> biases_;
+  std::vector<float> gains_;
   float low_ = -std::numeric_limits<float>::infinity();  ///< A Clip that directly follows the bias.
   float high_ = std::numeric_limits<float>::infinity();
   Activation activation_;

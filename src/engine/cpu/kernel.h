@@ -51,7 +51,7 @@ class WeightCache {
 };
 
 /// How to run convolutions where there is a choice.
-enum class Algorithm : std::uint8_t { Fastest, Direct, Chained, Winograd2, Winograd4 };
+enum class Algorithm : std::uint8_t { Fastest, Direct, Chained, InputChains, Winograd2, Winograd4 };
 
 /// What kernels are made for.
 struct Machine {

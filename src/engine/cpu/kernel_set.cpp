@@ -35,7 +35,7 @@ std::vector<KernelSet> kernel_sets() {
       {"amx", has_amx, &kAvx512Vectors, &kAvx512Shorts, &kAvx512Bytes, &kAmxTiles},
       {"avx512vnni", has_avx512_vnni, &kAvx512Vectors, &kAvx512Shorts, &kAvx512Bytes},
       {"avxvnni", has_avx_vnni, &kAvx2Vectors, &kAvxVnniShorts, &kAvxVnniBytes},
-      {"avx2", has_avx2, &kAvx2Vectors, &kAvx2Shorts, nullptr, nullptr, &kAvx2Chains, &kAvx2Pairs},
+      {"avx2", has_avx2, &kAvx2Vectors, &kAvx2Shorts, nullptr, nullptr, &kAvx2Chains},
 #endif
       {"portable", [] { return true; }, &kPortableVectors, &kPortableShorts},
   };

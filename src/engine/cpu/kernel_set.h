@@ -68,10 +68,11 @@ struct Multiplier {
 
 constexpr int kChainLanes = 8;
 constexpr int kChainPixels = 7 * kChainLanes;
-constexpr int kMaxChainLength = 3;
+constexpr int kMaxChainPixels = 8 * kChainLanes;
+constexpr int kMaxChainLength = 4;
 
-/// sums[filter][pixel] += the filter's chains, applied to a tile; chained.cpp explains them. Both the tile and the sums
-/// have rows of kChainPixels words.
+/// sums[filter][pixel] += the filter's chains, applied to a tile; chains.h explains them. In input_chains.cpp filters
+/// and pixels swap roles.
 struct ChainedProduct {
   const std::byte* tile = nullptr;  ///< A row for each word of the depth.
   int pixels = 0;
@@ -82,6 +83,9 @@ struct ChainedProduct {
   int filters = 0;
   const std::int32_t* initial = nullptr;  ///< Unless null, what each filter's sums start from.
   std::int32_t* sums = nullptr;
+  std::int64_t sums_pitch = kChainPixels;
+  const std::byte* prefetch = nullptr;  ///< Moves on by `prefetch_step` with each chain.
+  std::int64_t prefetch_step = 0;
 };
 
 struct ChainKernels {
@@ -92,26 +96,9 @@ struct ChainKernels {
   void (*transpose_sums)(const ChainedProduct&, std::int32_t* by_pixel, std::int64_t pitch) = nullptr;
 };
 
-/// The most that two neighbouring inputs of PairKernels may sum to, in magnitude.
-constexpr int kLargestPair = 128;
-
-/// Four inputs, and which word of their row they are.
-struct PlacedWord {
-  std::int32_t position = 0;
-  std::int32_t inputs = 0;
-};
-
-/// Products of signed bytes, within kLargestPair, and weights that are moved up by 128.
-struct PairKernels {
-  Multiplier multiplier;
-  /// Adds to one row's sums the products of a few more words with a panel.
-  void (*add_words)(const PlacedWord* words, int count, const std::byte* panel, std::int32_t* sums) = nullptr;
-};
-
 /// One position of some units of an LSTM or a GRU. Sums, scales and projections have a row for each gate.
 struct CellUpdate {
   const std::int32_t* sums = nullptr;
-  std::int32_t sums_offset = 0;
   const float* scales = nullptr;
   const float* projections = nullptr;
   std::int64_t pitch = 0;                 ///< The units, a multiple of the vector's lanes.
@@ -188,6 +175,8 @@ struct VectorKernels {
   /// left = left op right.
   void (*combine)(Elementwise::Op, float* left, const float* right, std::int64_t count) = nullptr;
   void (*activate)(const Function&, float* values, std::int64_t count) = nullptr;
+  /// Multiplies each row by `gains`, in whole vectors.
+  void (*scale_columns)(float* values, std::int64_t rows, std::int64_t pitch, const float* gains) = nullptr;
   /// Folds each column of `values`, or each row, into its running maximum or sum.
   void (*fold_columns)(bool maximum, const float* values, std::int64_t rows, std::int64_t columns,
                        float* results) = nullptr;
@@ -220,7 +209,6 @@ struct KernelSet {
   const Multiplier* bytes = nullptr;  ///< Null without an instruction that sums byte products exactly.
   const Multiplier* tiles = nullptr;  ///< Null without a matrix unit.
   const ChainKernels* chains = nullptr;
-  const PairKernels* pairs = nullptr;
 };
 
 /// Those of this build, fastest first, whether or not this machine can run them.
@@ -230,6 +218,5 @@ extern const VectorKernels kPortableVectors, kAvx2Vectors, kAvx512Vectors;
 extern const Multiplier kPortableShorts, kAvx2Shorts, kAvxVnniShorts, kAvxVnniBytes, kAvx512Shorts, kAvx512Bytes,
     kAmxTiles;
 extern const ChainKernels kAvx2Chains;
-extern const PairKernels kAvx2Pairs;
 
 }  // namespace octile::cpu

@@ -7,14 +7,13 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <cstdlib>
 #include <cstring>
 #include <numeric>
-#include <span>
+#include <optional>
 #include <vector>
 
 #include "core/error.h"
+#include "engine/cpu/input_chains.h"
 #include "engine/cpu/kernel.h"
 
 namespace octile::cpu {
@@ -27,29 +26,7 @@ constexpr int kByteShift = 128;  ///< Makes a signed byte unsigned.
 
 const Multiplier& choose_multiplier(const KernelSet& set, std::int64_t samples) {
   if (set.tiles != nullptr && samples >= set.tiles->granule / 4) return *set.tiles;
-  if (set.bytes != nullptr) return *set.bytes;
-  return set.pairs != nullptr ? set.pairs->multiplier : *set.shorts;
-}
-
-/// What PairKernels need to know about one sample's state, beside its row of inputs.
-struct Remainder {
-  std::int32_t sums_offset = 0;  ///< Undoes the shift of the weights.
-  int words = 0;
-};
-
-/// Takes out of `row` the second of any two neighbours that are too large together, and lists those in `words`.
-Remainder split_pairs(std::span<std::int8_t> row, PlacedWord* words) {
-  Remainder remainder{-kByteShift * std::accumulate(row.begin(), row.end(), 0)};
-  for (std::size_t first = 0; first < row.size(); first += kWordBytes) {
-    std::array<std::int8_t, kWordBytes> taken{};
-    for (const int i : {1, 3}) {
-      if (std::abs(row[first + i - 1] + row[first + i]) > kLargestPair) std::swap(taken[i], row[first + i]);
-    }
-    if (const auto inputs = std::bit_cast<std::int32_t>(taken); inputs != 0) {
-      words[remainder.words++] = {static_cast<std::int32_t>(first / kWordBytes), inputs};
-    }
-  }
-  return remainder;
+  return set.bytes != nullptr ? *set.bytes : *set.shorts;
 }
 
 /// An operand whose last axis counts units, and the one before it samples.
@@ -75,8 +52,7 @@ class RecurrentLayer {
         units_(recurrence.weights.shape()[1]),
         gates_(recurrence.weights.shape()[0] / units_),
         multiplier_(&choose_multiplier(machine.set, samples_)),
-        pairs_(machine.set.pairs != nullptr && multiplier_ == &machine.set.pairs->multiplier ? machine.set.pairs
-                                                                                             : nullptr),
+        chains_(machine.set.chains ? std::optional<InputChains>({machine.set.chains, units_}) : std::nullopt),
         block_units_(piece_length(units_, kBlockUnits, multiplier_->panel)),
         unit_blocks_(ceil_div(units_, block_units_)),
         words_(round_up(ceil_div(units_ * static_cast<int>(multiplier_->element), kWordBytes), multiplier_->granule)),
@@ -88,9 +64,10 @@ class RecurrentLayer {
         first_cell_(step.inputs[2]),
         lengths_(step.inputs[3]),
         output_(step.outputs[0]),
-        weights_(cache.get({.weights = recurrence.weights, .weights_hash = recurrence.weights_hash},
-                           formatted("gates {} {} {}", static_cast<int>(multiplier_->element), words_, block_units_),
-                           [&] { return pack(recurrence.weights); })),
+        weights_(cache.get(
+            {.weights = recurrence.weights, .weights_hash = recurrence.weights_hash},
+            formatted("gates {} {} {}", chains_ ? 0 : static_cast<int>(multiplier_->element), words_, block_units_),
+            [&] { return pack(recurrence.weights); })),
         floats_(DataType::Float32, {2, samples_, pitch_}),
         levels_(DataType::Int8, {2, samples_, pitch_}) {
     arrange_parameters(recurrence);
@@ -135,16 +112,10 @@ class RecurrentLayer {
     return unit / block_units_ * block_filters() + row / units_ * block_units_ + unit % block_units_;
   }
 
-  // The scratch holds the sums, a spare row after the rows of inputs, then what `split_pairs` makes.
-  [[nodiscard]] std::int64_t remainders_at() const { return kSumsBytes + (kBlockSamples + 1) * row_bytes(); }
+  /// The sums, then the state as chains, or as rows and a spare one.
   [[nodiscard]] std::int64_t scratch_bytes() const {
-    return remainders_at() + kBlockSamples * static_cast<std::int64_t>(sizeof(Remainder) + words_ * sizeof(PlacedWord));
-  }
-  [[nodiscard]] Remainder* remainders(const Workspace& workspace) const {
-    return reinterpret_cast<Remainder*>(workspace.scratch + remainders_at());
-  }
-  [[nodiscard]] PlacedWord* remainder_words(const Workspace& workspace, std::int64_t row) const {
-    return reinterpret_cast<PlacedWord*>(remainders(workspace) + kBlockSamples) + row * words_;
+    return kSumsBytes +
+           (chains_ ? chains_->bytes(std::min(samples_, kBlockSamples)) : (kBlockSamples + 1) * row_bytes());
   }
 
   float* hidden(std::int64_t sample, std::int64_t unit) {
@@ -159,6 +130,11 @@ class RecurrentLayer {
 
   /// By panel, word and filter.
   [[nodiscard]] Tensor pack(const Tensor& weights) const {
+    if (chains_) {
+      return chains_->pack_weights(weights, unit_blocks_ * gates_, [&](std::int64_t row) {
+        return filter_of(row) / block_units_ * InputChains::kPanel + filter_of(row) % block_units_;
+      });
+    }
     const std::int64_t panel = multiplier_->panel;
     const auto size = static_cast<std::int64_t>(multiplier_->element);
     const std::int64_t per_word = kWordBytes / size;
@@ -170,16 +146,14 @@ class RecurrentLayer {
       for (std::int64_t column = 0; column < units_; ++column, ++weight) {
         const std::int64_t at = first + column / per_word * panel * per_word + column % per_word;
         if (size == 2) static_cast<std::int16_t*>(packed.data())[at] = std::int16_t{*weight};
-        if (size == 1)
-          static_cast<std::uint8_t*>(packed.data())[at] =
-              static_cast<std::uint8_t>(*weight + (pairs_ ? kByteShift : 0));
+        if (size == 1) static_cast<std::int8_t*>(packed.data())[at] = *weight;
       }
     }
     return packed;
   }
 
   void arrange_parameters(const Recurrence& recurrence) {
-    const bool shifts_inputs = multiplier_->element == Element::Byte && pairs_ == nullptr;
+    const bool shifts_inputs = multiplier_->element == Element::Byte;
     scales_.resize(unit_blocks_ * block_filters());
     initial_sums_.resize(scales_.size());
     for (std::int64_t row = 0; row < gates_ * units_; ++row) {
@@ -219,30 +193,26 @@ class RecurrentLayer {
   void stage(std::int64_t round, const Item& item, const Workspace& workspace) {
     const Block block = levels(round, {item.first_sample, item.samples, 0, units_});
     std::byte* const rows = workspace.scratch + kSumsBytes;
-    if (pairs_ == nullptr) {
-      return vectors_->stage(block, multiplier_->element, rows, row_bytes() / static_cast<int>(multiplier_->element));
-    }
-    for (std::int64_t row = 0; row < item.samples; ++row) {
-      const std::span inputs(reinterpret_cast<std::int8_t*>(rows + row * row_bytes()), words_ * kWordBytes);
-      std::memcpy(inputs.data(), block.data + row * pitch_, inputs.size());  // Zeros follow the last unit.
-      remainders(workspace)[row] = split_pairs(inputs, remainder_words(workspace, row));
-    }
+    if (chains_) return chains_->make(block, rows);
+    vectors_->stage(block, multiplier_->element, rows, row_bytes() / static_cast<int>(multiplier_->element));
   }
 
   void multiply(const Item& item, const Workspace& workspace) const {
     static constexpr std::int32_t kOneRun = 0;
     auto* const sums = reinterpret_cast<std::int32_t*>(workspace.scratch);
+    if (chains_) {
+      for (std::int64_t gate = 0; gate < gates_; ++gate) {
+        chains_->multiply(workspace.scratch + kSumsBytes, *weights_, item.first_unit / block_units_ * gates_ + gate,
+                          static_cast<int>(block_units_), sums + gate * block_units_, block_filters());
+      }
+      return;
+    }
     const Rows rows{workspace.scratch + kSumsBytes, row_offsets_.data(), static_cast<int>(item.samples), &kOneRun, 1,
                     static_cast<int>(words_)};
     for (std::int64_t done = 0; done < block_filters(); done += multiplier_->panel) {
       const std::int64_t filter = item.first_unit * gates_ + done;
       const std::byte* const panel = static_cast<const std::byte*>(weights_->data()) + filter * words_ * kWordBytes;
       multiplier_->multiply({rows, panel, multiplier_->panel, &initial_sums_[filter], sums + done, block_filters()});
-      for (std::int64_t row = 0; pairs_ != nullptr && row < item.samples; ++row) {
-        const int words = remainders(workspace)[row].words;
-        if (words > 0)
-          pairs_->add_words(remainder_words(workspace, row), words, panel, sums + row * block_filters() + done);
-      }
     }
   }
 
@@ -276,7 +246,6 @@ class RecurrentLayer {
     vectors_->load(projections_.block(workspace, element, gates_, units_ * stride, item.units, stride), workspace.first,
                    block_units_);
     vectors_->update_cells({.sums = reinterpret_cast<const std::int32_t*>(workspace.scratch) + row * block_filters(),
-                            .sums_offset = pairs_ != nullptr ? remainders(workspace)[row].sums_offset : 0,
                             .scales = &scales_[item.first_unit * gates_],
                             .projections = workspace.first,
                             .pitch = block_units_,
@@ -288,7 +257,7 @@ class RecurrentLayer {
   const VectorKernels* vectors_;
   std::int64_t length_, samples_, units_, gates_;
   const Multiplier* multiplier_;
-  const PairKernels* pairs_;  ///< Null unless the multiplier is theirs.
+  std::optional<InputChains> chains_;  ///< They take the multiplier's place where the machine has them.
   std::int64_t block_units_, unit_blocks_;
   std::int64_t words_;  ///< In a row of inputs.
   std::int64_t pitch_;  ///< From one sample's state to the next.

@@ -127,6 +127,8 @@ Kernel make_kernel(const Normalization& normalization, const Step& step, const M
   Normalization padded = normalization;
   padded.scales.resize(length + kMaxLanes);
   padded.biases.resize(length + kMaxLanes);
+  std::vector<float> gains = step.gains;
+  if (!gains.empty()) gains.resize(length + kMaxLanes);
   std::vector<std::pair<Place, std::int64_t>> outputs;
   outputs.reserve(step.outputs.size());
   for (const Operand& output : step.outputs) outputs.emplace_back(Place(output), output.strides[0]);
@@ -144,7 +146,9 @@ Kernel make_kernel(const Normalization& normalization, const Step& step, const M
     combine_with(vectors, Mul, values, 1 / deviation, workspace.first, length);
     vectors.combine(Mul, values, padded.scales.data(), length);
     vectors.combine(Add, values, padded.biases.data(), length);
-    for (const auto& [output, pitch] : outputs) {
+    for (std::size_t i = outputs.size(); i-- > 0;) {
+      const auto& [output, pitch] = outputs[i];
+      if (i == 0 && !gains.empty()) vectors.combine(Mul, values, gains.data(), length);
       vectors.store(values, length, output.block(workspace, row * pitch, 1, 0, length));
     }
   };

@@ -150,6 +150,7 @@ TEST_P(Kernels, MatrixProducts) {
                                                {.input{7, 2048, 1, 1}, .filters = 10, .to{with_layout(kF32, 10)}},
                                                {.input{33, 100, 1, 1}, .filters = 37, .from = kS8},
                                                {.input{1, 384, 130, 1}, .filters = 192, .from = kShiftedU8},
+                                               {.input{1, 270, 261, 1}, .filters = 136, .from = kS8},
                                                {.input{2, 4100, 1, 1}, .filters = 70},
                                                {.input{5, 3, 1, 1}, .filters = 2, .to{with_layout(kS8, 2)}}}) {
     check(name_of(layer), program_of(layer));
@@ -298,6 +299,28 @@ TEST_P(Kernels, ConvolutionActivations) {
   }
 }
 
+TEST_P(Kernels, GainsOfConvolutions) {
+  using enum Activation::Kind;
+  std::vector<Layer> layers = one_of_each_family();
+  layers.push_back({{1, 128, 10, 15}, 320, square(1)});
+  for (Layer layer : layers) {
+    const auto check_with_gains = [&] {
+      TestProgram program = program_of(layer);
+      program.add_gains();
+      check(name_of(layer), program);
+    };
+    for (const Activation& activation : std::vector<Activation>{{}, {Clip, -0.4F, 1.3F}, {Gelu}, {Tanh}}) {
+      layer.activation = activation;
+      check_with_gains();
+    }
+    layer.activation = relu();
+    layer.residual = kS8;
+    check_with_gains();
+    layer.to = {kShiftedU8, kF16};
+    check_with_gains();
+  }
+}
+
 TEST_P(Kernels, ExtremeValuesSumExactly) {
   for (Layer layer : std::vector<Layer>{{{1, 512, 3, 5}, 32},
                                         {{1, 56, 10, 10}, 32, square(3)},
@@ -333,6 +356,20 @@ TEST_P(Kernels, SumsAtTheLimitOfSixteenBits) {
     for (const std::vector<int>& weights : {std::vector{weight}, {-weight}, {weight - 1, weight, 0, -weight, 1}}) {
       const Layer layer{{1, 400, 5, 13}, 24};
       check(formatted("{}, weights from {}", name_of(layer), weights.front()), sums_program(layer, {255}, weights));
+    }
+  }
+}
+
+/// The same limit for small inputs and large weights.
+TEST_P(Kernels, InputsAtTheLimitOfSixteenBits) {
+  for (const double x : {0, 16, 17, 21, 22, 32, 33, 64, 65}) {
+    // Zeros keep the mean low, which asks for long chains.
+    std::vector<double> bursts(17, x);
+    bursts.resize(97);
+    for (const std::vector<double>& inputs : {std::vector{x}, {-x}, {x - 1, x, 0, -x, 1}, bursts}) {
+      const Layer layer{.input{1, 403, 3, 5}, .filters = 75, .from = kS8};
+      check(formatted("{}, inputs from {}", name_of(layer), inputs.front()),
+            sums_program(layer, inputs, {127, 127, 127, -128, 127}));
     }
   }
 }

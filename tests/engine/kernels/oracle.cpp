@@ -394,7 +394,13 @@ void write_stored(const Operand& operand, const std::vector<double>& values, Mem
 void run_oracle(const Step& step, Memory& memory) {
   const Values result =
       std::visit([&](const auto& operation) { return compute(operation, step, memory); }, step.operation);
-  for (const Operand& output : step.outputs) write_real(output, result, memory);
+  Values gained = result;
+  const Shape& shape = step.outputs[0].shape;
+  for (std::size_t i = 0; i < gained.size() && !step.gains.empty(); ++i) {
+    gained[i] *= step.gains[i / dense_strides(shape)[1] % shape[1]];
+  }
+  write_real(step.outputs[0], gained, memory);
+  if (step.outputs.size() > 1) write_real(step.outputs[1], result, memory);
 }
 
 }  // namespace octile::testing

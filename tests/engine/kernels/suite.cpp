@@ -63,7 +63,7 @@ std::vector<cpu::Machine> modelled_machines() {
 BackendList open_target(const Target& target) {
   BackendList backends;
   if (target.kernels == "algorithms") {
-    for (const std::string algorithm : {"chains", "winograd2", "winograd4"}) {
+    for (const std::string algorithm : {"chains", "inputs", "winograd2", "winograd4"}) {
       backends.push_back(cpu::make_backend("auto:" + algorithm, target.threads));
     }
   } else if (target.kernels == "modelled") {

@@ -173,6 +173,12 @@ void TestProgram::add(Operation operation, std::vector<Operand> inputs, std::vec
   steps_.push_back({name, {name}, std::move(operation), std::move(inputs), std::move(outputs)});
 }
 
+void TestProgram::add_gains() {
+  Step& step = steps_.back();
+  step.gains.resize(step.outputs[0].shape[1]);
+  for (float& gain : step.gains) gain = static_cast<float>(std::exp2(uniform(-2, 2)));
+}
+
 double TestProgram::uniform(double low, double high) {
   return low + (high - low) * std::ldexp(static_cast<double>(random_()), -32);
 }

@@ -40,6 +40,8 @@ class TestProgram {
   /// Replaces an input's stored values with `pattern`, repeated in row-major order.
   void fill(const Operand& operand, const std::vector<double>& pattern);
   void add(Operation operation, std::vector<Operand> inputs, std::vector<Operand> outputs);
+  /// Gives the last step random gains.
+  void add_gains();
 
   double uniform(double low, double high);
   /// Allows no difference from the oracle at all.

@@ -53,11 +53,17 @@ TEST_P(Kernels, Normalization) {
       check(name, normalization_of(shape, from, to, true));
       check(name + " by its root mean square", normalization_of(shape, from, to, false));
       check(name + " from spaced rows", normalization_of(shape, spaced(from, shape[1]), to, true));
+      if (is_8bit(to[0].type)) {
+        TestProgram program = normalization_of(shape, from, to, true);
+        program.add_gains();
+        check(name + " with gains", program);
+      }
       std::vector<Form> last_spaced = to;
       last_spaced.back() = spaced(to.back(), shape[1]);
       check(name + " to spaced rows", normalization_of(shape, from, last_spaced, true));
     }
   }
+  check("more rows than warps", normalization_of({3301, 40}, kF16, {kS8}, true));
   check("a mean far above the deviation", normalization_of({4, 768}, kF32, {kF32}, true, 29, 31));
   check("squares beyond float16", normalization_of({4, 768}, kF16, {kF16}, true, -3e4, 3e4));
 }

@@ -129,6 +129,12 @@ inline void combine(Elementwise::Op op, float* left, const float* right, std::in
   }
 }
 
+inline void scale_columns(float* values, std::int64_t rows, std::int64_t pitch, const float* gains) {
+  for (std::int64_t row = 0; row < rows; ++row) {
+    map_pairs(values + row * pitch, gains, pitch, [](Floats x, Floats gain) { return x * gain; });
+  }
+}
+
 inline void blend(float* first, const float* second, float weight, std::int64_t count) {
   map_pairs(first, second, count, [=](Floats a, Floats b) { return multiply_add(b - a, splat(weight), a); });
 }

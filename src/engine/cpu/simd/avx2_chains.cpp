@@ -1,6 +1,6 @@
-// The inner loops of ../chained.cpp.
+// The inner loops of ../chained.cpp and ../input_chains.cpp.
 //
-// Tile      One filter by seven vectors of pixels. A chain's words stay in registers while it visits them all.
+// Tile      One filter by up to eight vectors of pixels. A chain's words stay in registers while it visits them all.
 // Cost      A chain of n words takes 2n + 1 instructions for 32n products. Widened operands take 4n, and the usual
 //           saturating sequence 3n.
 
@@ -12,7 +12,6 @@ namespace octile::cpu {
 namespace {
 
 static_assert(kLanes == kChainLanes);
-constexpr int kPrefetchBytes = 1024;
 
 template <int kLength, int kVectors>
 [[gnu::flatten]] const std::byte* multiply_filters(const ChainedProduct& work) {
@@ -20,8 +19,9 @@ template <int kLength, int kVectors>
   const ChainedProduct product = work;
   const __m256i ones = _mm256_set1_epi16(1);
   const std::byte* chain = product.chains;
+  const std::byte* ahead = product.prefetch;
   std::int32_t* output = product.sums;
-  for (int filter = 0; filter < product.filters; ++filter, output += kChainPixels) {
+  for (int filter = 0; filter < product.filters; ++filter, output += product.sums_pitch) {
     Ints sums[kVectors];
     if (product.initial != nullptr) {
       unrolled<kVectors>([&](auto v) { sums[v] = Ints{} + product.initial[filter]; });
@@ -31,7 +31,8 @@ template <int kLength, int kVectors>
     const int count = read<std::uint16_t>(chain);
     chain += sizeof(std::uint16_t);
     for (const std::byte* const end = chain + count * kChainBytes; chain != end; chain += kChainBytes) {
-      __builtin_prefetch(chain + kPrefetchBytes);
+      __builtin_prefetch(ahead);
+      ahead += product.prefetch_step;
       __m256i words[kLength];
       const std::byte* inputs[kLength];
       unrolled<kLength>([&](auto link) {
@@ -55,7 +56,7 @@ const std::byte* multiply(const ChainedProduct& product) {
   const int vectors = (product.pixels + kLanes - 1) / kLanes;
   const std::byte* (*chosen)(const ChainedProduct&) = nullptr;
   unrolled<kMaxChainLength - 1>([&](auto longer) {
-    unrolled<kChainPixels / kLanes>([&](auto more) {
+    unrolled<kMaxChainPixels / kLanes>([&](auto more) {
       constexpr int kLength = 2 + decltype(longer)::value;
       if (product.length == kLength && vectors == 1 + more) chosen = multiply_filters<kLength, 1 + more>;
     });

@@ -14,7 +14,7 @@ inline Floats logistic(Floats x) { return 1.0F / (1.0F + exponential(-x)); }
   for (std::int64_t unit = 0; unit < update.pitch; unit += kLanes) {
     const auto recurrent = [&](int gate) {
       const std::int64_t at = gate * update.pitch + unit;
-      return to_floats(read<Ints>(update.sums + at) + update.sums_offset) * read<Floats>(update.scales + at);
+      return to_floats(read<Ints>(update.sums + at)) * read<Floats>(update.scales + at);
     };
     const auto projected = [&](int gate) { return read<Floats>(update.projections + gate * update.pitch + unit); };
     const auto opening = [&](int gate) { return logistic(projected(gate) + recurrent(gate)); };

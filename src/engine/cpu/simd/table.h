@@ -25,6 +25,7 @@ constexpr VectorKernels vector_kernels() {
           .stage = stage,
           .combine = combine,
           .activate = activate,
+          .scale_columns = scale_columns,
           .fold_columns = fold_columns,
           .fold_rows = fold_rows,
           .softmax_rows = softmax_rows,
