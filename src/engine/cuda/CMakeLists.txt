@@ -44,9 +44,10 @@ list(TRANSFORM architectures REPLACE ".+" "-gencode=arch=compute_\\0,code=sm_\\0
 list(FILTER plugin_sources INCLUDE REGEX "\\.cu$")
 set_source_files_properties(${plugin_sources} PROPERTIES
   COMPILE_OPTIONS "${code};-gencode=arch=compute_${newest},code=compute_${newest}")
+set(hopper_sources kernels/warpgroup_attention.cu kernels/warpgroup_convolution.cu)
 if(90 IN_LIST architectures)
-  set_source_files_properties(kernels/warpgroup_convolution.cu PROPERTIES
+  set_source_files_properties(${hopper_sources} PROPERTIES
     COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)
 else()
-  set_source_files_properties(kernels/warpgroup_convolution.cu PROPERTIES COMPILE_DEFINITIONS OCTILE_WITHOUT_HOPPER)
+  set_source_files_properties(${hopper_sources} PROPERTIES COMPILE_DEFINITIONS OCTILE_WITHOUT_HOPPER)
 endif()

@@ -82,7 +82,7 @@ struct Epilogue {
   enum class Path : int {
     General = 0,
     /// One 8-bit output, and a Clip after the residual or a curve before it. Whatever follows the curve is in the
-    /// output's levels: the residual's scale and, without a curve, the scales, biases and bounds.
+    /// output's levels: the residual's scale and, without a curve or gains, the scales, biases and bounds.
     Levels = 1,
     /// A Clip after the residual. outputs[0] has the path's type and outputs[1] is 8-bit; either may be null.
     Halves = 2,
@@ -91,6 +91,7 @@ struct Epilogue {
 
   const ColumnPair* columns = nullptr;  ///< In the order of the packed weights.
   const float* slopes = nullptr;        ///< By filter.
+  const float* gains = nullptr;         ///< By filter, or null. In Path::Levels they turn real values into levels.
   int filters = 0;
   bool integer_sums = false;
   Path path = Path::General;
@@ -112,6 +113,11 @@ constexpr int run_length(Epilogue::Path path, int columns) {
 constexpr bool is_curve(Activation::Kind kind) {
   return kind == Activation::Kind::Gelu || kind == Activation::Kind::Silu || kind == Activation::Kind::HardSwish ||
          kind == Activation::Kind::LeakyRelu;
+}
+
+/// Whether Path::Levels computes real values first.
+constexpr bool bends(const Epilogue& epilogue) {
+  return is_curve(epilogue.activation.kind) || epilogue.gains != nullptr;
 }
 
 /// A filter tile of a grouped convolution reads only the channels of its own groups.
@@ -296,15 +302,22 @@ struct ResampleArguments {
 
 constexpr int kNormalizationMaxThreads = 1024;
 constexpr int kNormalizationMaxRuns = 3;
+// For blocks of one warp:
+constexpr int kNormalizationMaxWarpRuns = 4;
+constexpr int kNormalizationWarps = 12;  ///< The least that fit a multiprocessor.
 
 struct NormalizationArguments {
   Pixels input;  ///< A row counts as a pixel.
   const float* scales = nullptr;
   const float* biases = nullptr;
+  const float* gains = nullptr;  ///< May be null.
   int length = 0;
   float inverse_length = 0;
   float epsilon = 0;
   bool center = false;
+  bool whole_runs = false;  ///< The input's are all aligned and complete.
+  bool one_warp = false;
+  int rows = 0;
   int output_count = 0;
   Pixels outputs[2];
 };
@@ -328,19 +341,23 @@ struct ProductArguments {
 
 constexpr int kAttentionKeys = 64;
 constexpr int kAttentionMaxWarps = 8;
+constexpr int kAttentionMaxStages = 4;
 
-/// Bytes from one row of Q, K or V to the next in shared memory.
-constexpr int attention_pitch(int depth) { return 2 * depth + 16; }
+/// What a row of Q, K or V takes in shared memory: swizzled for wgmma, and else padded.
+constexpr int attention_row_bytes(int depth, bool warpgroups) { return 2 * depth + (warpgroups ? 0 : 16); }
 
 struct AttentionArguments {
   Strided output, queries, keys, values, mask;
   float scale = 1;
   int query_count = 0, key_count = 0, depth = 0;
   Raster blocks;  ///< Batch, head, tile of queries.
+  int stages = 1;
+  bool masks_keys = false;  ///< The mask is Float32, and the same for all queries.
+  bool warpgroups = false;
 };
 
-constexpr int kRecurrenceStepBytes = 1024;  ///< Four gates of eight units, for 32 columns.
-constexpr int kRecurrenceHeldSteps = 16;    ///< In registers, in blocks of at most
+constexpr int kRecurrenceStepBytes = 1024;           ///< Four gates of eight units, for 32 columns.
+constexpr int kRecurrenceHeldSteps[] = {0, 16, 22};  ///< In registers, in blocks of at most
 constexpr int kRecurrenceHoldingThreads = 256;
 
 struct RecurrenceArguments {

@@ -89,17 +89,31 @@ OCTILE_DEVICE Words<Count>& words_at(const void* address) {
   return *static_cast<Words<Count>*>(const_cast<void*>(address));
 }
 
-/// Copies 8 or 16 bytes to shared memory, without waiting where the GPU can.
+/// Copies 4, 8 or 16 bytes to shared memory, without waiting where the GPU can.
 template <int Bytes>
 OCTILE_DEVICE void start_copy(void* shared, const void* global) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (Bytes == 16) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(shared)), "l"(global) : "memory");
   } else {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(shared_address(shared)), "l"(global) : "memory");
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(shared)), "l"(global), "n"(Bytes)
+                 : "memory");
   }
 #else
   words_at<Bytes / 4>(shared) = words_at<Bytes / 4>(global);
+#endif
+}
+
+/// The same for 16 bytes, which are zeros unless `exists`. Only then is `global` read.
+OCTILE_DEVICE void start_copy_or_zero(void* shared, const void* global, bool exists) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile(
+      "{.reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent;}" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(static_cast<uint32_t>(exists))
+      : "memory");
+#else
+  words_at<4>(shared) = exists ? words_at<4>(global) : Words<4>{};
 #endif
 }
 

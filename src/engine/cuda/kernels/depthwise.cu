@@ -88,7 +88,7 @@ __global__ void __launch_bounds__(kBlockThreads) depthwise(const __grid_constant
     pixels[i] = inside ? (first.image * a.output.y + first.y + y) * a.output.x + first.x + x : -1;
   }
   if constexpr (Levels) {
-    bend_into_levels<Rows * kWidth * 4>(a.epilogue, values[0]);
+    bend_into_levels(a.epilogue, values, a.epilogue.gains + word * 4);
     store_levels(a.epilogue, values, pixels, word * 4);
   } else {
     finish_runs(a.epilogue, values, pixels, word * 4);

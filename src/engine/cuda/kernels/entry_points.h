@@ -20,9 +20,11 @@ const void* line_kernel();
 /// `raw`: moves aligned pieces of 16 bytes without converting them.
 const void* pooling_kernel(int raw);
 const void* resample_kernel(int raw);
-const void* normalization_kernel(int runs);
+const void* normalization_kernel(int runs, bool one_warp);
 const void* matrix_product_kernel();
-const void* attention_kernel(int depth);
+const void* warp_attention_kernel(int depth);
+/// Null in a build without sm_90.
+const void* warpgroup_attention_kernel(int depth);
 const void* recurrence_kernel(int held_steps);
 const void* histogram_kernel();
 

@@ -93,19 +93,36 @@ OCTILE_DEVICE void store_bytes(const Epilogue& epilogue, const Pixels& output, i
   store_words(epilogue, output, 1, pixel, filter, words);
 }
 
-/// The first half of Path::Levels: an activation that needs real values. Without one, they are levels already.
-template <int Count>
-OCTILE_DEVICE void bend_into_levels(const Epilogue& epilogue, float* values) {
-  if (!is_curve(epilogue.activation.kind)) return;
-  bend<Count>(epilogue.activation, values);
-  convert_to_levels<Count>(epilogue.outputs[0].view, values);
+/// The first half of Path::Levels: an activation or gains that need real values. Without them, they are levels already.
+template <int Rows, int Length>
+OCTILE_DEVICE void bend_into_levels(const Epilogue& epilogue, float (&values)[Rows][Length], const float* gains) {
+  if (!bends(epilogue)) return;
+  if (is_curve(epilogue.activation.kind)) {
+    bend<Rows * Length>(epilogue.activation, values[0]);
+  } else if (epilogue.activation.kind == Activation::Kind::Clip) {
+    clip<Rows * Length>(epilogue.activation, values[0]);
+  }
+  const View& output = epilogue.outputs[0].view;
+#pragma unroll
+  for (int first = 0; first < Length; first += 4) {
+    const uint32_t plain = __float_as_uint(output.inverse_scale);
+    Words<4> factors{plain, plain, plain, plain};
+    if (epilogue.gains != nullptr) factors = words_at<4>(gains + first);
+#pragma unroll
+    for (int i = 0; i < 4 * Rows; ++i) {
+      float& value = values[i / 4][first + i % 4];
+      value = fmaf(value, __uint_as_float(factors.at[i % 4]), output.zero);
+    }
+  }
 }
 
 /// The second half, for `Rows` runs that start at `filter`.
 template <int Rows, int Length>
 OCTILE_DEVICE void store_levels(const Epilogue& epilogue, float (&levels)[Rows][Length], const int* pixels,
                                 int filter) {
-  if (epilogue.activation.kind == Activation::Kind::Clip) clip<Rows * Length>(epilogue.activation, levels[0]);
+  if (epilogue.activation.kind == Activation::Kind::Clip && epilogue.gains == nullptr) {
+    clip<Rows * Length>(epilogue.activation, levels[0]);
+  }
 #pragma unroll
   for (int row = 0; row < Rows; ++row)
     store_bytes<Length>(epilogue, epilogue.outputs[0], pixels[row], filter, levels[row]);
@@ -119,7 +136,9 @@ OCTILE_DEVICE void finish_in_levels(const Epilogue& epilogue, const Sums<Stack, 
   for (int run = 0; run < Columns / (4 * kLength); ++run) {
     float levels[2 * Stack][kLength];
     scale_sums<true, Stack, Columns>(sums, to, run * kLength / 2, levels);
-    if constexpr (Curves) bend_into_levels<2 * Stack * kLength>(epilogue, levels[0]);
+    const int column = (run * 4 + quad_lane()) * kLength;
+    if constexpr (Curves)
+      bend_into_levels(epilogue, levels, (to.gains ? to.gains : epilogue.gains + to.first_filter) + column);
     if (epilogue.residual_kind != Epilogue::Residual::None) {
       const View& residual = epilogue.residual.view;
 #pragma unroll
@@ -132,7 +151,7 @@ OCTILE_DEVICE void finish_in_levels(const Epilogue& epilogue, const Sums<Stack, 
         }
       }
     }
-    store_levels(epilogue, levels, &to.pixels[0][0], to.first_filter + (run * 4 + quad_lane()) * kLength);
+    store_levels(epilogue, levels, &to.pixels[0][0], to.first_filter + column);
   }
 }
 

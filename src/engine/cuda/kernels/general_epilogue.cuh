@@ -42,7 +42,11 @@ OCTILE_DEVICE void finish_runs(const Epilogue& epilogue, float (&values)[Rows][R
     if (turn == 0) activate_runs(epilogue, values, filter);
   }
 #pragma unroll 1
-  for (int index = 0; index < epilogue.output_count; ++index) {
+  for (int index = epilogue.output_count - 1; index >= 0; --index) {
+    if (index == 0 && epilogue.gains != nullptr) {
+#pragma unroll
+      for (int i = 0; i < Rows * Run; ++i) values[i / Run][i % Run] *= epilogue.gains[filter + i % Run];
+    }
     const Pixels& output = epilogue.outputs[index];
 #pragma unroll
     for (int row = 0; row < Rows; ++row) {

@@ -96,11 +96,12 @@ OCTILE_DEVICE void pin_registers(uint32_t* registers) {
 }
 
 /// Describes K-major rows of `RowBytes`, swizzled at that width, that start `sixteenths` * 16 bytes into shared
-/// memory. The swizzle depends on the address alone, so a matrix may start at any row.
-template <int RowBytes>
+/// memory. The swizzle depends on the address alone, so a matrix may start at any row. Each eight
+/// rows are `GroupBytes` after the last.
+template <int RowBytes, int GroupBytes = 8 * RowBytes>
 OCTILE_DEVICE std::uint64_t describe_rows(uint32_t sixteenths) {
   constexpr std::uint64_t kSwizzle = RowBytes == 128 ? 1 : RowBytes == 64 ? 2 : 3;
-  return kSwizzle << 62 | std::uint64_t{8 * RowBytes / 16} << 32 | sixteenths;
+  return kSwizzle << 62 | std::uint64_t{GroupBytes / 16} << 32 | sixteenths;
 }
 
 // clang-format off
@@ -121,23 +122,35 @@ OCTILE_DEVICE std::uint64_t describe_rows(uint32_t sixteenths) {
   }
 // clang-format on
 
-/// Starts sums += 64 rows at `left` times `Columns` rows at `right`, over 32 bytes of each.
-template <Multiplier Type, int Columns, int RowBytes>
-OCTILE_DEVICE void start_multiply(uint32_t* sums, uint32_t left, uint32_t right) {
-  constexpr int kDone = Columns >= 128 ? 128 : Columns >= 64 ? 64 : 32;
-  const std::uint64_t a = describe_rows<RowBytes>(left);
-  const std::uint64_t b = describe_rows<RowBytes>(right);
-  if constexpr (kDone == 128) {
+/// Starts sums += the 64 rows that `a` describes times the `Columns` rows of `b`, over 32 bytes of each.
+template <Multiplier Type, int Columns>
+OCTILE_DEVICE void start_described_multiply(uint32_t* sums, std::uint64_t a, std::uint64_t b) {
+  if constexpr (Columns == 128) {
     OCTILE_WGMMA("m64n128", "{" OCTILE_NAMES_64 "}, %64, %65", OCTILE_SUMS_16(0), OCTILE_SUMS_16(16),
                  OCTILE_SUMS_16(32), OCTILE_SUMS_16(48))
-  } else if constexpr (kDone == 64) {
+  } else if constexpr (Columns == 64) {
     OCTILE_WGMMA("m64n64", "{" OCTILE_NAMES_32 "}, %32, %33", OCTILE_SUMS_16(0), OCTILE_SUMS_16(16))
   } else {
     OCTILE_WGMMA("m64n32", "{" OCTILE_NAMES_16 "}, %16, %17", OCTILE_SUMS_16(0))
   }
+}
+
+/// The same for dense rows at `left` and `right`, and any multiple of 32 columns.
+template <Multiplier Type, int Columns, int RowBytes>
+OCTILE_DEVICE void start_multiply(uint32_t* sums, uint32_t left, uint32_t right) {
+  constexpr int kDone = Columns >= 128 ? 128 : Columns >= 64 ? 64 : 32;
+  start_described_multiply<Type, kDone>(sums, describe_rows<RowBytes>(left), describe_rows<RowBytes>(right));
   if constexpr (Columns > kDone) {
     start_multiply<Type, Columns - kDone, RowBytes>(sums + kDone / 2, left, right + kDone * RowBytes / 16);
   }
+}
+
+/// Starts sums += 64 x 16 halves, held as for mma.sync, times the 64 columns of the 16 rows that `b` describes.
+OCTILE_DEVICE void start_multiply_by_columns(uint32_t* sums, const Words<4>& a, std::uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16 {" OCTILE_NAMES_32
+               "}, {%32,%33,%34,%35}, %36, 1, 1, 1, 1;"
+               : OCTILE_SUMS_16(0), OCTILE_SUMS_16(16)
+               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b));
 }
 
 }  // namespace octile::cuda

@@ -267,7 +267,11 @@ __global__ void __launch_bounds__(Held > 0 ? kRecurrenceHoldingThreads : 1024, 1
 }  // namespace
 
 const void* recurrence_kernel(int held_steps) {
-  return reinterpret_cast<const void*>(held_steps == 0 ? recurrence<0> : recurrence<kRecurrenceHeldSteps>);
+  constexpr int kSome = kRecurrenceHeldSteps[1];
+  constexpr int kMost = kRecurrenceHeldSteps[2];
+  return reinterpret_cast<const void*>(held_steps == 0       ? recurrence<0>
+                                       : held_steps == kSome ? recurrence<kSome>
+                                                             : recurrence<kMost>);
 }
 
 }  // namespace octile::cuda

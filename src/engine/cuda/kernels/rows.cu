@@ -6,65 +6,109 @@
 namespace octile::cuda {
 namespace {
 
-/// `partials` must not be in use by an earlier sum.
-OCTILE_DEVICE float block_sum(float value, float (&partials)[32]) {
-  const auto warp_sum = [](float x) {
-    for (int distance = 1; distance < 32; distance *= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
-    return x;
-  };
+OCTILE_DEVICE float warp_sum(float x) {
+  for (int distance = 1; distance < 32; distance *= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
+  return x;
+}
+
+/// Sums with different `Turn`s may follow each other without a barrier.
+template <bool OneWarp, int Turn>
+OCTILE_DEVICE float block_sum(float value) {
   value = warp_sum(value);
+  if constexpr (OneWarp) return value;
+  __shared__ float partials[32];
   if (threadIdx.x % 32 == 0) partials[threadIdx.x / 32] = value;
   __syncthreads();
   return warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? partials[threadIdx.x % 32] : 0);
 }
 
-/// A block takes one row and holds it in registers, `Runs` runs to a thread.
-template <int Runs>
-__global__ void __launch_bounds__(kNormalizationMaxThreads)
+/// For one run.
+struct Factors {
+  Words<kRun> scales, biases, gains;
+
+  static OCTILE_DEVICE Factors at(const NormalizationArguments& a, int first) {
+    return {words_at<kRun>(a.scales + first), words_at<kRun>(a.biases + first),
+            a.gains != nullptr ? words_at<kRun>(a.gains + first) : Words<kRun>{}};
+  }
+};
+
+OCTILE_DEVICE void store_normalized(const NormalizationArguments& a, int row, int first, const Factors& factors,
+                                    float inverse_deviation, float (&values)[kRun]) {
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) {
+    values[i] = fmaf(values[i] * inverse_deviation, __uint_as_float(factors.scales.at[i]),
+                     __uint_as_float(factors.biases.at[i]));
+  }
+#pragma unroll 1
+  for (int index = a.output_count - 1; index >= 0; --index) {
+    if (index == 0 && a.gains != nullptr) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) values[i] *= __uint_as_float(factors.gains.at[i]);
+    }
+    const Pixels& output = a.outputs[index];
+    store_run<Rounding::Quick>(output.view, row * output.pitch + first, 1, a.length - first, values);
+  }
+}
+
+/// Reads a row as `Runs` runs to a thread. Where it can, it starts all the loads before it waits for one.
+template <int Runs, typename Start>
+OCTILE_DEVICE void load_row(const NormalizationArguments& a, int row, const Start& start, float (&values)[Runs][kRun]) {
+  const auto load_whole_runs = [&](Storage storage) {
+#pragma unroll
+    for (int run = 0; run < Runs; ++run) {
+      const View view{.data = a.input.view.data, .storage = storage};
+      load_whole_run(view, address_of(view, row * a.input.pitch + (start(run) < a.length ? start(run) : 0)),
+                     values[run]);
+    }
+  };
+  if (a.whole_runs && a.input.view.storage == Storage::Half) return load_whole_runs(Storage::Half);
+  if (a.whole_runs && a.input.view.storage == Storage::Float) return load_whole_runs(Storage::Float);
+#pragma unroll
+  for (int run = 0; run < Runs; ++run)
+    load_run(a.input.view, row * a.input.pitch + start(run), 1, a.length - start(run), values[run]);
+}
+
+/// A block holds one row in registers. A block of one warp has room for its factors too, and goes on to further rows.
+template <int Runs, bool OneWarp>
+__global__ void __launch_bounds__(OneWarp ? 32 : kNormalizationMaxThreads, OneWarp ? kNormalizationWarps : 1)
     normalization(const __grid_constant__ NormalizationArguments a) {
-  __shared__ float partials[2][32];
   let_next_kernel_start();
-  const auto row = static_cast<int>(blockIdx.x);
-  const auto start = [](int run) { return static_cast<int>(run * blockDim.x + threadIdx.x) * kRun; };
-  const auto factors_at = [&](const float* table, int run) { return words_at<kRun>(table + start(run)); };
-  // The first run's factors arrive while the kernel before this one ends.
-  Words<kRun> scales = factors_at(a.scales, 0);
-  Words<kRun> biases = factors_at(a.biases, 0);
+  const auto start = [](int run) { return static_cast<int>(run * (OneWarp ? 32 : blockDim.x) + threadIdx.x) * kRun; };
+  // They arrive while the kernel before this one ends.
+  constexpr int kHeld = OneWarp ? Runs : 1;
+  Factors held[kHeld];
+#pragma unroll
+  for (int run = 0; run < kHeld; ++run) held[run] = Factors::at(a, start(run));
   await_previous_kernel();
 
-  float values[Runs][kRun];
-  float sum = 0;
+  int row = static_cast<int>(blockIdx.x);
+  do {
+    float values[Runs][kRun];
+    load_row(a, row, start, values);
+    float sum = 0;
 #pragma unroll
-  for (int run = 0; run < Runs; ++run) {
-    load_run(a.input.view, row * a.input.pitch + start(run), 1, a.length - start(run), values[run]);
-    for (const float value : values[run]) sum += value;
-  }
-  const float mean = a.center ? block_sum(sum, partials[0]) * a.inverse_length : 0;
-  float squares = 0;
-#pragma unroll
-  for (int i = 0; i < Runs * kRun; ++i) {
-    float& value = values[i / kRun][i % kRun];
-    value = start(i / kRun) + i % kRun < a.length ? value - mean : 0;
-    squares = fmaf(value, value, squares);
-  }
-  const float gain = rsqrtf(fmaf(block_sum(squares, partials[1]), a.inverse_length, a.epsilon));
-#pragma unroll
-  for (int run = 0; run < Runs; ++run) {
-    if (start(run) >= a.length) return;
-    if (run > 0) {
-      scales = factors_at(a.scales, run);
-      biases = factors_at(a.biases, run);
+    for (int run = 0; run < Runs; ++run) {
+      float own = 0;
+      for (const float value : values[run]) own += value;
+      sum += start(run) < a.length ? own : 0;
     }
+    const float mean = a.center ? block_sum<OneWarp, 0>(sum) * a.inverse_length : 0;
+    float squares = 0;
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) {
-      values[run][i] = fmaf(values[run][i] * gain, __uint_as_float(scales.at[i]), __uint_as_float(biases.at[i]));
+    for (int i = 0; i < Runs * kRun; ++i) {
+      float& value = values[i / kRun][i % kRun];
+      value -= mean;
+      if (start(i / kRun) + i % kRun < a.length) squares = fmaf(value, value, squares);
     }
-#pragma unroll 1
-    for (int index = 0; index < a.output_count; ++index) {
-      const Pixels& output = a.outputs[index];
-      store_run<Rounding::Quick>(output.view, row * output.pitch + start(run), 1, a.length - start(run), values[run]);
+    const float inverse_deviation = rsqrtf(fmaf(block_sum<OneWarp, 1>(squares), a.inverse_length, a.epsilon));
+#pragma unroll
+    for (int run = 0; run < Runs; ++run) {
+      if (start(run) >= a.length) break;
+      store_normalized(a, row, start(run), run < kHeld ? held[run % kHeld] : Factors::at(a, start(run)),
+                       inverse_deviation, values[run]);
     }
-  }
+    row += static_cast<int>(gridDim.x);
+  } while (OneWarp && row < a.rows);
 }
 
 constexpr int kSlice = 16;
@@ -126,8 +170,14 @@ __global__ void __launch_bounds__(kProductThreads) matrix_product(const __grid_c
 
 }  // namespace
 
-const void* normalization_kernel(int runs) {
-  return reinterpret_cast<const void*>(runs == 1 ? normalization<1> : normalization<kNormalizationMaxRuns>);
+const void* normalization_kernel(int runs, bool one_warp) {
+  if (!one_warp)
+    return reinterpret_cast<const void*>(runs == 1 ? normalization<1, false>
+                                                   : normalization<kNormalizationMaxRuns, false>);
+  static_assert(kNormalizationMaxWarpRuns == 4);
+  return reinterpret_cast<const void*>(runs == 2   ? normalization<2, true>
+                                       : runs == 3 ? normalization<3, true>
+                                                   : normalization<4, true>);
 }
 const void* matrix_product_kernel() { return reinterpret_cast<const void*>(matrix_product); }
 

@@ -16,11 +16,12 @@ using Sums = uint32_t[Stack][Columns / 2];
 /// Where a thread's share of a tile goes.
 template <int Stack>
 struct Destination {
-  int pixels[Stack][2];       ///< Negative for a row that is not an output.
-  int first_filter;           ///< Of the tile.
-  const ColumnPair* columns;  ///< The tile's, in shared memory.
-  std::byte* staging;         ///< The residual's place in shared memory: [run][thread].
-  int thread, threads;        ///< Among those that share `staging`.
+  int pixels[Stack][2];          ///< Negative for a row that is not an output.
+  int first_filter;              ///< Of the tile.
+  const ColumnPair* columns;     ///< The tile's, in shared memory.
+  std::byte* staging;            ///< The residual's place in shared memory: [run][thread].
+  int thread, threads;           ///< Among those that share `staging`.
+  const float* gains = nullptr;  ///< The tile's, if the kernel has a copy in shared memory.
 };
 
 OCTILE_DEVICE int quad_lane() { return static_cast<int>(threadIdx.x % 4); }

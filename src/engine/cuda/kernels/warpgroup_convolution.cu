@@ -243,6 +243,10 @@ __global__ void __launch_bounds__(MaxWarpgroups * 128 + LoaderThreads, 1)
   }
   if constexpr (LoaderThreads == 128) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
   if (threadIdx.x < Columns / 2) columns[threadIdx.x] = a.epilogue.columns[first_filter / 2 + threadIdx.x];
+  auto* gains = reinterpret_cast<float*>(columns + Columns / 2);
+  if (Curves && a.epilogue.gains != nullptr && threadIdx.x < Columns / 2) {
+    words_at<2>(gains + 2 * threadIdx.x) = words_at<2>(a.epilogue.gains + first_filter + 2 * threadIdx.x);
+  }
   asm volatile("bar.sync 1, %0;" ::"r"(warpgroups * 128) : "memory");
   const int warpgroup_row = warp / 4 * Stack * 64;
   compute<Kind, Curves, Stack, Columns>(
@@ -251,7 +255,8 @@ __global__ void __launch_bounds__(MaxWarpgroups * 128 + LoaderThreads, 1)
        .columns = columns,
        .staging = memory + a.residual_at,
        .thread = static_cast<int>(threadIdx.x),
-       .threads = warpgroups * 128},
+       .threads = warpgroups * 128,
+       .gains = gains},
       warpgroups * Stack * 64, warpgroup_row + warp % 4 * 16 + threadIdx.x % 32 / 4);
 }
 
@@ -270,7 +275,7 @@ const void* warpgroup_convolution_kernel(int tile, const Epilogue& epilogue) {
   if (epilogue.path == Path::Halves) return kernel_of<Path::Halves, false>(tile, all);
   if (epilogue.path == Path::Floats) return kernel_of<Path::Floats, false>(tile, all);
   if (epilogue.path == Path::General) return kernel_of<Path::General, false>(tile, all);
-  if (is_curve(epilogue.activation.kind)) return kernel_of<Path::Levels, true>(tile, all);
+  if (bends(epilogue)) return kernel_of<Path::Levels, true>(tile, all);
   return kernel_of<Path::Levels, false>(tile, all);
 }
 

@@ -33,7 +33,7 @@ Candidates pooling_candidates(const Step& step);
 Candidates resample_candidates(const Step& step);
 
 std::optional<std::string> transformer_refusal(const Step& step);
-Candidates normalization_candidates(const Step& step);
+Candidates normalization_candidates(const Step& step, const Machine& machine);
 Candidates product_candidates(const Step& step);
 Candidates attention_candidates(const Step& step, const Machine& machine);
 

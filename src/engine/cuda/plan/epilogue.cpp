@@ -49,7 +49,7 @@ Units express_in_levels(Epilogue& epilogue) {
   const Units units{epilogue.outputs[0].view.scale, epilogue.outputs[0].view.zero};
   epilogue.residual.view.scale = units.factor(epilogue.residual.view.scale);
   Function& clip = epilogue.activation;
-  if (is_curve(clip.kind)) return {};
+  if (bends(epilogue)) return {};
   clip.alpha = units.value(clip.alpha);
   clip.beta = units.value(clip.beta);
   const bool saturation_clips = clip.alpha < 0.5F && clip.beta > 254.5F;
@@ -60,6 +60,7 @@ Units express_in_levels(Epilogue& epilogue) {
 bool suits_activation(const Step& step, Path path) {
   const auto& operation = std::get<Convolution>(step.operation);
   const Activation::Kind kind = operation.activation.kind;
+  if (!step.gains.empty() && (path != Path::Levels || has_residual(step))) return false;
   if (kind == Activation::Kind::Clip) return !has_residual(step) || !operation.residual_after_activation;
   if (is_curve(kind)) return path == Path::Levels && (!has_residual(step) || operation.residual_after_activation);
   return kind == Activation::Kind::None;
@@ -113,6 +114,12 @@ Epilogue bind_epilogue(const Step& convolution, Path path, const Columns& column
     std::vector<float> slopes = operation.activation.slopes;
     slopes.resize(columns.count);
     epilogue.slopes = upload(slopes, memory);
+  }
+  if (!convolution.gains.empty()) {
+    std::vector<float> gains = convolution.gains;
+    for (float& gain : gains) gain /= path == Path::Levels ? epilogue.outputs[0].view.scale : 1;
+    gains.resize(columns.count);
+    epilogue.gains = upload(gains, memory);
   }
   const Units units = path == Path::Levels ? express_in_levels(epilogue) : Units{};
   epilogue.columns = upload(column_pairs(convolution, columns, units), memory);

@@ -31,9 +31,10 @@ Layout lay_out(std::int64_t units, int blocks, const Machine& machine) {
   Layout layout{.blocks = blocks,
                 .units_per_block = static_cast<int>(round_up(ceil_div(padded, blocks), 32)),
                 .steps = static_cast<int>(padded / 32)};
-  const bool holds =
-      layout.steps >= kRecurrenceHeldSteps && layout.units_per_block * kThreadsPerUnit <= kRecurrenceHoldingThreads;
-  layout.held_steps = holds ? kRecurrenceHeldSteps : 0;
+  for (const int held : kRecurrenceHeldSteps) {
+    if (held <= layout.steps && layout.units_per_block * kThreadsPerUnit <= kRecurrenceHoldingThreads)
+      layout.held_steps = held;
+  }
   const int exchange_bytes = 16 + 2 * blocks * layout.units_per_block * kSamplesPerCluster;
   const int step_bytes = layout.units_per_block / 8 * kRecurrenceStepBytes;
   const int room = std::max(0, machine.shared_bytes_per_block - exchange_bytes) / step_bytes / 2 * 2;

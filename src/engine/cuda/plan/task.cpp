@@ -35,6 +35,7 @@ std::string describe_window(const Window& window) {
 std::string describe_problem(const Step& step) {
   std::string text;
   for_each_operand(step, [&](const Operand& operand) { text += type_name(operand.type) + " "; });
+  if (!step.gains.empty()) text += "gains ";
   const Shape& output = step.outputs[0].shape;
   if (const auto* convolution = std::get_if<Convolution>(&step.operation)) {
     const bool pointwise = convolution->window.kernel[0] * convolution->window.kernel[1] == 1;
@@ -76,7 +77,7 @@ Candidates candidates_of(const Step& step, const Machine& machine, bool backward
   if (std::holds_alternative<Elementwise>(operation)) return elementwise_candidates(step);
   if (std::holds_alternative<Resample>(operation)) return resample_candidates(step);
   if (std::holds_alternative<Gather>(operation)) return gather_candidates(step);
-  if (std::holds_alternative<Normalization>(operation)) return normalization_candidates(step);
+  if (std::holds_alternative<Normalization>(operation)) return normalization_candidates(step, machine);
   if (std::holds_alternative<MatrixProduct>(operation)) return product_candidates(step);
   if (std::holds_alternative<Attention>(operation)) return attention_candidates(step, machine);
   if (std::holds_alternative<Recurrence>(operation)) return recurrence_candidates(step, machine);

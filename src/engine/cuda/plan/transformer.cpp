@@ -16,7 +16,8 @@ Pixels rows_of(const Operand& operand, const Memory& memory) {
   return {view_of(operand, memory), static_cast<int>(operand.strides[0])};
 }
 
-Launch bind_normalization(const Step& step, int runs, const Memory& memory) {
+/// `warps` is 0 for a block to each row.
+Launch bind_normalization(const Step& step, int runs, int warps, const Memory& memory) {
   const auto& normalization = std::get<Normalization>(step.operation);
   const Shape& shape = step.inputs[0].shape;
   const auto threads = static_cast<int>(round_up(ceil_div(shape[1], std::int64_t{runs} * kRun), 32));
@@ -24,15 +25,20 @@ Launch bind_normalization(const Step& step, int runs, const Memory& memory) {
     values.resize(static_cast<std::size_t>(threads) * runs * kRun);
     return upload(values, memory);
   };
-  NormalizationArguments a{.input = rows_of(step.inputs[0], memory),
-                           .scales = padded(normalization.scales),
-                           .biases = padded(normalization.biases),
-                           .length = static_cast<int>(shape[1]),
-                           .inverse_length = 1 / static_cast<float>(shape[1]),
-                           .epsilon = normalization.epsilon,
-                           .center = normalization.center};
+  NormalizationArguments a{
+      .input = rows_of(step.inputs[0], memory),
+      .scales = padded(normalization.scales),
+      .biases = padded(normalization.biases),
+      .gains = step.gains.empty() ? nullptr : padded(step.gains),
+      .length = static_cast<int>(shape[1]),
+      .inverse_length = 1 / static_cast<float>(shape[1]),
+      .epsilon = normalization.epsilon,
+      .center = normalization.center,
+      .whole_runs = shape[1] % kRun == 0 && step.inputs[0].offset % kRun == 0 && step.inputs[0].strides[0] % kRun == 0,
+      .one_warp = warps > 0,
+      .rows = static_cast<int>(shape[0])};
   for (const Operand& output : step.outputs) a.outputs[a.output_count++] = rows_of(output, memory);
-  return {a, runs, {1, static_cast<int>(shape[0])}, threads};
+  return {a, runs, {1, warps > 0 ? std::min(warps, a.rows) : a.rows}, threads};
 }
 
 Launch bind_product(const Step& step, const Memory& memory) {
@@ -47,29 +53,45 @@ Launch bind_product(const Step& step, const Memory& memory) {
   return {a, 0, {1, a.blocks.count * static_cast<int>(a.column_tiles.value)}, kProductThreads};
 }
 
-int padded_depth(const Step& step) {
-  int depth = 32;
+struct AttentionTiling {
+  bool warpgroups = false;
+  int warps = 0;
+  int stages = 0;
+};
+
+int padded_depth(const Step& step, const AttentionTiling& tiling) {
+  int depth = tiling.warpgroups ? 64 : 32;
   while (depth < step.inputs[0].shape[3]) depth *= 2;
   return depth;
 }
 
-int attention_shared_bytes(const Step& step, int warps) {
-  return (2 * kAttentionKeys + warps * 16) * attention_pitch(padded_depth(step));
+int attention_shared_bytes(const Step& step, const AttentionTiling& tiling) {
+  const int keys = tiling.stages * kAttentionKeys;
+  return (2 * keys + tiling.warps * 16) * attention_row_bytes(padded_depth(step, tiling), tiling.warpgroups) +
+         keys * static_cast<int>(sizeof(float));
 }
 
-Launch bind_attention(const Step& step, int warps, const Memory& memory) {
+bool masks_only_keys(const Operand& mask) {
+  return mask.type == DataType::Float32 && (mask.shape[2] == 1 || mask.strides[2] == 0);
+}
+
+Launch bind_attention(const Step& step, const AttentionTiling& tiling, const Memory& memory) {
   const Shape& shape = step.inputs[0].shape;
+  const bool masked = step.inputs.size() > 3;
   const AttentionArguments a{.output = strided_of(step.outputs[0], memory),
                              .queries = strided_of(step.inputs[0], memory),
                              .keys = strided_of(step.inputs[1], memory),
                              .values = strided_of(step.inputs[2], memory),
-                             .mask = step.inputs.size() > 3 ? strided_of(step.inputs[3], memory) : Strided{},
+                             .mask = masked ? strided_of(step.inputs[3], memory) : Strided{},
                              .scale = std::get<Attention>(step.operation).scale,
                              .query_count = static_cast<int>(shape[2]),
                              .key_count = static_cast<int>(step.inputs[1].shape[2]),
                              .depth = static_cast<int>(shape[3]),
-                             .blocks = raster(shape[0], shape[1], ceil_div(shape[2], std::int64_t{warps} * 16))};
-  return {a, padded_depth(step), {1, a.blocks.count}, warps * 32, attention_shared_bytes(step, warps)};
+                             .blocks = raster(shape[0], shape[1], ceil_div(shape[2], std::int64_t{tiling.warps} * 16)),
+                             .stages = tiling.stages,
+                             .masks_keys = masked && masks_only_keys(step.inputs[3]),
+                             .warpgroups = tiling.warpgroups};
+  return {a, padded_depth(step, tiling), {1, a.blocks.count}, tiling.warps * 32, attention_shared_bytes(step, tiling)};
 }
 
 }  // namespace
@@ -88,12 +110,20 @@ std::optional<std::string> transformer_refusal(const Step& step) {
   return std::nullopt;
 }
 
-Candidates normalization_candidates(const Step& step) {
+Candidates normalization_candidates(const Step& step, const Machine& machine) {
   Candidates candidates;
   for (const int runs : {1, kNormalizationMaxRuns}) {
     if (step.inputs[0].shape[1] > std::int64_t{kNormalizationMaxThreads} * runs * kRun) continue;
     candidates.push_back({formatted("normalization *{}", runs),
-                          [&step, runs](const Memory& memory) { return bind_normalization(step, runs, memory); }});
+                          [&step, runs](const Memory& memory) { return bind_normalization(step, runs, 0, memory); }});
+  }
+  const auto runs = static_cast<int>(std::max<std::int64_t>(ceil_div(step.inputs[0].shape[1], 32 * kRun), 2));
+  if (runs > kNormalizationMaxWarpRuns) return candidates;
+  for (const int each : {kNormalizationWarps, 16, 24}) {
+    const int warps = each * machine.multiprocessors;
+    candidates.push_back({formatted("normalization warps *{}", each), [&step, runs, warps](const Memory& memory) {
+                            return bind_normalization(step, runs, warps, memory);
+                          }});
   }
   return candidates;
 }
@@ -103,11 +133,19 @@ Candidates product_candidates(const Step& step) {
 }
 
 Candidates attention_candidates(const Step& step, const Machine& machine) {
+  const std::int64_t most_stages =
+      std::min<std::int64_t>(ceil_div(step.inputs[1].shape[2], kAttentionKeys), kAttentionMaxStages);
   Candidates candidates;
-  for (int warps = 2; warps <= kAttentionMaxWarps; ++warps) {
-    if (attention_shared_bytes(step, warps) > machine.shared_bytes_per_block) break;
-    candidates.push_back({formatted("attention {}", warps * 16),
-                          [&step, warps](const Memory& memory) { return bind_attention(step, warps, memory); }});
+  for (const bool warpgroups : {false, true}) {
+    if (warpgroups && machine.kernels != KernelSet::Hopper) break;
+    for (int warps = warpgroups ? 4 : 2; warps <= kAttentionMaxWarps; warps += warpgroups ? 4 : 1) {
+      for (int stages = 1; stages <= most_stages; ++stages) {
+        const AttentionTiling tiling{warpgroups, warps, stages};
+        if (attention_shared_bytes(step, tiling) > machine.shared_bytes_per_block) break;
+        candidates.push_back({formatted("attention {} {} *{}", warpgroups ? "wgmma" : "mma", warps * 16, stages),
+                              [&step, tiling](const Memory& memory) { return bind_attention(step, tiling, memory); }});
+      }
+    }
   }
   return candidates;
 }

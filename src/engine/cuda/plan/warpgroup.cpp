@@ -183,7 +183,8 @@ std::optional<Layout> lay_out(const Step& step, const Canvas& canvas, const Tili
   const auto tiles_per_block = static_cast<int>(ceil_div(a.row_tiles, layout.blocks.y));
 
   const int staging = staging_bytes(step, layout.path, tile_rows * tile.columns);
-  const int table = tile.columns / 2 * static_cast<int>(sizeof(ColumnPair));
+  const int table =
+      tile.columns / 2 * static_cast<int>(sizeof(ColumnPair) + (step.gains.empty() ? 0 : 2 * sizeof(float)));
   const int room = shared_bytes_for(machine, tiling.blocks_per_multiprocessor) - staging - table - kBarrierBytes;
   const std::optional<int> weights = room > 0 ? size_rings(a, tile.columns, tiles_per_block, room) : std::nullopt;
   if (!weights) return std::nullopt;

@@ -27,9 +27,11 @@ struct KernelOf {
   const void* operator()(const LineArguments& /*a*/) const { return line_kernel(); }
   const void* operator()(const PoolingArguments& /*a*/) const { return pooling_kernel(variant); }
   const void* operator()(const ResampleArguments& /*a*/) const { return resample_kernel(variant); }
-  const void* operator()(const NormalizationArguments& /*a*/) const { return normalization_kernel(variant); }
+  const void* operator()(const NormalizationArguments& a) const { return normalization_kernel(variant, a.one_warp); }
   const void* operator()(const ProductArguments& /*a*/) const { return matrix_product_kernel(); }
-  const void* operator()(const AttentionArguments& /*a*/) const { return attention_kernel(variant); }
+  const void* operator()(const AttentionArguments& a) const {
+    return a.warpgroups ? warpgroup_attention_kernel(variant) : warp_attention_kernel(variant);
+  }
   const void* operator()(const RecurrenceArguments& /*a*/) const { return recurrence_kernel(variant); }
   const void* operator()(const HistogramArguments& /*a*/) const { return histogram_kernel(); }
 };
@@ -83,7 +85,8 @@ CUtensorMap encode(const InputMap& map) {
 /// A multiprocessor must drain before it changes its split of L1 and shared memory, which would keep short kernels
 /// from overlapping. Long ones gain more from the cache.
 bool wants_most_shared_memory(const Launch& launch, const Machine& machine) {
-  return launch.input_map || launch.blocks.x * launch.blocks.y <= 4 * machine.multiprocessors;
+  return launch.input_map || std::holds_alternative<AttentionArguments>(launch.arguments) ||
+         launch.blocks.x * launch.blocks.y <= 4 * machine.multiprocessors;
 }
 
 void enqueue_one(Launch launch, const Machine& machine, cudaStream_t stream) {
