@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "core/tensors.h"
+#include "engine/compiler/halves.h"
 #include "engine/compiler/passes.h"
 #include "engine/compiler/rewriter.h"
 
@@ -59,7 +60,7 @@ class Matcher {
   explicit Matcher(const Rewriter& rewriter) : rewriter_(rewriter), flow_(rewriter.flow()) {}
 
   /// Adds the Attention whose second product is `last`, if there is one.
-  std::optional<Operand> add_attention(const Op& last) {
+  std::optional<Operand> add_attention(const Op& last, bool halves) {
     const Op* softmax = softmax_of(last.inputs[0]);
     const std::optional<Scores> scores = softmax ? read_scores(softmax->inputs[0], 0, true) : std::nullopt;
     const Operand& result = last.outputs[0];
@@ -72,8 +73,14 @@ class Matcher {
     const float scale = scores->scale * queries.factor * keys.factor;
     if (!std::isnormal(scale) || scale < 0) return std::nullopt;
 
-    std::vector<Operand> inputs{converted(queries.x, result.type), converted(transposed(keys.x), result.type),
-                                converted(last.inputs[1], result.type)};
+    const auto fits = [&](const Operand& x, float factor) {
+      return suits_halves(bound_of(rewriter_, x) / std::abs(factor));
+    };
+    const bool in_halves = halves && fits(scores->product->inputs[0], queries.factor) &&
+                           fits(scores->product->inputs[1], keys.factor) && fits(last.inputs[1], 1);
+    const DataType type = in_halves ? DataType::Float16 : result.type;
+    std::vector<Operand> inputs{converted(queries.x, type), converted(transposed(keys.x), type),
+                                converted(last.inputs[1], type)};
     if (scores->mask && !is_zero(*scores->mask)) {
       const Operand mask = is_float(scores->mask->type) ? *scores->mask : converted(*scores->mask, DataType::Float32);
       inputs.push_back(flow_.reshape(flow_.broadcast(mask, softmax->inputs[0].shape), shape));
@@ -211,10 +218,10 @@ class Matcher {
 
 }  // namespace
 
-void recognize_attention(Flow& flow, const Backend& backend) {
+void recognize_attention(Flow& flow, const Backend& backend, bool halves) {
   Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
     if (!std::holds_alternative<MatrixProduct>(op.operation)) return std::nullopt;
-    std::optional<Operand> result = Matcher(rewriter).add_attention(op);
+    std::optional<Operand> result = Matcher(rewriter).add_attention(op, halves);
     return result && backend.refusal(as_step(flow.ops.back())) ? std::nullopt : result;
   });
 }

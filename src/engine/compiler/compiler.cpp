@@ -61,19 +61,28 @@ std::optional<Flow> lower(const Model& model, const Backend& backend, const Engi
   return whole ? std::optional(lowering.finish()) : std::nullopt;
 }
 
-PlacedProgram optimize_and_place(Flow flow, const Backend& backend) {
+bool is_int8_convolution(const Op& op) {
+  return std::holds_alternative<Convolution>(op.operation) && is_8bit(op.inputs[0].type);
+}
+
+PlacedProgram optimize_and_place(Flow flow, const Backend& backend, FloatPrecision precision) {
+  // Beside INT8 layers the rounding to halves is nothing, and FP32 products would take most of a GPU's time.
+  const bool halves = precision == FloatPrecision::Auto && !backend.uses_host_memory() &&
+                      std::ranges::any_of(flow.ops, is_int8_convolution);
   recognize_normalizations(flow, backend);
-  recognize_attention(flow, backend);
+  recognize_attention(flow, backend, halves);
   recognize_activations(flow, backend);
   shrink_broadcasts(flow);
   share_equal_ops(flow);
   fuse(flow, backend);
   absorb_reshapes(flow);
   expand_prelus(flow);
+  if (halves) multiply_in_halves(flow, backend);
   choose_formats(flow, backend);
   fuse(flow, backend);  // Now that writers round, a clip between two equal roundings is next to its writer.
   merge_projections(flow, backend);
   unfold_patches(flow);
+  absorb_gains(flow, backend);
   expand_convolutions(flow);
   return place(flow);
 }
@@ -82,7 +91,7 @@ PlacedProgram optimize_and_place(Flow flow, const Backend& backend) {
 const char* reason_to_leave(const Flow& flow, const Backend& backend, bool alone) {
   const bool host = backend.uses_host_memory();
   const auto pays = [&](const Op& op) {
-    return std::holds_alternative<Convolution>(op.operation) && (!host || is_8bit(op.inputs[0].type));
+    return host ? is_int8_convolution(op) : std::holds_alternative<Convolution>(op.operation);
   };
   if (std::ranges::any_of(flow.ops, pays) || (alone && !host)) return nullptr;
   if (host) return "no INT8 convolution is next to it, and on the CPU ONNX Runtime is as fast in float";
@@ -146,7 +155,7 @@ CompiledModel compile(const Model& model, const Backend& backend, const EngineOp
 
     for (std::size_t i = 0; i < parts.size(); ++i) {
       Segment& segment = compiled.segments.emplace_back(std::move(parts[i].model));
-      if (flows[i]) segment.native = optimize_and_place(*std::move(flows[i]), backend);
+      if (flows[i]) segment.native = optimize_and_place(*std::move(flows[i]), backend, options.float_precision);
     }
     return compiled;
   }

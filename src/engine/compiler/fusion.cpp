@@ -5,6 +5,7 @@
 
 #include "core/tensors.h"
 #include "engine/compiler/passes.h"
+#include "engine/compiler/rewriter.h"
 
 namespace octile::compiler {
 namespace {
@@ -98,7 +99,59 @@ bool append(const Flow& flow, Op& op, const Op& next, int side) {
   return append_residual(op, *next.elementwise(), other);
 }
 
+/// The gains of a multiplication whose result is rounded to 8 bits, if `writer` could apply them to input `side`.
+std::optional<std::vector<float>> gains_of(const Flow& flow, const Op& product, int side, const Op& writer) {
+  const Operand& x = product.inputs[side];
+  const bool normalizes = std::holds_alternative<Normalization>(writer.operation);
+  if (!normalizes && !std::holds_alternative<Convolution>(writer.operation)) return std::nullopt;
+  if (!writer.gains.empty() || writer.form.block_size() > 1 || !is_float(x.type) ||
+      product.outputs[0].shape != x.shape) {
+    return std::nullopt;
+  }
+  const int axis = normalizes ? static_cast<int>(x.shape.size()) - 1 : channel_axis(writer);
+  auto gains = channel_values(flow, product.inputs[1 - side], x.shape, axis);
+  const auto is_positive = [](float gain) { return std::isnormal(gain) && gain > 0; };
+  return gains && std::ranges::all_of(*gains, is_positive) ? gains : std::nullopt;
+}
+
+/// Moves the gains into the weights' scales if they commute with the activation, which for Relu6 means that the grid
+/// saturates before any channel reaches its bound.
+void fold_gains(Op& op) {
+  auto* convolution = std::get_if<Convolution>(&op.operation);
+  if (!convolution || op.inputs.size() > 1 || op.outputs.size() > 1) return;
+  Activation& clip = convolution->activation;
+  const Operand& output = op.outputs[0];
+  const auto highest = static_cast<float>((output.type == DataType::Int8 ? 127 : 255) - output.grid.zero_point);
+  const bool saturates = clip.beta * std::ranges::min(op.gains) > (highest - 0.5F) * output.grid.scale;
+  if (clip.kind != Kind::Clip || clip.alpha != 0 || !saturates) return;
+  clip.beta = std::numeric_limits<float>::infinity();
+  scale_weights(*convolution, std::exchange(op.gains, {}));
+}
+
 }  // namespace
+
+void absorb_gains(Flow& flow, const Backend& backend) {
+  const FlowIndex index(flow);
+  for (Op& product : flow.ops) {
+    if (!is_arithmetic(product, Elementwise::Op::Mul) || !is_8bit(product.outputs[0].type)) continue;
+    const int side = flow.constants.contains(product.inputs[0].tensor) ? 1 : 0;
+    const std::string& link = product.inputs[side].tensor;
+    if (index.writer(link) < 0) continue;
+    Op& writer = flow.ops[index.writer(link)];
+    std::optional<std::vector<float>> gains = gains_of(flow, product, side, writer);
+    if (!gains) continue;
+    Op fused = writer;
+    fused.gains = *std::move(gains);
+    if (index.uses(link).size() == 1) std::erase_if(fused.outputs, [&](const Operand& x) { return x.tensor == link; });
+    fused.outputs.insert(fused.outputs.begin(), product.outputs[0]);
+    fused.nodes.insert(fused.nodes.end(), product.nodes.begin(), product.nodes.end());
+    fold_gains(fused);
+    if (fused.outputs.size() > 2 || backend.refusal(as_step(fused))) continue;
+    writer = std::move(fused);
+    product.outputs.clear();
+  }
+  flow.drop_removed_ops();
+}
 
 void fuse(Flow& flow, const Backend& backend) {
   const FlowIndex index(flow);

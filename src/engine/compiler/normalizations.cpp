@@ -44,6 +44,8 @@ class Matcher {
  private:
   [[nodiscard]] std::optional<Match> match_affine(const Operand& x, const Operand& constant, bool product,
                                                   int affine_ops) const {
+    // A gain for only some readers is cheaper as a second output than as a second normalization.
+    if (product && affine_ops == 0 && !rewriter_.has_one_reader(x)) return std::nullopt;
     const Op* writer = rewriter_.writer(rewriter_.before_casts(x));
     std::optional<Match> found = writer && affine_ops < kMostAffineOps ? match(*writer, affine_ops + 1) : std::nullopt;
     const auto values = found ? channel_values(flow_, constant, x.shape, found->axis) : std::nullopt;

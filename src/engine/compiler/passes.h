@@ -10,8 +10,9 @@ namespace octile::compiler {
 /// Replaces the arithmetic that spells LayerNorm or RMSNorm along one axis, with its gain and shift, by one op.
 void recognize_normalizations(Flow& flow, const Backend& backend);
 
-/// Replaces the two products of attention, and the scaling, masking and Softmax between them, by one op.
-void recognize_attention(Flow& flow, const Backend& backend);
+/// Replaces the two products of attention, and the scaling, masking and Softmax between them, by one op. With
+/// `halves` it multiplies in FP16 where that cannot overflow.
+void recognize_attention(Flow& flow, const Backend& backend, bool halves);
 
 /// Replaces the arithmetic that spells SiLU, HardSigmoid, HardSwish or GELU by that activation.
 void recognize_activations(Flow& flow, const Backend& backend);
@@ -31,6 +32,9 @@ void absorb_reshapes(Flow& flow);
 /// Spells out each PRelu that no convolution took.
 void expand_prelus(Flow& flow);
 
+/// Has FP32 convolutions read halves where that cannot overflow. Their results stay FP32.
+void multiply_in_halves(Flow& flow, const Backend& backend);
+
 /// Has each op write the format that its readers would convert its result to, so that the conversions vanish. Rounding
 /// commutes with movement, maxima and clipping, so it travels back through those. A convolution can serve two formats.
 void choose_formats(Flow& flow, const Backend& backend);
@@ -40,6 +44,9 @@ void merge_projections(Flow& flow, const Backend& backend);
 
 /// Turns a convolution of large image patches that do not overlap into a copy and a matrix product.
 void unfold_patches(Flow& flow);
+
+/// Has a convolution or a normalization apply the per-channel gains that lie between it and a rounding to 8 bits.
+void absorb_gains(Flow& flow, const Backend& backend);
 
 /// Gives convolutions operands of rank 4 and normalizations operands of rank 2, with movements to and from their nodes'
 /// shapes.

@@ -16,14 +16,6 @@ constexpr int kLeastPatchSide = 8;
 /// A product with constant weights that has one input and one output.
 bool is_projection(const Op& op) { return op.form.matrix && op.inputs.size() == 1 && op.outputs.size() == 1; }
 
-/// Adds a copy of `op` that has another result.
-Operand add_like(Flow& flow, Op op, const Shape& shape) {
-  Operand result = flow.add(std::move(op.operation), std::move(op.inputs), like(op.outputs[0], shape));
-  flow.ops.back().form = op.form;
-  flow.ops.back().reason = std::move(op.reason);
-  return result;
-}
-
 bool can_merge(const Op& a, const Op& b) {
   const auto is_linear = [](const Op& op) {
     return std::get<Convolution>(op.operation).activation.kind == Activation::Kind::None;

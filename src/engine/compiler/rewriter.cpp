@@ -81,6 +81,13 @@ void Rewriter::credit_nodes() {
   }
 }
 
+Operand add_like(Flow& flow, Op op, const Shape& shape) {
+  Operand result = flow.add(std::move(op.operation), std::move(op.inputs), like(op.outputs[0], shape));
+  flow.ops.back().form = op.form;
+  flow.ops.back().reason = std::move(op.reason);
+  return result;
+}
+
 bool is_arithmetic(const Op& op, Elementwise::Op kind) {
   const Elementwise* step = op.elementwise();
   return step && step->op == kind && step->activation.kind == Activation::Kind::None;

@@ -41,6 +41,9 @@ class Rewriter {
   std::vector<Op> old_ops_;
 };
 
+/// Adds a copy of `op` that has another result.
+Operand add_like(Flow& flow, Op op, const Shape& shape);
+
 /// Whether `op` is that arithmetic and has no activation.
 bool is_arithmetic(const Op& op, Elementwise::Op kind);
 /// Whether `op` does nothing but change the format.

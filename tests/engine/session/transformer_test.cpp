@@ -43,6 +43,12 @@ class Transformer : public Net {
                                                            : 17),
         spelling_(spelling) {}
 
+  /// Puts gains before the feed-forward products, as SmoothQuant does.
+  Transformer& smoothed() {
+    smoothed_ = true;
+    return *this;
+  }
+
   /// Normalizes after each sum, as BERT does. The batch and the length are dynamic.
   Model text_encoder() {
     const std::string ids = input("ids", {-1, -1}, DataType::Int64);
@@ -97,11 +103,15 @@ class Transformer : public Net {
     return add("Add", {add("Mul", {add("Div", {centered, deviation}), gain}), shift});
   }
 
+  std::string smooth(const std::string& x, Int width) {
+    return smoothed_ ? add("Mul", {x, random_constant({width}, 0.3F, 1.5F)}) : x;
+  }
+
   std::string feed_forward(const std::string& x) {
-    const std::string y = linear(x, kWidth, 2 * kWidth);
+    const std::string y = linear(smooth(x, kWidth), kWidth, 2 * kWidth);
     const std::string gate =
         add("Add", {add("Erf", {add("Div", {y, scalar(std::numbers::sqrt2_v<float>)})}), scalar(1)});
-    return linear(add("Mul", {add("Mul", {y, gate}), scalar(0.5F)}), 2 * kWidth, kWidth);
+    return linear(smooth(add("Mul", {add("Mul", {y, gate}), scalar(0.5F)}), 2 * kWidth), 2 * kWidth, kWidth);
   }
 
   /// The mask with a row for each query.
@@ -148,6 +158,7 @@ class Transformer : public Net {
 
   Spelling spelling_;
   std::string mask_;
+  bool smoothed_ = false;
 };
 
 /// Sentences of the given lengths, padded to the first.
@@ -192,7 +203,7 @@ TEST_P(OnDevice, RunsTransformers) {
         const TensorMap feed = sentences(lengths);
         expect_close(reference_outputs(text, feed), session.run(feed), least_sqnr(text));
       }
-      check(Transformer(quantization, spelling).image_encoder());
+      check(Transformer(quantization, spelling).smoothed().image_encoder());
     }
   }
 }
@@ -209,6 +220,60 @@ TEST(Compiler, MakesSevenStepsOfATransformerBlock) {
 
     const Model image = Transformer(WeightedOnly, spelling).image_encoder();
     EXPECT_EQ(outline(checked_program(image, random_feed(image), 27)), "eCeeeNCACNCCNCACNCCN");
+  }
+}
+
+TEST(Compiler, SmoothingCostsNoStep) {
+  for (const Spelling spelling : kSpellings) {
+    SCOPED_TRACE(static_cast<int>(spelling));
+    const Model text = Transformer(WeightedOnly, spelling).smoothed().text_encoder();
+    const Program program = checked_program(text, sentences({9, 4}), 27);
+    EXPECT_TRUE(outline(program).ends_with("ACNCCNCACNCCN")) << outline(program);
+    EXPECT_EQ(std::ranges::count_if(program.steps, [](const Step& step) { return !step.gains.empty(); }), 2 * kBlocks);
+  }
+}
+
+TEST(Compiler, GainsAfterRelu6JoinTheScalesOnlyIfTheGridSaturatesFirst) {
+  for (const float least : {0.1F, 2.0F}) {
+    Net net(WeightedOnly);
+    const std::string y =
+        net.add("Clip", {net.layer(net.input("x", {1, 8, 6, 6}), 8, 16, 3), net.scalar(0), net.scalar(3)});
+    const Model model =
+        net.finish({net.layer(net.add("Mul", {y, net.random_constant({16, 1, 1}, least, 2 * least)}), 16, 8, 1)});
+    const Program program = checked_program(model, random_feed(model), 27);
+    const auto first = std::ranges::find_if(program.steps, is_a<Convolution>);
+    EXPECT_TRUE(is_a<Convolution>(first[1])) << outline(program);
+    EXPECT_EQ(first->gains.empty(), least > 1);
+  }
+}
+
+/// The types in which a model's convolutions and attentions multiply when no precision is asked for.
+std::string multiplied_types(const Model& model, FloatPrecision precision = FloatPrecision::Auto) {
+  Mocked mocked(model, {.float_precision = precision, .allow_fallback = false});
+  expect_close(reference_outputs(model, random_feed(model)), mocked.session.run(random_feed(model)), 27);
+  std::string types;
+  for (const Step& step : mocked.device->programs.at(0).steps) {
+    if (is_a<Convolution>(step) || is_a<Attention>(step)) types += precision_name(step) + " ";
+  }
+  return types;
+}
+
+TEST(Compiler, MultipliesHalvesBesideInt8LayersOnlyWhereNothingCanOverflow) {
+  const auto chain = [](Quantization quantization, float factor) {
+    Net net(quantization);
+    const std::string x = net.input("x", {4, 16});
+    const auto in_float = [&](const std::string& y) { return net.add("MatMul", {y, net.random_constant({16, 16})}); };
+    const std::string first = net.add("Relu", {net.weighted("Gemm", x, {16, 16}, {{"transB", Int{1}}})});
+    return net.finish({in_float(net.add("Mul", {first, net.scalar(factor)})), in_float(x)});
+  };
+  EXPECT_EQ(multiplied_types(chain(WeightedOnly, 2)), "int8 fp16 fp32 ");
+  EXPECT_EQ(multiplied_types(chain(WeightedOnly, 2), FloatPrecision::Fp32), "int8 fp32 fp32 ");
+  EXPECT_EQ(multiplied_types(chain(WeightedOnly, 1e6F)), "int8 fp32 fp32 ");
+  EXPECT_EQ(multiplied_types(chain(WeightedOnly, 1e-6F)), "int8 fp32 fp32 ");
+  EXPECT_EQ(multiplied_types(chain(None, 2)), "fp32 fp32 fp32 ");
+  for (const Spelling spelling : kSpellings) {
+    EXPECT_EQ(multiplied_types(Transformer(WeightedOnly, spelling).image_encoder()),
+              "int8 int8 fp16 int8 int8 int8 int8 fp16 int8 int8 int8 ");
   }
 }
 

@@ -1,0 +1,134 @@
+#include "engine/compiler/halves.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "core/tensors.h"
+#include "engine/compiler/passes.h"
+
+namespace octile::compiler {
+namespace {
+
+constexpr float kUnbounded = std::numeric_limits<float>::infinity();
+constexpr int kMostVisits = 64;
+/// Unlike a bound, the largest weight is really reached, so it may be this much smaller.
+constexpr float kWeightHeadroom = 1024;
+
+float largest_magnitude(std::span<const float> values) {
+  float largest = 0;
+  for (const float value : values) largest = std::max(largest, std::abs(value));
+  return largest;
+}
+
+template <typename Weight>
+float largest_filter_sum(const Convolution& convolution) {
+  const std::span<const Weight> weights = convolution.weights.values<Weight>();
+  const std::size_t depth = weights.size() / convolution.bias.size();
+  float largest = 0;
+  for (std::size_t filter = 0; filter < convolution.bias.size(); ++filter) {
+    decltype(+Weight{}) sum = 0;
+    for (const Weight weight : weights.subspan(filter * depth, depth)) sum += std::abs(weight);
+    largest = std::max(largest, static_cast<float>(sum) * std::abs(convolution.weight_scales[filter]));
+  }
+  return largest;
+}
+
+float after(const Activation& activation, float bound) {
+  switch (activation.kind) {
+    using enum Activation::Kind;
+    case None:
+    case Abs:
+    case Gelu:
+    case HardSwish:
+    case Silu: return bound;
+    case Erf:
+    case HardSigmoid:
+    case Sigmoid:
+    case Tanh: return 1;
+    case LeakyRelu: return bound * std::max(1.0F, std::abs(activation.alpha));
+    case Clip: {
+      const auto clipped = [&](float x) { return std::abs(std::min(std::max(x, activation.alpha), activation.beta)); };
+      return std::max(clipped(-bound), clipped(bound));
+    }
+    default: return kUnbounded;
+  }
+}
+
+class Bounds {
+ public:
+  explicit Bounds(const Rewriter& rewriter) : rewriter_(rewriter) {}
+
+  float of(const Operand& x) {
+    if (is_8bit(x.type)) return 255 * std::abs(x.grid.scale);
+    if (const auto values = rewriter_.flow().values(x)) return largest_magnitude(*values);
+    const Op* op = ++visits_ <= kMostVisits ? rewriter_.writer(x) : nullptr;
+    if (!op) return kUnbounded;
+    if (!op->moves())
+      return std::visit([&](const auto& operation) { return result_of(operation, *op); }, op->operation);
+    float largest = 0;
+    for (const Operand& input : op->inputs) largest = std::max(largest, of(input));
+    return std::isnan(largest) ? kUnbounded : largest;
+  }
+
+ private:
+  float result_of(const Convolution& convolution, const Op& op) {
+    const float input = of(op.inputs[0]);
+    if (std::isinf(input)) return kUnbounded;
+    const auto filter_sum =
+        is_8bit(convolution.weights.type()) ? largest_filter_sum<std::int8_t> : largest_filter_sum<float>;
+    const float sum = input * filter_sum(convolution) + largest_magnitude(convolution.bias);
+    const float residual = op.inputs.size() > 1 ? of(op.inputs[1]) : 0;
+    return convolution.residual_after_activation ? after(convolution.activation, sum) + residual
+                                                 : after(convolution.activation, sum + residual);
+  }
+
+  float result_of(const Elementwise& elementwise, const Op& op) {
+    using enum Elementwise::Op;
+    float bound = kUnbounded;
+    if (elementwise.op == Copy) bound = of(op.inputs[0]);
+    if (elementwise.op == Add || elementwise.op == Sub) bound = of(op.inputs[0]) + of(op.inputs[1]);
+    if (elementwise.op == Mul) bound = of(op.inputs[0]) * of(op.inputs[1]);
+    if (elementwise.op == Div) {
+      const std::optional<float> divisor = rewriter_.flow().scalar_value(op.inputs[1]);
+      if (divisor) bound = of(op.inputs[0]) / std::abs(*divisor);
+    }
+    return after(elementwise.activation, std::isnan(bound) ? kUnbounded : bound);
+  }
+
+  static float result_of(const Normalization& normalization, const Op& /*op*/) {
+    return std::sqrt(static_cast<float>(normalization.scales.size())) * largest_magnitude(normalization.scales) +
+           largest_magnitude(normalization.biases);
+  }
+
+  float result_of(const Attention& /*attention*/, const Op& op) { return of(op.inputs[2]); }
+  float result_of(const Pooling& /*pooling*/, const Op& op) { return of(op.inputs[0]); }
+  float result_of(const Resample& /*resample*/, const Op& op) { return of(op.inputs[0]); }
+  static float result_of(const auto& /*operation*/, const Op& /*op*/) { return kUnbounded; }
+
+  const Rewriter& rewriter_;
+  int visits_ = 0;
+};
+
+bool gains_from_halves(const Op& op) {
+  const auto* convolution = std::get_if<Convolution>(&op.operation);
+  if (!convolution || op.inputs[0].type != DataType::Float32) return false;
+  const float largest = largest_magnitude(convolution->weights.values<float>());
+  return convolution->groups == 1 && (suits_halves(largest) || suits_halves(largest * kWeightHeadroom));
+}
+
+}  // namespace
+
+float bound_of(const Rewriter& rewriter, const Operand& x) { return Bounds(rewriter).of(x); }
+
+void multiply_in_halves(Flow& flow, const Backend& backend) {
+  Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
+    if (!gains_from_halves(op) || !suits_halves(bound_of(rewriter, op.inputs[0]))) return std::nullopt;
+    Op halved = op;
+    halved.inputs[0] = flow.move(Reshape{}, {op.inputs[0]}, {.type = DataType::Float16, .shape = op.inputs[0].shape});
+    if (backend.refusal(as_step(halved))) return std::nullopt;
+    return add_like(flow, std::move(halved), op.outputs[0].shape);
+  });
+}
+
+}  // namespace octile::compiler
