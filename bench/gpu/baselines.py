@@ -42,8 +42,8 @@ class FirstOutput(torch.nn.Module):
         super().__init__()
         self.inner = inner
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.inner(x)[0]
+    def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
+        return self.inner(*inputs)[0]
 
 
 def make_case(name: str, batch: int) -> tuple[torch.nn.Module, torch.Tensor]:
@@ -148,6 +148,15 @@ def export(model: torch.nn.Module, x: torch.Tensor, stem: Path) -> None:
     np.savez(f"{stem}.npz", x=x.numpy())
 
 
+def export_masked(bert: torch.nn.Module, ids: torch.Tensor, stem: Path) -> None:
+    """The same BERT with an attention mask, and samples whose last quarter is padding."""
+    mask = (torch.arange(SEQUENCE) < SEQUENCE * 3 // 4).long().expand_as(ids).contiguous()
+    torch.onnx.export(
+        bert, (ids, mask), f"{stem}.masked.onnx", input_names=["x", "mask"], opset_version=17, dynamo=False
+    )
+    np.savez(f"{stem}.masked.npz", x=ids.numpy(), mask=mask.numpy())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("cases", nargs="*", default=CASES)
@@ -171,6 +180,8 @@ def main() -> None:
         if args.export:
             args.export.mkdir(parents=True, exist_ok=True)
             export(model, x, args.export / f"{name}-{batch}")
+            if name == "bert":
+                export_masked(model, x, args.export / f"{name}-{batch}")
         if not args.no_timing:
             routes = time_routes(name, model, x, args.quick)
             best[case] = min(routes.values())
