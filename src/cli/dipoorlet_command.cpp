@@ -26,7 +26,7 @@ struct Settings {
   bool sparse = false;
   double sparse_rate = 0.5;
   std::string pattern = "unstruction";
-  std::string format = "QDQ";
+  std::string format = "qdq";
   std::string model_type;
   bool winograd = false;
   bool lists_layers = true;
@@ -64,7 +64,7 @@ std::vector<FlagGroup> flags_for(DipoorletOptions& options, Settings& settings) 
            repeated({"--skip_layers", "NAME...", "Leave these nodes in float", append(job.keep_float)}),
            {"--stpu_wg", "", "Give stpu the ranges of Winograd weights", assign(settings.winograd, true)},
            {"--quant_format", "FORM", "QOP also writes a model of QLinear operators",
-            store_choice(settings.format, {"QDQ", "QOP"})},
+            store_choice(settings.format, {"qdq", "qop"})},
            {"--savefp", "", "Save the float model's outputs", assign(options.saves_float_outputs, true)},
            {"--skip_prof_layer", "", "Do not print each layer's cosine", assign(settings.lists_layers, false)},
        }},
@@ -151,7 +151,7 @@ void apply(Settings& settings, DipoorletOptions& options) {
   if (options.folder.empty()) options.folder = options.model.parent_path() / "results";
   const bool is_unet = !settings.model_type.empty();
   options.is_transformer = options.is_transformer || is_unet;
-  options.writes_operator_form = settings.format == "QOP" && !is_unet;
+  options.writes_operator_form = settings.format == "qop" && !is_unet;
   settings.lists_layers = settings.lists_layers && !is_unet;
 }
 

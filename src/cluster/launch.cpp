@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <condition_variable>
 #include <cstdlib>
 #include <filesystem>
 #include <memory>
+#include <thread>
 
 #include "core/collective.h"
 #include "core/log.h"
@@ -15,6 +17,8 @@ namespace octile {
 namespace {
 
 using Transport = Launch::Transport;
+
+constexpr const char* kHowToWorkAlone = "To let each process do a job of its own, set OCTILE_LAUNCHER=none.";
 
 /// The variables that one kind of launcher sets.
 struct Launcher {
@@ -86,13 +90,25 @@ void* entry_of(const Launch& launch, const char* library, const char* plugin, co
   const PluginEntry entry =
       file.empty() ? PluginEntry{.failure = formatted("this build has no {}", plugin)} : load_plugin(file, symbol);
   if (entry.address) return entry.address;
-  fail_machine("Cannot join {} processes through {}: {}. Build it with 'make plugins', or start only one process.",
-               launch.size, library, entry.failure);
+  fail_machine("Cannot join {} processes through {}: {}. Build it with 'make plugins'. {}", launch.size, library,
+               entry.failure, kHowToWorkAlone);
+}
+
+/// MPI_Init waits for ever if a script starts Octile on only some of its ranks, and cannot be interrupted.
+void exit_unless_stopped(const std::stop_token& stop) {
+  constexpr std::chrono::minutes kPatience{5};
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, stop, kPatience, [] { return false; });
+  if (stop.stop_requested()) return;
+  log_line(Verbosity::Silent, formatted("error: The other MPI processes did not join. {}", kHowToWorkAlone));
+  std::_Exit(3);
 }
 
 std::unique_ptr<Collective> connect(const Launch& launch) {
   if (launch.transport == Transport::Mpi) {
     void* entry = entry_of(launch, "MPI", "liboctile_mpi.so", "octile_join_mpi");
+    const std::jthread watchdog(exit_unless_stopped);
     return std::unique_ptr<Collective>(reinterpret_cast<Collective* (*)()>(entry)());
   }
   using Join = Collective* (*)(int, int, const char*, int, bool, const char*);
@@ -142,6 +158,10 @@ void join_launched_processes() {
   if (const auto gpu = own_gpu(system_variable("CUDA_VISIBLE_DEVICES"), count_gpus(), launch->local_rank)) {
     ::setenv("CUDA_VISIBLE_DEVICES", gpu->c_str(), 1);
   }
+  if (launch->rank == 0) {
+    note("{} processes share this job, through {}. {}", launch->size,
+         launch->transport == Transport::Mpi ? "MPI" : "torch.distributed", kHowToWorkAlone);
+  }
   std::unique_ptr<Collective> processes = connect(*launch);
   if (processes->size() != launch->size) {
     fail_machine(
@@ -152,8 +172,6 @@ void join_launched_processes() {
   }
   set_world(std::move(processes));
   if (!is_first_rank()) set_verbosity(Verbosity::Silent);
-  note("{} processes share the samples, through {}.", launch->size,
-       launch->transport == Transport::Mpi ? "MPI" : "torch.distributed");
 }
 
 }  // namespace octile

@@ -220,6 +220,9 @@ QuantizeJob job_for(const DipoorletOptions& options) {
   QuantizeJob job = new_job(options.model, options.folder / "quant_model.onnx", options.quantize);
   job.file_prefix = (options.folder / "").string();
   job.calibrates_on_all_samples = true;
+  std::set<Refinement>& steps = job.candidate.refinements.emplace();
+  if (options.equalizes) steps.insert(Refinement::Equalization);
+  if (options.corrects_biases) steps.insert(Refinement::BiasCorrection);
   return job;
 }
 
