@@ -15,7 +15,8 @@ constexpr double kCollapsedOutputDb = 10;
 constexpr double kCollapsedSliceDb = 3;
 constexpr std::int64_t kMostSlices = 512;
 constexpr std::int64_t kFewestSliceValues = 16;
-constexpr double kRootGain = 16;  // A fourth root quarters relative errors.
+constexpr double kFewestDecisions = 5;  // A class that is chosen once or twice would collapse by a single tie.
+constexpr double kRootGain = 16;        // A fourth root quarters relative errors.
 
 /// Bounded, so that an output that became NaN still leaves a loss that can be compared.
 double noise_ratio(const Similarity& similarity) { return std::min(std::pow(10.0, -similarity.sqnr_db() / 10), 100.0); }
@@ -51,6 +52,7 @@ void Comparison::Part::merge(const Part& other) {
 }
 
 bool Comparison::Output::counts(const Part& slice) const {
+  if (decisions.count > 0 && slice.similarity.signal < kFewestDecisions) return false;
   return slice.count >= kFewestSliceValues && slice.peak > 0.2F * std::min(whole.peak, 1.0F);
 }
 

@@ -13,6 +13,7 @@
 #include "quant/calibrators.h"
 #include "quant/comparison.h"
 #include "quant/statistics.h"
+#include "quant/testbed.h"
 #include "support/fixtures.h"
 
 namespace octile::testing {
@@ -231,6 +232,45 @@ TEST(Comparison, SeesALostSliceThatTheWholeHides) {
   EXPECT_GT(quality.cosine, 0.9999);
   EXPECT_EQ(quality.worst_slice, "index 4 of axis 2");
   EXPECT_TRUE(quality.collapsed);
+}
+
+TEST(Comparison, ALossChangeCountsEachSampleByItsOwnRatio) {
+  const auto with_errors = [](const std::vector<float>& errors) {
+    std::vector<Comparison> samples(errors.size());
+    for (std::size_t i = 0; i < errors.size(); ++i)
+      samples[i].add("y", Tensor::from<float>({1}, {1}), Tensor::from<float>({1}, {1 + errors[i]}));
+    return samples;
+  };
+  const std::vector<Comparison> before = with_errors({0.1F, 0.1F, 0.1F, 0.1F});
+  const LossChange even = loss_change(before, with_errors({0.2F, 0.2F, 0.2F, 0.2F}));
+  EXPECT_NEAR(even.db, 6, 0.2);
+  EXPECT_NEAR(even.standard_error, 0, 1e-3);
+  const LossChange one_hard = loss_change(before, with_errors({0.05F, 0.05F, 0.05F, 0.4F}));
+  EXPECT_LT(one_hard.db, 0);
+  EXPECT_GT(one_hard.standard_error, -one_hard.db);
+}
+
+TEST(Padding, CopiesGetZerosAtTheFarEndsOfTheOneFloatInputThatVaries) {
+  std::vector<Batch> batches{{{{"x", Tensor::from<float>({1, 2, 1}, {1, 2})}}},
+                             {{{"x", Tensor::from<float>({1, 1, 2}, {3, 4})}}}};
+  const std::vector<Batch> copies = padded_copies(batches);
+  ASSERT_EQ(copies.size(), 2);
+  EXPECT_EQ(to_floats(copies[0].feed.at("x")), (std::vector<float>{1, 0, 2, 0}));
+  EXPECT_EQ(to_floats(copies[1].feed.at("x")), (std::vector<float>{3, 4, 0, 0}));
+  for (Batch& batch : batches) batch.feed["mask"] = batch.feed["x"];
+  EXPECT_TRUE(padded_copies(batches).empty());
+}
+
+TEST(Comparison, CountsOneChangedDecisionWithoutCallingItsClassCollapsed) {
+  std::vector<float> expected;
+  for (int row = 0; row < 100; ++row) expected.insert(expected.end(), {row > 0 ? 1.0F : 0.0F, row > 0 ? 0.0F : 1.0F});
+  std::vector<float> actual = expected;
+  std::swap(actual[0], actual[1]);
+  Comparison comparison;
+  comparison.add("y", Tensor::from({100, 2}, expected), Tensor::from({100, 2}, actual), true);
+  EXPECT_FALSE(comparison.has_collapsed());
+  EXPECT_EQ(comparison.decisions().at("y").count, 100);
+  EXPECT_EQ(comparison.decisions().at("y").clear_changed, 1);
 }
 
 TEST(Comparison, IgnoresAClassThatNeverComesUp) {
