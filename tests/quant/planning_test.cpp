@@ -227,7 +227,11 @@ TEST(Weights, RoundToWithinHalfAStepInEveryFormat) {
     const Tensor integers = quantize_weights(weights, plan);
     const std::vector<float> restored = to_floats(dequantize_weights(integers, plan));
     for (std::size_t i = 0; i < restored.size(); ++i) {
-      ASSERT_NEAR(restored[i], weights.values<float>()[i], plan.scales[i / 3 % 6] * 0.501F);
+      const float scale = plan.scales[i / 3 % 6];
+      const float weight = weights.values<float>()[i];
+      // A power of two may end 1% short of the largest weight, to spare doubling the step.
+      const bool is_clipped = format.power_of_two && weight > 127 * scale;
+      ASSERT_NEAR(restored[i], weight, is_clipped ? 0.0101F * weight : 0.501F * scale);
     }
     EXPECT_LE(std::ranges::max(to_integers(integers)), format.symmetric ? format.limit : 255);
   }
