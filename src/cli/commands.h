@@ -21,6 +21,7 @@ ExitStatus run_command(const Invocation& invocation);
 ExitStatus eval_command(const Invocation& invocation);
 ExitStatus bench_command(const Invocation& invocation);
 ExitStatus inspect_command(const Invocation& invocation);
+ExitStatus analyze_command(const Invocation& invocation);
 ExitStatus lint_command(const Invocation& invocation);
 ExitStatus dipoorlet_command(const Invocation& invocation);
 

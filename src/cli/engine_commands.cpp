@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "analysis/trtexec.h"
 #include "cli/commands.h"
 #include "cli/common_flags.h"
 #include "cli/results.h"
+#include "core/files.h"
 #include "core/log.h"
 #include "core/progress.h"
 #include "core/tensors.h"
@@ -122,6 +124,24 @@ std::vector<Shapes> tune_if_possible(Session& session, const Request& request) {
   }
 }
 
+InspectReport inspect_model(const Request& request) {
+  Session session = request.open();
+  const TensorMap feed = request.feed(session);
+  InspectReport report{session.device_description(), shapes_of(feed), session.inspect(feed)};
+  report.roofline = measure_roofline(session, report.layers);
+  return report;
+}
+
+InspectReport inspect_tensorrt(const std::filesystem::path& layers, const std::filesystem::path& profile) {
+  TrtexecEngine engine = read_trtexec(profile.empty() ? std::vector{layers} : std::vector{layers, profile});
+  if (!engine.detailed) {
+    warn(
+        "Only the layers' names are known. Build the engine with --profilingVerbosity=detailed, and give the file "
+        "of --exportLayerInfo.");
+  }
+  return {.device = "TensorRT", .layers = std::move(engine.layers), .timed = engine.timed};
+}
+
 }  // namespace
 
 ExitStatus build_command(const Invocation& invocation) {
@@ -173,10 +193,25 @@ ExitStatus bench_command(const Invocation& invocation) {
 
 ExitStatus inspect_command(const Invocation& invocation) {
   Request request;
-  if (!request.parse(invocation, {})) return ExitStatus::Done;
-  Session session = request.open();
-  const TensorMap feed = request.feed(session);
-  print_report(InspectReport{session.device_description(), shapes_of(feed), session.inspect(feed)}, request.json);
+  std::filesystem::path trace;
+  std::filesystem::path profile;
+  if (!request.parse(invocation, {{"--trace", "FILE", "Also write the layers as a Chrome trace", store(trace)},
+                                  {"--profile", "FILE", "If MODEL is the layer information from trtexec: its profile",
+                                   store(profile)}})) {
+    return ExitStatus::Done;
+  }
+  if (!trace.empty()) check_output(trace, {request.model, request.data.options.path, profile});
+  const bool is_tensorrt = lower_case(request.model.extension().string()) == ".json";
+  if (!is_tensorrt && !profile.empty()) {
+    fail_input("--profile goes with the .json file of trtexec's --exportLayerInfo, not with '{}'.",
+               request.model.string());
+  }
+  const InspectReport report = is_tensorrt ? inspect_tensorrt(request.model, profile) : inspect_model(request);
+  if (!trace.empty()) {
+    if (!report.timed) fail_input("Cannot write a trace without times. Give trtexec's profile with --profile.");
+    write_file(trace, as_trace(report));
+  }
+  print_report(report, request.json);
   return ExitStatus::Done;
 }
 

@@ -22,7 +22,9 @@ CLI::Option* declare(CLI::App& app, const Flag& flag) {
 
 bool parse_flags(const Invocation& invocation, const std::vector<FlagGroup>& groups) {
   CLI::App app(invocation.summary);
-  app.usage("Usage: octile " + invocation.command + " MODEL [OPTIONS]");
+  std::string usage = "Usage: octile " + invocation.command;
+  for (const Flag& flag : groups.front().flags) usage += flag.names.starts_with('-') ? "" : " " + flag.names;
+  app.usage(usage + " [OPTIONS]");
   app.get_formatter()->column_width(32);
   app.get_formatter()->right_column_width(80);
   app.get_formatter()->long_option_alignment_ratio(0.2F);

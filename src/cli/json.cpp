@@ -1,6 +1,7 @@
 // The results as JSON. Scripts rely on these keys: add, but never rename or remove.
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "cli/results.h"
@@ -53,10 +54,41 @@ Json findings_json(const std::vector<Finding>& findings) {
   return json;
 }
 
+Json budget_json(const BudgetResult& budget) {
+  return {{"met", budget.met},           {"metric", budget.metric},
+          {"max_drop", budget.max_drop}, {"drop", std::isinf(budget.drop) ? finite_db(budget.drop) : budget.drop},
+          {"samples", budget.samples},   {"evaluations", budget.evaluations},
+          {"summary", budget.summary}};
+}
+
+Json tuning_json(const TuningResult& tuning) {
+  return {{"device", tuning.device},   {"float_engine", tuning.float_engine}, {"float_ms", tuning.float_ms},
+          {"int8_ms", tuning.int8_ms}, {"chosen_ms", tuning.chosen_ms},       {"flags", tuning.flags},
+          {"summary", tuning.summary}};
+}
+
+Json layer_json(const LayerReport& layer, const InspectReport& report) {
+  const std::optional<RooflinePlace> place = place_under(report.roofline, layer);
+  return {{"name", layer.name},
+          {"nodes", layer.nodes},
+          {"kernel", layer.kernel},
+          {"input_precision", layer.input_precision},
+          {"precision", layer.precision},
+          {"output_precision", layer.output_precision},
+          {"layout", layer.layout},
+          {"ms", report.timed ? Json(layer.ms) : Json()},
+          {"multiply_adds", layer.multiply_adds},
+          {"bytes", layer.bytes},
+          {"roofline_share", field_or_null(place, &RooflinePlace::share)},
+          {"bound", place ? Json(place->compute_bound ? "compute" : "memory") : Json()},
+          {"conversion", layer.converts},
+          {"fallback", layer.fallback},
+          {"reason", layer.reason}};
+}
+
 }  // namespace
 
-std::string as_json(const QuantizeReport& report) {
-  const QuantizeResult& result = report.result;
+std::string as_json(const QuantizeResult& result) {
   Json outputs = distances(result.outputs);
   for (const OutputQuality& output : result.outputs) {
     Json& entry = outputs[output.name];
@@ -73,7 +105,9 @@ std::string as_json(const QuantizeReport& report) {
                  {"outputs", outputs},
                  {"check_samples", result.check_samples},
                  {"checked_on", result.checked_on},
-                 {"evaluation", report.evaluation ? evaluation_json(*report.evaluation) : Json()},
+                 {"evaluation", result.evaluation ? evaluation_json(*result.evaluation) : Json()},
+                 {"budget", result.budget ? budget_json(*result.budget) : Json()},
+                 {"tuning", result.tuning ? tuning_json(*result.tuning) : Json()},
                  {"int8_layers", result.int8_layers},
                  {"float_layers", float_layers},
                  {"float_bytes", result.float_bytes},
@@ -110,21 +144,55 @@ std::string as_json(const BenchReport& report) {
 
 std::string as_json(const InspectReport& report) {
   Json layers = Json::array();
-  for (const LayerReport& layer : report.layers) {
-    layers.push_back({{"name", layer.name},
-                      {"nodes", layer.nodes},
-                      {"kernel", layer.kernel},
-                      {"precision", layer.precision},
-                      {"ms", layer.ms},
-                      {"multiply_adds", layer.multiply_adds},
-                      {"bytes", layer.bytes},
-                      {"fallback", layer.fallback},
-                      {"reason", layer.reason}});
-  }
+  for (const LayerReport& layer : report.layers) layers.push_back(layer_json(layer, report));
+  const Roofline& roofline = report.roofline;
+  const Json rates{{"bytes_per_ms", roofline.bytes}, {"multiply_adds_per_ms", roofline.multiply_adds}};
   return dumped({{"int8_mac_share", int8_mac_share(report.layers)},
                  {"device", report.device},
                  {"inputs", report.inputs},
+                 {"roofline", roofline.bytes > 0 ? rates : Json()},
                  {"layers", layers}});
+}
+
+std::string as_trace(const InspectReport& report) {
+  Json events = Json::array();
+  events.push_back({{"name", "process_name"}, {"ph", "M"}, {"pid", 1}, {"args", {{"name", report.device}}}});
+  double microseconds = 0;
+  for (const LayerReport& layer : report.layers) {
+    events.push_back({{"name", layer.name},
+                      {"cat", layer.converts ? "conversion" : layer.precision},
+                      {"ph", "X"},
+                      {"pid", 1},
+                      {"tid", 1},
+                      {"ts", microseconds},
+                      {"dur", 1000 * layer.ms},
+                      {"args", layer_json(layer, report)}});
+    microseconds += 1000 * layer.ms;
+  }
+  return dumped({{"traceEvents", events}});
+}
+
+std::string as_json(const Analysis& analysis) {
+  Json layers = Json::array();
+  for (const LayerAnalysis& layer : analysis.layers) {
+    layers.push_back({{"name", layer.name},
+                      {"op", layer.op},
+                      {"own_sqnr_db", finite_db(layer.own_sqnr_db)},
+                      {"total_sqnr_db", finite_db(layer.total_sqnr_db)},
+                      {"weights_sqnr_db", finite_db(layer.weights_sqnr_db)},
+                      {"own_cosine", layer.own_cosine},
+                      {"total_cosine", layer.total_cosine},
+                      {"output_sqnr_db", layer.effect ? Json(finite_db(layer.effect->output_sqnr_db)) : Json()},
+                      {"error_share", field_or_null(layer.effect, &LayerEffect::share)},
+                      {"clipped_share", layer.clipped_share},
+                      {"outlier_channels", layer.outlier_channels},
+                      {"cause", layer.cause},
+                      {"remedy", layer.remedy}});
+  }
+  return dumped({{"samples", analysis.samples},
+                 {"effect_samples", analysis.effect_samples},
+                 {"layers", layers},
+                 {"notes", analysis.notes}});
 }
 
 std::string as_json(const LintResult& result) {

@@ -27,6 +27,7 @@ constexpr std::array kCommands{
     Command{"eval", "Measure a model's accuracy, and its distance from a reference", eval_command},
     Command{"bench", "Time a model", bench_command},
     Command{"inspect", "Show the kernel, precision and time of each layer", inspect_command},
+    Command{"analyze", "Find the layers in which a quantized model loses accuracy", analyze_command},
     Command{"lint", "Check a Q/DQ model against a target, and repair it", lint_command},
     Command{"build", "Compile and tune a model into an engine file", build_command},
     Command{"run", "Run a model on samples and save its outputs", run_command},

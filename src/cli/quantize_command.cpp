@@ -2,6 +2,7 @@
 
 #include "cli/commands.h"
 #include "cli/common_flags.h"
+#include "cli/goal_flags.h"
 #include "cli/results.h"
 #include "core/collective.h"
 #include "core/log.h"
@@ -55,19 +56,6 @@ void set_data(QuantizeOptions& options, const DataOptions& data, const std::file
   options.data.labels.clear();
 }
 
-/// Both models on all of the evaluation data. The files are written by now, so a failure here is only a warning.
-std::optional<Evaluation> measure(const std::filesystem::path& model, const std::filesystem::path& output,
-                                  const QuantizeOptions& options) {
-  if (options.eval_data.path.empty()) return std::nullopt;
-  try {
-    return evaluate(output, {{options.eval_data, options.engine, options.batch}, model});
-  } catch (const Error& error) {
-    if (error.kind() != Error::Kind::BadInput) throw;
-    warn("The accuracy was not measured. {}", error.what());
-    return std::nullopt;
-  }
-}
-
 }  // namespace
 
 ExitStatus quantize_command(const Invocation& invocation) {
@@ -86,8 +74,8 @@ ExitStatus quantize_command(const Invocation& invocation) {
           batch_flag(options.batch),
       }};
   if (!parse_flags(invocation,
-                   {own, method_flags(options), data_flags(data, DataUse::Optional), preprocessing_flags(data.options),
-                    engine_flags(options.engine), message_flags(json)})) {
+                   {own, method_flags(options), goal_flags(options), data_flags(data, DataUse::Optional),
+                    preprocessing_flags(data.options), engine_flags(options.engine), message_flags(json)})) {
     return ExitStatus::Done;
   }
   if (data.options.path.empty() && options.plan.empty() && options.from_cache.empty()) {
@@ -96,12 +84,11 @@ ExitStatus quantize_command(const Invocation& invocation) {
   set_data(options, data.options, eval_path);
   check_output(output, {model, data.options.path, eval_path, data.options.labels, options.config, options.plan});
 
-  QuantizeReport report{quantize(model, output, options)};
+  const QuantizeResult result = quantize(model, output, options);
   if (!is_first_rank()) return ExitStatus::Done;
-  report.evaluation = measure(model, output, options);
-  print_report(report, json);
-  for (const std::string& sentence : report.result.warnings) warn("{}", sentence);
-  return report.result.passed ? ExitStatus::Done : ExitStatus::Missed;
+  print_report(result, json);
+  for (const std::string& sentence : result.warnings) warn("{}", sentence);
+  return result.passed ? ExitStatus::Done : ExitStatus::Missed;
 }
 
 }  // namespace octile::cli

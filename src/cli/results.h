@@ -5,11 +5,12 @@
 #include <cstdint>
 #include <filesystem>
 #include <map>
-#include <optional>
 #include <string>
 #include <vector>
 
+#include "analysis/roofline.h"
 #include "engine/session.h"
+#include "octile/analyze.h"
 #include "octile/evaluate.h"
 #include "octile/quantize.h"
 #include "pipeline/lint.h"
@@ -17,11 +18,6 @@
 namespace octile::cli {
 
 using Shapes = std::map<std::string, Shape>;
-
-struct QuantizeReport {
-  QuantizeResult result;
-  std::optional<Evaluation> evaluation;  ///< On --eval-data.
-};
 
 struct BuildReport {
   std::filesystem::path file;
@@ -48,23 +44,30 @@ struct InspectReport {
   std::string device;
   Shapes inputs;
   std::vector<LayerReport> layers;
+  Roofline roofline;
+  bool timed = true;
 };
 
-std::string as_text(const QuantizeReport& report);
+std::string as_text(const QuantizeResult& result);
 std::string as_text(const BuildReport& report);
 std::string as_text(const RunReport& report);
 std::string as_text(const Evaluation& evaluation);
 std::string as_text(const BenchReport& report);
 std::string as_text(const InspectReport& report);
+std::string as_text(const Analysis& analysis);
 std::string as_text(const LintResult& result);
 
-std::string as_json(const QuantizeReport& report);
+std::string as_json(const QuantizeResult& result);
 std::string as_json(const BuildReport& report);
 std::string as_json(const RunReport& report);
 std::string as_json(const Evaluation& evaluation);
 std::string as_json(const BenchReport& report);
 std::string as_json(const InspectReport& report);
+std::string as_json(const Analysis& analysis);
 std::string as_json(const LintResult& result);
+
+/// The layers end to end, in the Trace Event format that Perfetto and chrome://tracing open.
+std::string as_trace(const InspectReport& report);
 
 /// Writes to standard output, and fails if it cannot.
 void print(const std::string& text);

@@ -3,57 +3,15 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
-#include <utility>
 
+#include "analysis/wording.h"
 #include "cli/results.h"
+#include "cli/tables.h"
 #include "core/error.h"
-#include "core/tensors.h"
 #include "core/text.h"
 
 namespace octile::cli {
 namespace {
-
-using Row = std::vector<std::string>;
-
-constexpr std::size_t kLongestList = 8;
-
-/// `alignment` has '<' or '>' for each column.
-std::string table(const std::vector<Row>& rows, std::string_view alignment = "<<") {
-  std::vector<std::size_t> widths(alignment.size());
-  for (const Row& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  std::string text;
-  for (const Row& row : rows) {
-    for (std::size_t i = 0; i < row.size(); ++i) {
-      const std::string padding(widths[i] - row[i].size(), ' ');
-      text += (alignment[i] == '<' ? row[i] + padding : padding + row[i]) + "  ";
-    }
-    text.erase(text.find_last_not_of(' ') + 1) += '\n';
-  }
-  return text;
-}
-
-/// Adds lines under one title, up to `most` of them.
-void add_list(std::vector<Row>& rows, const std::string& title, const std::vector<std::string>& lines,
-              std::size_t most = kLongestList) {
-  const std::size_t shown = lines.size() > most + 1 ? most : lines.size();
-  for (std::size_t i = 0; i < shown; ++i) rows.push_back({i == 0 ? title : "", lines[i]});
-  if (shown < lines.size()) rows.push_back({"", formatted("and {} more (see --json)", lines.size() - shown)});
-}
-
-std::string percent(double fraction) { return formatted("{:.2f}%", 100 * fraction); }
-
-std::string size_text(std::int64_t bytes) {
-  const auto size = static_cast<double>(bytes);
-  return size < 1e6 ? formatted("{:.1f} kB", size / 1e3) : formatted("{:.1f} MB", size / 1e6);
-}
-
-std::vector<std::string> shape_lines(const Shapes& shapes) {
-  std::vector<std::string> lines;
-  for (const auto& [name, shape] : shapes) lines.push_back(formatted("{}:{}", name, shape_text(shape)));
-  return lines;
-}
 
 template <typename Output>
 std::string distance_text(const Output& output) {
@@ -100,12 +58,6 @@ std::vector<std::string> float_layer_lines(const std::vector<FloatLayer>& layers
   return lines;
 }
 
-/// The end of a long name is the part that tells layers apart.
-std::string shortened(const std::string& name) {
-  constexpr std::size_t kWidth = 48;
-  return name.size() <= kWidth ? name : "..." + name.substr(name.size() - (kWidth - 3));
-}
-
 std::string findings_text(const std::vector<Finding>& findings, const std::string& target) {
   std::string text;
   for (const Finding& finding : findings) {
@@ -125,18 +77,19 @@ void print(const std::string& text) {
   }
 }
 
-std::string as_text(const QuantizeReport& report) {
-  const QuantizeResult& result = report.result;
+std::string as_text(const QuantizeResult& result) {
   std::vector<Row> rows{
       {"Samples", formatted("{}; checked on {} {}", result.samples, result.check_samples, result.checked_on)}};
   add_list(rows, "Outputs", quality_lines(result));
-  if (report.evaluation && (report.evaluation->accuracy || report.evaluation->agreement)) {
-    rows.push_back({"Evaluated", counted(report.evaluation->samples, "sample")});
-    add_accuracy(rows, *report.evaluation, "float");
+  if (result.evaluation && (result.evaluation->accuracy || result.evaluation->agreement)) {
+    rows.push_back({"Evaluated", counted(result.evaluation->samples, "sample")});
+    add_accuracy(rows, *result.evaluation, "float");
   }
   rows.push_back({"INT8", formatted("{:.1f}% of the multiply-adds, in {}", 100 * result.int8_mac_share,
                                     counted(result.int8_layers, "layer"))});
   add_list(rows, "Float", float_layer_lines(result.float_layers));
+  if (result.budget) rows.push_back({"Budget", result.budget->summary});
+  if (result.tuning) rows.push_back({"Speed", result.tuning->summary});
   rows.push_back({"Size", formatted("{} (was {})", size_text(result.quantized_bytes), size_text(result.float_bytes))});
   add_list(rows, "Wrote", {result.files.begin(), result.files.end()});
   add_list(rows, "Notes", result.notes, result.notes.size());
@@ -181,28 +134,6 @@ std::string as_text(const BenchReport& report) {
   if (timing.transfer_ms > 0)
     rows.push_back({"Transfers", formatted("{:.3f} ms more, to and from the host", timing.transfer_ms)});
   return table(rows);
-}
-
-std::string as_text(const InspectReport& report) {
-  std::vector<Row> layers{{"Layer", "Nodes", "Kernel", "Precision", "ms", "Why not INT8"}};
-  double total_ms = 0;
-  std::int64_t fallbacks = 0;
-  std::string previous;
-  for (const LayerReport& layer : report.layers) {
-    const bool repeats = std::exchange(previous, layer.reason) == layer.reason && !layer.reason.empty();
-    layers.push_back({shortened(layer.name), std::to_string(layer.nodes.size()), layer.kernel, layer.precision,
-                      formatted("{:.3f}", layer.ms),
-                      (layer.fallback ? "fallback: " : "") + (repeats ? "the same" : layer.reason)});
-    total_ms += layer.ms;
-    if (layer.fallback) ++fallbacks;
-  }
-  const std::vector<Row> summary{
-      {"Device", report.device},
-      {"Inputs", joined(shape_lines(report.inputs))},
-      {"Time", formatted("{:.3f} ms in {}, each timed alone", total_ms, counted(std::ssize(report.layers), "layer"))},
-      {"INT8", formatted("{:.1f}% of the multiply-adds", 100 * int8_mac_share(report.layers))},
-      {"Fallbacks", fallbacks == 0 ? "none" : counted(fallbacks, "node") + " in ONNX Runtime"}};
-  return table(layers, "<><<><") + '\n' + table(summary);
 }
 
 std::string as_text(const LintResult& result) {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/tensors.h"
+#include "core/text.h"
 #include "engine/ort/ort_session.h"
 #include "engine/runner.h"
 #include "graph/edit.h"
@@ -45,14 +46,53 @@ std::int64_t kernel_bytes(const Program& program, const std::vector<int>& steps)
   return bytes;
 }
 
+std::string precision_of(DataType type) {
+  if (type == DataType::Float32) return "fp32";
+  return type == DataType::Float16 ? "fp16" : type_name(type);
+}
+
+std::string precisions_of(const Program& program, const std::vector<Operand>& operands) {
+  std::vector<std::string> types;
+  for (const Operand& operand : operands) {
+    if (program.buffers[operand.buffer].kind != Buffer::Kind::Constant) types.push_back(precision_of(operand.type));
+  }
+  return precisions_text(types);
+}
+
+std::string layout_of(const Step& step, const Operand& operand) {
+  const Shape& shape = operand.shape;
+  Shape strides;  // Of the axes along which it moves.
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] > 1 && operand.strides[axis] != 0) strides.push_back(operand.strides[axis]);
+  }
+  const bool in_order = std::ranges::is_sorted(strides, std::greater{});
+  const bool has_heads =
+      std::holds_alternative<Attention>(step.operation) || std::holds_alternative<MatrixProduct>(step.operation);
+  const bool is_image = shape.size() == 4 && shape[1] > 1 && shape[2] * shape[3] > 1 && !has_heads;
+  if (in_order) return is_image ? "NCHW" : "row-major";
+  return is_image && operand.strides[1] == 1 ? "NHWC" : "strided";
+}
+
+bool is_copy(const Step& step) {
+  const auto* elementwise = std::get_if<Elementwise>(&step.operation);
+  return elementwise && elementwise->op == Elementwise::Op::Copy &&
+         elementwise->activation.kind == Activation::Kind::None;
+}
+
 LayerReport describe_kernel(const compiler::PlacedProgram& placed, const KernelInfo& kernel) {
   const auto work = [&](int step) { return placed.notes[step].multiply_adds; };
   const int main = std::ranges::max(kernel.steps, {}, work);
+  const Step& first = placed.program.steps[kernel.steps.front()];
+  const Step& last = placed.program.steps[kernel.steps.back()];
   LayerReport layer{.name = placed.program.steps[main].name,
                     .kernel = kernel.name,
                     .precision = precision_name(placed.program.steps[main]),
                     .bytes = kernel_bytes(placed.program, kernel.steps),
-                    .reason = placed.notes[main].reason};
+                    .reason = placed.notes[main].reason,
+                    .input_precision = precisions_of(placed.program, first.inputs),
+                    .output_precision = precisions_of(placed.program, last.outputs),
+                    .layout = layouts_text(layout_of(first, first.inputs[0]), layout_of(last, last.outputs[0])),
+                    .converts = is_copy(placed.program.steps[main])};
   std::set<std::string> listed;
   for (const int step : kernel.steps) {
     layer.multiply_adds += work(step);
@@ -87,6 +127,15 @@ std::int64_t node_multiply_adds(const Graph& graph, const Node& node) {
   return node.is("Gemm") ? element_count(output) * (element_count(input) / output[0]) : 0;
 }
 
+std::string precisions_of(const Graph& graph, const std::vector<std::string>& tensors) {
+  std::vector<std::string> types;
+  for (const std::string& tensor : tensors) {
+    if (const TensorSpec* spec = graph.spec(tensor); spec && !graph.constant(tensor))
+      types.push_back(precision_of(spec->type));
+  }
+  return precisions_text(types);
+}
+
 LayerReport describe_node(const Graph& graph, const Node& node) {
   const bool integer = is_one_of(node, {"ConvInteger", "QLinearConv", "MatMulInteger", "QLinearMatMul"});
   LayerReport layer{.name = node.name,
@@ -94,7 +143,10 @@ LayerReport describe_node(const Graph& graph, const Node& node) {
                     .kernel = "onnxruntime " + node.op,
                     .precision = integer ? "int8" : "fp32",
                     .multiply_adds = node_multiply_adds(graph, node),
-                    .fallback = true};
+                    .fallback = true,
+                    .input_precision = precisions_of(graph, node.inputs),
+                    .output_precision = precisions_of(graph, node.outputs),
+                    .converts = is_one_of(node, {"Cast", "QuantizeLinear", "DequantizeLinear"})};
   layer.nodes.insert(layer.nodes.end(), node.absorbed.begin(), node.absorbed.end());
   for (const auto* tensors : {&node.inputs, &node.outputs}) {
     for (const std::string& tensor : *tensors) {
@@ -110,6 +162,19 @@ double cost_of(const LayerReport& layer) {
 }
 
 }  // namespace
+
+std::string precisions_text(const std::vector<std::string>& types) {
+  std::vector<std::string> distinct;
+  for (const std::string& type : types) {
+    if (!type.empty() && std::ranges::count(distinct, type) == 0) distinct.push_back(type);
+  }
+  return joined(distinct, "+");
+}
+
+std::string layouts_text(const std::string& from, const std::string& to) {
+  if (from.empty() || to.empty()) return from + to;
+  return from == to ? from : from + ">" + to;
+}
 
 bool is_little_work(const Graph& graph) {
   double cost = 0;

@@ -5,31 +5,19 @@
 #include <algorithm>
 #include <optional>
 
+#include "analysis/metric.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "core/metrics.h"
 #include "core/progress.h"
 #include "core/tensors.h"
 #include "engine/engine_file.h"
-#include "graph/simplify.h"
 #include "pipeline/input_ranges.h"
+#include "pipeline/measuring.h"
 #include "pipeline/runner.h"
 
 namespace octile {
 namespace {
-
-/// Makes `reference` end where `graph` does, if that was cut at tensors which are inside the reference.
-std::optional<Model> cut_like(Model reference, const Graph& graph) {
-  const GraphIndex index(reference.graph);
-  const auto is_output = [&](const TensorSpec& spec) { return index.is_output(spec.name); };
-  const auto is_computed = [&](const TensorSpec& spec) { return index.producer(spec.name) >= 0; };
-  if (std::ranges::all_of(graph.outputs, is_output) || !std::ranges::all_of(graph.outputs, is_computed))
-    return std::nullopt;
-  std::vector<std::string> names(graph.outputs.size());
-  std::ranges::transform(graph.outputs, names.begin(), &TensorSpec::name);
-  cut_at_outputs(reference, names);
-  return reference;
-}
 
 Session open_reference(const EvaluateOptions& options, const Graph& graph) {
   EngineOptions engine = options.engine;
@@ -38,12 +26,6 @@ Session open_reference(const EvaluateOptions& options, const Graph& graph) {
   Session session = open_session(options.reference, engine);
   if (std::optional<Model> cut = cut_like(session.model(), graph)) return {std::move(*cut), engine};
   return session;
-}
-
-/// Whether `value` has one score for each class and each of `rows` samples.
-bool holds_class_scores(const Tensor& value, std::int64_t rows) {
-  const std::int64_t classes = class_count(value.shape());
-  return (is_float(value.type()) || is_8bit(value.type())) && classes > 1 && value.size() == rows * classes;
 }
 
 /// Sums up one sample after another.

@@ -10,6 +10,7 @@
 #include "core/hash.h"
 #include "core/text.h"
 #include "graph/onnx_io.h"
+#include "pipeline/quantize_goals.h"
 #include "pipeline/quantize_job.h"
 #include "pipeline/samples.h"
 
@@ -41,11 +42,14 @@ void summarize(QuantizeJob& job) {
                   counted(widened, "layer")));
   }
   warn_of_poor_outputs(job);
-  if (job.result.int8_layers == 0) {
+  const bool has_purpose = job.result.int8_layers > 0 || job.result.tuning;
+  if (!has_purpose) {
     job.result.warnings.emplace_back(
         "No layer runs in INT8, so the model gains nothing. The Plan gives the reason for each layer.");
   }
-  job.result.passed = job.collapsed.empty() && job.result.int8_layers > 0;
+  const bool missed = job.result.budget && !job.result.budget->met;
+  if (missed) job.result.warnings.emplace_back("The accuracy budget was missed. The closest model was written.");
+  job.result.passed = job.collapsed.empty() && has_purpose && !missed;
 }
 
 bool calibrates(const QuantizeOptions& options) { return options.plan.empty() && options.from_cache.empty(); }
@@ -64,13 +68,15 @@ void decide(QuantizeJob& job) {
   const QuantizeOptions& options = job.options;
   read_options(job);
   check_target(job);
-  for (const fs::path& file : {job.output, beside(job.output, ".plan.json"), job.statistics_file}) {
+  for (const fs::path& file :
+       {job.output, beside(job.output, ".plan.json"), beside(job.output, ".report.html"), job.statistics_file}) {
     if (!is_first_rank()) break;
     check_output(file, {job.source, options.data.path, options.eval_data.path, options.config, options.from_cache});
   }
   prepare_model(job);
   job.result.float_bytes = size_of(job.source, job.original);
   if (calibrates(options) || !options.data.path.empty()) prepare_samples(job);
+  check_goals(job);
   if (calibrates(options)) {
     find_plan(job);
   } else if (!options.from_cache.empty()) {
@@ -78,6 +84,7 @@ void decide(QuantizeJob& job) {
   } else {
     follow_plan(job);
   }
+  if (is_first_rank()) pursue_goals(job);
   if (job.evaluation) check_on_evaluation_samples(job);
   summarize(job);
   require_agreement(hash_text(job.output.string()), "their output");
@@ -101,7 +108,10 @@ void write_files(QuantizeJob& job) {
 QuantizeResult quantize(const fs::path& model, const fs::path& output, const QuantizeOptions& options) {
   QuantizeJob job = new_job(model, output, options);
   decide(job);
-  if (is_first_rank()) write_files(job);
+  if (!is_first_rank()) return std::move(job.result);
+  write_files(job);
+  if (job.evaluation) evaluate_written(job);
+  if (options.report) write_report(job, beside(output, ".report.html"));
   return std::move(job.result);
 }
 

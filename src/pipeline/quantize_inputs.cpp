@@ -1,13 +1,11 @@
 // The first stages of the quantize job: reads the Plan, the model and the samples.
 
-#include <algorithm>
-
 #include "core/error.h"
-#include "core/machine.h"
 #include "core/text.h"
 #include "engine/session.h"
 #include "graph/onnx_io.h"
 #include "graph/simplify.h"
+#include "pipeline/measuring.h"
 #include "pipeline/quantize_job.h"
 #include "pipeline/samples.h"
 #include "quant/preparation.h"
@@ -65,26 +63,12 @@ void prepare_model(QuantizeJob& job) {
   // Of the model as given, so that a Plan outlives changes to the simplifier that keep the names it uses.
   job.model_hash = hash_graph(job.original.graph, job.options.fold_batch_norm ? 0 : 1);
 
-  job.testbed = {.pad_mask = job.options.pad_mask, .threads = resolve_threads(job.options.engine.threads)};
-  job.testbed.runtime.operator_libraries = job.options.engine.operator_libraries;
-  MeasurablePart part =
-      measurable_part(with_hidden_states(job.model), unknown_operators(job.model, job.testbed.runtime));
+  Measuring part = prepare_measuring(with_hidden_states(job.model), job.options.engine, job.options.pad_mask);
   job.measurable = job.candidate.model = std::move(part.model);
-  job.testbed.judged = std::move(part.judged);
-  const GraphIndex index(job.measurable.graph);
-  for (const std::string& tensor : job.testbed.judged) {
-    const Node* source = source_of(job.measurable.graph, index, tensor);
-    if (source && (source->is("Softmax") || source->is("Sigmoid"))) job.testbed.probabilities.insert(tensor);
-  }
+  job.testbed = std::move(part.testbed);
   append(job.result.notes, part.notes);
   append(job.result.notes,
          apply_rules(job.rules, job.original.graph, job.measurable.graph, job.target, job.candidate.choices));
-  if (!job.options.pad_mask.empty() &&
-      std::ranges::count(job.model.graph.inputs, job.options.pad_mask, &TensorSpec::name) == 0) {
-    fail_input(
-        "Cannot use '{}' as the padding mask: '{}' has no such input. Name an input that is 0 at padded positions.",
-        job.options.pad_mask, job.source.string());
-  }
 }
 
 void prepare_samples(QuantizeJob& job) {

@@ -84,7 +84,7 @@ TEST_F(Program, EveryFlagInTheHelpIsInTheManual) {
   const std::string manual =
       content_of(source_folder() / "docs/commands.md") + content_of(source_folder() / "docs/data.md");
   EXPECT_TRUE(octile("--version").out.starts_with("octile 0."));
-  for (const std::string command : {"quantize", "build", "run", "eval", "bench", "inspect", "lint"}) {
+  for (const std::string command : {"quantize", "build", "run", "eval", "bench", "inspect", "analyze", "lint"}) {
     const Outcome help = octile(command + " --help");
     EXPECT_EQ(help.status, 0);
     EXPECT_TRUE(contains(help.out, "--device")) << command;
@@ -249,6 +249,52 @@ TEST_F(Program, QuantizeEvaluateBuildBenchAndInspect) {
     EXPECT_TRUE(inspected["layers"].at(0).contains(key)) << key;
   }
   EXPECT_TRUE(contains(octile("inspect q.onnx").out, "Fallbacks  none"));
+}
+
+TEST_F(Program, AnalyzeAndInspectExplainEachLayer) {
+  EXPECT_EQ(json("quantize model.onnx --data data.npz -o q.onnx")["files"].back(), "q.report.html");
+  const Json layers = json("analyze model.onnx q.onnx --data data.npz")["layers"];
+  ASSERT_EQ(layers.size(), 2U);
+  EXPECT_GE(layers[0]["error_share"], layers[1]["error_share"]);
+  EXPECT_GT(layers[0]["own_sqnr_db"], 30);
+  EXPECT_GT(layers[0]["total_sqnr_db"], 30);
+  EXPECT_TRUE(contains(octile("analyze model.onnx q.onnx --data data.npz").out, "--keep-float Conv0"));
+  expect_failure(2, "analyze model.onnx --data data.npz", {"QUANTIZED"});
+
+  const Json kernels = json("inspect q.onnx --trace trace.json")["layers"];
+  const Json events = Json::parse(content_of(folder / "trace.json"))["traceEvents"];
+  ASSERT_EQ(events.size(), kernels.size() + 1);
+  EXPECT_EQ(events.back()["name"], kernels.back()["name"]);
+  EXPECT_DOUBLE_EQ(events[2]["ts"], 1000 * kernels[0]["ms"].get<double>());
+  EXPECT_GT(kernels[0]["roofline_share"], 0);
+  expect_failure(2, "inspect q.onnx --trace q.onnx", {"overwrite"});
+}
+
+TEST_F(Program, InspectReadsTheFilesOfTrtexec) {
+  std::filesystem::copy(source_folder() / "tests/analysis/trtexec", folder.path());
+  EXPECT_TRUE(
+      contains(octile("inspect layers.json --profile profile.json").out, "Conversions  1, in 26.3% of the time"));
+  EXPECT_TRUE(json("inspect layers.json")["layers"][0]["ms"].is_null());
+  EXPECT_TRUE(contains(octile("inspect profile.json").err, "--profilingVerbosity=detailed"));
+  expect_failure(2, "inspect layers.json --trace trace.json", {"--profile"});
+  expect_failure(2, "inspect model.onnx --profile profile.json", {"--exportLayerInfo"});
+}
+
+TEST_F(Program, ACommandScoresABudgetAndAMissIsStatus1) {
+  put(folder / "score.sh",
+      R"(echo $OCTILE_PHASE >>phases; grep -q QuantizeLinear "$1" && echo 'mAP 0.5' || echo 'mAP 0.75')");
+  const std::string quantize = "quantize model.onnx --data data.npz -o \"it's q.onnx\" ";
+  EXPECT_EQ(json(quantize + "--max-drop 0.3 --metric-cmd 'sh score.sh'")["budget"]["drop"], 0.25);
+  EXPECT_EQ(content_of(folder / "phases"), "search\nsearch\nconfirm\nconfirm\n");
+  const Outcome missed = octile(quantize + "--max-drop 0.1 --metric-cmd 'sh score.sh {model} ignored'");
+  EXPECT_EQ(missed.status, 1) << missed.err;
+  EXPECT_TRUE(contains(missed.out, "Missed: a loss of 0.25")) << missed.out;
+
+  expect_failure(2, quantize + "--max-drop 1 --metric-cmd false", {"'false' failed"});
+  expect_failure(2, quantize + "--max-drop 1 --metric-cmd 'echo no score #'", {"printed 'score'"});
+  expect_failure(2, quantize + "--metric sqnr", {"--max-drop"});
+  expect_failure(2, quantize + "--max-drop 1%", {"--max-drop", "0.5"});
+  expect_failure(2, quantize + "--tune-for tpu", {"tpu", "cuda"});
 }
 
 TEST_F(Program, AModelRemembersItsPreprocessingAndWarnsOfOtherData) {

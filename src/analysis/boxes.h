@@ -1,0 +1,24 @@
+#pragma once
+
+// Reading a detector's boxes from its outputs, and matching them with another model's.
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "octile/tensor.h"
+
+namespace octile {
+
+/// The counts of one or more images.
+struct BoxMatches {
+  std::int64_t boxes = 0;      ///< That either model is sure of: 0.1 above the threshold, after suppressing overlaps.
+  std::int64_t unmatched = 0;  ///< Those for which the other has no box of that class over the threshold, with IoU 0.5.
+};
+
+/// `reference` and `actual` are two models' outputs for one image, in the model's order. Nothing if they have none of
+/// the forms that docs/accuracy-dropped.md lists.
+std::optional<BoxMatches> match_boxes(const std::vector<Tensor>& reference, const std::vector<Tensor>& actual,
+                                      float threshold);
+
+}  // namespace octile

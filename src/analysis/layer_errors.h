@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "analysis/pairing.h"
+#include "octile/analyze.h"
+#include "quant/testbed.h"
+
+namespace octile {
+
+/// Measures each layer on `batches`, and its effect on the testbed's judged tensors on the first `effect_batches` of
+/// them. A batch costs four passes through the model, and its effects half a pass more for each layer.
+///
+/// Everything runs in ONNX Runtime by the ONNX definition, where looking at a tensor changes no fusion and no value.
+Analysis measure_layer_errors(const PairedModels& models, const Testbed& testbed, std::span<const Batch> batches,
+                              std::int64_t effect_batches);
+
+}  // namespace octile

@@ -1,0 +1,31 @@
+#include <filesystem>
+
+#include "cli/commands.h"
+#include "cli/common_flags.h"
+#include "cli/results.h"
+
+namespace octile::cli {
+
+ExitStatus analyze_command(const Invocation& invocation) {
+  std::filesystem::path float_model;
+  std::filesystem::path quantized;
+  AnalyzeOptions options;
+  DataChoice data;
+  bool json = false;
+  const FlagGroup own{
+      "Options",
+      {
+          required({"FLOAT", "FILE", "The float ONNX model", store(float_model)}),
+          required({"QUANTIZED", "FILE", "Its Q/DQ form, from any tool", store(quantized)}),
+          {"--plan", "FILE", "The Plan of the quantized model (default: the one beside it)", store(options.plan)},
+          {"--pad-mask", "INPUT", "Leave out the positions where this input is 0", store(options.pad_mask)},
+      }};
+  if (parse_flags(invocation, {own, data_flags(data, DataUse::Required), preprocessing_flags(data.options),
+                               engine_flags(options.engine), message_flags(json)})) {
+    options.data = data.options;
+    print_report(analyze(float_model, quantized, options), json);
+  }
+  return ExitStatus::Done;
+}
+
+}  // namespace octile::cli

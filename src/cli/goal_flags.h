@@ -1,0 +1,11 @@
+#pragma once
+
+#include "cli/flags.h"
+#include "octile/quantize.h"
+
+namespace octile::cli {
+
+/// The flags of `quantize` for an accuracy budget, tuning and the report.
+FlagGroup goal_flags(QuantizeOptions& options);
+
+}  // namespace octile::cli
