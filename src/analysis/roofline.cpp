@@ -9,8 +9,6 @@
 namespace octile {
 namespace {
 
-constexpr std::int64_t kChannels = 256;
-constexpr std::int64_t kSide = 28;
 constexpr std::int64_t kGpuBatch = 128;
 
 Tensor ones(DataType type, const Shape& shape) {
@@ -49,7 +47,7 @@ Model convolutions(const Shape& shape, bool int8) {
     x = add("Conv", {x, weights});
     nodes.back().attributes["pads"] = std::vector<std::int64_t>{1, 1, 1, 1};
   }
-  TensorMap constants{{"w", ones(int8 ? DataType::Int8 : DataType::Float32, {kChannels, kChannels, 3, 3})}};
+  TensorMap constants{{"w", ones(int8 ? DataType::Int8 : DataType::Float32, {shape[1], shape[1], 3, 3})}};
   if (int8) constants["scale"] = ones(DataType::Float32, {});
   return model_of(std::move(nodes), std::move(constants), shape, DataType::Float32);
 }
@@ -72,7 +70,9 @@ Roofline measure_roofline(const Session& session, const std::vector<LayerReport>
   Roofline roofline;
   if (std::ranges::all_of(layers, &LayerReport::fallback)) return roofline;
   const EngineOptions& options = session.options();
-  const Shape shape{session.on_gpu() ? kGpuBatch : resolve_threads(options.threads), kChannels, kSide, kSide};
+  // A GPU is at its best on wide layers, and a CPU on those whose weights stay in its caches.
+  const Shape shape =
+      session.on_gpu() ? Shape{kGpuBatch, 256, 28, 28} : Shape{resolve_threads(options.threads), 64, 56, 56};
   roofline.bytes = best_rate(addition(shape), options, FloatPrecision::Fp32, &LayerReport::bytes);
   for (const LayerReport& layer : layers) {
     if (layer.fallback || layer.multiply_adds == 0 || roofline.multiply_adds.contains(layer.precision)) continue;

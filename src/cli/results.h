@@ -19,6 +19,8 @@ namespace octile::cli {
 
 using Shapes = std::map<std::string, Shape>;
 
+using QuantizeReport = QuantizeResult;
+
 struct BuildReport {
   std::filesystem::path file;
   std::string device;

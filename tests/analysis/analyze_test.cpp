@@ -69,7 +69,7 @@ TEST_F(Analyze, OwnErrorIsThatOfTheLayerQuantizedAlone) {
 }
 
 TEST_F(Analyze, NamesClippingAndARemedyThatWorks) {
-  options.overrides = {"Conv0=range:-0.5:0.5"};
+  options.overrides = {"Conv0=range:-0.5:0.5", "Conv0=int8"};
   const std::string y = b.conv(b.input("x", kSampleShape), {16, 16, 1, 1});
   quantize_model(b.finish({y}), uniform(kSampleShape));
   const LayerAnalysis clipped = analysis().layers.at(0);

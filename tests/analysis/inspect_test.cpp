@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "../data/helpers.h"
 #include "analysis/roofline.h"
 #include "analysis/speed.h"

@@ -6,12 +6,6 @@ namespace {
 constexpr std::int64_t kWidth = 16;
 const Shape kWeightShape{kWidth, kWidth, 1, 1};
 
-Tensor weights_with_common_term() {
-  Tensor weights = random_tensor(DataType::Float32, kWeightShape, 7, -0.4F, 0.4F);
-  for (std::int64_t row = 0; row < kWidth; ++row) weights.values<float>()[row * kWidth] += 60;
-  return weights;
-}
-
 /// Each row adds up to 0, also once it is rounded.
 Tensor cancelling_weights() {
   Tensor weights = random_tensor(DataType::Float32, kWeightShape, 8, -0.4F, 0.4F);
@@ -29,7 +23,8 @@ DeepClassifier deep_classifier(int blocks) {
   for (int block = 0; block < blocks; ++block) {
     std::string branch;
     if (block == blocks / 2) {
-      const std::string wide = b.add("Conv", {x, b.constant(weights_with_common_term())});
+      const std::string wide =
+          b.add("Conv", {x, b.random_constant(kWeightShape, -0.4F, 0.4F), b.random_constant({kWidth}, 200, 200)});
       branch = b.add("Conv", {wide, b.constant(cancelling_weights())});
       sensitive = branch.substr(0, branch.find('_'));
     } else {

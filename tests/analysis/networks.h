@@ -14,8 +14,8 @@ struct DeepClassifier {
 };
 
 /// A first layer, `blocks` residual blocks of two layers, and a last one for ten classes. In the middle block, the
-/// first layer adds the same large term to every channel and the second cancels it, so that its input needs a range
-/// of which its signal fills little. No scaling of channels or shifting of ranges repairs that.
+/// first layer adds the same large bias to every channel and the second cancels it, so that its input needs a range
+/// of which its signal fills little. No scaling of channels repairs that.
 DeepClassifier deep_classifier(int blocks);
 
 }  // namespace octile::testing

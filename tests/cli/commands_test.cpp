@@ -248,7 +248,7 @@ TEST_F(Program, QuantizeEvaluateBuildBenchAndInspect) {
   for (const char* key : {"name", "nodes", "kernel", "precision", "ms", "fallback", "reason"}) {
     EXPECT_TRUE(inspected["layers"].at(0).contains(key)) << key;
   }
-  EXPECT_TRUE(contains(octile("inspect q.onnx").out, "Fallbacks  none"));
+  EXPECT_TRUE(contains(octile("inspect q.onnx").out, "Fallbacks    none"));
 }
 
 TEST_F(Program, AnalyzeAndInspectExplainEachLayer) {

@@ -22,15 +22,17 @@ function show(id, children) {
 
 const largest = (values) => values.reduce((most, value) => Math.max(most, value ?? 0), 0);
 const decibels = (value) => (value >= NO_ERROR_DB ? "no error" : `${value.toFixed(1)} dB`);
-const percent = (value) => `${(100 * value).toFixed(value > 0 && value < 0.001 ? 3 : 1)}%`;
+const percent = (value) => `${(100 * value).toFixed(value > 0 && value < 0.001 ? 4 : 1)}%`;
 const short = (value) => String(Number(value.toPrecision(3)));
-const milliseconds = (value) => `${short(value)} ms`;
+const inMicroseconds = largest(rows.map((row) => row.ms)) < 0.1;
+const milliseconds = (value) => (inMicroseconds ? `${(1000 * value).toFixed(1)} µs` : `${value.toFixed(3)} ms`);
 const has = (key) => rows.some((row) => row[key] !== undefined);
 
 rows.forEach((row, number) => {
   const inputs = row.tensors.map((tensor) => report.tensors[tensor]);
   const sqnrs = inputs.map((tensor) => tensor.sqnr).filter((sqnr) => sqnr !== undefined);
   Object.assign(row, { number, inputs, operators: row.ops.join(" + "), precision: KINDS[row.kind] });
+  if (row.sources.length === 0 && rows[number - 1]?.kind === "conversion") row.sources.push(number - 1);
   if (sqnrs.length > 0) row.input = Math.min(...sqnrs);
   if (inputs.length > 0) row.clipped = largest(inputs.map((tensor) => tensor.clipped));
 });
@@ -152,7 +154,7 @@ function drawDetail(row) {
     ["SQNR", measured && `${decibels(row.own)} on its own, ${decibels(row.total)} with what it inherits`],
     ["Effect", row.share !== undefined && `${percent(row.share)} of the outputs' error, mostly from ${row.cause}`],
     ["Outliers", measured && row.outliers.length > 0 && `channels ${row.outliers.join(", ")}`],
-    ["To fix it", row.remedy && html("code", {}, row.remedy)],
+    ["For less error", row.remedy && html("code", {}, row.remedy)],
   ];
   show("facts", [html("h3", { class: `dot ${row.kind}` }, row.name),
     html("dl", {}, facts.filter(([, value]) => value).flatMap(([title, value]) => [html("dt", {}, title), html("dd", {}, value)]))]);
@@ -174,7 +176,7 @@ function select(row) {
 // `sign` is the direction of the first click, which puts the worst on top.
 const columns = [
   { title: "#", key: "number", format: (number) => String(number + 1) },
-  { title: "Layer", key: "name" },
+  { title: "Layer", key: "name", show: (name) => (name.length > 40 ? `…${name.slice(-39)}` : name) },
   { title: "Operators", key: "operators" },
   { title: "Precision", key: "precision" },
   { title: "Time", key: "ms", format: milliseconds, sign: -1 },
@@ -184,7 +186,7 @@ const columns = [
   { title: "Input SQNR", key: "input", format: decibels },
   { title: "Clipped", key: "clipped", format: percent, sign: -1 },
   { title: "Why", key: "reason" },
-].filter((column) => has(column.key));
+].filter((column) => has(column.key) && !(column.key === "input" && has("own")));
 
 function sortBy(column) {
   const first = column.sign ?? 1;
@@ -219,7 +221,7 @@ function drawTable() {
   for (const row of rows) {
     row.line = html("tr", {}, columns.map((column) => {
       const value = row[column.key];
-      const text = value === undefined ? "" : (column.format ?? String)(value);
+      const text = value === undefined ? "" : (column.format ?? column.show ?? String)(value);
       return html("td", { class: column.key === "precision" ? `dot ${row.kind}` : alignment(column) }, text);
     }));
     row.line.onclick = () => {
@@ -231,7 +233,7 @@ function drawTable() {
   sortBy(columns[0]);
   byId("filter").oninput = ({ target }) => {
     const wanted = target.value.toLowerCase();
-    for (const row of rows) row.line.hidden = !`${row.line.textContent} ${row.nodes}`.toLowerCase().includes(wanted);
+    for (const row of rows) row.line.hidden = !`${row.line.textContent} ${row.name} ${row.nodes}`.toLowerCase().includes(wanted);
   };
   byId("save").onclick = () => {
     const file = new Blob(["\ufeff", csv()], { type: "text/csv" });
