@@ -111,10 +111,26 @@ class Pairing {
     return may_be_equal(graph_.spec(node.outputs[0]), graph.spec(other.outputs[0]));
   }
 
+  /// The one node of the float model that does the same to what stands for an input of `node`.
+  [[nodiscard]] const Node* reader_of_same_input(const Node& node) const {
+    for (std::size_t i = 0; i < node.inputs.size(); ++i) {
+      const auto paired = references_.find(node.inputs[i]);
+      const std::string& tensor = paired == references_.end() ? node.inputs[i] : paired->second;
+      std::vector<const Node*> readers;
+      for (const int position : form_index_.consumers(tensor)) {
+        const Node& other = form_.model.graph.nodes[position];
+        if (other.has_input(i) && other.inputs[i] == tensor && is_like(node, other)) readers.push_back(&other);
+      }
+      if (readers.size() == 1 && !graph_.constant(node.inputs[i])) return readers.front();
+    }
+    return nullptr;
+  }
+
   /// Tensors' names come first: a node without a name got one when it was read, by its position.
   [[nodiscard]] const Node* namesake(const Node& node) const {
     const int producer = form_index_.producer(node.outputs[0]);
     if (producer >= 0 && is_like(node, form_.model.graph.nodes[producer])) return &form_.model.graph.nodes[producer];
+    if (const Node* reader = is_layer(node) ? nullptr : reader_of_same_input(node)) return reader;
     const auto found = form_nodes_.find(node.name);
     return found != form_nodes_.end() && is_like(node, *found->second) ? found->second : nullptr;
   }
@@ -172,6 +188,7 @@ class Pairing {
       if (tensor.empty() || node.outputs[i].empty() || !is_read) continue;
       layer.results.push_back({node.outputs[i], tensor, names[i]});
       outputs.push_back(node.outputs[i]);
+      references_[node.outputs[i]] = tensor;
     }
     layer.twin = part_of(own_.model, position, position + 1, outputs);
     layers_.push_back(std::move(layer));
@@ -184,6 +201,7 @@ class Pairing {
   const FloatForm& form_;
   GraphIndex form_index_;
   NodesByName form_nodes_;
+  Renames references_;  ///< For the results of the layers that are paired so far.
   std::vector<PairedLayer> layers_;
   std::vector<std::string> absent_;
   std::vector<std::string> changed_;
