@@ -42,7 +42,9 @@ double transfer_ms(Runner& runner, Backend& backend, const TensorMap& feed, cons
     Values values = results;
     sample = backend.time([&] {
       uploaded(runner, feed);
-      for (const TensorSpec& output : outputs) runner.on_host(values, output.name);
+      for (const TensorSpec& output : outputs) {
+        if (runner.device_spec(output.name)) runner.on_host(values, output.name);
+      }
     });
   }
   return quantile(samples, 0.5);

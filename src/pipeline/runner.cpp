@@ -42,6 +42,11 @@ std::vector<std::string> counterparts(const std::vector<TensorSpec>& wanted, con
 Runner::Runner(Session& session, const std::vector<TensorSpec>& fed, const DataOptions& options)
     : session_(session), inputs_(session.model().graph.inputs) {
   const Model& model = session.model();
+  for (const TensorSpec& output : model.graph.outputs) {
+    if (!model.graph.other_types.contains(output.name)) continue;
+    fail_input("Cannot run '{}' on samples: its output '{}' is a sequence, map or optional. Export tensors instead.",
+               model.source, output.name);
+  }
   const std::vector<std::string> fed_names = counterparts(inputs_, fed);
   if (fed_names.size() != inputs_.size()) {
     fail_input("Cannot feed '{}': it takes {}, but the other model takes {}. Compare two forms of one model.",

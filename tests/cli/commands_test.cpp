@@ -180,6 +180,17 @@ TEST_F(Program, RunKeepsOutputsOfDifferentShapesApart) {
   EXPECT_EQ(to_floats(outputs.at(y + "/1")).at(63), -63);
 }
 
+TEST_F(Program, ASequenceOutputIsTimedButNotSaved) {
+  ModelBuilder builder;
+  const std::string y = builder.add("SequenceConstruct", {builder.input("x", {1, 3, 8, 8})});
+  Model model = builder.finish({y}, DataType::Unknown);
+  infer_shapes(model);
+  save_model(model, folder / "list.onnx");
+  expect_failure(2, "run list.onnx --data data.npz -o out.npz", {y, "is a sequence"});
+  expect_failure(2, "eval list.onnx --data data.npz --reference list.onnx", {y, "is a sequence"});
+  EXPECT_GT(json("bench list.onnx --seconds 0.01")["runs"], 0);
+}
+
 TEST_F(Program, AStateIsCarriedFromSampleToSample) {
   ModelBuilder builder;
   const std::string x = builder.input("x", {-1, 1});
