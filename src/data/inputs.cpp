@@ -133,6 +133,10 @@ std::vector<Input> describe_inputs(const std::vector<TensorSpec>& specs) {
 }
 
 std::vector<Input> describe_inputs(const std::vector<TensorSpec>& specs, const DataOptions& options) {
+  for (const TensorSpec& spec : specs) {
+    if (spec.type == DataType::Unknown)
+      fail_input("Cannot feed the input '{}': it is a sequence, map or optional. Export tensors instead.", spec.name);
+  }
   check_dim_names(specs, options);
   std::vector<Input> inputs = describe_inputs(specs);
   std::map<std::string, std::int64_t> dims = options.dims;
