@@ -20,7 +20,8 @@ namespace {
 /// Under this SQNR, decisions start to change, and a little speed is worth giving up.
 constexpr double kGoodDb = 25;
 constexpr double kPoorDb = 20;
-constexpr double kAimDb = 30;          // Leaves room for samples that are harder than the few kept out.
+constexpr double kAimDb = 30;  // Leaves room for samples that are harder than the few kept out.
+constexpr double kSecondAimDb = 40;
 constexpr double kAmpleDb = 35;        // Not worth even a Mul.
 constexpr double kFloatBudget = 0.12;  // Of the multiply-adds.
 constexpr double kPoorFloatBudget = 0.18;
@@ -35,6 +36,35 @@ bool is_wanted(const Candidate& candidate, Refinement step) {
 /// a launch, however small it is.
 double cost_of(const Sensitivity& node, std::size_t nodes) {
   return (node.multiply_adds + node.elements + 1 / static_cast<double>(nodes)) / 3;
+}
+
+double total_harm(const std::vector<Sensitivity>& nodes) {
+  double total = 0;
+  for (const Sensitivity& node : nodes) total += node.harm;
+  return total;
+}
+
+/// The first nodes of `ranking` that are worth their cost and fit the budget, until they promise `aim_db`.
+std::vector<Sensitivity> choose_float_nodes(const std::vector<Sensitivity>& ranking, double start_db, double aim_db) {
+  const double total = total_harm(ranking);
+  const double enough = total * std::pow(10.0, (start_db - aim_db) / 10);
+  const bool is_poor = start_db < kPoorDb;
+  const double usual_budget = is_poor ? kPoorFloatBudget : kFloatBudget;
+  double left = total;
+  double spent = 0;
+  std::vector<Sensitivity> chosen;
+  for (const Sensitivity& node : ranking) {
+    if (left <= enough) break;
+    // No choice within the budget can make up for a node that causes most of the error.
+    const double budget = node.harm > left / 2 ? kLargestFloatShare : usual_budget;
+    if (spent + node.multiply_adds > budget || node.harm < left * cost_of(node, ranking.size())) continue;
+    chosen.push_back(node);
+    left -= node.harm;
+    spent += node.multiply_adds;
+  }
+  // A tolerable error that is spread too evenly to be halved is not worth any speed.
+  if (left > total / 2 && !is_poor) chosen.clear();
+  return chosen;
 }
 
 /// The histogram of an equalized tensor comes from some samples, but its extremes are known for all.
@@ -150,30 +180,20 @@ class Search {
   void spare_sensitive_layers() {
     if (context_.target.integer_only || best_.choices.has_low_bits() || quality_.worst_sqnr_db() >= kGoodDb) return;
     const std::vector<Sensitivity> ranking = rank_for_float(context_, best_);
-    double total = 0;
-    for (const Sensitivity& node : ranking) total += node.harm;
-    const double enough = total * std::pow(10.0, (quality_.worst_sqnr_db() - kAimDb) / 10);
-    const bool is_poor = quality_.worst_sqnr_db() < kPoorDb;
-    const double usual_budget = is_poor ? kPoorFloatBudget : kFloatBudget;
-    double left = total;
-    double spent = 0;
-    Candidate candidate = best_;
-    std::int64_t count = 0;
-    for (const Sensitivity& node : ranking) {
-      if (left <= enough) break;
-      // No choice within the budget can make up for a node that causes most of the error.
-      const double budget = node.harm > left / 2 ? kLargestFloatShare : usual_budget;
-      if (spent + node.multiply_adds > budget || node.harm < left * cost_of(node, ranking.size())) continue;
-      keep_in_float(candidate, node, total);
-      left -= node.harm;
-      spent += node.multiply_adds;
-      ++count;
+    const double start_db = quality_.worst_sqnr_db();
+    const std::size_t float_nodes = best_.choices.float_nodes.size();
+    // Errors that repeat at every pixel can cancel, so a choice may gain less than its nodes' own harms promise.
+    std::size_t tried = 0;
+    for (const double aim_db : {kAimDb, kSecondAimDb}) {
+      const std::vector<Sensitivity> nodes = choose_float_nodes(ranking, start_db, aim_db);
+      if (nodes.size() <= tried || quality_.worst_sqnr_db() >= kGoodDb) continue;
+      tried = nodes.size();
+      Candidate candidate = best_;
+      for (const Sensitivity& node : nodes) keep_in_float(candidate, node, total_harm(ranking));
+      const auto added = std::ssize(candidate.choices.float_nodes) - std::ssize(best_.choices.float_nodes);
+      judge("Keeping " + counted(added, "sensitive node") + " in float", std::move(candidate), Burden::Gain);
     }
-    // A tolerable error that is spread too evenly to be halved is not worth any speed.
-    if (count == 0 || (left > total / 2 && !is_poor)) return;
-    const std::size_t float_nodes = candidate.choices.float_nodes.size();
-    judge("Keeping " + counted(count, "sensitive node") + " in float", std::move(candidate), Burden::Gain);
-    if (best_.choices.float_nodes.size() < float_nodes) return;
+    if (best_.choices.float_nodes.size() == float_nodes) return;
     drop_idle_smoothing();
     // The nodes that are now in float may have been all that spoke against it.
     if (best_.choices.bias_corrections == bias_corrections_) return;
@@ -186,8 +206,7 @@ class Search {
   void repair_collapse() {
     if (!quality_.has_collapsed()) return;
     const std::vector<Sensitivity> ranking = rank_for_float(context_, best_);
-    double total = 0;
-    for (const Sensitivity& node : ranking) total += node.harm;
+    const double total = total_harm(ranking);
     const Candidate start = best_;
     std::size_t too_few = 0;
     std::size_t enough = ranking.size() + 1;
@@ -233,7 +252,7 @@ class Search {
         burden == Burden::NoHarm ? db <= chance : db < -chance && merged(by_sample).loss() < quality_.loss();
     note("{} changes the error by {:+.1f} ± {:.1f} dB: {}", title, db, chance, keep ? "kept" : "not kept");
     if (!keep) return;
-    if (db < -chance) notes_.push_back(formatted("{} cut the error by {:.1f} dB.", title, -db));
+    if (db < -std::max(chance, 0.1)) notes_.push_back(formatted("{} cut the error by {:.1f} dB.", title, -db));
     best_ = std::move(candidate);
     adopt(std::move(by_sample));
   }
@@ -291,8 +310,8 @@ class Search {
     equalize(best_.model, best_.equalizations);
   }
 
-  static void keep_in_float(Candidate& candidate, const Sensitivity& node, double total_harm) {
-    const double share = total_harm > 0 ? node.harm / total_harm : 0;
+  static void keep_in_float(Candidate& candidate, const Sensitivity& node, double total) {
+    const double share = total > 0 ? node.harm / total : 0;
     candidate.choices.float_nodes[node.node] = formatted("in INT8 it causes {} of the outputs' error",
                                                          share < 0.01 ? "under 1%" : formatted("{:.0f}%", 100 * share));
   }
