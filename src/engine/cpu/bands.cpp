@@ -131,7 +131,8 @@ Rows Bands::rows(const std::byte* staged, std::int64_t first_window, std::int64_
           .count = static_cast<int>(windows),
           .run_offsets = run_offsets_.data(),
           .runs = static_cast<int>(shape_.runs),
-          .run_words = static_cast<int>(shape_.run_words)};
+          .run_words = static_cast<int>(shape_.run_words),
+          .pitch = shape_.runs == 1 && rows_ == 1 ? shape_.window.stride[1] * shape_.pixel_bytes() : 0};
 }
 
 }  // namespace octile::cpu

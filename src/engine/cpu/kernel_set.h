@@ -43,15 +43,16 @@ struct Rows {
   const std::int32_t* run_offsets = nullptr;  ///< In bytes from the start of a row.
   int runs = 0;
   int run_words = 0;
+  std::int64_t pitch = 0;  ///< Unless 0, the rows are this many bytes apart, and one run each.
 };
 
 /// sums[row][filter] = initial[filter] + the dot product of the row and the filter. Integer sums wrap around.
 struct Product {
   Rows rows;
-  const std::byte* weights = nullptr;  ///< One panel: runs x run_words x panel words. The next one is prefetched.
-  int filters = 0;                     ///< How many of the panel's filters are wanted.
-  const std::int32_t* initial = nullptr;
-  std::int32_t* sums = nullptr;  ///< Floats, for float elements.
+  const std::byte* weights = nullptr;     ///< One panel: runs x run_words x panel words. The next one is prefetched.
+  int filters = 0;                        ///< How many of the panel's filters are wanted.
+  const std::int32_t* initial = nullptr;  ///< Zeros, except for bytes.
+  std::int32_t* sums = nullptr;           ///< Floats, for float elements.
   std::int64_t sums_pitch = 0;
 };
 

@@ -41,8 +41,8 @@ bool is_signed_matrix(const Layer& layer) {
 
 std::optional<double> matrix_cycles(const Layer& layer) {
   if (layer.machine.set.chains == nullptr || !is_signed_matrix(layer)) return std::nullopt;
-  constexpr double kWordCycles = 12;  // To sort it into a chain.
-  constexpr double kSliceCycles = 3;  // For each vector of sums.
+  constexpr double kWordCycles = 18;  // To sort it into a chain.
+  constexpr double kSliceCycles = 5;  // For each vector of sums.
   const Matrix matrix(layer);
   const auto words = static_cast<double>(ceil_div(matrix.depth, kWordBytes));
   const auto vectors = static_cast<double>(matrix.rows * ceil_div(matrix.filters, kChainLanes));

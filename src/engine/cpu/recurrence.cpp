@@ -176,10 +176,22 @@ class RecurrentLayer {
       load_first(first_cell_, item, cell(item.first_sample, item.first_unit), workspace);
     } else {
       if (std::exchange(workspace.staged, item.first_sample) != item.first_sample) stage(round - 1, item, workspace);
+      prefetch_projections(reverse_ ? length_ - round : round - 1, item, workspace);
       multiply(item, workspace);
       for (std::int64_t row = 0; row < item.samples; ++row) advance(round - 1, item, row, workspace);
     }
     vectors_->store(state, pitch_, levels(round, item));
+  }
+
+  /// They were written too long ago to be in a near cache, and arrive while the item is multiplied.
+  void prefetch_projections(std::int64_t position, const Item& item, const Workspace& workspace) const {
+    for (std::int64_t row = 0; row < item.samples * gates_; ++row) {
+      const std::int64_t unit = row % gates_ * units_ + item.first_unit;
+      const std::byte* first =
+          projections_.address(workspace, projections_.element(position, item.first_sample + row / gates_, unit));
+      for (std::int64_t at = 0; at < projections_.bytes(item.units); at += kMaxVectorBytes)
+        __builtin_prefetch(first + at, 0, 2);
+    }
   }
 
   void load_first(const StateOperand& first, const Item& item, float* state, const Workspace& workspace) const {
