@@ -1,6 +1,7 @@
 #include "engine/runner.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <limits>
 
@@ -112,7 +113,7 @@ std::vector<void*> Runner::bind(const Stage& stage, Values& values) {
     if (const auto wanted = values.destinations.find(output.name); wanted != values.destinations.end()) {
       address = wanted->second;
     } else if (backend_->uses_host_memory()) {
-      address = (values.host[output.name] = Tensor(output.type, output.shape)).data();
+      address = (values.host[output.name] = host_output(ports_.at(output.name))).data();
     } else {
       address = device_memory(ports_.at(output.name));
     }
@@ -124,6 +125,14 @@ std::vector<void*> Runner::bind(const Stage& stage, Values& values) {
 void* Runner::device_memory(Port& port) {
   if (!port.memory) port.memory = backend_->allocate(spec_bytes(port.spec));
   return port.memory.get();
+}
+
+/// Fresh pages cost more than writing them does, so the last run's memory serves again once the caller has let it go.
+Tensor Runner::host_output(Port& port) {
+  if (port.memory.use_count() > 1) port.memory.reset();
+  std::atomic_thread_fence(std::memory_order_acquire);  // Another thread may have been its last reader.
+  device_memory(port);
+  return {port.spec.type, port.spec.shape, port.memory};
 }
 
 void Runner::run_fallback(const Stage& stage, Values& values) {

@@ -57,11 +57,12 @@ class Runner {
   /// A tensor that enters or leaves a native stage.
   struct Port {
     TensorSpec spec;
-    std::shared_ptr<void> memory;  ///< On a GPU; kept, because a back end is fastest when addresses do not change.
+    std::shared_ptr<void> memory;  ///< Kept, because a back end is fastest when addresses do not change.
   };
 
   std::vector<void*> bind(const Stage& stage, Values& values);
   void* device_memory(Port& port);
+  Tensor host_output(Port& port);
   void run_fallback(const Stage& stage, Values& values);
 
   std::shared_ptr<Backend> backend_;  // First, so that it outlives what it made.
