@@ -23,10 +23,11 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "accuracy"))
 os.environ["CI"] = os.environ["NNCF_CI"] = "true"  # Turns off the usage reports of OpenVINO and NNCF.
 
 import numpy as np
+import onnx
 import onnxruntime
 import peer
 from measure import Tensors, octile, print_heading, print_row
-from onnxruntime.quantization import QuantFormat, QuantType
+from onnxruntime.quantization import QuantFormat, QuantType, quantize_dynamic
 
 ORT_FORMS: list[dict[str, Any]] = [
     {},
@@ -145,6 +146,10 @@ def contenders(model: Model, threads: int, args: argparse.Namespace) -> list[tup
         return timers
     for settings in ORT_FORMS:
         file = peer.quantize_static(model.file, model.samples(), "MinMax", model.folder, **settings)
+        timers.append(("ONNX Runtime INT8", onnxruntime_timer(file, feed, threads)))
+    if any(node.op_type == "MatMul" for node in onnx.load(model.file, load_external_data=False).graph.node):
+        if not (file := model.folder / "dynamic.onnx").exists():
+            quantize_dynamic(model.file, file)
         timers.append(("ONNX Runtime INT8", onnxruntime_timer(file, feed, threads)))
     if importlib.util.find_spec("nncf"):
         timers.append(("OpenVINO INT8", openvino_timer(model, threads)))

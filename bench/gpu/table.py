@@ -65,7 +65,7 @@ def file_of(work: Path, case: str, suffix: str) -> Path:
 def quantize(source: Path, data: Path, target: Path) -> None:
     # Random weights amplify rounding noise. The quantizer would repair that with float layers, and now only warns.
     settings = ("--effort", "fast", "--calibrator", "minmax", "--override", "*=int8", "--threads", 2)
-    few = () if source.name.startswith("lstm") else ("--samples", 8)
+    few: tuple[object, ...] = () if source.name.startswith("lstm") else ("--samples", 8)
     octile("quantize", source, "--data", data, "-o", target, *settings, *few, may_miss=True)
     if source.name.startswith(TRANSFORMERS):
         add_smoothing(target)
