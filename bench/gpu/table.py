@@ -75,7 +75,7 @@ def prepare(work: Path, case: str, flags: list[str]) -> None:
     """Export and quantize the case, and save the CPU engine's outputs for each of its models."""
     # Cases run side by side here, so these times are dropped. The run leaves compiled kernels in PyTorch's cache.
     unshared_tuning = {"TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE": "0", "TORCHINDUCTOR_COMPILE_THREADS": "3"}
-    command = [sys.executable, HERE / "baselines.py", case, "--export", work, *flags]
+    command: list[str | Path] = [sys.executable, HERE / "baselines.py", case, "--export", work, *flags]
     subprocess.run(
         command, env=os.environ | unshared_tuning | {"OMP_NUM_THREADS": "2"}, stdout=subprocess.DEVNULL, check=True
     )
