@@ -3,6 +3,8 @@
 // The stage of the quantize job that improves the weights of a Plan: GPTQ, pruning, learned rounding, and the
 // statistics of BatchNormalization nodes.
 
+#include <functional>
+
 #include "pipeline/quantize_job.h"
 
 namespace octile {
@@ -15,5 +17,8 @@ void refine_weights(QuantizeJob& job);
 
 /// Covers the model, the samples and every decision of `job.plan`.
 std::uint64_t hash_of_plan(const QuantizeJob& job);
+
+/// `decide`, with a stage of the caller's that may change `job.plan` before the summary.
+void decide(QuantizeJob& job, const std::function<void()>& last_stage);
 
 }  // namespace octile

@@ -18,7 +18,7 @@ constexpr float kStretch = 1.2F;
 constexpr float kShift = -0.1F;
 
 /// The penalty of leaving every weight undecided, in units of the error that rounding to nearest leaves.
-constexpr float kPenalty = 30;
+constexpr float kPenalty = 300;
 constexpr float kWarmUp = 0.2F;  ///< The share of the steps without it.
 
 enum Group : std::uint8_t { Logits, Biases, Scales, GroupCount };
@@ -31,6 +31,7 @@ BlockTask::BlockTask(const Model& model, Block block, const Plan& plan, const Gr
     : families_(families), task_{.groups = std::vector<ParameterGroup>(GroupCount)} {
   Graph part = part_of(model, block.first, block.end, {}).graph;
   GraphEditor editor(part);
+  task_.knobs = {editor.name("error_weight"), editor.name("penalty_weight"), editor.name("beta")};
   const GraphIndex index(model.graph);
   for (int position = block.first; position < block.end; ++position) {
     Node& node = part.nodes[position - block.first];
@@ -86,10 +87,11 @@ void BlockTask::soften_weights(GraphEditor& editor, Node& node, const WeightPlan
   SoftWeights soft{node.name, grid.input, editor.constant(name + "/logits", logits),
                    editor.constant(name + "/lower", lower)};
   const std::string scales = editor.constant(name + "/scales", along_axis(grid.scales, grid, weights.shape().size()));
-  soft.fraction =
+  const std::string fraction =
       editor.add("HardSigmoid", {editor.add("Sigmoid", {soft.logits})}, {{"alpha", kStretch}, {"beta", kShift}});
+  const std::string pushed = editor.add_training("Decide", {fraction, task_.knobs[Beta], task_.knobs[PenaltyWeight]});
   soft.rounds_up = editor.add("GreaterOrEqual", {soft.logits, editor.constant("zero", Tensor(DataType::Float32, {}))});
-  node.inputs[grid.input] = editor.add("Add", {soft.lower, editor.add("Mul", {soft.fraction, scales})});
+  node.inputs[grid.input] = editor.add("Add", {soft.lower, editor.add("Mul", {pushed, scales})});
   task_.groups[Logits].constants.push_back(soft.logits);
   weights_.push_back(std::move(soft));
   weight_count_ += weights.size();
@@ -118,13 +120,7 @@ void BlockTask::add_loss(GraphEditor& editor, const Graph& part, const BlockData
   }
   if (errors.empty()) return;
   error_ = editor.sum(errors);
-  task_.knobs = {editor.name("error_weight"), editor.name("penalty_weight"), editor.name("beta")};
-  std::vector<std::string> penalties;
-  penalties.reserve(weights_.size());
-  for (const SoftWeights& soft : weights_)
-    penalties.push_back(editor.add_training("Undecided", {soft.fraction, task_.knobs[Beta]}));
-  task_.loss = editor.sum({editor.add("Mul", {error_, task_.knobs[ErrorWeight]}),
-                           editor.add("Mul", {editor.sum(penalties), task_.knobs[PenaltyWeight]})});
+  task_.loss = editor.add("Mul", {error_, task_.knobs[ErrorWeight]});
 }
 
 TensorMap BlockTask::first_parameters() const {

@@ -54,7 +54,6 @@ class BlockTask {
     int input = 1;
     std::string logits;  ///< The parameter.
     std::string lower;
-    std::string fraction;
     std::string rounds_up;
   };
   struct Bias {

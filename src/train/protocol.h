@@ -22,7 +22,7 @@ constexpr int kTrainerDescriptor = 3;
 /// - Snap(x, scale, [offset]; low, high): rounds x / scale + offset to a whole number from low to high, and undoes the
 ///   offset and the scale. The gradient passes straight through the rounding, also to the scale (LSQ).
 /// - Mix(a, b): in a step, each element of either by chance; otherwise a.
-/// - Undecided(h, beta): the sum of 1 - |2 h - 1|^beta.
+/// - Decide(h, beta, weight): h, whose gradient gains that of the penalty weight * (1 - |2 h - 1|^beta).
 /// - SquaredError(a, b): its mean.
 /// - CrossEntropy(scores, labels; smoothing): its mean.
 ///

@@ -64,8 +64,8 @@ Tensor from_torch(const at::Tensor& tensor) {
   return copy;
 }
 
-Call::Call(Interpreter& interpreter, const Node& running, const Values& values, Mode how)
-    : node(running), mode(how), interpreter_(interpreter), values_(values) {
+Call::Call(Interpreter& interpreter, const Node& running, const Values& values, Pass how)
+    : node(running), pass(how), interpreter_(interpreter), values_(values) {
   for (const std::string& input : node.inputs) {
     const bool is_on_host = values.contains(input) ? values.at(input).is_cpu() : interpreter.on_host_.contains(input);
     runs_on_host_ = runs_on_host_ && (input.empty() || is_on_host);
@@ -121,9 +121,9 @@ Interpreter::Interpreter(const Graph& graph, const std::set<std::string>& variab
   }
 }
 
-void Interpreter::run_node(std::size_t position, Values& values, Mode mode) {
+void Interpreter::run_node(std::size_t position, Values& values, Pass pass) {
   const Node& node = nodes_[position];
-  Call call(*this, node, values, mode);
+  Call call(*this, node, values, pass);
   try {
     values[node.outputs[0]] = rules_[position](call);
   } catch (const c10::OutOfMemoryError&) {
@@ -138,7 +138,7 @@ void Interpreter::run_node(std::size_t position, Values& values, Mode mode) {
   }
 }
 
-Values Interpreter::run(Values values, const std::vector<std::string>& wanted, Mode mode) {
+Values Interpreter::run(Values values, const std::vector<std::string>& wanted, Pass pass) {
   // From the back: which nodes are needed, and which is the last to read each tensor.
   std::set<std::string> needed(wanted.begin(), wanted.end());
   std::map<std::size_t, std::vector<std::string>> last_reads;
@@ -152,7 +152,7 @@ Values Interpreter::run(Values values, const std::vector<std::string>& wanted, M
     }
   }
   for (const auto& [position, last] : last_reads) {
-    run_node(position, values, mode);
+    run_node(position, values, pass);
     for (const std::string& tensor : last) values.erase(tensor);
   }
   Values results;

@@ -22,14 +22,19 @@ at::ScalarType torch_type(DataType type);
 at::Tensor to_torch(const Tensor& tensor, at::Device device);
 Tensor from_torch(const at::Tensor& tensor);
 
-enum class Mode : std::uint8_t { Inference, Training, TrainingWithFrozenStatistics };
+/// What a run is for. By default, inference.
+struct Pass {
+  bool is_step = false;
+  bool freezes_statistics = false;
+  float share = 1;  ///< Of the step's loss.
+};
 
 class Interpreter;
 
 /// One run of one node. Arithmetic on shapes stays on the host, so that a step never waits for the GPU.
 class Call {
  public:
-  Call(Interpreter& interpreter, const Node& running, const Values& values, Mode how);
+  Call(Interpreter& interpreter, const Node& running, const Values& values, Pass how);
 
   [[nodiscard]] bool has(std::size_t input) const { return node.has_input(input); }
   /// Where the node computes.
@@ -46,7 +51,7 @@ class Call {
   void require(bool condition, std::string_view what) const;
 
   const Node& node;
-  Mode mode;
+  Pass pass;
   std::vector<at::Tensor> later_outputs;  ///< A rule returns the first.
 
  private:
@@ -68,7 +73,7 @@ class Interpreter {
   Interpreter(const Graph& graph, const std::set<std::string>& variables, at::Device device);
 
   /// Runs only the nodes that `wanted` depends on.
-  Values run(Values values, const std::vector<std::string>& wanted, Mode mode);
+  Values run(Values values, const std::vector<std::string>& wanted, Pass pass);
 
   [[nodiscard]] at::Tensor& constant(const std::string& name) { return on_device_.at(name); }
   /// Whether a run has copied between the host and the GPU, which a CUDA graph cannot hold.
@@ -77,7 +82,7 @@ class Interpreter {
  private:
   friend class Call;
 
-  void run_node(std::size_t position, Values& values, Mode mode);
+  void run_node(std::size_t position, Values& values, Pass pass);
 
   std::vector<Node> nodes_;
   std::vector<Rule> rules_;

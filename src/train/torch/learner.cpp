@@ -67,14 +67,13 @@ Values Learner::on_device(const TensorMap& feed) const {
 TensorMap Learner::run(const TensorMap& feed, const std::vector<std::string>& tensors) {
   const c10::NoGradGuard no_gradients;
   TensorMap results;
-  for (const auto& [name, value] : interpreter_.run(on_device(feed), tensors, Mode::Inference))
-    results[name] = from_torch(value);
+  for (const auto& [name, value] : interpreter_.run(on_device(feed), tensors, {})) results[name] = from_torch(value);
   return results;
 }
 
-at::Tensor Learner::differentiate(Values feed, float share, Mode mode) {
+at::Tensor Learner::differentiate(Values feed, Pass pass) {
   for (std::int64_t place = std::ssize(groups_); const std::string& knob : knob_names_) feed[knob] = controls_[place++];
-  const at::Tensor loss = interpreter_.run(std::move(feed), {loss_name_}, mode).at(loss_name_).mul(share);
+  const at::Tensor loss = interpreter_.run(std::move(feed), {loss_name_}, pass).at(loss_name_).mul(pass.share);
   if (loss.requires_grad()) loss.backward();
   return loss.detach();
 }
@@ -113,9 +112,9 @@ void Learner::apply_gradients() {
 Tensor Learner::gradient(const std::vector<Part>& parts, const Step& step, bool flat) {
   at::manual_seed(step.seed);
   controls_.copy_(to_torch(controls_of({step}), device_)[0]);
-  const Mode mode = step.freezes_statistics ? Mode::TrainingWithFrozenStatistics : Mode::Training;
   loss_.zero_();
-  for (const Part& part : parts) loss_.add_(differentiate(on_device(part.feed), part.share, mode));
+  for (const Part& part : parts)
+    loss_.add_(differentiate(on_device(part.feed), {true, step.freezes_statistics, part.share}));
   std::vector<at::Tensor> values;
   for (Group& group : groups_) {
     if (!flat) break;
@@ -161,7 +160,7 @@ void Learner::step_on_held_samples() {
     const at::Tensor picked = all.index_select(0, rows_);
     feed[name] = picked.dim() == 4 ? picked.movedim(3, 1) : picked;
   }
-  loss_.copy_(differentiate(std::move(feed), 1, Mode::Training));
+  loss_.copy_(differentiate(std::move(feed), {.is_step = true}));
   apply_gradients();
 }
 

@@ -32,7 +32,7 @@ class Learner {
 
   [[nodiscard]] Values on_device(const TensorMap& feed) const;
   /// Adds to the gradients, and returns the loss.
-  at::Tensor differentiate(Values feed, float share, Mode mode);
+  at::Tensor differentiate(Values feed, Pass pass);
   /// Zeros for a parameter that the loss does not depend on.
   static std::vector<at::Tensor> gradients_of(Group& group);
   void apply_gradients();

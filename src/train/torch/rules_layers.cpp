@@ -144,7 +144,8 @@ at::Tensor resize(Call& c) {
 double epsilon(const Call& c) { return c.node.attribute("epsilon", 1e-5F); }
 
 at::Tensor batch_norm(Call& c) {
-  const bool live = c.mode == Mode::Training && c.node.attributes.contains("live") && c[0].numel() > c[0].size(1);
+  const bool live =
+      c.pass.is_step && !c.pass.freezes_statistics && c.node.attributes.contains("live") && c[0].numel() > c[0].size(1);
   return at::batch_norm(c[0], c[1], c[2], c[3], c[4], live, 0.1, epsilon(c), true);
 }
 
@@ -262,15 +263,19 @@ at::Tensor snap(Call& c) {
 }
 
 at::Tensor mix(Call& c) {
-  return c.mode == Mode::Inference ? c[0] : c[0].where(at::empty_like(c[0], at::kBool).bernoulli_(0.5), c[1]);
+  return !c.pass.is_step ? c[0] : c[0].where(at::empty_like(c[0], at::kBool).bernoulli_(0.5), c[1]);
 }
 
-/// Works out the slope by hand, in half as many passes over the weights as autograd would take.
-at::Tensor undecided(Call& c) {
-  const at::Tensor centred = c[0].sub(0.5);
-  const at::Tensor slope = centred.detach().abs().mul_(2).pow_(c[1].sub(1)).copysign_(centred.detach());
-  const at::Tensor decided = centred.mul(slope).sum().mul(2);  // The right value, with 1 / beta of the gradient.
-  return decided.detach().mul(c[1].sub(1)).sub(decided.mul(c[1])).add(c[0].numel());
+/// The penalty's value is never needed, and its slope alone takes half as many passes over the weights.
+at::Tensor decide(Call& c) {
+  const at::Tensor h = c[0].alias();
+  if (!h.requires_grad()) return h;
+  const at::Tensor centred = h.new_full({}, -1).add(h.detach(), 2);
+  const at::Tensor slope = centred.abs().pow_(c[1].sub(1)).copysign_(centred);
+  h.register_hook([slope, factor = c[1].mul(c[2]), share = c.pass.share](const at::Tensor& gradient) {
+    return gradient.addcmul(slope, factor, -2 * share);
+  });
+  return h;
 }
 
 at::Tensor cross_entropy(Call& c) {
@@ -304,10 +309,10 @@ Rules layer_rules() {
 Rules training_rules() {
   return {
       {"CrossEntropy", cross_entropy},
+      {"Decide", decide},
       {"Mix", mix},
       {"Snap", snap},
       {"SquaredError", [](Call& c) { return at::mse_loss(c[0], c[1]); }},
-      {"Undecided", undecided},
   };
 }
 

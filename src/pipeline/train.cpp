@@ -1,0 +1,154 @@
+// The train job: training in float, and training a quantized model as the last stage of the quantize job.
+
+#include "octile/train.h"
+
+#include <algorithm>
+
+#include "core/collective.h"
+#include "core/error.h"
+#include "core/hash.h"
+#include "core/machine.h"
+#include "core/tensors.h"
+#include "graph/onnx_io.h"
+#include "graph/simplify.h"
+#include "pipeline/quantize_refinement.h"
+#include "pipeline/samples.h"
+#include "pipeline/train.h"
+#include "quant/preparation.h"
+#include "quant/qdq_writer.h"
+#include "train/epochs.h"
+#include "train/recipe.h"
+
+namespace octile {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::int64_t kCalibrationSamples = 512;
+constexpr std::int64_t kMostValidationSamples = 5000;
+
+/// Some samples from all over the data, and how many there are: reading them all could take hours.
+std::uint64_t hash_of(const Dataset& dataset, std::uint64_t seed) {
+  constexpr std::int64_t kRead = 64;
+  std::uint64_t hash = train::seed_for(seed, dataset.size);
+  for (std::int64_t i = 0; i < std::min(kRead, dataset.size); ++i) {
+    const Sample sample = dataset.read(i * dataset.size / std::min(kRead, dataset.size));
+    for (const auto& [name, tensor] : sample.feed) hash = hash_tensor(tensor, hash);
+    hash = hash_bytes(std::as_bytes(std::span(sample.labels)), hash);
+  }
+  return hash;
+}
+
+class TrainJob {
+ public:
+  TrainJob(fs::path source, fs::path output, const TrainOptions& options)
+      : source_(std::move(source)), output_(std::move(output)), options_(options), model_(load_model(source_)) {
+    require_float_model(model_);
+    all_ = open_samples(options.data, model_, options.engine);
+    recipe_ = train::settled_recipe(options, !all_.read(0).labels.empty());
+    for (const auto& [key, value] : all_.metadata) model_.metadata[key] = value;
+    split_data();
+  }
+
+  TrainResult run() && {
+    options_.qat ? train_quantized() : train_in_float();
+    checkpoint_->remove();
+    return std::move(result_);
+  }
+
+ private:
+  void split_data() {
+    data_ = {all_, {}, model_.graph.inputs, resolve_threads(options_.engine.threads)};
+    if (!options_.validation_data.path.empty()) {
+      data_.validation = open_samples(options_.validation_data, model_, options_.engine);
+      return;
+    }
+    if (all_.size < 2)
+      fail_input("Cannot train on '{}': one sample leaves none to validate on. Give more.", all_.source);
+    const std::vector<std::int64_t> order = train::shuffled(all_.size, recipe_.seed);
+    const std::int64_t kept_out = std::min(ceil_div(all_.size, 20), kMostValidationSamples);
+    data_.validation = subset_of(all_, std::span(order).first(kept_out));
+    data_.training = subset_of(all_, std::span(order).subspan(kept_out));
+  }
+
+  /// Trains `model` as `plan` quantizes it, and returns its outputs on each of `batches`.
+  std::vector<TensorMap> fit(const Model& model, const train::ModelTaskOptions& settings, Plan& plan,
+                             std::span<const Batch> batches = {}) {
+    const train::ModelTask task(model, plan, settings);
+    const TrainingRecipe& r = settings.recipe;
+    const std::string recipe =
+        formatted("{} {} {} {} {} {} {} {} {} {}", r.epochs, r.batch, static_cast<int>(r.optimizer),
+                  static_cast<int>(r.schedule), r.rate, *r.weight_decay, r.label_smoothing, r.flip, r.shift, r.seed);
+    const std::uint64_t key =
+        hash_of(data_.validation, hash_of(data_.training, hash_graph(task.task().graph, hash_text(recipe))));
+    require_agreement(key, "the model, the data or the options");
+    checkpoint_.emplace(train::checkpoint_file(output_), key, options_.checkpoint_seconds);
+
+    train::Trainer trainer(options_.engine);
+    result_ = train::run_epochs(trainer, task, data_, r, *checkpoint_);
+    task.adopt(trainer.run({}, task.outcome()), plan);
+    std::vector<TensorMap> results;
+    for (const Batch& batch : batches) results.push_back(trainer.run(batch.feed, settings.outputs));
+    return results;
+  }
+
+  void train_in_float() {
+    widen_to_float32(model_.graph);
+    simplify(model_, evaluate_constants, {.fold_batch_norm = false});
+    if (options_.classes > 0) train::replace_classifier(model_, options_.classes, recipe_.seed);
+    if (options_.fresh) train::reinitialize(model_.graph, recipe_.seed);
+    infer_shapes(model_);
+    Plan plan;
+    fit(model_, {recipe_, {model_.graph.outputs.at(0).name}}, plan);
+    if (is_first_rank()) save_model(planned_float_model(model_, plan), output_);
+  }
+
+  void train_quantized() {
+    QuantizeOptions options = *options_.qat;
+    options.engine = options_.engine;
+    options.data = calibration_part(options_.data);
+    options.eval_data = {};
+    const bool prunes = options.refinement.sparsity > 0 || options.refinement.two_of_four;
+    QuantizeJob job = new_job(source_, output_, options);
+    decide(job, [&] {
+      train::ModelTaskOptions settings{recipe_, job.testbed.judged, prunes};
+      settings.recipe.fixed_scales =
+          recipe_.fixed_scales || job.target.activations.power_of_two || job.target.weights.power_of_two;
+      // Training moves the model away from the float one, so the check compares with what was trained instead.
+      job.references.results = fit(job.candidate.model, settings, job.plan, job.references.batches);
+      job.result.checked_on = "samples, against the model as it was trained";
+      check_plan(job);
+    });
+    if (is_first_rank()) write_files(job);
+    result_.quantized = std::move(job.result);
+  }
+
+  fs::path source_;
+  fs::path output_;
+  const TrainOptions& options_;
+  Model model_;
+  Dataset all_;
+  TrainingRecipe recipe_;
+  train::TrainingData data_;
+  std::optional<train::Checkpoint> checkpoint_;
+  TrainResult result_;
+};
+
+}  // namespace
+
+DataOptions calibration_part(DataOptions data) {
+  data.labels.clear();
+  if (data.max_samples == 0 && data.states.empty()) data.seed = data.seed.value_or(0);
+  data.max_samples = data.max_samples == 0 ? kCalibrationSamples : std::min(data.max_samples, kCalibrationSamples);
+  return data;
+}
+
+TrainResult train_model(const fs::path& model, const fs::path& output, const TrainOptions& options) {
+  train::require_trainer();
+  for (const fs::path& file : {output, train::checkpoint_file(output)}) {
+    check_output(file, {model, options.data.path, options.data.labels, options.validation_data.path});
+  }
+  return TrainJob(model, output, options).run();
+}
+
+}  // namespace octile
