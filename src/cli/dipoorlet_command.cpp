@@ -168,7 +168,7 @@ ExitStatus dipoorlet_command(const Invocation& invocation) {
   if (!is_first_rank()) return ExitStatus::Done;
   if (settings.lists_layers) print(joined(result.layer_lines, "\n") + '\n');
   print(joined(result.output_lines, "\n") + "\n\n");
-  print(as_text(QuantizeReport{result.quantized}));
+  print(as_text(result.quantized));
   for (const std::string& sentence : result.quantized.warnings) warn("{}", sentence);
   return result.quantized.passed ? ExitStatus::Done : ExitStatus::Missed;
 }

@@ -132,7 +132,7 @@ class FolderWriter {
   FolderWriter(QuantizeJob& job, const DipoorletOptions& options)
       : job_(job),
         options_(options),
-        deployment_(deployment_of(export_of(job, refined_float_model(job, job.model), {}), job.target)) {}
+        deployment_(deployment_of(export_of(job, planned_float_model(job.model, job.plan), {}), job.target)) {}
 
   void write_ranges_and_cosines(const std::vector<RankProfile>& profiles) {
     const std::string activations = activation_ranges(deployment_).json();

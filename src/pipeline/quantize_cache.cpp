@@ -24,14 +24,10 @@ void check_options(const QuantizeJob& job, const std::string& file) {
                file, job.target.name);
   }
   const Choices& choices = job.candidate.choices;
-  const RefinementOptions& refinement = job.options.refinement;
-  const bool refines = refinement.weight_bits != 8 || refinement.activation_bits != 8 ||
-                       refinement.rounding > Rounding::Nearest || refinement.sparsity > 0 || refinement.two_of_four ||
-                       refinement.reestimate_batch_norm;
   if (!job.options.plan.empty() || choices.calibrator.kind != Calibrator::Kind::Auto ||
-      !choices.input_calibrators.empty() || refines) {
+      !choices.input_calibrators.empty()) {
     fail_input(
-        "Cannot combine the calibration cache '{}' with a Plan, a calibrator or refinement: it has fixed the scales. "
+        "Cannot combine the calibration cache '{}' with a Plan or a calibrator: it has fixed the scales. "
         "Drop one of them.",
         file);
   }

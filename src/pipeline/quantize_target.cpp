@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "pipeline/quantize_job.h"
-#include "quant/equalization.h"
+#include "quant/qdq_writer.h"
 
 namespace octile {
 namespace {
@@ -39,11 +39,6 @@ void check_target(const QuantizeJob& job) {
   }
 }
 
-Model refined_float_model(const QuantizeJob& job, Model model) {
-  equalize(model, job.plan.equalizations);
-  return model;
-}
-
 TargetExport export_of(const QuantizeJob& job, const Model& float_model, const Model& quantized) {
   return {.float_model = float_model,
           .quantized_model = quantized,
@@ -58,7 +53,7 @@ TargetExport export_of(const QuantizeJob& job, const Model& float_model, const M
 void write_target_files(QuantizeJob& job, const Model& quantized) {
   if (!job.target.write) return;
   if (job.target.takes_ranges) job.result.int8_mac_share = planned_int8_share(job);
-  const TargetFiles own = job.target.write(export_of(job, refined_float_model(job, job.model), quantized));
+  const TargetFiles own = job.target.write(export_of(job, planned_float_model(job.model, job.plan), quantized));
   job.result.files.insert(job.result.files.end(), own.files.begin(), own.files.end());
   append(job.result.notes, own.notes);
   append(job.result.warnings, own.warnings);

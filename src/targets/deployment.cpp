@@ -118,6 +118,12 @@ std::optional<RangedWeights> ranged_weights(const Graph& graph, const Node& node
   return weights;
 }
 
+bool is_derivable(const RangedWeights& weights, const Target& target) {
+  const WeightPlan derived = plan_weights(weights.values, weights.plan.axis, target.weights, target.smallest_scale);
+  return std::ranges::equal(derived.scales, weights.plan.scales,
+                            [](float a, float b) { return std::abs(a - b) <= 1e-5F * b; });
+}
+
 }  // namespace
 
 bool is_finite_constant(const Tensor* constant) {
@@ -175,6 +181,9 @@ Deployment deployment_of(const TargetExport& exported, const Target& target) {
 
   for (const Node& node : graph.nodes) {
     if (auto weights = ranged_weights(graph, node, planned_weights(layers, node), target)) {
+      const bool is_refined =
+          planned_weights(layers, node) && (weights->plan.balanced || exported.plan.learned.contains(node.name));
+      weights->needs_grid = is_refined && !is_derivable(*weights, target);
       deployment.weights[node.name] = std::move(*weights);
     }
     const auto layer = layers.find(node.name);

@@ -31,6 +31,8 @@ struct RangedWeights {
   WeightPlan plan;
   std::string data;                   ///< The activation that they multiply.
   std::optional<float> largest_bias;  ///< By magnitude.
+  /// Their rounding was refined, but a tool that takes the grid from their extremes would round them anew.
+  bool needs_grid = false;
 };
 
 struct Deployment {
