@@ -54,13 +54,18 @@ class Gatherer {
       observe(batch.feed);
       return;
     }
-    // Nothing tells which part of an inner tensor belongs to a row that only fills the batch. So each sample fills a
-    // batch by itself, and its counts are divided.
+    // Nothing tells which part of an inner tensor belongs to a row that only fills the batch. So a few samples at a
+    // time fill a batch evenly, and their counts are divided.
     Histograms total = take();
-    for (const Sample& sample : batch.samples) {
-      observe(stack_samples({sample}, session_.model().graph.inputs).feed);
+    for (std::int64_t first = 0, count = 0; first < std::ssize(batch.samples); first += count) {
+      count = std::ssize(batch.samples) - first;
+      while (batch.rows % count != 0) --count;
+      std::vector<Sample> repeated;
+      repeated.reserve(batch.rows);
+      for (std::int64_t row = 0; row < batch.rows; ++row) repeated.push_back(batch.samples[first + row % count]);
+      observe(stack_samples(std::move(repeated), session_.model().graph.inputs).feed);
       for (auto& [tensor, histogram] : take()) {
-        divide_counts(histogram, batch.rows);
+        divide_counts(histogram, batch.rows / count);
         merge_histograms(total[tensor], histogram);
       }
     }
