@@ -162,6 +162,7 @@ fs::path quantized_file(const fs::path& file, const Model& model, const CompileS
                         const TemporaryFolder& folder) {
   Int8Calibrator& calibrator = *settings.calibrator;
   QuantizeOptions options{.engine = settings.engine, .effort = Effort::Fast, .keep_float = settings.keep_float};
+  options.report = false;
   fs::path cache = calibrator.cache_file();
   if (const std::string text = calibrator.read_cache(); text.empty()) {
     if (!cache.empty()) check_output(cache, {file});
