@@ -21,6 +21,7 @@ foreach(folder analysis train cluster)
 endforeach()
 add_subdirectory(src/pipeline)
 add_subdirectory(src/cli)
+add_subdirectory(examples/cifar10)
 
 if(OCTILE_TESTS)
   enable_testing()
