@@ -30,7 +30,9 @@ class Cost:
 
 
 def cost_of(*arguments: object) -> Cost:
-    command = [str(part) for part in (OCTILE, *arguments, "--preprocess", "imagenet", "--device", "cpu", "--quiet")]
+    """On one thread, since threads that wait for work would count as CPU time."""
+    common = ("--preprocess", "imagenet", "--device", "cpu", "--threads", 1, "--quiet")
+    command = [str(part) for part in (OCTILE, *arguments, *common)]
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
