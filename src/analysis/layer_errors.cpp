@@ -20,6 +20,8 @@ namespace {
 /// A channel this many times as wide as the median one takes three bits from it.
 constexpr float kOutlierRatio = 8;
 constexpr std::size_t kMostOutliers = 8;
+/// With fewer values in each channel, the peaks differ by chance.
+constexpr std::size_t kFewestChannelValues = 16;
 /// Values that fill less of their range than this would gain at least two bits from a narrower one.
 constexpr double kPoorlyUsedRange = 0.25;
 
@@ -73,7 +75,7 @@ struct InputErrors {
     for (std::int64_t channel = 0; channel < std::ssize(channel_peaks); ++channel) {
       if (channel_peaks[channel] > 0) channels.push_back(channel);
     }
-    if (channels.empty()) return {};
+    if (channels.empty() || values < static_cast<double>(kFewestChannelValues * channel_peaks.size())) return {};
     std::ranges::stable_sort(channels, std::greater{}, [&](std::int64_t channel) { return channel_peaks[channel]; });
     const float limit = kOutlierRatio * channel_peaks[channels[channels.size() / 2]];
     std::erase_if(channels, [&](std::int64_t channel) { return channel_peaks[channel] <= limit; });

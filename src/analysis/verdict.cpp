@@ -54,7 +54,7 @@ Verdict::Figure speed_figure(const TuningResult& timing) {
   const double ratio = timing.float_ms / timing.chosen_ms;
   return {"Speed",
           ratio == 1 ? own : formatted("{:.1f}× {}", std::max(ratio, 1 / ratio), ratio < 1 ? "slower" : "faster"),
-          formatted("{} against {:.3g} ms for {}, in Octile on {}.", own, timing.float_ms, timing.float_engine,
+          formatted("{} in Octile against {:.3g} ms for {}, on {}.", own, timing.float_ms, timing.float_engine,
                     timing.device)};
 }
 

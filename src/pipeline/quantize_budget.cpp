@@ -173,7 +173,11 @@ std::vector<Sensitivity> rank_nodes(const QuantizeJob& job) {
 class BudgetStage {
  public:
   BudgetStage(QuantizeJob& job, const EngineOptions& engine)
-      : job_(job), engine_(engine), metric_(metric_of(job)), start_(job.candidate.choices.float_nodes) {}
+      : job_(job),
+        engine_(engine),
+        metric_(metric_of(job)),
+        start_(job.candidate.choices.float_nodes),
+        first_plan_(job.plan) {}
 
   BudgetResult run() && {
     const double max_drop = job_.options.budget->max_drop;
@@ -208,7 +212,7 @@ class BudgetStage {
     job_.candidate.choices.float_nodes = start_;
     for (const int node : nodes)
       job_.candidate.choices.float_nodes[ranking_[node].node] = "the accuracy budget needs it";
-    adopt_candidate(job_);
+    adopt_float_nodes(job_, first_plan_);
   }
 
   double loss(const Spared& nodes, BudgetPhase phase) {
@@ -234,12 +238,35 @@ class BudgetStage {
   const EngineOptions& engine_;
   Metric metric_;
   std::map<std::string, std::string> start_;
+  Plan first_plan_;
   std::vector<Sensitivity> ranking_;
   Spared adopted_;
   std::map<BudgetPhase, Examiner> examiners_;
 };
 
 }  // namespace
+
+void adopt_float_nodes(QuantizeJob& job, const Plan& refined) {
+  if (refined.learned.empty()) return adopt_candidate(job);
+  Plan placed = make_plan(job.candidate.model.graph, job.target, job.candidate.statistics, job.candidate.choices);
+  job.plan = refined;
+  for (TensorPlan& tensor : placed.tensors) {
+    const auto before = std::ranges::find(refined.tensors, tensor.name, &TensorPlan::name);
+    if (before != refined.tensors.end()) tensor.grid = before->grid;
+  }
+  for (LayerPlan& layer : placed.layers) {
+    const auto before = std::ranges::find(refined.layers, layer.name, &LayerPlan::name);
+    if (before == refined.layers.end() || !before->int8 || !before->weights) continue;
+    if (layer.int8) {
+      layer = *before;
+    } else {
+      job.plan.learned.erase(layer.name);
+    }
+  }
+  job.plan.tensors = std::move(placed.tensors);
+  job.plan.layers = std::move(placed.layers);
+  check_plan(job);
+}
 
 void check_budget(const QuantizeJob& job) {
   const Budget& budget = *job.options.budget;

@@ -15,6 +15,9 @@ void pursue_goals(QuantizeJob& job);
 
 // quantize_budget.cpp
 
+/// Like `adopt_candidate`, after its float nodes have changed. Layers that are still in INT8 keep the weights and grids
+/// that `refined` has learned.
+void adopt_float_nodes(QuantizeJob& job, const Plan& refined);
 void check_budget(const QuantizeJob& job);
 /// Sets `job.result.budget`. Candidates run as `engine` says.
 void meet_budget(QuantizeJob& job, const EngineOptions& engine);

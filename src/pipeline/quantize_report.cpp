@@ -38,7 +38,7 @@ void time_float_model(const QuantizeJob& job, bool on_gpu, ReportContents& conte
   EngineOptions engine = job.options.engine;
   engine.allow_fallback = true;
   engine.float_precision = on_gpu ? FloatPrecision::Fp16 : FloatPrecision::Fp32;
-  contents.float_engine = on_gpu ? "FP16" : "FP32";
+  contents.float_engine = on_gpu ? "FP16" : "FP32 in ONNX Runtime";
   contents.float_ms = total_ms(Session(job.measurable, engine).inspect(job.references.batches.front().feed));
 }
 

@@ -119,13 +119,14 @@ class Tuner {
 
   void keep_in_float(const Names& layers, const std::string& reason) {
     for (const std::string& layer : layers) job_.candidate.choices.float_nodes[layer] = reason;
-    adopt_candidate(job_);
+    adopt_float_nodes(job_, Plan(job_.plan));
   }
 
   void try_in_float(Names layers) {
     std::erase_if(layers, [&](const std::string& layer) { return spared_.contains(layer); });
     if (layers.empty() || layers.size() + spared_.size() == layers_.size() || !tried_.insert(layers).second) return;
     const auto before = job_.candidate.choices.float_nodes;
+    const Plan plan_before = job_.plan;
     keep_in_float(layers, "with its conversions it is slower in INT8 on " + best_->device_description());
     std::shared_ptr<Session> trial = open_plan();
     const std::vector<double> times = race({best_.get(), trial.get()}, feed_);
@@ -136,13 +137,13 @@ class Tuner {
       spared_.merge(layers);
     } else {
       job_.candidate.choices.float_nodes = before;
-      adopt_candidate(job_);
+      adopt_float_nodes(job_, plan_before);
     }
   }
 
   [[nodiscard]] std::string gain_text(const TuningResult& result) const {
-    const std::string gain = formatted("INT8 pays on {}: {:.3g} ms against {:.3g} ms for {}.", result.device,
-                                       result.chosen_ms, result.float_ms, result.float_engine);
+    std::string gain = formatted("INT8 pays on {}: {:.3g} ms against {:.3g} ms for {}.", result.device,
+                                 result.chosen_ms, result.float_ms, result.float_engine);
     if (spared_.empty()) return gain;
     return formatted("{} Keeping {} in float for speed helped: with all in INT8 it takes {:.3g} ms.", gain,
                      counted(std::ssize(spared_), "layer"), result.int8_ms);

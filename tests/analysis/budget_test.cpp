@@ -116,6 +116,16 @@ TEST_F(Budgets, AGenerousOneKeepsNothingInFloatAndAnImpossibleOneKeepsTheBestMod
   EXPECT_NEAR(sqnr(small.model.graph.outputs[0].name), result.budget->drop, 3);
 }
 
+TEST_F(Budgets, LayersThatStayInInt8KeepTheirRefinedWeights) {
+  options.refinement.rounding = Rounding::Gptq;
+  options.budget = {25, "sqnr"};
+  quantize_model(small.model, uniform(kSampleShape), 64);
+  EXPECT_TRUE(result.budget->met && is_float(small.sensitive)) << result.budget->summary;
+  EXPECT_TRUE(plan().learned.contains("Conv0"));
+  EXPECT_FALSE(plan().learned.contains(small.sensitive));
+  EXPECT_GT(sqnr(small.model.graph.outputs[0].name), 24);
+}
+
 TEST_F(Budgets, ACallbackScoresFilesInBothPhases) {
   std::vector<BudgetPhase> phases;
   std::filesystem::path scored;
