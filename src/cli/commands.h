@@ -23,6 +23,8 @@ ExitStatus bench_command(const Invocation& invocation);
 ExitStatus inspect_command(const Invocation& invocation);
 ExitStatus analyze_command(const Invocation& invocation);
 ExitStatus lint_command(const Invocation& invocation);
+ExitStatus train_command(const Invocation& invocation);
+ExitStatus compare_command(const Invocation& invocation);
 ExitStatus dipoorlet_command(const Invocation& invocation);
 
 }  // namespace octile::cli

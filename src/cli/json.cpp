@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/results.h"
+#include "cli/training_results.h"
 
 namespace octile::cli {
 namespace {
@@ -115,6 +116,39 @@ std::string as_json(const QuantizeResult& result) {
                  {"files", std::vector<std::string>(result.files.begin(), result.files.end())},
                  {"notes", result.notes},
                  {"warnings", result.warnings}});
+}
+
+std::string as_json(const TrainReport& report) {
+  const TrainResult& result = report.result;
+  Json epochs = Json::array();
+  for (const EpochResult& epoch : result.epochs) {
+    epochs.push_back({{"training_loss", epoch.training_loss ? Json(*epoch.training_loss) : Json()},
+                      {"validation_loss", epoch.validation_loss},
+                      {"validation_top1", epoch.validation_top1 ? Json(*epoch.validation_top1) : Json()}});
+  }
+  return dumped({{"file", report.file.string()},
+                 {"device", result.device},
+                 {"samples", result.samples},
+                 {"validation_samples", result.validation_samples},
+                 {"epochs", epochs},
+                 {"best_epoch", result.best_epoch},
+                 {"resumed_steps", result.resumed_steps},
+                 {"quantized", result.quantized ? Json::parse(as_json(*result.quantized)) : Json()}});
+}
+
+std::string as_json(const CompareResult& result) {
+  Json models = Json::array();
+  for (const ComparedModel& model : result.models) {
+    models.push_back({{"method", model.method},
+                      {"folds_batch_norm", model.folds_batch_norm ? Json(*model.folds_batch_norm) : Json()},
+                      {"file", model.file.string()},
+                      {"evaluation", evaluation_json(model.evaluation)},
+                      {"batch", model.batch},
+                      {"median_ms", model.timing.median_ms},
+                      {"samples_per_s", model.samples_per_second()},
+                      {"memory_mb", model.timing.memory_mb}});
+  }
+  return dumped({{"device", result.device}, {"models", models}, {"notes", result.notes}});
 }
 
 std::string as_json(const BuildReport& report) {

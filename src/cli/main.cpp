@@ -31,6 +31,8 @@ constexpr std::array kCommands{
     Command{"lint", "Check a Q/DQ model against a target, and repair it", lint_command},
     Command{"build", "Compile and tune a model into an engine file", build_command},
     Command{"run", "Run a model on samples and save its outputs", run_command},
+    Command{"train", "Train or fine-tune a model, in float or quantized", train_command, true},
+    Command{"compare", "Measure a model in every precision and by every method", compare_command},
     Command{"dipoorlet", "Quantize with Dipoorlet's flags and files", dipoorlet_command, true},
 };
 

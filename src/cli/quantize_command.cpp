@@ -4,6 +4,7 @@
 #include "cli/common_flags.h"
 #include "cli/goal_flags.h"
 #include "cli/results.h"
+#include "cli/training_flags.h"
 #include "core/collective.h"
 #include "core/log.h"
 #include "core/text.h"
@@ -73,9 +74,9 @@ ExitStatus quantize_command(const Invocation& invocation) {
           {"--eval-data", "PATH", "Other samples, on which to measure the result", store(eval_path)},
           batch_flag(options.batch),
       }};
-  if (!parse_flags(invocation,
-                   {own, method_flags(options), goal_flags(options), data_flags(data, DataUse::Optional),
-                    preprocessing_flags(data.options), engine_flags(options.engine), message_flags(json)})) {
+  if (!parse_flags(invocation, {own, method_flags(options), refinement_flags(options.refinement), goal_flags(options),
+                                data_flags(data, DataUse::Optional), preprocessing_flags(data.options),
+                                engine_flags(options.engine), message_flags(json)})) {
     return ExitStatus::Done;
   }
   if (data.options.path.empty() && options.plan.empty() && options.from_cache.empty()) {

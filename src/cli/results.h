@@ -19,8 +19,6 @@ namespace octile::cli {
 
 using Shapes = std::map<std::string, Shape>;
 
-using QuantizeReport = QuantizeResult;
-
 struct BuildReport {
   std::filesystem::path file;
   std::string device;

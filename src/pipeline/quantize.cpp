@@ -12,6 +12,7 @@
 #include "graph/onnx_io.h"
 #include "pipeline/quantize_goals.h"
 #include "pipeline/quantize_job.h"
+#include "pipeline/quantize_refinement.h"
 #include "pipeline/samples.h"
 
 namespace octile {
@@ -65,11 +66,16 @@ QuantizeJob new_job(const fs::path& model, const fs::path& output, const Quantiz
 }
 
 void decide(QuantizeJob& job) {
+  decide(job, [] {});
+}
+
+void decide(QuantizeJob& job, const std::function<void()>& last_stage) {
   const QuantizeOptions& options = job.options;
   read_options(job);
+  read_refinement_options(job);
   check_target(job);
-  for (const fs::path& file :
-       {job.output, beside(job.output, ".plan.json"), beside(job.output, ".report.html"), job.statistics_file}) {
+  for (const fs::path& file : {job.output, beside(job.output, ".plan.json"), beside(job.output, ".plan.npz"),
+                               beside(job.output, ".report.html"), job.statistics_file}) {
     if (!is_first_rank()) break;
     check_output(file, {job.source, options.data.path, options.eval_data.path, options.config, options.from_cache});
   }
@@ -84,6 +90,8 @@ void decide(QuantizeJob& job) {
   } else {
     follow_plan(job);
   }
+  refine_weights(job);
+  last_stage();
   if (is_first_rank()) pursue_goals(job);
   if (job.evaluation) check_on_evaluation_samples(job);
   summarize(job);
@@ -101,6 +109,7 @@ void write_files(QuantizeJob& job) {
   if (!fs::equivalent(plan_file, job.options.plan, absent)) {
     save_plan(job.plan, plan_file);
     job.result.files.push_back(plan_file);
+    if (!job.plan.learned.empty()) job.result.files.push_back(learned_file(plan_file));
   }
   if (calibrates(job.options)) job.result.files.push_back(job.statistics_file);
 }

@@ -89,8 +89,6 @@ void plan_from_cache(QuantizeJob& job);
 
 /// Refuses the options that the target's own files cannot express.
 void check_target(const QuantizeJob& job);
-/// `model` with all that the Plan changes in float.
-Model refined_float_model(const QuantizeJob& job, Model model);
 TargetExport export_of(const QuantizeJob& job, const Model& float_model, const Model& quantized);
 void write_target_files(QuantizeJob& job, const Model& quantized);
 
