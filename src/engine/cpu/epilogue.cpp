@@ -83,6 +83,11 @@ Requantization Epilogue::scaling_of(const Sums& sums) const {
   return work;
 }
 
+Upcoming Epilogue::destination(const Sums& sums, const Workspace& workspace) const {
+  const Pixels& output = outputs_.back();
+  return {output.of(sums, workspace).data, output.bytes(output.pitch), output.bytes(sums.channels)};
+}
+
 void Epilogue::finish(const Sums& sums, Workspace& workspace) const {
   if (one_pass_) {
     Requantization work = scaling_of(sums);

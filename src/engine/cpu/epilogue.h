@@ -26,6 +26,8 @@ class Epilogue {
   Epilogue(const Convolution& convolution, const Step& step, const VectorKernels& vectors, bool float_sums);
 
   void finish(const Sums& sums, Workspace& workspace) const;
+  /// Where `finish` will write its last output.
+  [[nodiscard]] Upcoming destination(const Sums& sums, const Workspace& workspace) const;
 
  private:
   struct Pixels : Place {

@@ -102,7 +102,7 @@ void write_chains(const Block& inputs, std::int64_t slice_words, Header& header,
   }
 }
 
-/// The longest chains that inputs of this mean magnitude can fill. It is measured on a few of them.
+/// The length that is quickest for normally distributed inputs of this mean magnitude. A few of them tell that.
 int length_for(const Block& inputs) {
   constexpr std::int64_t kSamples = 64;
   const auto* values = reinterpret_cast<const std::int8_t*>(inputs.data);
@@ -110,7 +110,7 @@ int length_for(const Block& inputs) {
   for (std::int64_t i = 0; i < kSamples; ++i) {
     sum += std::abs(values[i * inputs.rows / kSamples * inputs.row_stride + i * inputs.columns / kSamples]);
   }
-  return sum < 15 * kSamples ? 4 : (sum < 23 * kSamples ? 3 : 2);
+  return sum < 22 * kSamples ? 4 : (sum < 31 * kSamples ? 3 : 2);
 }
 
 }  // namespace
@@ -147,7 +147,7 @@ void InputChains::make(const Block& inputs, std::byte* chains) const {
 }
 
 void InputChains::multiply(const std::byte* chains, const Tensor& packed, std::int64_t panel, int filters,
-                           std::int32_t* sums, std::int64_t pitch) const {
+                           std::int32_t* sums, std::int64_t pitch, const Upcoming& upcoming) const {
   const Header& header = *std::launder(reinterpret_cast<const Header*>(chains));
   const std::int64_t slice_bytes = slice_words_ * kPanelRowBytes;
   // The next slice of the weights arrives while this one is in use.
@@ -162,6 +162,7 @@ void InputChains::multiply(const std::byte* chains, const Tensor& packed, std::i
                          .prefetch_step = ceil_div(words_ * kPanelRowBytes, std::max<std::int64_t>(header.chains, 1))};
   for (std::int64_t word = 0; word < words_; word += slice_words_) {
     product.prefetch = product.tile + slice_bytes;
+    if (word + slice_words_ >= words_) product.upcoming = upcoming;
     product.chains = kernels_->multiply(product);
     product.tile += slice_bytes;
     product.initial = nullptr;

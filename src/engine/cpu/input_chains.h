@@ -29,7 +29,7 @@ class InputChains {
 
   /// Sets sums[row][filter] for the first `filters` of a panel, in whole vectors.
   void multiply(const std::byte* chains, const Tensor& packed, std::int64_t panel, int filters, std::int32_t* sums,
-                std::int64_t pitch) const;
+                std::int64_t pitch, const Upcoming& upcoming) const;
 
  private:
   const ChainKernels* kernels_;

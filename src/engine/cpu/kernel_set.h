@@ -67,6 +67,13 @@ struct Multiplier {
   void (*multiply)(const Product&) = nullptr;
 };
 
+/// Rows of memory that the work after a product will touch. The product prefetches one beside each row of its own.
+struct Upcoming {
+  const std::byte* first = nullptr;
+  std::int64_t pitch = 0;
+  std::int64_t bytes = 0;  ///< Of each.
+};
+
 constexpr int kChainLanes = 8;
 constexpr int kChainPixels = 7 * kChainLanes;
 constexpr int kMaxChainPixels = 8 * kChainLanes;
@@ -87,6 +94,7 @@ struct ChainedProduct {
   std::int64_t sums_pitch = kChainPixels;
   const std::byte* prefetch = nullptr;  ///< Moves on by `prefetch_step` with each chain.
   std::int64_t prefetch_step = 0;
+  Upcoming upcoming;
 };
 
 struct ChainKernels {
@@ -97,11 +105,11 @@ struct ChainKernels {
   void (*transpose_sums)(const ChainedProduct&, std::int32_t* by_pixel, std::int64_t pitch) = nullptr;
 };
 
-/// One position of some units of an LSTM or a GRU. Sums, scales and projections have a row for each gate.
+/// One position of some units of an LSTM or a GRU. Sums, scales and gates have a row for each gate.
 struct CellUpdate {
   const std::int32_t* sums = nullptr;
   const float* scales = nullptr;
-  const float* projections = nullptr;
+  float* gates = nullptr;                 ///< The projections of the input, which are overwritten.
   std::int64_t pitch = 0;                 ///< The units, a multiple of the vector's lanes.
   const float* candidate_bias = nullptr;  ///< Null for an LSTM.
   float* hidden = nullptr;

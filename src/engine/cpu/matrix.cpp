@@ -73,8 +73,10 @@ Kernel matrix_kernel(const Layer& layer) {
     const std::int64_t begin = task % tasks_per_block * task_filters;
     for (std::int64_t filter = begin; filter < std::min(matrix.filters, begin + task_filters); filter += kPanel) {
       const auto filters = static_cast<int>(std::min(kPanel, matrix.filters - filter));
-      chains.multiply(workspace.scratch + kSumsBytes, *weights, filter / kPanel, filters, sums, kPanel);
-      epilogue.finish({sums, kPanel, first, rows, filter, filters}, workspace);
+      const Sums result{sums, kPanel, first, rows, filter, filters};
+      chains.multiply(workspace.scratch + kSumsBytes, *weights, filter / kPanel, filters, sums, kPanel,
+                      epilogue.destination(result, workspace));
+      epilogue.finish(result, workspace);
     }
   };
   return {"input chains", matrix.blocks * tasks_per_block,

@@ -176,22 +176,10 @@ class RecurrentLayer {
       load_first(first_cell_, item, cell(item.first_sample, item.first_unit), workspace);
     } else {
       if (std::exchange(workspace.staged, item.first_sample) != item.first_sample) stage(round - 1, item, workspace);
-      prefetch_projections(reverse_ ? length_ - round : round - 1, item, workspace);
-      multiply(item, workspace);
+      multiply(reverse_ ? length_ - round : round - 1, item, workspace);
       for (std::int64_t row = 0; row < item.samples; ++row) advance(round - 1, item, row, workspace);
     }
     vectors_->store(state, pitch_, levels(round, item));
-  }
-
-  /// They were written too long ago to be in a near cache, and arrive while the item is multiplied.
-  void prefetch_projections(std::int64_t position, const Item& item, const Workspace& workspace) const {
-    for (std::int64_t row = 0; row < item.samples * gates_; ++row) {
-      const std::int64_t unit = row % gates_ * units_ + item.first_unit;
-      const std::byte* first =
-          projections_.address(workspace, projections_.element(position, item.first_sample + row / gates_, unit));
-      for (std::int64_t at = 0; at < projections_.bytes(item.units); at += kMaxVectorBytes)
-        __builtin_prefetch(first + at, 0, 2);
-    }
   }
 
   void load_first(const StateOperand& first, const Item& item, float* state, const Workspace& workspace) const {
@@ -209,13 +197,17 @@ class RecurrentLayer {
     vectors_->stage(block, multiplier_->element, rows, row_bytes() / static_cast<int>(multiplier_->element));
   }
 
-  void multiply(const Item& item, const Workspace& workspace) const {
+  /// `position` says which projections are likely to be needed next.
+  void multiply(std::int64_t position, const Item& item, const Workspace& workspace) const {
     static constexpr std::int32_t kOneRun = 0;
     auto* const sums = reinterpret_cast<std::int32_t*>(workspace.scratch);
     if (chains_) {
       for (std::int64_t gate = 0; gate < gates_; ++gate) {
+        const std::int64_t first = projections_.element(position, item.first_sample, gate * units_ + item.first_unit);
+        const Upcoming projections{projections_.address(workspace, first), projections_.bytes(projections_.strides[1]),
+                                   projections_.bytes(item.units)};
         chains_->multiply(workspace.scratch + kSumsBytes, *weights_, item.first_unit / block_units_ * gates_ + gate,
-                          static_cast<int>(block_units_), sums + gate * block_units_, block_filters());
+                          static_cast<int>(block_units_), sums + gate * block_units_, block_filters(), projections);
       }
       return;
     }
@@ -259,7 +251,7 @@ class RecurrentLayer {
                    block_units_);
     vectors_->update_cells({.sums = reinterpret_cast<const std::int32_t*>(workspace.scratch) + row * block_filters(),
                             .scales = &scales_[item.first_unit * gates_],
-                            .projections = workspace.first,
+                            .gates = workspace.first,
                             .pitch = block_units_,
                             .candidate_bias = gates_ == 3 ? &candidate_bias_[item.first_unit] : nullptr,
                             .hidden = hidden(sample, item.first_unit),

@@ -22,6 +22,9 @@ template <int kLength, int kVectors>
   const std::byte* ahead = product.prefetch;
   std::int32_t* output = product.sums;
   for (int filter = 0; filter < product.filters; ++filter, output += product.sums_pitch) {
+    for (std::int64_t at = 0; at < product.upcoming.bytes; at += kMaxVectorBytes) {
+      __builtin_prefetch(product.upcoming.first + filter * product.upcoming.pitch + at, 0, 2);
+    }
     Ints sums[kVectors];
     if (product.initial != nullptr) {
       unrolled<kVectors>([&](auto v) { sums[v] = Ints{} + product.initial[filter]; });

@@ -102,13 +102,13 @@ inline void requantize(const Requantization& work) {
 template <typename Sum>
 void rescale_as(const Requantization& work, float low, float high, float* values, std::int64_t pitch) {
   const Requantization at = work;
-  for (int channel = 0; channel < at.channels; channel += kLanes) {
-    const auto scales = read<Floats>(at.scales + channel);
-    const auto biases = read<Floats>(at.biases + channel);
-    const Sum* sums = static_cast<const Sum*>(at.sums) + channel;
-    for (std::int64_t pixel = 0; pixel < at.pixels; ++pixel) {
-      const Floats x = multiply_add(read_sums(sums + pixel * at.sums_pitch), scales, biases);
-      write(values + pixel * pitch + channel, clamped(x, low, high));
+  // Pixel by pixel, because `values` may be a wide output whose rows share their sets of the cache.
+  for (std::int64_t pixel = 0; pixel < at.pixels; ++pixel, values += pitch) {
+    const Sum* sums = static_cast<const Sum*>(at.sums) + pixel * at.sums_pitch;
+    for (int channel = 0; channel < at.channels; channel += kLanes) {
+      const Floats x =
+          multiply_add(read_sums(sums + channel), read<Floats>(at.scales + channel), read<Floats>(at.biases + channel));
+      write(values + channel, clamped(x, low, high));
     }
   }
 }
