@@ -199,10 +199,12 @@ std::map<std::string, std::vector<float>> equalize(Model& model, const std::vect
   for (const Equalization* entry : unfolded) changed[insert_mul(graph, names, *entry)] = entry->factors;
   remove_dead_nodes(graph);
 
-  if (all_one(by_lane)) return changed;
   for (const auto& [tensor, of_tensor] : lanes.tensors) {
     std::vector<float> factors = factors_of(of_tensor, by_lane);
-    if (factors.empty() || !all_one(factors)) changed[tensor] = std::move(factors);
+    if (!all_one(factors)) changed[tensor] = std::move(factors);
+  }
+  for (const auto& [tensor, of_tensor] : lanes.shuffled) {
+    if (!all_one(factors_of(of_tensor, by_lane))) changed[tensor] = {};
   }
   return changed;
 }

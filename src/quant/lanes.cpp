@@ -71,7 +71,7 @@ class Tracer {
     for (const int lane : resolve(fixed_)) result.fixed[lane] = true;
     for (LaneConstant& constant : result.constants) constant.lanes = resolve(constant.lanes);
     for (const auto& [tensor, labels] : labels_)
-      result.tensors[tensor] = labels.elements ? std::vector<int>{} : resolve(labels.lanes);
+      (labels.elements ? result.shuffled : result.tensors)[tensor] = resolve(labels.lanes);
     return result;
   }
 

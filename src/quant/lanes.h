@@ -26,8 +26,9 @@ struct LaneConstant {
 struct Lanes {
   std::vector<bool> fixed;  ///< By lane: something else reads it, so its scale must stay.
   std::vector<LaneConstant> constants;
-  /// The lane of each channel. Empty for a tensor in the middle of a shuffle, whose channels have no axis of their own.
-  std::map<std::string, std::vector<int>> tensors;
+  std::map<std::string, std::vector<int>> tensors;  ///< The lane of each channel.
+  /// The lanes that occur in a tensor in the middle of a shuffle, whose channels have no axis of their own.
+  std::map<std::string, std::vector<int>> shuffled;
 };
 
 /// `graph.specs` must be filled.

@@ -68,6 +68,13 @@ TEST_F(Smoothing, LeavesTheResidualOfALayerNormAsItWas) {
   const auto sum = b.add("Add", {branch, b.add("Sin", {normal})});
   EXPECT_EQ(muls_to_save({sum}), 1);
 
+  for (const char* target : {"ort", "openvino", "tensorrt"}) {
+    options.target = target;
+    run();
+    EXPECT_EQ(plan().equalizations.size(), 1) << target;
+    EXPECT_GT(sqnr(sum), 28) << target;
+  }
+
   const std::string written = bytes_of("q.onnx");
   options.plan = folder / "q.plan.json";
   run();
