@@ -180,17 +180,12 @@ void read_refinement_options(QuantizeJob& job) {
     fail_input(
         "Cannot combine --from-cache with other bits, rounding or pruning, which need samples. Use --data instead.");
   }
-  if (refines && job.options.budget) {
-    fail_input(
-        "Cannot combine --max-drop with other bits, rounding or pruning: its search would undo them. Check the result "
-        "with 'octile eval'.");
-  }
   if (is_learned(options.rounding)) train::require_trainer();
 }
 
 void refine_weights(QuantizeJob& job) {
-  // A model that was given as a Plan, or confirmed against a budget, must stay as it is.
-  if (!job.options.plan.empty() || !job.options.from_cache.empty() || job.options.budget) return;
+  // A model that was given as a Plan or a cache must stay as it is.
+  if (!job.options.plan.empty() || !job.options.from_cache.empty()) return;
   if (Refiner(job).run()) check_plan(job);
 }
 

@@ -51,11 +51,11 @@ std::vector<EpochResult> history_of(const Tensor& tensor) {
   return epochs;
 }
 
-/// By top-1, and then by loss.
-std::int64_t best_of(const std::vector<EpochResult>& epochs) {
-  const auto rank = [](const EpochResult& epoch) {
-    return std::isfinite(epoch.validation_loss) ? std::pair(epoch.validation_top1.value_or(0), -epoch.validation_loss)
-                                                : std::pair(-1.0, 0.0);
+/// By top-1 and then by loss. Distillation goes by its loss alone, which unlike top-1 is steady on few samples.
+std::int64_t best_of(const std::vector<EpochResult>& epochs, bool distills) {
+  const auto rank = [&](const EpochResult& epoch) {
+    if (!std::isfinite(epoch.validation_loss)) return std::pair(-1.0, 0.0);
+    return std::pair(distills ? 0 : epoch.validation_top1.value_or(0), -epoch.validation_loss);
   };
   return std::ranges::max_element(epochs, {}, rank) - epochs.begin();
 }
@@ -93,7 +93,7 @@ class Loop {
     }
     trainer_.restore(checkpoint_.sections.at("best"));
     result.epochs = epochs_;
-    result.best_epoch = best_of(epochs_);
+    result.best_epoch = best_of(epochs_, recipe_.distill);
     return result;
   }
 
@@ -237,7 +237,7 @@ class Loop {
     note("{}: validation loss {:.4g}{}", training_loss ? formatted("Epoch {}", epochs_.size() - 1) : "Before training",
          epoch.validation_loss,
          epoch.validation_top1 ? formatted(", top-1 {:.2f}%", 100 * *epoch.validation_top1) : "");
-    if (best_of(epochs_) + 1 == std::ssize(epochs_)) {
+    if (best_of(epochs_, recipe_.distill) + 1 == std::ssize(epochs_)) {
       TensorMap& best = checkpoint_.sections["best"] = trainer_.state();
       std::erase_if(best, [](const auto& entry) { return entry.first.starts_with("optimizer:"); });
     }

@@ -64,7 +64,10 @@ void ModelTask::add_parameter(GraphEditor& editor, Node& node, const Parameter& 
   const WeightPlan* grid = layer ? weights_at(*layer, parameter.input) : nullptr;
   if (!grid) return;
 
-  const Tensor weights = *editor.graph.constant(name);
+  // Snap rounds to nearest, so it keeps a balanced rounding only if the weights start on their levels.
+  Tensor& start = editor.graph.constants.at(name);
+  if (grid->balanced) start = dequantize_weights(quantize_weights(start, *grid), *grid);
+  const Tensor weights = start;
   const std::size_t rank = weights.shape().size();
   const Tensor first = along_axis(grid->scales, *grid, rank);
   if (options_.recipe.fixed_scales) {

@@ -1,0 +1,5 @@
+octile_test(train octile_pipeline octile_test_reference)
+target_sources(train_test PRIVATE ../pipeline/job.cpp)
+if(TARGET octile_trainer)
+  add_dependencies(train_test octile_trainer)
+endif()
