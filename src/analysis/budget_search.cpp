@@ -41,7 +41,7 @@ class BudgetSearch {
       count_ = static_cast<int>(harms_.size());
     }
     while (!is_done()) {
-      if (!confirmed_.empty()) harm_limit_ = harm_left(confirmed_.back().spared) / 2;
+      if (!confirmed_.empty()) harm_limit_ = harm_left(confirmed_.back().spared) * next_share();
       confirm(std::ssize(confirmed_) + 1 < kMostConfirmations ? propose() : first_nodes(count_));
     }
     const auto best = std::ranges::min_element(confirmed_, {}, &BudgetChoice::loss);
@@ -53,6 +53,11 @@ class BudgetSearch {
   [[nodiscard]] bool is_done() const {
     return !confirmed_.empty() &&
            (confirmed_.back().loss <= problem_.allowed || std::ssize(confirmed_.back().spared) == count_);
+  }
+
+  /// Of the harm that a failed attempt left. Only a first, narrow miss gets a smaller step than a half.
+  [[nodiscard]] double next_share() const {
+    return confirmed_.size() > 1 ? 0.5 : std::max(kAim * problem_.allowed / confirmed_.back().loss, 0.5);
   }
 
   [[nodiscard]] double harm_left(const Spared& spared) const {

@@ -34,7 +34,7 @@ struct BudgetChoice {
 };
 
 /// Bisects for the shortest start of the ranking that meets the budget with a margin, and drops from it the nodes that
-/// are not needed. If the confirmation fails, it starts again and leaves at most half as much harm. The last attempt
+/// are not needed. If the confirmation fails, it starts again and leaves less harm, usually half. The last attempt
 /// spares every node.
 BudgetChoice search_budget(const BudgetProblem& problem);
 

@@ -90,11 +90,13 @@ class Rows {
         if (plan.int8 && tensors_.contains(node.inputs[input])) tensors.push_back(tensors_.at(node.inputs[input]));
       }
     }
+    // One without any node of the float model is there only for quantizing, like the Clip to fewer bits.
+    const bool converts = kernel.converts || (names.empty() && kernel.multiply_adds == 0);
     Json json{{"name", kernel.name},
               {"ops", ops},
               {"nodes", names},
               {"kernel", kernel.kernel},
-              {"kind", kernel.converts              ? "conversion"
+              {"kind", converts                     ? "conversion"
                        : kernel.fallback            ? "fallback"
                        : kernel.precision == "int8" ? "int8"
                                                     : "float"},

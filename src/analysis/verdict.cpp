@@ -14,6 +14,8 @@ namespace {
 /// Above this SQNR no layer is worth any speed.
 constexpr double kAmpleDb = 30;
 constexpr double kLargeShare = 0.25;
+/// Times from a few runs that are closer than this ratio are not told apart.
+constexpr double kTimingNoise = 1.05;
 
 const OutputQuality* worst_output(const QuantizeResult& result) {
   return result.outputs.empty() ? nullptr : &*std::ranges::min_element(result.outputs, {}, &OutputQuality::sqnr_db);
@@ -46,14 +48,17 @@ TuningResult timing_of(const ReportContents& contents) {
                                                       .chosen_ms = total_ms(contents.kernels)});
 }
 
-bool is_slower(const TuningResult& timing) { return timing.float_ms > 0 && timing.chosen_ms > timing.float_ms; }
+bool is_slower(const TuningResult& timing) {
+  return timing.float_ms > 0 && timing.chosen_ms > kTimingNoise * timing.float_ms;
+}
 
 Verdict::Figure speed_figure(const TuningResult& timing) {
   const std::string own = formatted("{:.3g} ms", timing.chosen_ms);
   if (timing.float_ms <= 0) return {"Speed", own, formatted("In Octile on {}.", timing.device)};
   const double ratio = timing.float_ms / timing.chosen_ms;
+  const double factor = std::max(ratio, 1 / ratio);
   return {"Speed",
-          ratio == 1 ? own : formatted("{:.1f}× {}", std::max(ratio, 1 / ratio), ratio < 1 ? "slower" : "faster"),
+          factor <= kTimingNoise ? "No gain" : formatted("{:.1f}× {}", factor, ratio < 1 ? "slower" : "faster"),
           formatted("{} in Octile against {:.3g} ms for {}, on {}.", own, timing.float_ms, timing.float_engine,
                     timing.device)};
 }

@@ -38,6 +38,7 @@ std::string roofline_text(const Roofline& roofline, const LayerReport& layer) {
 
 std::string rates_text(const Roofline& roofline) {
   std::vector<std::string> rates;
+  rates.reserve(roofline.multiply_adds.size());
   for (const auto& [precision, rate] : roofline.multiply_adds)
     rates.push_back(formatted("{:.0f} G multiply-adds a second in {}", rate / 1e6, precision));
   const std::string memory = formatted("{:.0f} GB a second (M)", roofline.bytes / 1e6);

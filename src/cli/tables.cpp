@@ -36,6 +36,7 @@ std::string percent(double fraction) { return formatted("{:.2f}%", 100 * fractio
 
 std::vector<std::string> shape_lines(const std::map<std::string, Shape>& shapes) {
   std::vector<std::string> lines;
+  lines.reserve(shapes.size());
   for (const auto& [name, shape] : shapes) lines.push_back(formatted("{}:{}", name, shape_text(shape)));
   return lines;
 }
