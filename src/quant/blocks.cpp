@@ -114,6 +114,7 @@ std::vector<Block> find_blocks(const Graph& graph, const std::vector<int>& layer
 
 std::vector<std::string> tensors_alive(const Graph& graph, const GraphIndex& index, int position) {
   std::vector<std::string> tensors;
+  tensors.reserve(graph.inputs.size() + position);
   for (const TensorSpec& input : graph.inputs) tensors.push_back(input.name);
   for (const Node& node : graph.nodes | std::views::take(position)) {
     tensors.insert(tensors.end(), node.outputs.begin(), node.outputs.end());

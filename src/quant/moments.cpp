@@ -135,7 +135,7 @@ class Sums {
 };
 
 Tensor counted_input(const Node& node, const Walk& walk, std::int64_t sample) {
-  const Tensor input = walk.tensors().at(node.inputs[0])->at(sample);
+  Tensor input = walk.tensors().at(node.inputs[0])->at(sample);
   const std::string& mask = walk.testbed().pad_mask;
   if (mask.empty() || node.is("Conv")) return input;
   const Tensor real = without_padding(input, walk.tensors().at(mask)->at(sample));

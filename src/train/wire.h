@@ -71,7 +71,7 @@ class Wire {
     if constexpr (std::is_scalar_v<T>) {
       write(&value, sizeof value);
     } else {
-      std::apply([this](const auto&... each) { send(each...); }, fields(value));
+      std::apply([this](const auto&... each) { this->send(each...); }, fields(value));
     }
   }
   template <typename T>
@@ -79,7 +79,7 @@ class Wire {
     if constexpr (std::is_scalar_v<T>) {
       read(&value, sizeof value);
     } else {
-      std::apply([this](auto&... each) { (get(each), ...); }, fields(value));
+      std::apply([this](auto&... each) { (this->get(each), ...); }, fields(value));
     }
   }
 

@@ -85,6 +85,7 @@ const std::vector<Case> kCases{
 
 std::vector<std::string> output_names(const Graph& graph) {
   std::vector<std::string> names;
+  names.reserve(graph.outputs.size());
   for (const TensorSpec& output : graph.outputs) names.push_back(output.name);
   return names;
 }

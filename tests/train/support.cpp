@@ -8,7 +8,7 @@ Model residual_network(std::int64_t batch, bool has_batch_norm) {
   constexpr std::int64_t kWidth = 8;
   ModelBuilder b;
   const auto conv = [&](const std::string& x, std::int64_t inputs, std::int64_t side, std::int64_t stride = 1) {
-    const std::string y =
+    std::string y =
         b.conv(x, {kWidth, inputs, side, side}, {{"pads", Ints(4, side / 2)}, {"strides", Ints(2, stride)}});
     if (!has_batch_norm) return y;
     return b.add("BatchNormalization",
