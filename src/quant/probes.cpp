@@ -142,9 +142,9 @@ struct ChannelMeans {
   }
 };
 
-/// A few huge differences, as where one token's outlier is clipped, must not shift all the other values. So each counts
-/// for no more than a few times the channel's mean magnitude.
-ChannelMeans differences_by_channel(const Tensor& reference, const Tensor& actual, int axis) {
+/// With `tokens`, a few huge differences, as where one token's outlier is clipped, must not shift all the other tokens.
+/// So each counts for no more than a few times the channel's mean magnitude. Pixels get pooled, and need the true mean.
+ChannelMeans differences_by_channel(const Tensor& reference, const Tensor& actual, int axis, bool tokens) {
   constexpr double kMostMagnitudes = 3;
   const Shape& shape = reference.shape();
   if (axis < 0) axis += static_cast<int>(shape.size());
@@ -152,7 +152,7 @@ ChannelMeans differences_by_channel(const Tensor& reference, const Tensor& actua
   const std::span<const float> wanted = reference.values<float>();
   const std::span<const float> got = actual.values<float>();
   const double share = static_cast<double>(shape[axis]) / static_cast<double>(reference.size());
-  std::vector<double> limits(shape[axis]);
+  std::vector<double> limits(shape[axis], tokens ? 0 : HUGE_VAL);
   for_each_run(shape, axis, [&](std::int64_t channel, std::int64_t first, std::int64_t count) {
     double sum = 0;
     for (std::int64_t i = first; i < first + count; ++i) sum += std::abs(wanted[i] - got[i]);
@@ -259,7 +259,8 @@ std::map<std::string, std::vector<float>> measure_bias_corrections(const Testbed
     // Leaving out padding merges the leading axes, which only a product's channels survive.
     const std::string mask = node.is("MatMul") ? testbed.pad_mask : "";
     return differences_by_channel(counted_part(values.at(node.outputs[0]), batch, mask),
-                                  counted_part(twins.run(twin, values).at(node.outputs[0]), batch, mask), axis);
+                                  counted_part(twins.run(twin, values).at(node.outputs[0]), batch, mask), axis,
+                                  node.is("MatMul"));
   };
   const auto means =
       run_probes<ChannelMeans>("Correcting biases", testbed, batches, twins.staged(), twins.size(), probe);

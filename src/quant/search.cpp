@@ -127,7 +127,9 @@ class Search {
     const std::vector<Equalization> entries =
         plan_equalizations(best_.model, best_.statistics, context_.target.weights.per_channel, left_alone);
     if (entries.empty()) return;
-    judge("Equalizing " + counted(std::ssize(entries), "layer"), equalized(entries, 96), Burden::NoHarm);
+    // Outputs that are poor anyway have little to lose to a rare peak, and likely a layer that hides the gain.
+    const Burden burden = quality_.worst_sqnr_db() < kGoodDb ? Burden::NoHarm : Burden::Gain;
+    judge("Equalizing " + counted(std::ssize(entries), "layer"), equalized(entries, 96), burden);
   }
 
   void smooth_outliers() {
@@ -146,7 +148,7 @@ class Search {
       const std::string& input = std::ranges::find(candidate.model.graph.nodes, reader, &Node::name)->inputs[0];
       candidate.choices.clipping_weights[input] = kNeverClip;
     }
-    judge("Smoothing " + counted(std::ssize(entries), "tensor"), std::move(candidate), Burden::NoHarm);
+    judge("Smoothing " + counted(std::ssize(entries), "tensor"), std::move(candidate), Burden::Gain);
   }
 
   void weigh_clipping() {

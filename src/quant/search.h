@@ -2,7 +2,8 @@
 
 // Improves on a first Plan by measurement. Changes are worked out on calibration samples and judged on the kept-out
 // ones. A change that lowers a layer's own error is kept unless the outputs get worse by more than chance, because one
-// very sensitive layer can hide the gain of all the others. A change that risks accuracy or costs speed must gain.
+// very sensitive layer can hide the gain of all the others. A change that costs speed, or room for values that
+// calibration did not see, must gain.
 
 #include <cstdint>
 #include <optional>
