@@ -81,10 +81,12 @@ class Program : public ::testing::Test {
 };
 
 TEST_F(Program, EveryFlagInTheHelpIsInTheManual) {
-  const std::string manual =
-      content_of(source_folder() / "docs/commands.md") + content_of(source_folder() / "docs/data.md");
+  std::string manual;
+  for (const char* page : {"commands.md", "data.md", "training.md"})
+    manual += content_of(source_folder() / "docs" / page);
   EXPECT_TRUE(octile("--version").out.starts_with("octile 0."));
-  for (const std::string command : {"quantize", "build", "run", "eval", "bench", "inspect", "analyze", "lint"}) {
+  for (const std::string command :
+       {"quantize", "build", "run", "eval", "bench", "inspect", "analyze", "lint", "train", "compare"}) {
     const Outcome help = octile(command + " --help");
     EXPECT_EQ(help.status, 0);
     EXPECT_TRUE(contains(help.out, "--device")) << command;
