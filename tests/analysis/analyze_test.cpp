@@ -45,6 +45,7 @@ TEST_F(Analyze, RanksTheSensitiveLayerOfFiftyFirstAndNotThoseThatInheritItsError
   const Analysis found = analysis();
   EXPECT_TRUE(found.notes.empty());
   EXPECT_EQ(found.layers.front().name, sensitive);
+  RecordProperty("share", std::to_string(found.layers.front().effect->share));
   EXPECT_GT(found.layers.front().effect->share, 0.5);
   EXPECT_EQ(found.layers.front().remedy, "--keep-float " + sensitive);
   const LayerAnalysis& last = layer(found, model.graph.nodes.back().name);

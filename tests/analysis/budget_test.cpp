@@ -83,6 +83,7 @@ TEST_F(Budgets, OneSensitiveLayerOfFiftyTakesAtMostThreeInFloat) {
   options.budget = {.max_drop = 7};
   run();
   EXPECT_TRUE(result.passed && result.budget->met) << result.budget->summary;
+  RecordProperty("budget", result.budget->summary);
   EXPECT_EQ(result.budget->metric, "top1");
   EXPECT_TRUE(is_float(sensitive));
   EXPECT_LE(result.float_layers.size(), 3U) << said();

@@ -91,7 +91,7 @@ TEST_F(Program, EveryFlagInTheHelpIsInTheManual) {
     EXPECT_EQ(help.status, 0);
     EXPECT_TRUE(contains(help.out, "--device")) << command;
     for (std::size_t at = help.out.find("--"); at != std::string::npos; at = help.out.find("--", at + 2)) {
-      const std::string flag = help.out.substr(at, help.out.find_first_of(" ,;)\n", at) - at);
+      const std::string flag = help.out.substr(at, help.out.find_first_of(" ,;)'\n", at) - at);
       EXPECT_TRUE(contains(manual, '`' + flag)) << flag;
     }
   }
