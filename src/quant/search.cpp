@@ -99,9 +99,8 @@ std::vector<Batch> batches_for_probes(const SearchContext& context, const Model&
   return first_batches(context, model, std::clamp<std::int64_t>(static_cast<std::int64_t>(affordable), 8, 32));
 }
 
-/// What it takes for a change to be kept. The loss of probabilities is mostly that of the many small ones, so clipping
-/// can lower it while it shrinks the few that are the answer. Their plain SQNR shows that.
-enum class Burden : std::uint8_t { NoHarm, Gain, GainAtPeaksToo };
+/// What it takes for a change to be kept.
+enum class Burden : std::uint8_t { NoHarm, Gain };
 
 class Search {
  public:
@@ -167,7 +166,7 @@ class Search {
     if (weights.empty()) return;
     Candidate candidate = best_;
     candidate.choices.clipping_weights.merge(weights);
-    judge("Narrowing ranges by their effect", std::move(candidate), Burden::GainAtPeaksToo);
+    judge("Narrowing ranges by their effect", std::move(candidate), Burden::Gain);
   }
 
   void correct_biases() {
@@ -251,10 +250,8 @@ class Search {
   void judge(const std::string& title, Candidate candidate, Burden burden) {
     std::vector<Comparison> by_sample = measure_candidate(candidate);
     const auto [db, chance] = loss_change(by_sample_, by_sample);
-    const Comparison quality = merged(by_sample);
-    const bool gains = db < -chance && quality.loss() < quality_.loss();
-    const bool spares_peaks = burden != Burden::GainAtPeaksToo || quality.worst_sqnr_db() > quality_.worst_sqnr_db();
-    const bool keep = burden == Burden::NoHarm ? db <= chance : gains && spares_peaks;
+    const bool gains = db < -chance && merged(by_sample).loss() < quality_.loss();
+    const bool keep = burden == Burden::NoHarm ? db <= chance : gains;
     note("{} changes the error by {:+.1f} ± {:.1f} dB: {}", title, db, chance, keep ? "kept" : "not kept");
     if (!keep) return;
     if (db < -std::max(chance, 0.1)) notes_.push_back(formatted("{} cut the error by {:.1f} dB.", title, -db));
