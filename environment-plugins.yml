@@ -5,4 +5,5 @@ channels:
   - nodefaults
 dependencies:
   - libtorch>=2.4=cpu*
+  - libprotobuf=7.35  # As in environment.yml, because a process can hold LibTorch and ONNX with only one protobuf.
   - openmpi>=4

@@ -12,7 +12,7 @@ dependencies:
   - pkg-config
   - onnxruntime-cpp>=1.24=*cpu*
   - libonnx>=1.22
-  - libprotobuf
+  - libprotobuf=7.35  # As in environment-plugins.yml.
   - cli11>=2.4
   - nlohmann_json>=3.11
   - indicators
