@@ -15,9 +15,16 @@ MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 
 def read_table(path: Path) -> list[dict[str, str]]:
     with path.open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+        # GLUE's sentences hold quotation marks that quote nothing.
+        reader = csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE, restval="")
+        reader.fieldnames = [title.strip().lower() for title in reader.fieldnames or []]
+        rows = []
+        for row in reader:
+            if not row.get("label", "0").strip().isdecimal():
+                raise SystemExit(f"Cannot read '{path}': line {reader.line_num} needs a class number as its label.")
+            rows.append(row)
     if not rows or "sentence" not in rows[0]:
-        raise SystemExit(f"Cannot read '{path}': it needs a header with a column 'sentence', and rows under it.")
+        raise SystemExit(f"Cannot read '{path}': it needs tab-separated rows under a header with a column 'sentence'.")
     return rows
 
 
