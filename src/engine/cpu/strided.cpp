@@ -237,7 +237,7 @@ Kernel make_kernel(const Gather& /*gather*/, const Step& step, const Machine& ma
   Axis rows{{table.shape[0], {result.strides[0], table.strides[0], 0}}};
   rows.step = std::min(rows.length, kBlockFloats / columns.step);
   if (columns.length == 1) std::swap(rows, columns);
-  const Tiling tiling(rows, columns, {{result.shape[1], {result.strides[1], 0, indices.strides[0]}}});
+  const Tiling tiling(rows, columns, {{{result.shape[1], {result.strides[1], 0, indices.strides[0]}}}});
   const auto read = integer_reader(indices.type);
   const auto run = [=, vectors = machine.set.vectors, length = table.shape[1], stride = table.strides[1],
                     input = Place(table), list = Place(indices),
