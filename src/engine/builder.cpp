@@ -4,6 +4,7 @@
 
 #include "core/hash.h"
 #include "core/tensors.h"
+#include "engine/arena.h"
 #include "engine/compiler/compiler.h"
 #include "engine/layers.h"
 #include "graph/edit.h"
@@ -105,7 +106,8 @@ bool Builder::has_fixed_shapes() const { return std::ranges::all_of(model_.graph
 Stage Builder::native_stage(Model model, const compiler::PlacedProgram& placed) {
   Stage stage{.model = {.graph = {.inputs = std::move(model.graph.inputs), .outputs = std::move(model.graph.outputs)},
                         .source = model.source},
-              .executable = backend_->compile(placed.program, choices_)};
+              .executable = backend_->compile(placed.program, choices_),
+              .arena_bytes = plan_arena(placed.program).bytes};
   stage.kernels = describe_kernels(placed, *stage.executable);
   return stage;
 }

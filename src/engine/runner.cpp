@@ -102,6 +102,13 @@ std::int64_t Runner::memory_bytes() const {
   return bytes;
 }
 
+std::int64_t Runner::own_bytes() const {
+  std::int64_t bytes = 0;
+  for (const auto& [name, port] : ports_) bytes += spec_bytes(port.spec);
+  for (const Stage& stage : schedule_.stages) bytes += stage.arena_bytes;
+  return bytes;
+}
+
 /// The addresses of a native stage's inputs and outputs.
 std::vector<void*> Runner::bind(const Stage& stage, Values& values) {
   const Graph& graph = stage.model.graph;

@@ -18,6 +18,7 @@ struct Stage {
   std::unique_ptr<Executable> executable;
   std::vector<LayerReport> kernels;  ///< Of the executable, without times.
   std::shared_ptr<const OrtSession> fallback;
+  std::int64_t arena_bytes = 0;  ///< About what its steps hold between them.
 };
 
 /// A model that is compiled for one set of input shapes.
@@ -52,6 +53,8 @@ class Runner {
   [[nodiscard]] const Schedule& schedule() const { return schedule_; }
   /// Weights, working memory and the tensors that enter and leave native stages.
   [[nodiscard]] std::int64_t memory_bytes() const;
+  /// About the part of that which other runners do not share.
+  [[nodiscard]] std::int64_t own_bytes() const;
 
  private:
   /// A tensor that enters or leaves a native stage.

@@ -17,8 +17,11 @@
 namespace octile {
 namespace {
 
-/// Each set of shapes holds working memory of its own, so only the most recent stay compiled.
-constexpr std::size_t kMostRunners = 16;
+/// Each set of shapes holds working memory of its own, so only the most recent stay compiled: a few in any case, and
+/// more while they are small, as the lengths of sentences are.
+constexpr std::size_t kFewestRunners = 16;
+constexpr std::int64_t kRunnersBytes = 512 << 20;
+constexpr std::int64_t kLeastRunnerBytes = 4 << 20;  // For its tables and its threads' scratch.
 
 template <typename Map>
 const typename Map::mapped_type& find_tensor(const Map& tensors, const TensorSpec& spec, const Model& model) {
@@ -98,6 +101,15 @@ struct Session::State {
   std::map<std::string, Histogram> histograms;
   std::map<std::string, std::unique_ptr<DeviceHistogram>> device_histograms;
 
+  void forget_old_runners() {
+    std::size_t kept = 0;
+    for (std::int64_t bytes = 0; const auto& [shapes, runner] : runners) {
+      bytes += std::max(runner.own_bytes(), kLeastRunnerBytes);
+      if (kept < kFewestRunners || bytes <= kRunnersBytes) ++kept;
+    }
+    while (runners.size() > kept) runners.pop_back();
+  }
+
   Runner& runner_for(InputShapes shapes) {
     if (!builder->depends_on_shapes()) shapes.clear();
     const auto found = std::ranges::find_if(runners, [&](const auto& entry) { return entry.first == shapes; });
@@ -105,7 +117,7 @@ struct Session::State {
       runners.splice(runners.begin(), runners, found);
     } else {
       runners.emplace_front(shapes, Runner(builder->build(shapes), builder->backend()));
-      if (runners.size() > kMostRunners) runners.pop_back();
+      forget_old_runners();
     }
     return runners.front().second;
   }

@@ -65,7 +65,7 @@ bool is_int8_convolution(const Op& op) {
   return std::holds_alternative<Convolution>(op.operation) && is_8bit(op.inputs[0].type);
 }
 
-PlacedProgram optimize_and_place(Flow flow, const Backend& backend, FloatPrecision precision) {
+PlacedProgram optimize_and_place(Flow flow, const Backend& backend, FloatPrecision precision, WeightCache& weights) {
   // Beside INT8 layers the rounding to halves is nothing, and FP32 products would take most of a GPU's time.
   const bool halves = precision == FloatPrecision::Auto && !backend.uses_host_memory() &&
                       std::ranges::any_of(flow.ops, is_int8_convolution);
@@ -80,10 +80,10 @@ PlacedProgram optimize_and_place(Flow flow, const Backend& backend, FloatPrecisi
   if (halves) multiply_in_halves(flow, backend);
   choose_formats(flow, backend);
   fuse(flow, backend);  // Now that writers round, a clip between two equal roundings is next to its writer.
-  merge_projections(flow, backend);
+  merge_projections(flow, backend, weights);
   unfold_patches(flow);
   absorb_gains(flow, backend);
-  expand_convolutions(flow);
+  expand_convolutions(flow, weights);
   return place(flow);
 }
 
@@ -155,7 +155,8 @@ CompiledModel compile(const Model& model, const Backend& backend, const EngineOp
 
     for (std::size_t i = 0; i < parts.size(); ++i) {
       Segment& segment = compiled.segments.emplace_back(std::move(parts[i].model));
-      if (flows[i]) segment.native = optimize_and_place(*std::move(flows[i]), backend, options.float_precision);
+      if (flows[i])
+        segment.native = optimize_and_place(*std::move(flows[i]), backend, options.float_precision, weights);
     }
     return compiled;
   }

@@ -94,4 +94,12 @@ Tensor WeightCache::get(const std::string& key, const StoredConstant& weights, b
   return entry.prepared;
 }
 
+Tensor WeightCache::derive(const std::string& key, const std::vector<Tensor>& sources,
+                           const std::function<Tensor()>& make) {
+  const auto same = [](const Tensor& a, const Tensor& b) { return a.data() == b.data() && a.shape() == b.shape(); };
+  auto& entry = derived_[key];
+  if (!std::ranges::equal(entry.first, sources, same)) entry = {sources, make()};
+  return entry.second;
+}
+
 }  // namespace octile::compiler

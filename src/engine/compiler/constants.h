@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "graph/graph.h"
@@ -35,6 +36,8 @@ class WeightCache {
  public:
   /// The result of `prepare`, which is called only if `weights` or `int8` differ from the last call with `key`.
   Tensor get(const std::string& key, const StoredConstant& weights, bool int8, const std::function<Tensor()>& prepare);
+  /// Likewise for what is made of such results: `make` is called only if `sources` are other tensors than last time.
+  Tensor derive(const std::string& key, const std::vector<Tensor>& sources, const std::function<Tensor()>& make);
 
  private:
   struct Entry {
@@ -43,6 +46,7 @@ class WeightCache {
     Tensor prepared;
   };
   std::unordered_map<std::string, Entry> entries_;
+  std::unordered_map<std::string, std::pair<std::vector<Tensor>, Tensor>> derived_;
 };
 
 }  // namespace octile::compiler

@@ -18,12 +18,15 @@ Operand unfold_blocks(Flow& flow, const Op& op, const Operand& blocks, const Sha
                     {wanted[0], wanted[1], wanted.size() == 4 ? wanted[2] : 1, wanted.back()});
 }
 
-void expand(Flow& flow, const Op& original) {
+void expand(Flow& flow, const Op& original, WeightCache& cache) {
   const Step step = as_step(original);
   flow.attribute_to(original.name, {}, original.outputs[0].tensor);
   Op op = original;
-  if (auto* convolution = std::get_if<Convolution>(&op.operation))
-    convolution->weights_hash = hash_tensor(convolution->weights);
+  if (auto* convolution = std::get_if<Convolution>(&op.operation)) {
+    const auto hash = [&] { return Tensor::from<std::uint64_t>({}, {hash_tensor(convolution->weights)}); };
+    convolution->weights_hash =
+        cache.derive(op.outputs[0].tensor + " hash", {convolution->weights}, hash).values<std::uint64_t>()[0];
+  }
   op.form = {};
   for (std::size_t i = 0; i < op.inputs.size(); ++i) op.inputs[i] = flow.reshape(op.inputs[i], step.inputs[i].shape);
   const bool direct = step.outputs[0].shape == original.outputs[0].shape;
@@ -42,10 +45,10 @@ void expand(Flow& flow, const Op& original) {
 
 }  // namespace
 
-void expand_convolutions(Flow& flow) {
+void expand_convolutions(Flow& flow, WeightCache& cache) {
   for (Op& op : std::exchange(flow.ops, {})) {
     if (std::holds_alternative<Convolution>(op.operation) || std::holds_alternative<Normalization>(op.operation)) {
-      expand(flow, op);
+      expand(flow, op, cache);
     } else {
       flow.ops.push_back(std::move(op));
     }

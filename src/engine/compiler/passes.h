@@ -3,6 +3,7 @@
 // The rewrites between lowering and placement, in the order in which they run. None removes a rounding to 8 bits.
 
 #include "engine/backend.h"
+#include "engine/compiler/constants.h"
 #include "engine/compiler/flow.h"
 
 namespace octile::compiler {
@@ -40,7 +41,7 @@ void multiply_in_halves(Flow& flow, const Backend& backend);
 void choose_formats(Flow& flow, const Backend& backend);
 
 /// Merges the products that make an Attention's queries, keys and values out of one tensor.
-void merge_projections(Flow& flow, const Backend& backend);
+void merge_projections(Flow& flow, const Backend& backend, WeightCache& cache);
 
 /// Turns a convolution of large image patches that do not overlap into a copy and a matrix product.
 void unfold_patches(Flow& flow);
@@ -50,6 +51,6 @@ void absorb_gains(Flow& flow, const Backend& backend);
 
 /// Gives convolutions operands of rank 4 and normalizations operands of rank 2, with movements to and from their nodes'
 /// shapes.
-void expand_convolutions(Flow& flow);
+void expand_convolutions(Flow& flow, WeightCache& cache);
 
 }  // namespace octile::compiler

@@ -26,22 +26,26 @@ bool can_merge(const Op& a, const Op& b) {
 }
 
 /// One projection whose output channels are those of `parts`, in that order.
-Op merged(const std::vector<Op>& parts) {
+Op merged(const std::vector<Op>& parts, WeightCache& cache) {
   Op op = parts[0];
   auto& whole = std::get<Convolution>(op.operation);
   Shape shape = whole.weights.shape();
+  std::vector<Tensor> sources{whole.weights};
   for (const Op& part : std::span(parts).subspan(1)) {
     const auto& convolution = std::get<Convolution>(part.operation);
+    sources.push_back(convolution.weights);
     shape[0] += convolution.weights.shape()[0];
     std::ranges::copy(convolution.weight_scales, std::back_inserter(whole.weight_scales));
     std::ranges::copy(convolution.bias, std::back_inserter(whole.bias));
   }
-  whole.weights = Tensor(whole.weights.type(), shape);
-  for (auto* next = static_cast<std::byte*>(whole.weights.data()); const Op& part : parts) {
-    const Tensor& weights = std::get<Convolution>(part.operation).weights;
-    std::memcpy(next, weights.data(), weights.byte_size());
-    next += weights.byte_size();
-  }
+  whole.weights = cache.derive(op.name + " merged", sources, [&] {
+    Tensor joined(sources[0].type(), shape);
+    for (auto* next = static_cast<std::byte*>(joined.data()); const Tensor& weights : sources) {
+      std::memcpy(next, weights.data(), weights.byte_size());
+      next += weights.byte_size();
+    }
+    return joined;
+  });
   op.outputs[0].shape.back() = shape[0];
   return op;
 }
@@ -100,7 +104,7 @@ void absorb_reshapes(Flow& flow) {
   });
 }
 
-void merge_projections(Flow& flow, const Backend& backend) {
+void merge_projections(Flow& flow, const Backend& backend, WeightCache& cache) {
   std::vector<Siblings> all = find_siblings(flow);
   std::unordered_map<std::string, std::pair<Siblings*, std::int64_t>> first_channels;
   for (Siblings& siblings : all) {
@@ -114,7 +118,7 @@ void merge_projections(Flow& flow, const Backend& backend) {
     if (found == first_channels.end()) return std::nullopt;
     const auto [siblings, first] = found->second;
     if (!siblings->whole) {
-      const Op whole = merged(siblings->parts);
+      const Op whole = merged(siblings->parts, cache);
       if (backend.refusal(as_step(whole))) return std::nullopt;
       siblings->whole = add_like(flow, whole, whole.outputs[0].shape);
     }

@@ -138,6 +138,18 @@ Fit best_length(const Tensor& weights, const Geometry& shape) {
   return best;
 }
 
+Fit fit_of(const Layer& layer, const Geometry& shape) {
+  const auto numbers =
+      layer.cache
+          .fact(layer.convolution, formatted("fit {}", shape.runs),
+                [&] {
+                  const Fit fit = best_length(layer.convolution.weights, shape);
+                  return Tensor::from<double>({3}, {static_cast<double>(fit.length), fit.links, fit.cycles});
+                })
+          .values<double>();
+  return {static_cast<int>(numbers[0]), numbers[1], numbers[2]};
+}
+
 /// Where each block of filters starts, then the chains by group, block, slice and filter.
 Tensor pack_chains(const Tensor& weights, const Geometry& shape, int length) {
   const std::int64_t blocks = ceil_div(shape.filters, kBlockFilters);
@@ -177,7 +189,7 @@ class ChainedConvolution {
       : kernels_(layer.machine.set.chains),
         shape_(geometry_for(layer)),
         bands_(layer, shape_, bands_per_image(shape_, useful_threads(layer)), kChainLanes),
-        length_(best_length(layer.convolution.weights, shape_).length),
+        length_(fit_of(layer, shape_).length),
         slice_words_(slice_words(shape_)),
         weights_(layer.cache.get(layer.convolution, formatted("chains {}", shape_.runs),
                                  [&] { return pack_chains(layer.convolution.weights, shape_, length_); })),
@@ -267,7 +279,7 @@ std::optional<double> chained_cycles(const Layer& layer) {
   if (layer.machine.set.chains == nullptr || layer.convolution.weights.type() != DataType::Int8) return std::nullopt;
   constexpr double kTransposeCycles = 2;
   const Geometry shape = geometry_for(layer);
-  const Fit fit = best_length(layer.convolution.weights, shape);
+  const Fit fit = fit_of(layer, shape);
   const auto vectors = static_cast<double>(shape.input.images * ceil_div(shape.height * shape.width, kChainLanes));
   const auto filters = static_cast<double>(shape.groups * shape.filters);
   const auto slices = static_cast<double>(ceil_div(shape.words(), kSliceWords));

@@ -45,8 +45,11 @@ class WeightCache {
   /// `layout` names all that the packed form depends on, apart from the weights.
   std::shared_ptr<const Tensor> get(const Convolution& convolution, const std::string& layout,
                                     const std::function<Tensor()>& pack);
+  /// The same for something small that is slow to work out. It is kept for good.
+  const Tensor& fact(const Convolution& convolution, const std::string& name, const std::function<Tensor()>& find);
 
  private:
+  std::map<std::string, Tensor> facts_;
   std::map<std::string, std::weak_ptr<const Tensor>> packed_;
 };
 

@@ -236,9 +236,9 @@ TEST(Session, KeepsOnlyRecentShapesCompiled) {
     mocked.session.run(random_feed(mocked.session.model(), length));
     return mocked.device->programs.size();
   };
-  for (Int length = 1; length <= 40; ++length) compilations_after(length);
-  EXPECT_EQ(compilations_after(39), 40U);
-  EXPECT_EQ(compilations_after(1), 41U);
+  for (Int length = 1; length <= 140; ++length) compilations_after(length);
+  EXPECT_EQ(compilations_after(39), 140U);
+  EXPECT_EQ(compilations_after(1), 141U);
 }
 
 TEST(Session, GivesTheReasonOfABackEndAndNamesTheNodeWhenFallbackIsOff) {
