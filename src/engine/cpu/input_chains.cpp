@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kSliceWords = 64;  ///< Their weights fill half of the first-level cache.
 constexpr std::int64_t kPanelRowBytes = InputChains::kPanel * kWordBytes;
+constexpr std::int64_t kLoneRowLead = 2048;
 constexpr int kWeightShift = 128;
 
 /// What comes before the chains, which are ordered by slice and row.
@@ -150,7 +151,8 @@ void InputChains::multiply(const std::byte* chains, const Tensor& packed, std::i
                            std::int32_t* sums, std::int64_t pitch, const Upcoming& upcoming) const {
   const Header& header = *std::launder(reinterpret_cast<const Header*>(chains));
   const std::int64_t slice_bytes = slice_words_ * kPanelRowBytes;
-  // The next slice of the weights arrives while this one is in use.
+  // The next slice of the weights arrives while this one is in use. A lone row reads each weight once, nearly in order.
+  const std::int64_t lead = header.rows == 1 ? kLoneRowLead : slice_bytes;
   ChainedProduct product{.tile = static_cast<const std::byte*>(packed.data()) + panel * words_ * kPanelRowBytes,
                          .pixels = filters,
                          .chains = chains + sizeof header,
@@ -161,7 +163,7 @@ void InputChains::multiply(const std::byte* chains, const Tensor& packed, std::i
                          .sums_pitch = pitch,
                          .prefetch_step = ceil_div(words_ * kPanelRowBytes, std::max<std::int64_t>(header.chains, 1))};
   for (std::int64_t word = 0; word < words_; word += slice_words_) {
-    product.prefetch = product.tile + slice_bytes;
+    product.prefetch = product.tile + lead;
     if (word + slice_words_ >= words_) product.upcoming = upcoming;
     product.chains = kernels_->multiply(product);
     product.tile += slice_bytes;

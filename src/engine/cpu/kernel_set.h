@@ -92,7 +92,7 @@ struct ChainedProduct {
   const std::int32_t* initial = nullptr;  ///< Unless null, what each filter's sums start from.
   std::int32_t* sums = nullptr;
   std::int64_t sums_pitch = kChainPixels;
-  const std::byte* prefetch = nullptr;  ///< Moves on by `prefetch_step` with each chain.
+  const std::byte* prefetch = nullptr;  ///< Each chain prefetches the next `prefetch_step` bytes.
   std::int64_t prefetch_step = 0;
   Upcoming upcoming;
 };

@@ -13,7 +13,8 @@ namespace {
 
 static_assert(kLanes == kChainLanes);
 
-template <int kLength, int kVectors>
+/// Only with kStreams does a chain prefetch more than one line.
+template <int kLength, int kVectors, bool kStreams = false>
 [[gnu::flatten]] const std::byte* multiply_filters(const ChainedProduct& work) {
   constexpr int kChainBytes = kLength * (kWordBytes + sizeof(std::uint16_t));
   const ChainedProduct product = work;
@@ -35,6 +36,8 @@ template <int kLength, int kVectors>
     chain += sizeof(std::uint16_t);
     for (const std::byte* const end = chain + count * kChainBytes; chain != end; chain += kChainBytes) {
       __builtin_prefetch(ahead);
+      for (std::int64_t at = kMaxVectorBytes; kStreams && at < product.prefetch_step; at += kMaxVectorBytes)
+        __builtin_prefetch(ahead + at);
       ahead += product.prefetch_step;
       __m256i words[kLength];
       const std::byte* inputs[kLength];
@@ -59,10 +62,14 @@ const std::byte* multiply(const ChainedProduct& product) {
   const int vectors = (product.pixels + kLanes - 1) / kLanes;
   const std::byte* (*chosen)(const ChainedProduct&) = nullptr;
   unrolled<kMaxChainLength - 1>([&](auto longer) {
-    unrolled<kMaxChainPixels / kLanes>([&](auto more) {
-      constexpr int kLength = 2 + decltype(longer)::value;
+    constexpr int kLength = 2 + decltype(longer)::value;
+    constexpr int kMostVectors = kMaxChainPixels / kLanes;
+    unrolled<kMostVectors>([&](auto more) {
       if (product.length == kLength && vectors == 1 + more) chosen = multiply_filters<kLength, 1 + more>;
     });
+    if (product.length == kLength && vectors == kMostVectors && product.prefetch_step > kMaxVectorBytes) {
+      chosen = multiply_filters<kLength, kMostVectors, true>;
+    }
   });
   return chosen(product);
 }
