@@ -14,7 +14,7 @@ namespace octile {
 
 /// The type in which layers that are not INT8 compute and store their results.
 enum class FloatPrecision : std::uint8_t {
-  Auto,  ///< What the engine file was built with; for an ONNX file, the model's own types.
+  Auto,  ///< What the engine file was built with; else the model's own types, but for a quantized transformer on a GPU.
   Fp32,
   Fp16,  ///< CUDA only. Sums are still accumulated in FP32, and inputs and outputs keep their types.
 };

@@ -66,9 +66,11 @@ bool is_int8_convolution(const Op& op) {
 }
 
 PlacedProgram optimize_and_place(Flow flow, const Backend& backend, FloatPrecision precision, WeightCache& weights) {
-  // Beside INT8 layers the rounding to halves is nothing, and FP32 products would take most of a GPU's time.
+  // FP32 products would take most of a quantized transformer's time on a GPU. Other networks are held to the letter.
+  const auto multiplies_activations = [](const Op& op) { return std::holds_alternative<MatrixProduct>(op.operation); };
   const bool halves = precision == FloatPrecision::Auto && !backend.uses_host_memory() &&
-                      std::ranges::any_of(flow.ops, is_int8_convolution);
+                      std::ranges::any_of(flow.ops, is_int8_convolution) &&
+                      std::ranges::any_of(flow.ops, multiplies_activations);
   recognize_normalizations(flow, backend);
   recognize_attention(flow, backend, halves);
   recognize_activations(flow, backend);

@@ -258,18 +258,20 @@ std::string multiplied_types(const Model& model, FloatPrecision precision = Floa
   return types;
 }
 
-TEST(Compiler, MultipliesHalvesBesideInt8LayersOnlyWhereNothingCanOverflow) {
-  const auto chain = [](Quantization quantization, float factor) {
+TEST(Compiler, MultipliesHalvesInAQuantizedTransformerOnlyWhereNothingCanOverflow) {
+  const auto chain = [](Quantization quantization, float factor, bool attends = true) {
     Net net(quantization);
     const std::string x = net.input("x", {4, 16});
     const auto in_float = [&](const std::string& y) { return net.add("MatMul", {y, net.random_constant({16, 16})}); };
     const std::string first = net.add("Relu", {net.weighted("Gemm", x, {16, 16}, {{"transB", Int{1}}})});
-    return net.finish({in_float(net.add("Mul", {first, net.scalar(factor)})), in_float(x)});
+    const std::string scores = attends ? net.add("MatMul", {x, net.transpose(x, {1, 0})}) : net.add("Neg", {x});
+    return net.finish({in_float(net.add("Mul", {first, net.scalar(factor)})), in_float(x), scores});
   };
   EXPECT_EQ(multiplied_types(chain(WeightedOnly, 2)), "int8 fp16 fp32 ");
   EXPECT_EQ(multiplied_types(chain(WeightedOnly, 2), FloatPrecision::Fp32), "int8 fp32 fp32 ");
   EXPECT_EQ(multiplied_types(chain(WeightedOnly, 1e6F)), "int8 fp32 fp32 ");
   EXPECT_EQ(multiplied_types(chain(WeightedOnly, 1e-6F)), "int8 fp32 fp32 ");
+  EXPECT_EQ(multiplied_types(chain(WeightedOnly, 2, false)), "int8 fp32 fp32 ");
   EXPECT_EQ(multiplied_types(chain(None, 2)), "fp32 fp32 fp32 ");
   for (const Spelling spelling : kSpellings) {
     EXPECT_EQ(multiplied_types(Transformer(WeightedOnly, spelling).image_encoder()),
