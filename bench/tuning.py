@@ -5,9 +5,7 @@ wrote it. The exit status is 1 if a tuned model is more than 3% slower than the 
 """
 
 import argparse
-import json
-import os
-import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,11 +13,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+sys.path.append(str(Path(__file__).resolve().parent / "accuracy"))
+
 import numpy as np
 import onnx
+from measure import octile, print_heading, print_row
 from onnx import helper, numpy_helper
 
-OCTILE = os.environ.get("OCTILE", str(Path(__file__).resolve().parents[1] / "build/bin/octile"))
 FLOAT_ENGINES = {"cpu": ["", "--strict"], "cuda": ["", "--float fp16"]}
 TOLERANCE = 1.03
 
@@ -75,30 +75,28 @@ MODELS: dict[str, Callable[[], Network]] = {
 }
 
 
-def octile(*arguments: object) -> dict[str, Any]:
-    command = [OCTILE, *map(str, arguments), "--json", "--quiet"]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-
-
 def measure(title: str, network: Network, device: str, common: list[str], rounds: int, work: Path) -> bool:
     model, samples = work / "float.onnx", work / "samples.npy"
     network.save(model)
     np.save(samples, np.random.default_rng(0).standard_normal([16, *network.shape[1:]], dtype=np.float32))
     quantize = ["quantize", model, "--data", samples, "--effort", "fast", "--no-report", *common, "-o"]
-    octile(*quantize, work / "int8.onnx")
-    tuned = octile(*quantize, work / "tuned.onnx", "--tune-for", device)
+    octile(*quantize, work / "int8.onnx", device=device)
+    tuned = octile(*quantize, work / "tuned.onnx", "--tune-for", device, device=device)
 
     runs = [(model, flags) for flags in FLOAT_ENGINES[device]]
     runs += [(work / "int8.onnx", "--float fp16" if device == "cuda" else "")]
     runs += [(work / "tuned.onnx", tuned["tuning"]["flags"])]
     times = [
-        [octile("bench", file, *flags.split(), *common, "--seconds", 0.1)["median_ms"] for file, flags in runs]
+        [
+            octile("bench", file, *flags.split(), *common, "--seconds", 0.1, device=device)["median_ms"]
+            for file, flags in runs
+        ]
         for _ in range(rounds)
     ]
     *floats, int8, chosen = np.min(times, axis=0)
     kept = f"{tuned['int8_layers']} of {tuned['int8_layers'] + len(tuned['float_layers'])}"
-    print(f"| {title} | {min(floats):.4g} | {int8:.4g} | {chosen:.4g} | {chosen / min(floats):.2f} | {kept} |", end=" ")
-    print(tuned["tuning"]["summary"], "|", flush=True)
+    cells = (f"{ms:.4g}" for ms in (min(floats), int8, chosen))
+    print_row(title, *cells, f"{chosen / min(floats):.2f}", kept, tuned["tuning"]["summary"])
     return bool(chosen <= TOLERANCE * min(floats))
 
 
@@ -108,9 +106,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=5, help="each time is the lowest median of so many")
     arguments = parser.parse_args()
-    common = ["--device", arguments.device, "--threads", str(arguments.threads)]
-    print("| Model | Best float, ms | All INT8, ms | Tuned, ms | Tuned over float | INT8 layers | Summary |")
-    print("| --- " * 7 + "|")
+    common = ["--threads", str(arguments.threads)]
+    print_heading("Model", "Best float, ms", "All INT8, ms", "Tuned, ms", "Tuned over float", "INT8 layers", "Summary")
     with tempfile.TemporaryDirectory() as work:
         passed = [
             measure(title, make(), arguments.device, common, arguments.rounds, Path(work))

@@ -14,6 +14,7 @@
 #include "core/text.h"
 #include "data/inputs.h"
 #include "engine/engine_file.h"
+#include "graph/edit.h"
 #include "pipeline/samples.h"
 
 namespace octile::cli {
@@ -58,14 +59,11 @@ Shapes shapes_of(const TensorMap& feed) {
 }
 
 bool is_quantized(const Graph& graph) {
-  return std::ranges::any_of(graph.nodes, [](const Node& node) {
-    const auto holds_quantized = [](const auto& attribute) {
-      const auto* body = std::get_if<std::shared_ptr<const Graph>>(&attribute.second);
-      return body != nullptr && is_quantized(**body);
-    };
-    return node.op == "DequantizeLinear" || node.op.starts_with("QLinear") || node.op.ends_with("Integer") ||
-           std::ranges::any_of(node.attributes, holds_quantized);
+  bool found = false;
+  for_each_node(graph, [&](const Node& node) {
+    found |= node.op == "DequantizeLinear" || node.op.starts_with("QLinear") || node.op.ends_with("Integer");
   });
+  return found;
 }
 
 /// The precision of the engine, which must be the one that was `asked` for, if any.
