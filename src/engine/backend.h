@@ -36,6 +36,8 @@ class Executable {
   virtual std::vector<double> profile(std::span<void* const> io) = 0;
   /// Packed weights and working memory.
   [[nodiscard]] virtual std::int64_t memory_bytes() const = 0;
+  /// The part of that which other executables do not share.
+  [[nodiscard]] virtual std::int64_t working_bytes() const { return memory_bytes(); }
 };
 
 /// Gathers one tensor's Histogram without moving the tensor off its device.

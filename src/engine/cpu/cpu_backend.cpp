@@ -69,6 +69,8 @@ class CpuExecutable : public Executable {
     return medians;
   }
 
+  [[nodiscard]] std::int64_t working_bytes() const override { return static_cast<std::int64_t>(arena_.byte_size()); }
+
   [[nodiscard]] std::int64_t memory_bytes() const override {
     std::size_t bytes = arena_.byte_size() + threads_.size() * sizeof(Thread);
     for (const Tensor& constant : constants_) bytes += constant.byte_size();
