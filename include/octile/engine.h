@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -34,6 +35,7 @@ struct DeviceTensor {
   Shape shape;
 };
 using DeviceTensorMap = std::map<std::string, DeviceTensor>;
+using ShapeMap = std::map<std::string, Shape>;
 
 class Session;
 
@@ -51,6 +53,12 @@ class Engine {
 
   [[nodiscard]] const std::vector<TensorSpec>& inputs() const;
   [[nodiscard]] const std::vector<TensorSpec>& outputs() const;
+  /// "cpu" or "cuda:N".
+  [[nodiscard]] std::string device() const;
+
+  /// Compiles for these input shapes, and returns the shapes of the outputs that `enqueue` needs. Returns nothing if
+  /// part of the model runs in ONNX Runtime, or an output is a constant or an input.
+  std::optional<ShapeMap> output_shapes(const ShapeMap& input_shapes);
 
   /// Runs on host tensors and returns every output.
   TensorMap run(const TensorMap& inputs);

@@ -4,6 +4,4 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 octile_layer(core ${sources} PRIVATE Threads::Threads indicators::indicators ${CMAKE_DL_LIBS})
-set_source_files_properties(plugin.cpp PROPERTIES
-  COMPILE_DEFINITIONS OCTILE_LIBRARY_FOLDER="${CMAKE_LIBRARY_OUTPUT_DIRECTORY}")
 target_include_directories(octile_core SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -8,7 +8,7 @@
 
 namespace octile {
 
-/// The file `name` in the library folders around the program; empty if it is in none. The working directory is never
+/// The file `name` in Octile's own lib/ folder; empty if it is not there. The working directory is never
 /// searched, as it must not choose the code that runs.
 std::filesystem::path find_plugin(std::string_view name);
 

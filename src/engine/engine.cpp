@@ -16,6 +16,12 @@ const std::vector<TensorSpec>& Engine::inputs() const { return session_->model()
 
 const std::vector<TensorSpec>& Engine::outputs() const { return session_->model().graph.outputs; }
 
+std::string Engine::device() const { return session_->device(); }
+
+std::optional<ShapeMap> Engine::output_shapes(const ShapeMap& input_shapes) {
+  return session_->output_shapes(input_shapes);
+}
+
 TensorMap Engine::run(const TensorMap& inputs) { return session_->run(inputs); }
 
 void Engine::enqueue(const DeviceTensorMap& inputs, const DeviceTensorMap& outputs, void* stream) {

@@ -36,7 +36,8 @@ const typename Map::mapped_type& find_tensor(const Map& tensors, const TensorSpe
 
 void require_input_shape(const Shape& shape, const TensorSpec& input, const Model& model) {
   const auto fits = [](std::int64_t declared, std::int64_t given) { return declared < 0 || declared == given; };
-  if (input.has_rank && !std::ranges::equal(input.shape, shape, fits)) {
+  const bool negative = std::ranges::any_of(shape, [](std::int64_t size) { return size < 0; });
+  if (negative || (input.has_rank && !std::ranges::equal(input.shape, shape, fits))) {
     fail_input("Cannot run '{}': its input '{}' has the shape {}, not {}. Give data of that shape.", model.source,
                input.name, shape_text(input.shape), shape_text(shape));
   }
@@ -67,6 +68,10 @@ TensorMap checked_feed(const TensorMap& feed, const Model& model) {
   return inputs;
 }
 
+bool is_computed_on_device(const std::string& output, const Runner& runner, const Model& model) {
+  return runner.device_spec(output) && std::ranges::count(model.graph.inputs, output, &TensorSpec::name) == 0;
+}
+
 void require_device_only(const Runner& runner, const Model& model) {
   if (!runner.schedule().fallbacks.empty()) {
     const auto& [node, reason] = *runner.schedule().fallbacks.begin();
@@ -74,8 +79,7 @@ void require_device_only(const Runner& runner, const Model& model) {
                reason);
   }
   for (const TensorSpec& output : model.graph.outputs) {
-    if (runner.device_spec(output.name) && std::ranges::count(model.graph.inputs, output.name, &TensorSpec::name) == 0)
-      continue;
+    if (is_computed_on_device(output.name, runner, model)) continue;
     fail_input("Cannot enqueue '{}': its output '{}' is a constant or an input. Call run instead.", model.source,
                output.name);
   }
@@ -154,8 +158,33 @@ const EngineOptions& Session::options() const { return state_->builder->options(
 KernelChoices Session::kernel_choices() const { return state_->builder->kernel_choices(); }
 std::string Session::device_description() const { return state_->builder->backend()->description(); }
 bool Session::on_gpu() const { return !state_->builder->backend()->uses_host_memory(); }
+std::shared_ptr<Backend> Session::backend() const { return state_->builder->backend(); }
+
+std::string Session::device() const {
+  const std::string description = device_description();
+  return description.substr(0, description.find(' '));
+}
 
 TensorMap Session::run(const TensorMap& feed) { return observe(feed, {}); }
+
+std::optional<ShapeMap> Session::output_shapes(const ShapeMap& input_shapes) {
+  const Graph& graph = model().graph;
+  if (std::ranges::any_of(graph.inputs, is_container)) return std::nullopt;
+  InputShapes inputs;
+  for (const TensorSpec& input : graph.inputs) {
+    const Shape& shape = inputs[input.name] = find_tensor(input_shapes, input, model());
+    require_input_shape(shape, input, model());
+  }
+  const Runner& runner = state_->runner_for(std::move(inputs));
+  if (std::ranges::any_of(runner.schedule().stages, [](const Stage& stage) { return stage.fallback != nullptr; }))
+    return std::nullopt;
+  ShapeMap outputs;
+  for (const TensorSpec& output : graph.outputs) {
+    if (!is_computed_on_device(output.name, runner, model())) return std::nullopt;
+    outputs[output.name] = runner.device_spec(output.name)->shape;
+  }
+  return outputs;
+}
 
 void Session::enqueue(const DeviceTensorMap& inputs, const DeviceTensorMap& outputs, void* stream) {
   for (const TensorSpec& output : model().graph.outputs) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -61,10 +62,14 @@ class Session {
   [[nodiscard]] const EngineOptions& options() const;
   [[nodiscard]] KernelChoices kernel_choices() const;
   [[nodiscard]] std::string device_description() const;
+  /// "cpu" or "cuda:N".
+  [[nodiscard]] std::string device() const;
   [[nodiscard]] bool on_gpu() const;
+  [[nodiscard]] std::shared_ptr<Backend> backend() const;
 
   /// Checks the feed against the model's inputs, compiles for its shapes if they are new, and returns every output.
   TensorMap run(const TensorMap& feed);
+  std::optional<ShapeMap> output_shapes(const ShapeMap& input_shapes);
   void enqueue(const DeviceTensorMap& inputs, const DeviceTensorMap& outputs, void* stream);
 
   /// Runs like `run`, but adds the observed outputs to running histograms on the device and returns only the others.

@@ -29,7 +29,7 @@ struct Library {
 };
 
 const std::vector<Library> kLibraries{
-    {{"sys/", "dlfcn.h", "fcntl.h", "malloc.h", "pthread.h", "sched.h", "spawn.h", "unistd.h"}, {"src/"}},
+    {{"sys/", "dlfcn.h", "fcntl.h", "link.h", "malloc.h", "pthread.h", "sched.h", "spawn.h", "unistd.h"}, {"src/"}},
     {{"nlohmann/"}, {"src/"}},
     {{"indicators/", "xxhash.h"}, {"src/core/"}},
     {{"onnx/", "google/protobuf/"}, {"src/graph/"}},
