@@ -93,6 +93,8 @@ class CudaExecutable final : public Executable {
     return bytes;
   }
 
+  [[nodiscard]] std::int64_t working_bytes() const override { return arena_bytes_; }
+
  private:
   Memory memory_with(Tables& tables) {
     return {.buffer = [this](int buffer) { return addresses_[buffer]; },
