@@ -58,7 +58,7 @@ ExitStatus dispatch(std::vector<std::string> arguments) {
   }
   const auto* const command = std::ranges::find(kCommands, name, &Command::name);
   if (command == kCommands.end()) fail_input("There is no command '{}'.\n\n{}", name, usage());
-  if (command->shares_work) join_launched_processes();
+  if (command->shares_work && !join_launched_processes()) return ExitStatus::Done;
   const ExitStatus status =
       command->run({name, std::string(command->summary), {arguments.begin() + 1, arguments.end()}});
   set_world(nullptr);

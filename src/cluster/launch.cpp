@@ -85,13 +85,23 @@ int count_gpus() {
   return count;
 }
 
-void* entry_of(const Launch& launch, const char* library, const char* plugin, const char* symbol) {
-  const std::filesystem::path file = find_plugin(plugin);
-  const PluginEntry entry =
-      file.empty() ? PluginEntry{.failure = formatted("this build has no {}", plugin)} : load_plugin(file, symbol);
+struct Plugin {
+  const char* library;
+  const char* file;
+  const char* symbol;
+};
+
+Plugin plugin_for(Transport transport) {
+  if (transport == Transport::Mpi) return {"MPI", "liboctile_mpi.so", "octile_join_mpi"};
+  return {"torch.distributed", "liboctile_distributed.so", "octile_join_torch"};
+}
+
+void* entry_of(const Launch& launch) {
+  const Plugin plugin = plugin_for(launch.transport);
+  const PluginEntry entry = load_plugin(find_plugin(plugin.file), plugin.symbol);
   if (entry.address) return entry.address;
-  fail_machine("Cannot join {} processes through {}: {}. Build it with 'make plugins'. {}", launch.size, library,
-               entry.failure, kHowToWorkAlone);
+  fail_machine("Cannot join {} processes through {}: {}. Build it again with 'make plugins'. {}", launch.size,
+               plugin.library, entry.failure, kHowToWorkAlone);
 }
 
 /// MPI_Init waits for ever if a script starts Octile on only some of its ranks, and cannot be interrupted.
@@ -106,13 +116,12 @@ void exit_unless_stopped(const std::stop_token& stop) {
 }
 
 std::unique_ptr<Collective> connect(const Launch& launch) {
+  void* entry = entry_of(launch);
   if (launch.transport == Transport::Mpi) {
-    void* entry = entry_of(launch, "MPI", "liboctile_mpi.so", "octile_join_mpi");
     const std::jthread watchdog(exit_unless_stopped);
     return std::unique_ptr<Collective>(reinterpret_cast<Collective* (*)()>(entry)());
   }
   using Join = Collective* (*)(int, int, const char*, int, bool, const char*);
-  void* entry = entry_of(launch, "torch.distributed", "liboctile_distributed.so", "octile_join_torch");
   return std::unique_ptr<Collective>(reinterpret_cast<Join>(entry)(launch.rank, launch.size, launch.host.c_str(),
                                                                    launch.port, launch.serves, launch.attempt.c_str()));
 }
@@ -150,18 +159,25 @@ std::optional<std::string> own_gpu(const std::optional<std::string>& visible, in
   return gpus[local_rank % gpus.size()];
 }
 
-void join_launched_processes() {
+bool join_launched_processes() {
   const std::optional<Launch> launch =
       detect_launch([](const char* name) { return system_variable(name).value_or(""); });
-  if (!launch) return;
+  if (!launch) return true;
+  const Plugin plugin = plugin_for(launch->transport);
+  if (find_plugin(plugin.file).empty()) {
+    if (launch->rank != 0) return false;
+    warn(
+        "The first of {} processes does this job alone: this Octile has no {}. docs/clusters.md shows how to add it. "
+        "{}",
+        launch->size, plugin.file, kHowToWorkAlone);
+    return true;
+  }
   // Through the environment, so that it also holds for the processes that this one starts.
   if (const auto gpu = own_gpu(system_variable("CUDA_VISIBLE_DEVICES"), count_gpus(), launch->local_rank)) {
     ::setenv("CUDA_VISIBLE_DEVICES", gpu->c_str(), 1);
   }
-  if (launch->rank == 0) {
-    note("{} processes share this job, through {}. {}", launch->size,
-         launch->transport == Transport::Mpi ? "MPI" : "torch.distributed", kHowToWorkAlone);
-  }
+  if (launch->rank == 0)
+    note("{} processes share this job, through {}. {}", launch->size, plugin.library, kHowToWorkAlone);
   std::unique_ptr<Collective> processes = connect(*launch);
   if (processes->size() != launch->size) {
     fail_machine(
@@ -172,6 +188,7 @@ void join_launched_processes() {
   }
   set_world(std::move(processes));
   if (!is_first_rank()) set_verbosity(Verbosity::Silent);
+  return true;
 }
 
 }  // namespace octile

@@ -34,6 +34,7 @@ std::optional<std::string> own_gpu(const std::optional<std::string>& visible, in
 
 /// If a launcher started several processes: narrows this one to its own GPU, loads the plug-in, sets `world()`, and
 /// silences all but the first. Call it before any thread starts or any GPU is used.
-void join_launched_processes();
+/// Returns false if this process has nothing to do: without the plug-in, the first does all the work.
+[[nodiscard]] bool join_launched_processes();
 
 }  // namespace octile
