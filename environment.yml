@@ -10,6 +10,7 @@ dependencies:
   - ninja
   - ccache
   - pkg-config
+  - patchelf
   - onnxruntime-cpp>=1.24=*cpu*
   - libonnx>=1.22
   - libprotobuf=7.35  # As in environment-plugins.yml.

@@ -1,0 +1,5 @@
+add_executable(released_api released_api.cpp)
+set_target_properties(released_api PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/tests/bin)
+target_compile_options(released_api PRIVATE -O0)
+target_link_libraries(released_api PRIVATE octile::octile)
+add_test(NAME ReleasedApi.CompilesAndLinks COMMAND released_api)
