@@ -1,6 +1,9 @@
 # make          builds build/bin/octile
 # make demo     quantizes, evaluates and times a small CNN
 # make plugins  adds the plug-ins that need LibTorch (learned rounding, training) and MPI
+# make wheel    writes the Python package to dist/
+# make tarball  writes the program, the C++ library and its headers to dist/
+# make install  puts those under PREFIX
 # make test     builds and runs the tests
 # make lint     checks format, clang-tidy, ruff and mypy
 # make format   formats the C++, CUDA and Python sources
@@ -12,59 +15,89 @@ CUDA = auto
 # Further arguments, such as CMAKE_ARGS=-DOCTILE_WERROR=ON or CTEST_ARGS='-R Conv'.
 CMAKE_ARGS =
 CTEST_ARGS =
+PYTEST_ARGS =
 JOBS = $(shell nproc)
+PREFIX = $(HOME)/.local
+# The wheel is for this Python's version. One for 3.12 also serves every later version.
+PYTHON = python3
 
 TOOLCHAIN := $(CURDIR)/.env/build
 PLUGINS := $(CURDIR)/.env/plugins
 LINTERS := $(CURDIR)/.env/lint
-COMPILER := $(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++
+TEST_PYTHON := $(CURDIR)/.env/python
 CXX_SOURCES = $(shell find $(wildcard include src tests bench examples python) -regex '.*\.\(h\|cpp\|cu\|cuh\)')
 
 export PATH := $(TOOLCHAIN)/bin:$(PATH)
-export CUDAHOSTCXX := $(COMPILER)
-export CCACHE_DIR ?= $(CURDIR)/.env/ccache
-export CCACHE_BASEDIR := $(CURDIR)
+# For the wheel's build.
+export OCTILE_ENVIRONMENT := $(TOOLCHAIN)
+export OCTILE_CUDA := $(CUDA)
+export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: build plugins demo test lint format configure toolchain plugin-libraries linters
+.PHONY: build plugins demo wheel tarball install library test test-cpp test-python lint format
+.PHONY: configure toolchain plugin-libraries python-libraries linters
 # Ninja does the parallel work, and two of them must not share a build folder.
 .NOTPARALLEL:
 
 build: configure
-	"$(TOOLCHAIN)/bin/cmake" --build build --parallel $(JOBS) --target octile
+	"$(TOOLCHAIN)/bin/cmake" --build build --target octile
 
 plugins: plugin-libraries configure
-	"$(TOOLCHAIN)/bin/cmake" --build build --parallel $(JOBS) --target octile octile_plugins
+	"$(TOOLCHAIN)/bin/cmake" --build build --target octile octile_plugins
 
 demo: build
 	@examples/fashion_mnist/demo.sh
 
-test: plugin-libraries configure
-	"$(TOOLCHAIN)/bin/cmake" --build build --parallel $(JOBS)
+wheel: toolchain
+	$(PYTHON) -m pip wheel --no-deps --wheel-dir dist .
+
+library: configure
+	"$(TOOLCHAIN)/bin/cmake" --build build --target octile octile_library
+
+tarball: library
+	"$(TOOLCHAIN)/bin/cpack" --config build/CPackConfig.cmake -B build/package
+	mkdir -p dist && mv build/package/*.tar.gz dist/
+
+install: library
+	"$(TOOLCHAIN)/bin/cmake" --install build --strip --prefix "$(PREFIX)"
+
+test: test-cpp test-python
+
+test-cpp: plugin-libraries configure
+	"$(TOOLCHAIN)/bin/cmake" --build build
 	"$(TOOLCHAIN)/bin/ctest" --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error $(CTEST_ARGS)
 
-lint: linters plugin-libraries configure
+# The installed wheel, the tarball and the commands in the manual.
+test-python: python-libraries plugins library
+	CMAKE_ARGS="$(CMAKE_ARGS)" "$(TEST_PYTHON)/bin/python" -m pip install --quiet --no-build-isolation --no-deps \
+	  --force-reinstall --root-user-action ignore .
+	CXX="$(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++" "$(TEST_PYTHON)/bin/python" -m pytest $(PYTEST_ARGS)
+
+lint: linters plugin-libraries python-libraries configure
 	@"$(LINTERS)/bin/clang-format" --dry-run --Werror $(CXX_SOURCES)
 	"$(LINTERS)/bin/ruff" check
 	"$(LINTERS)/bin/ruff" format --diff
 	"$(LINTERS)/bin/mypy"
 	PATH="$(LINTERS)/bin:$$PATH" run-clang-tidy -quiet -j $(JOBS) -p build '\.cpp$$'
+	"$(LINTERS)/bin/clang-tidy" -quiet -p build python/extension/*.cpp --extra-arg=-I"$(CURDIR)/src" \
+	  $(foreach folder,include/python3.12 lib/python3.12/site-packages/nanobind/include,--extra-arg=-isystem"$(TEST_PYTHON)/$(folder)")
 
 format: linters
 	@"$(LINTERS)/bin/clang-format" -i $(CXX_SOURCES)
 	"$(LINTERS)/bin/ruff" check --select I --fix
 	"$(LINTERS)/bin/ruff" format
 
-# The environment's libraries need its newer libstdc++, so its compiler is also nvcc's host compiler.
 configure: toolchain
-	@"$(TOOLCHAIN)/bin/cmake" -S . -B build -G Ninja -DCMAKE_PREFIX_PATH="$(TOOLCHAIN)" \
-	  -DCMAKE_CXX_COMPILER="$(COMPILER)" -DOCTILE_PLUGIN_PREFIX="$(PLUGINS)" \
-	  -DCMAKE_CXX_COMPILER_LAUNCHER="$(TOOLCHAIN)/bin/ccache" -DOCTILE_CUDA=$(CUDA) $(CMAKE_ARGS)
+	@"$(TOOLCHAIN)/bin/cmake" -S . -B build -G Ninja -DOCTILE_ENVIRONMENT="$(TOOLCHAIN)" \
+	  -DOCTILE_PLUGIN_PREFIX="$(PLUGINS)" -DOCTILE_CUDA=$(CUDA) $(CMAKE_ARGS)
 
 toolchain:
 	@scripts/create-environment.sh environment.yml "$(TOOLCHAIN)"
 
 plugin-libraries:
 	@scripts/create-environment.sh environment-plugins.yml "$(PLUGINS)"
+
+python-libraries:
+	@scripts/create-environment.sh environment-python.yml "$(TEST_PYTHON)"
 
 linters:
 	@scripts/create-environment.sh environment-lint.yml "$(LINTERS)"

@@ -1,27 +1,24 @@
 """`python -m octile.dipoorlet` takes the place of `python -m dipoorlet`: it becomes `octile dipoorlet`."""
 
 import os
-import shutil
 import sys
-from pathlib import Path
+import warnings
+
+from octile._errors import QualityError, ResultWarning
+from octile._program import become_program, run_program
+
+__all__ = ["run"]
 
 
-def find_program() -> str | None:
-    """Returns the program that OCTILE_PROGRAM names, else this checkout's, else the one on PATH."""
-    if named := os.environ.get("OCTILE_PROGRAM"):
-        return shutil.which(named)
-    built = Path(__file__).resolve().parents[2] / "build" / "bin" / "octile"
-    return shutil.which(built) or shutil.which("octile")
-
-
-def main() -> int:
-    program = find_program()
-    if program is None:
-        print("error: Cannot find the program 'octile'. Run make, or set OCTILE_PROGRAM to its path.", file=sys.stderr)
-        return 2
-    # Replacing this process keeps the launcher's variables, and lets its signals reach the program.
-    os.execv(program, [program, "dipoorlet", *sys.argv[1:]])
+def run(*arguments: str | int | float | os.PathLike[str]) -> None:
+    """Does what `octile dipoorlet` does with these arguments, such as "-M", "model.onnx", "-I", "data", "-N", 100."""
+    words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in arguments]
+    outcome = run_program(["dipoorlet", *words])
+    if not outcome.passed:
+        raise QualityError(" ".join(outcome.warnings))
+    for warning in outcome.warnings:
+        warnings.warn(warning, ResultWarning, stacklevel=2)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    become_program(["dipoorlet", *sys.argv[1:]])

@@ -1,0 +1,145 @@
+"""The keyword arguments of each command's function. Each is the flag of the same name: `keep_float` is `--keep-float`.
+
+docs/commands.md says what they do. True gives a flag that takes no value, and None or False leaves any flag out.
+"""
+
+import builtins
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict
+
+File: TypeAlias = str | os.PathLike[str]
+# A file, an onnx.ModelProto or a torch.nn.Module. Naming those classes would need their packages.
+Model: TypeAlias = File | Any
+# A file or folder, an array or a dict of arrays, an iterable of batches, or an object with `get_next`.
+Data: TypeAlias = File | Mapping[str, Any] | Iterable[Any] | Any
+Texts: TypeAlias = str | Sequence[str]
+Size: TypeAlias = int | tuple[int, int] | str
+Effort: TypeAlias = Literal["fast", "default", "max"]
+
+
+class DeviceOptions(TypedDict, total=False):
+    device: str
+    threads: int
+    operator_library: File | Sequence[File]
+
+
+class EngineOptions(DeviceOptions, total=False):
+    kernels: str
+    float: Literal["fp32", "fp16"]
+    strict: bool
+
+
+class CommonOptions(DeviceOptions, total=False):
+    example_inputs: Any  # For a torch.nn.Module: a tensor, a tuple of its arguments, or a dict of them by name.
+    quiet: bool
+    labels: File
+    label_offset: int
+    samples: int
+    seed: int
+    shape: Texts | Mapping[str, Sequence[int | str]]
+    dim: Texts | Mapping[str, int | str]
+    state: Texts
+    preprocess: str
+    resize: Size
+    letterbox: Size
+    crop: Size
+    filter: Literal["bilinear", "bicubic", "lanczos", "linear"]
+    fill: int
+    color: Literal["rgb", "bgr", "grey"]
+    layout: Literal["nchw", "nhwc"]
+    divide: float
+    mean: float | Sequence[float]
+    std: float | Sequence[float]
+
+
+class BatchOptions(CommonOptions, EngineOptions, total=False):
+    batch: int
+
+
+class RefinementOptions(TypedDict, total=False):
+    effort: Effort
+    bits: int | str
+    rounding: Literal["auto", "nearest", "gptq", "adaround", "brecq", "qdrop"]
+    steps: int
+    sparsity: float | Literal["2:4"]
+    reestimate_batch_norm: bool
+    cache_mb: int
+
+
+class MethodOptions(RefinementOptions, total=False):
+    target: str
+    calibrator: str
+    keep_float: Texts
+    override: Texts
+    pad_mask: str
+    no_fold_batch_norm: bool
+
+
+class RecipeOptions(TypedDict, total=False):
+    epochs: int
+    optimizer: Literal["sgd", "adam"]
+    rate: float
+    schedule: Literal["cosine", "step", "constant"]
+    weight_decay: float
+    label_smoothing: float
+    flip: bool
+    shift: int
+    distill: bool
+    fixed_scales: bool
+
+
+class QuantizeOptions(BatchOptions, MethodOptions, total=False):
+    eval_data: Data
+    config: File
+    plan: File
+    from_cache: File
+    statistics: File
+    outputs: Texts
+    max_drop: builtins.float
+    metric: str
+    metric_cmd: str
+    tune_for: str
+    no_report: bool
+
+
+class EvaluateOptions(BatchOptions, total=False):
+    reference: Model
+
+
+class BenchOptions(BatchOptions, total=False):
+    seconds: builtins.float
+
+
+class InspectOptions(BatchOptions, total=False):
+    trace: File
+    profile: File
+
+
+class AnalyzeOptions(CommonOptions, total=False):
+    plan: File
+    pad_mask: str
+
+
+class LintOptions(CommonOptions, EngineOptions, total=False):
+    target: str
+    fix: bool
+    output: File
+
+
+class BuildOptions(BatchOptions, total=False):
+    data: Data
+    precision: Literal["fp32", "fp16", "int8"]
+
+
+class TrainOptions(BatchOptions, MethodOptions, RecipeOptions, total=False):
+    val_data: Data
+    fresh: bool
+    classes: int
+    qat: bool
+
+
+class CompareOptions(BatchOptions, RefinementOptions, RecipeOptions, total=False):
+    output: File
+    no_qat: bool
+    train_batch: int
