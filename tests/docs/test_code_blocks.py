@@ -60,9 +60,10 @@ def test_cpp_blocks(page, program, run, tmp_path):
         includes = "".join(line for block in statements for line in re.findall(r"(?m)^#include.*\n", block.text))
         programs.append(includes + function_of("page", statements) + "int main() { page(); }\n")
     libraries = program.parents[1] / "lib"
+    # The linker need not find what the library itself depends on: the loader does.
+    linking = [f"-L{libraries}", f"-Wl,-rpath,{libraries},--allow-shlib-undefined", "-loctile"]
     for code in programs:
         source = tmp_path / "page.cpp"
         source.write_text(code, encoding="utf-8")
-        flags = ["-std=c++20", f"-I{ROOT / 'include'}", f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-loctile"]
-        run(os.environ.get("CXX", "c++"), source, *flags, "-o", "page")
+        run(os.environ.get("CXX", "c++"), "-std=c++20", f"-I{ROOT / 'include'}", source, *linking, "-o", "page")
         run("./page")
