@@ -90,6 +90,8 @@ ExitStatus train_command(const Invocation& invocation) {
   const TrainReport report{output, train_model(model, output, options)};
   if (!is_first_rank()) return ExitStatus::Done;
   print(json ? as_json(report) : as_text(report));
+  if (report.result.best_epoch == 0)
+    warn("No epoch did better on the validation samples, so the model was written untrained. Try another --rate.");
   const std::optional<QuantizeResult>& quantized = report.result.quantized;
   if (!quantized) return ExitStatus::Done;
   for (const std::string& sentence : quantized->warnings) warn("{}", sentence);

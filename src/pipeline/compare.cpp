@@ -45,9 +45,10 @@ class CompareJob {
           "The model has no BatchNormalization nodes to keep. Its exporter may have folded them.");
     }
     for (const std::optional<bool> folds : foldings) add_ptq(folds);
-    if (options_.trains && train::find_trainer().empty()) {
-      result_.notes.emplace_back("QAT needs LibTorch. 'make plugins' adds it.");
-    } else if (options_.trains) {
+    if (!options_.trains) return std::move(result_);
+    if (const auto obstacle = train::why_no_trainer()) {
+      result_.notes.push_back("QAT is left out. " + *obstacle);
+    } else {
       for (const std::optional<bool> folds : foldings) add_qat(folds);
     }
     return std::move(result_);
@@ -78,7 +79,13 @@ class CompareJob {
   void add_qat(std::optional<bool> folds) {
     TrainOptions options{
         .data = options_.data, .engine = options_.engine, .recipe = options_.recipe, .qat = quantize_options(folds)};
-    add("QAT", folds, "qat", [&](const fs::path& file) { return *train_model(source_, file, options).quantized; });
+    add("QAT", folds, "qat", [&](const fs::path& file) {
+      const TrainResult trained = train_model(source_, file, options);
+      QuantizeResult made = trained.quantized.value();
+      if (trained.best_epoch == 0)
+        made.warnings.emplace_back("No epoch did better on the validation samples, so this is PTQ's model.");
+      return made;
+    });
   }
 
   /// A method that does not suit the model leaves a note, and the other rows stand.

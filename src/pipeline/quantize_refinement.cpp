@@ -9,6 +9,7 @@
 #include "core/hash.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "pipeline/samples.h"
 #include "quant/batch_norm.h"
 #include "quant/gptq.h"
 #include "quant/preparation.h"
@@ -28,6 +29,11 @@ constexpr std::array kMethodNames{"", "", "GPTQ", "AdaRound", "BRECQ", "QDrop"};
 
 bool is_learned(Rounding rounding) { return rounding >= Rounding::AdaRound; }
 Pruning pruning_of(const RefinementOptions& options) { return {options.sparsity, options.two_of_four}; }
+
+/// Not the checkpoint of training, which may follow and must find its own again after a kill.
+std::filesystem::path rounding_checkpoint(const QuantizeJob& job) {
+  return std::filesystem::path(job.output).replace_extension(".rounding-checkpoint.npz");
+}
 
 class Refiner {
  public:
@@ -109,9 +115,11 @@ class Refiner {
   }
 
   void learn_if_possible() {
-    if (!train::find_trainer().empty())
-      return learn(options_.activation_bits < 8 ? Rounding::QDrop : Rounding::Brecq, false);
-    job_.result.notes.emplace_back("Learned rounding was left out, because it needs LibTorch. 'make plugins' adds it.");
+    if (const auto obstacle = train::why_no_trainer()) {
+      job_.result.notes.push_back("Learned rounding was left out. " + *obstacle);
+    } else {
+      learn(options_.activation_bits < 8 ? Rounding::QDrop : Rounding::Brecq, false);
+    }
   }
 
   void learn(Rounding method, bool is_asked_for) {
@@ -125,7 +133,7 @@ class Refiner {
       const std::uint64_t key =
           hash_text(formatted("{} {} {}", title, options.steps, options.seed), hash_of_plan(job_));
       require_agreement(key, "the Plan");
-      train::Checkpoint checkpoint(train::checkpoint_file(job_.output), key);
+      train::Checkpoint checkpoint(rounding_checkpoint(job_), key);
       Plan plan = first_;
       const train::Reconstruction done = train::reconstruct(trainer, start(), options, checkpoint, plan);
       checkpoint.remove();
@@ -181,6 +189,10 @@ void read_refinement_options(QuantizeJob& job) {
         "Cannot combine --from-cache with other bits, rounding or pruning, which need samples. Use --data instead.");
   }
   if (is_learned(options.rounding)) train::require_trainer();
+  if (is_first_rank() &&
+      (is_learned(options.rounding) || (job.options.effort == Effort::Max && choices.has_low_bits()))) {
+    check_output(rounding_checkpoint(job), {job.source, job.options.data.path, job.options.eval_data.path});
+  }
 }
 
 void refine_weights(QuantizeJob& job) {

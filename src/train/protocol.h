@@ -31,6 +31,7 @@ constexpr int kTrainerDescriptor = 3;
 constexpr const char* kTrainingDomain = "octile.train";
 
 enum class Request : std::uint8_t { Open, Start, Run, Gradient, Update, Hold, Steps, State, Restore };
+/// python/octile/trainer.py also sends MachineFailed.
 enum class Reply : std::uint8_t { Done, BadInput, MachineFailed };
 
 struct DeviceInfo {

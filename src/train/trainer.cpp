@@ -21,6 +21,21 @@
 namespace octile::train {
 namespace {
 
+constexpr const char* kRemedy =
+    "In a checkout, run 'make plugins'. With the wheel or the tarball, install Python, a C++ compiler and pip's torch.";
+
+std::string chosen_trainer() {
+  const char* chosen = std::getenv("OCTILE_TRAINER");
+  return chosen ? chosen : "";
+}
+
+[[noreturn]] void fail_for_lack_of_trainer() {
+  const std::string chosen = chosen_trainer();
+  if (!chosen.empty())
+    fail_machine("Cannot start the trainer: $OCTILE_TRAINER, '{}', is not a file. Unset it.", chosen);
+  fail_machine("Cannot start the trainer: it needs LibTorch. {}", kRemedy);
+}
+
 /// The GPU that `device` asks for; -1 for the CPU.
 std::int32_t gpu_number(const std::string& device) {
   if (device == "cpu") return -1;
@@ -46,24 +61,29 @@ int spawn(const std::filesystem::path& program, int descriptor, int& process) {
 }  // namespace
 
 std::filesystem::path find_trainer() {
-  const char* chosen = std::getenv("OCTILE_TRAINER");
-  if (!chosen) return find_plugin("octile-trainer");
-  std::error_code ignored;
-  return std::filesystem::is_regular_file(chosen, ignored) ? chosen : "";
+  if (const std::string chosen = chosen_trainer(); !chosen.empty()) {
+    std::error_code ignored;
+    return std::filesystem::is_regular_file(chosen, ignored) ? chosen : "";
+  }
+  const std::filesystem::path built = find_plugin("octile-trainer");
+  return built.empty() ? find_plugin("../share/octile/trainer/python/octile/trainer.py").lexically_normal() : built;
 }
 
-void require_trainer() {
-  if (!find_trainer().empty()) return;
-  const char* chosen = std::getenv("OCTILE_TRAINER");
-  fail_machine(
-      "Cannot train or learn roundings: that needs LibTorch, and {}. Run 'make plugins' in Octile's folder, or "
-      "build the trainer for your own LibTorch as docs/training.md shows.",
-      chosen ? formatted("$OCTILE_TRAINER, '{}', is not a file", chosen) : "this build has no octile-trainer");
+void require_trainer() { const Trainer trial({.device = "cpu", .threads = 1}); }
+
+std::optional<std::string> why_no_trainer() {
+  try {
+    require_trainer();
+    return std::nullopt;
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::Machine) throw;
+    return error.what();
+  }
 }
 
 Trainer::Trainer(const EngineOptions& engine) {
   const std::int32_t gpu = gpu_number(engine.device);
-  require_trainer();
+  if (find_trainer().empty()) fail_for_lack_of_trainer();
   std::array<int, 2> ends{};
   if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
     fail_machine("Cannot start the trainer: {}.", std::strerror(errno));
@@ -74,7 +94,7 @@ Trainer::Trainer(const EngineOptions& engine) {
   try {
     if (failure != 0) {
       process_ = -1;
-      fail_machine("Cannot start '{}': {}. Run 'make plugins' again.", find_trainer().string(), std::strerror(failure));
+      fail_machine("Cannot start '{}': {}. {}", find_trainer().string(), std::strerror(failure), kRemedy);
     }
     device_ = call<DeviceInfo>(Request::Open, kProtocolVersion, gpu, std::int32_t{resolve_threads(engine.threads)});
   } catch (const Error&) {
@@ -107,10 +127,11 @@ Result Trainer::call(Request request, const Arguments&... arguments) {
     if (reply == Reply::Done) return wire_.receive<Result>();
     throw Error(reply == Reply::BadInput ? Error::Kind::BadInput : Error::Kind::Machine, wire_.receive<std::string>());
   } catch (const Wire::Closed&) {
-    fail_machine("The trainer ended with {}. {}", finish(),
-                 request == Request::Open
-                     ? "If its LibTorch has moved or changed, run 'make plugins' again."
-                     : "If memory ran out, lower --batch or --cache-mb. The same command resumes.");
+    const std::string how = finish();
+    if (request == Request::Open)
+      fail_machine("Cannot start '{}': it ended with {}. {}", find_trainer().string(), how, kRemedy);
+    fail_machine("The trainer ended with {}. If memory ran out, lower --batch or --cache-mb. The same command resumes.",
+                 how);
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,10 +15,13 @@
 
 namespace octile::train {
 
-/// $OCTILE_TRAINER, or else the one that was built with this program. Empty if there is none.
+/// $OCTILE_TRAINER, or the one that was built with this program, or the installed script that builds one. Empty if
+/// there is none.
 std::filesystem::path find_trainer();
-/// Throws, with the command that adds it, if there is none.
+/// Starts one on trial, so that a job fails before its other work if it cannot.
 void require_trainer();
+/// For jobs that can do without: the error of that trial.
+std::optional<std::string> why_no_trainer();
 
 class Trainer {
  public:

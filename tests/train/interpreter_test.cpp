@@ -197,10 +197,10 @@ TEST(Trainer, NamesTheNodeThatItCannotRunAndGoesOn) {
 }
 
 TEST(Trainer, AMissingOrBrokenOneIsReportedWithTheCommandThatAddsIt) {
-  for (const char* program : {"/nonexistent/octile-trainer", "/bin/false"}) {
-    setenv("OCTILE_TRAINER", program, 1);
-    EXPECT_TRUE(contains(error_of([] { const train::Trainer trainer(kOneCore); }), "'make plugins'")) << program;
-  }
+  setenv("OCTILE_TRAINER", "/nonexistent/octile-trainer", 1);
+  EXPECT_TRUE(contains(error_of(train::require_trainer), "is not a file. Unset it"));
+  setenv("OCTILE_TRAINER", "/bin/false", 1);
+  EXPECT_TRUE(contains(error_of(train::require_trainer), "'make plugins'"));
   unsetenv("OCTILE_TRAINER");
 }
 

@@ -270,7 +270,7 @@ TEST_F(Refining, EachWayOfLearningBeatsNearestOnAModelOfFixedBatch) {
       ASSERT_LE(std::abs(level - before[i++]), 1);
   }
   expect_plan_reproduces_model();
-  EXPECT_FALSE(std::filesystem::exists(folder / "q.checkpoint.npz"));
+  EXPECT_FALSE(std::filesystem::exists(folder / "q.rounding-checkpoint.npz"));
 }
 
 TEST_F(Refining, ATransformerIsRefinedOnSequencesOfDifferentLengths) {

@@ -1,21 +1,16 @@
-# The trainer. It also builds alone, with nothing but a C++20 compiler and a LibTorch:
-#   cmake -S src/train/torch -B build/trainer -DOCTILE_PLUGIN_PREFIX=FOLDER && cmake --build build/trainer
-# FOLDER holds LibTorch's include/ and lib/: a conda environment, an unpacked LibTorch, or pip's torch/.
+# The trainer. An installed Octile holds no LibTorch, but these sources and trainer.py, which builds them for the user's.
 
-if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
-  cmake_minimum_required(VERSION 3.25)
-  project(octile_trainer LANGUAGES CXX)
-  include(../../../cmake/layers.cmake)
-  set(missing FATAL_ERROR)
-  set(shared core/error.cpp core/tensor.cpp core/tensors.cpp graph/graph.cpp graph/window.cpp train/wire.cpp)
-  list(TRANSFORM shared PREPEND ${OCTILE_ROOT}/src/)
-  octile_layer(train ${shared})
-  set(shared_library octile_train)
-else()
-  set(missing STATUS)
-  # Only the archives: the libraries that they could need, such as protobuf, must stay out of LibTorch's process.
-  set(shared_library $<TARGET_FILE:octile_train> $<TARGET_FILE:octile_graph> $<TARGET_FILE:octile_core>)
-endif()
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS sources.txt)
+file(STRINGS sources.txt sources REGEX "^src/")
+file(GLOB headers CONFIGURE_DEPENDS RELATIVE ${OCTILE_ROOT} ${OCTILE_ROOT}/include/octile/*.h ${OCTILE_ROOT}/src/core/*.h
+  ${OCTILE_ROOT}/src/graph/*.h ${OCTILE_ROOT}/src/train/*.h *.h)
+set(others gpu.cpp no_gpu.cpp sources.txt fallback/format)
+list(TRANSFORM others PREPEND src/train/torch/)
+foreach(file ${sources} ${headers} ${others})
+  get_filename_component(folder ${file} DIRECTORY)
+  install(FILES ${OCTILE_ROOT}/${file} DESTINATION share/octile/trainer/${folder} COMPONENT runtime)
+endforeach()
+install(PROGRAMS ${OCTILE_ROOT}/python/octile/trainer.py DESTINATION share/octile/trainer/python/octile COMPONENT runtime)
 
 # TorchConfig.cmake is not used: it needs protobuf's, MKL's and nvcc's own packages, which pip's LibTorch lacks.
 find_path(TORCH_INCLUDE_DIR ATen/core/Tensor.h HINTS ${OCTILE_PLUGIN_PREFIX}/include)
@@ -23,7 +18,7 @@ foreach(library torch_cpu c10 torch_cuda c10_cuda)
   find_library(${library}_LIBRARY ${library} HINTS ${OCTILE_PLUGIN_PREFIX}/lib)
 endforeach()
 if(NOT TORCH_INCLUDE_DIR OR NOT torch_cpu_LIBRARY)
-  message(${missing} "The trainer is not built: OCTILE_PLUGIN_PREFIX holds no LibTorch. 'make plugins' installs one")
+  message(STATUS "The trainer is not built: OCTILE_PLUGIN_PREFIX holds no LibTorch. 'make plugins' installs one")
   return()
 endif()
 
@@ -32,10 +27,14 @@ target_include_directories(octile_libtorch SYSTEM INTERFACE ${TORCH_INCLUDE_DIR}
 target_link_libraries(octile_libtorch INTERFACE ${torch_cpu_LIBRARY} ${c10_LIBRARY})
 target_link_options(octile_libtorch INTERFACE LINKER:--allow-shlib-undefined)
 
-add_executable(octile_trainer main.cpp interpreter.cpp learner.cpp rules_layers.cpp rules_tensors.cpp)
+list(FILTER sources INCLUDE REGEX "^src/train/torch/")
+list(TRANSFORM sources PREPEND ${OCTILE_ROOT}/)
+add_executable(octile_trainer ${sources})
 set_target_properties(octile_trainer PROPERTIES OUTPUT_NAME octile-trainer RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
 target_include_directories(octile_trainer PRIVATE ${OCTILE_ROOT}/include ${OCTILE_ROOT}/src)
-target_link_libraries(octile_trainer PRIVATE ${shared_library} octile_libtorch)
+# Only the archives: the libraries that they could need, such as protobuf, must stay out of LibTorch's process.
+target_link_libraries(octile_trainer PRIVATE
+  $<TARGET_FILE:octile_train> $<TARGET_FILE:octile_graph> $<TARGET_FILE:octile_core> octile_libtorch)
 # LibTorch does all the work, and its headers take twice as long to compile with optimization.
 target_compile_options(octile_trainer PRIVATE -O0)
 add_dependencies(octile_trainer octile_train)

@@ -1,13 +1,17 @@
 #include "train/torch/gpu.h"
 
 #include <ATen/Context.h>
-#include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/cuda/CUDAStream.h>
 
 #include <memory>
+
+namespace at::cuda {
+// Its own header needs those of cuBLAS, cuSPARSE and cuSOLVER, which pip does not always install whole.
+TORCH_CUDA_CPP_API cudaDeviceProp* getDeviceProperties(c10::DeviceIndex device);
+}  // namespace at::cuda
 
 namespace octile::train {
 
