@@ -200,7 +200,7 @@ def report(message: str) -> None:
 def main() -> int:
     try:
         program = built_trainer()
-        os.execv(program, [program, *sys.argv[1:]])
+        os.execv(program, [str(program), *sys.argv[1:]])
     except BuildError as error:
         report(f"Cannot set up the trainer: {error}")
     except (OSError, RuntimeError) as error:

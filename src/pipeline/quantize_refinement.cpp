@@ -189,8 +189,13 @@ void read_refinement_options(QuantizeJob& job) {
         "Cannot combine --from-cache with other bits, rounding or pruning, which need samples. Use --data instead.");
   }
   if (is_learned(options.rounding)) train::require_trainer();
-  if (is_first_rank() &&
-      (is_learned(options.rounding) || (job.options.effort == Effort::Max && choices.has_low_bits()))) {
+  const bool may_learn =
+      is_learned(options.rounding) ||
+      (options.rounding == Rounding::Auto && job.options.effort == Effort::Max && choices.has_low_bits() && !prunes);
+  if (options.steps > 0 && !may_learn) {
+    job.result.warnings.emplace_back("--steps had no effect: it is for learned rounding, which --rounding chooses.");
+  }
+  if (may_learn && is_first_rank()) {
     check_output(rounding_checkpoint(job), {job.source, job.options.data.path, job.options.eval_data.path});
   }
 }

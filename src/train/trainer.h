@@ -25,7 +25,8 @@ std::optional<std::string> why_no_trainer();
 
 class Trainer {
  public:
-  /// Takes the device and the threads from `engine`. A LibTorch without CUDA uses the CPU.
+  /// Takes the device and the threads from `engine`. A LibTorch without CUDA uses the CPU. The child ends with the
+  /// calling thread.
   explicit Trainer(const EngineOptions& engine);
   Trainer(const Trainer&) = delete;
   Trainer& operator=(const Trainer&) = delete;

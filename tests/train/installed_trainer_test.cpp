@@ -10,6 +10,7 @@
 #include "graph/onnx_io.h"
 #include "pipeline/compare.h"
 #include "support.h"
+#include "support/reference/reference.h"
 
 namespace octile::testing {
 namespace {

@@ -1,7 +1,9 @@
 // The trainer: answers the requests of the Octile process that started it, until that closes the socket.
 
 #include <ATen/Parallel.h>
+#include <sys/prctl.h>
 
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <optional>
@@ -82,6 +84,7 @@ int main(int argc, char** /*argv*/) {
     std::fputs("Octile starts this program itself. See 'octile train --help'.\n", stderr);
     return 2;
   }
+  prctl(PR_SET_PDEATHSIG, SIGKILL);  // A request can take minutes, during which a closed socket goes unnoticed.
   octile::train::Server server;
   try {
     for (;;) server.serve();
