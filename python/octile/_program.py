@@ -4,7 +4,6 @@ Commands run in a child process. That leaves the GIL free, lets Ctrl-C stop any 
 and keeps the trainer's LibTorch apart from the caller's.
 """
 
-import importlib.util
 import os
 import shutil
 import signal
@@ -39,11 +38,11 @@ def find_program() -> str:
 
 
 def program_environment() -> dict[str, str]:
-    """Adds the script that builds the trainer against this Python's PyTorch, if it has one."""
+    """Adds the script that builds the trainer against this Python's PyTorch."""
     environment = dict(os.environ)
     folders = [sysconfig.get_path("scripts", scheme) for scheme in (sysconfig.get_default_scheme(), "posix_user")]
     trainer = shutil.which("octile-trainer", path=os.pathsep.join(folders)) or shutil.which("octile-trainer")
-    if trainer and importlib.util.find_spec("torch"):
+    if trainer:
         environment.setdefault("OCTILE_TRAINER", trainer)
     return environment
 

@@ -17,7 +17,7 @@ std::filesystem::path own_folder() {
 }
 
 // Found at load time, because the library's name may be relative to a working directory that changes later.
-const std::filesystem::path kOwnFolder = own_folder();  // NOLINT(bugprone-throwing-static-initialization)
+const std::filesystem::path kOwnFolder = own_folder();
 
 }  // namespace
 
