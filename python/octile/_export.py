@@ -3,10 +3,11 @@
 import contextlib
 import inspect
 import io
+import itertools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +16,19 @@ from octile._errors import InputError
 
 # 30 dB: far more than float16 or TF32 rounding leaves, and far less than a wrong graph does.
 LARGEST_RELATIVE_ERROR = 0.03
+
+
+class Example(NamedTuple):
+    inputs: Sequence[torch.Tensor]
+    outputs: Mapping[str, torch.Tensor]
+
+
+class Form(NamedTuple):
+    """A choice of dynamic axes for each input, the inputs to trace, and what the export must then reproduce."""
+
+    axes: list[dict[int, str]]
+    traced: Sequence[torch.Tensor]
+    checks: list[Example]
 
 
 class Flat(torch.nn.Module):
@@ -98,55 +112,76 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def write(
-    flat: Flat, inputs: Sequence[torch.Tensor], outputs: list[str], file: Path, dynamic: bool, dynamo: bool
-) -> None:
-    axes = {name: {0: "batch"} if dynamic and x.dim() else {} for name, x in zip(flat.input_names, inputs, strict=True)}
+def shortened(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+    """The inputs with one token fewer, or None if there is no matrix of integers that could hold tokens."""
+    length = next((x.shape[1] for x in inputs if x.dim() == 2 and not x.is_floating_point()), 0)
+    return [x[:, :-1] if x.dim() > 1 and x.shape[1] == length else x for x in inputs] if length > 2 else None
+
+
+def forms_to_try(flat: Flat, inputs: Sequence[torch.Tensor]) -> list[Form]:
+    """The most dynamic first."""
+    example = Example(inputs, flat.named_outputs(inputs))
+    forms = [Form([{} for _ in inputs], inputs, [example])]
+    if not takes_any_batch(flat, inputs, list(example.outputs.values())):
+        return forms
+    # Traced at another batch than it is checked at, and not at 1, which would be taken for a constant.
+    batched = Form([{0: "batch"} if x.dim() else {} for x in inputs], doubled(inputs), [example])
+    forms.insert(0, batched)
+    if shorter := shortened(inputs):
+        axes = [
+            named | {1: "sequence"} if cut.shape != x.shape else named
+            for named, cut, x in zip(batched.axes, shorter, inputs, strict=True)
+        ]
+        with contextlib.suppress(Exception):  # The module takes only one length.
+            forms.insert(0, Form(axes, batched.traced, [example, Example(shorter, flat.named_outputs(shorter))]))
+    return forms
+
+
+def write(flat: Flat, form: Form, file: Path, dynamo: bool) -> None:
     # BatchNorm is left unfolded, because training and some targets want it.
     options: dict[str, Any] = (
-        {"dynamic_shapes": (tuple(axes.values()),), "opset_version": 18, "verbose": False}
+        {"dynamic_shapes": (tuple(form.axes),), "opset_version": 18, "verbose": False}
         if dynamo
-        else {"dynamic_axes": axes, "opset_version": 17, "do_constant_folding": False}
+        else {
+            "dynamic_axes": dict(zip(flat.input_names, form.axes, strict=True)),
+            "opset_version": 17,
+            "do_constant_folding": False,
+        }
     )
+    names: dict[str, Any] = {"input_names": flat.input_names, "output_names": list(form.checks[0].outputs)}
     with warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")  # They warn of what the check will show.
-        # An axis of size 1 would be taken for a constant.
-        example = doubled(inputs) if dynamic else tuple(inputs)
-        torch.onnx.export(
-            flat, example, str(file), input_names=flat.input_names, output_names=outputs, dynamo=dynamo, **options
-        )
+        torch.onnx.export(flat, tuple(form.traced), str(file), dynamo=dynamo, **names, **options)
 
 
-def check(file: Path, inputs: Mapping[str, torch.Tensor], expected: Mapping[str, torch.Tensor]) -> None:
-    actual = Engine(file, device="cpu").run({name: tensor.cpu() for name, tensor in inputs.items()})
-    for name, tensor in expected.items():
-        if not is_close(actual[name], tensor):
-            raise InputError(f"its output '{name}' differs from the module's")
+def check(flat: Flat, form: Form, file: Path) -> None:
+    engine = Engine(file, device="cpu")
+    for example in form.checks:
+        actual = engine.run({name: x.cpu() for name, x in zip(flat.input_names, example.inputs, strict=True)})
+        for name, expected in example.outputs.items():
+            if not is_close(actual[name], expected):
+                raise InputError(f"its output '{name}' differs from the module's")
 
 
 def export(model: torch.nn.Module, example_inputs: Any, file: Path) -> None:
-    """The first axis of the inputs is dynamic if it can be, and the others have the example's sizes."""
+    """The batch and the number of tokens are dynamic if they can be. Other axes have the example's sizes."""
     name = type(model).__name__
     flat = Flat(model, example_inputs)
     if not flat.input_names:
         raise InputError(f"Cannot export the {name} without example_inputs. Give a tensor, or a tuple or dict of them.")
-    inputs = {key: flat.arguments[key] for key in flat.input_names}
-    tensors = list(inputs.values())
+    failures = {}
     with evaluating(flat):
         with torch.no_grad():
-            expected = flat.named_outputs(tensors)
-            any_batch = takes_any_batch(flat, tensors, list(expected.values()))
-        failures = {}
+            forms = forms_to_try(flat, [flat.arguments[key] for key in flat.input_names])
         # The TorchScript exporter comes first: it is quicker, and names each node after its module.
-        for dynamic in (True, False) if any_batch else (False,):
-            for exporter, dynamo in (("TorchScript", False), ("torch.export", True)):
-                try:
-                    write(flat, tensors, list(expected), file, dynamic, dynamo)
-                    check(file, inputs, expected)
-                    return
-                except OSError:
-                    raise
-                except Exception as error:
-                    failures[exporter] = str(error).strip().partition("\n")[0].rstrip(".")
+        for form, exporter in itertools.product(forms, ("TorchScript", "torch.export")):
+            try:
+                write(flat, form, file, dynamo=exporter == "torch.export")
+                check(flat, form, file)
+                return
+            except OSError:
+                raise
+            except Exception as error:
+                failures[exporter] = str(error).strip().partition("\n")[0].rstrip(".")
     causes = " ".join(f"Through {exporter}: {cause}." for exporter, cause in failures.items())
     raise InputError(f"Cannot export the {name} to ONNX. {causes} Export it yourself, and give the file.")

@@ -32,12 +32,12 @@ class Named(nn.Module):
         return {"states": states, "pooled": (states.sum(1), None)}
 
 
-def test_inputs_and_outputs_keep_their_names():
+def test_names_are_kept_and_tokens_may_be_of_any_number():
     module = Named()
     example = {"mask": torch.ones(1, 5), "ids": torch.arange(5)[None], "double": True}
     engine = octile.Engine(module, example_inputs=example, device="cpu")
-    assert engine.inputs == [("mask", "float32", ("batch", 5)), ("ids", "int64", ("batch", 5))]
-    feed = {"ids": torch.randint(10, (3, 5)), "mask": torch.rand(3, 5)}
+    assert engine.inputs == [("mask", "float32", ("batch", "sequence")), ("ids", "int64", ("batch", "sequence"))]
+    feed = {"ids": torch.randint(10, (3, 9)), "mask": torch.rand(3, 9)}
     outputs = engine.run(feed)
     assert list(outputs) == ["states", "pooled_0"]
     torch.testing.assert_close(outputs["pooled_0"], module(**feed, double=True)["pooled"][0])
