@@ -139,6 +139,35 @@ zip_int64_t serve_entry(void* state, void* data, zip_uint64_t length, zip_source
   }
 }
 
+/// The archive as libzip writes it. It goes back to complete each entry's header.
+struct ArchiveSink {
+  AtomicFile file;
+  std::exception_ptr* failure = nullptr;
+  std::int64_t position = 0;
+};
+
+zip_int64_t receive_archive(void* state, void* data, zip_uint64_t length, zip_source_cmd_t command) {
+  auto& sink = *static_cast<ArchiveSink*>(state);
+  try {
+    switch (command) {
+      case ZIP_SOURCE_SUPPORTS: return ZIP_SOURCE_SUPPORTS_WRITABLE;
+      case ZIP_SOURCE_STAT: return sizeof(zip_stat_t);
+      case ZIP_SOURCE_TELL_WRITE: return sink.position;
+      case ZIP_SOURCE_SEEK_WRITE:
+        sink.position = zip_source_seek_compute_offset(sink.position, sink.file.size(), data, length, nullptr);
+        return std::min<std::int64_t>(sink.position, 0);
+      case ZIP_SOURCE_WRITE:
+        sink.file.write_at(sink.position, {static_cast<const std::byte*>(data), length});
+        sink.position += static_cast<std::int64_t>(length);
+        return static_cast<zip_int64_t>(length);
+      default: return 0;
+    }
+  } catch (...) {
+    *sink.failure = std::current_exception();
+    return -1;
+  }
+}
+
 bool add_entry(zip_t* zip, const std::string& name, EntrySource& state) {
   constexpr zip_uint16_t kFirstOfJanuary1980 = 0x21;
   zip_source_t* source = zip_source_function(zip, serve_entry, &state);
@@ -184,12 +213,12 @@ TensorMap load_npz(const std::filesystem::path& path) {
 }
 
 void save_npz(const std::map<std::string, Array>& arrays, const std::filesystem::path& path) {
-  // libzip itself writes a temporary and renames it. This refuses an unusable path in the usual words.
-  static_cast<void>(AtomicFile(path));
   std::exception_ptr failure;
   std::list<EntrySource> sources;
-  int code = 0;
-  ZipHandle zip(zip_open(path.c_str(), ZIP_CREATE | ZIP_TRUNCATE, &code), zip_discard);
+  ArchiveSink sink{AtomicFile(path), &failure};
+  zip_source_t* const target = zip_source_function_create(receive_archive, &sink, nullptr);
+  ZipHandle zip(zip_open_from_source(target, ZIP_CREATE | ZIP_TRUNCATE, nullptr), zip_discard);
+  if (!zip) zip_source_free(target);
   bool written = zip != nullptr;
   for (const auto& [name, array] : arrays) {
     sources.push_back({npy_header(array.type, array.shape), &array, &failure});
@@ -197,11 +226,11 @@ void save_npz(const std::map<std::string, Array>& arrays, const std::filesystem:
   }
   if (written && zip_close(zip.get()) == 0) {
     [[maybe_unused]] const zip_t* freed_by_closing = zip.release();
-    return;
+    return sink.file.commit();
   }
   if (failure) std::rethrow_exception(failure);
   fail_machine("Cannot write '{}': {}. Free some space or choose another disk; any earlier file is unchanged.",
-               path.string(), zip ? zip_strerror(zip.get()) : zip_message(code));
+               path.string(), zip ? zip_strerror(zip.get()) : zip_message(ZIP_ER_MEMORY));
 }
 
 void save_npz(const TensorMap& arrays, const std::filesystem::path& path) {

@@ -218,8 +218,10 @@ void save_model(const Model& model, const std::filesystem::path& path, std::size
     end = offset + static_cast<std::int64_t>(value.byte_size());
     return Place{.file = data_path.filename().string(), .offset = static_cast<std::size_t>(offset)};
   }));
-  data.commit();
+  FileSet both;
   file.commit();
+  data.commit();
+  both.publish();
 }
 
 }  // namespace octile
