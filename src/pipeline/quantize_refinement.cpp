@@ -46,7 +46,7 @@ class Refiner {
     const bool is_fast = job_.options.effort == Effort::Fast;
     const bool has_low_bits = job_.candidate.choices.has_low_bits();
     if (options_.rounding == Rounding::Gptq || pruning_of(options_).is_wanted()) {
-      apply("GPTQ", true, [&] { return by_gptq(); });
+      apply(pruning_of(options_).is_wanted() ? "Pruning with GPTQ" : "GPTQ", true, [&] { return by_gptq(); });
     } else if (is_learned(options_.rounding)) {
       learn(options_.rounding, true);
     } else if (is_auto && (is_max || (has_low_bits && !is_fast))) {
