@@ -61,7 +61,9 @@ def find_torch() -> Path:
         torch = Path(chosen).resolve()
         remedy = "Set $OCTILE_LIBTORCH to the folder that holds LibTorch's include/ and lib/."
     elif (spec := importlib.util.find_spec("torch")) and spec.origin:
-        torch = Path(spec.origin).resolve().parent
+        torch = Path(spec.origin).parent.resolve()
+        if not (torch / "include/ATen").is_dir():  # conda keeps LibTorch in the environment, and only links here.
+            torch = (torch / "lib/libtorch_cpu.so").resolve().parent.parent
         remedy = "Install torch again."
     else:
         raise BuildError(f"it needs LibTorch. Add that with '{shlex.quote(sys.executable)} -m pip install torch'.")
@@ -91,7 +93,7 @@ def describe_build(root: Path, torch: Path) -> Build:
     sources = [root / line for line in listed if line.startswith("src/")]
     sources.append(root / TRAINER_FOLDER / ("gpu.cpp" if cuda_headers else "no_gpu.cpp"))
     include_folders = [root / "include", root / "src"]
-    libraries = (torch / "lib/libtorch_cpu.so").resolve().parent  # conda's torch/lib holds only links.
+    libraries = torch / "lib"
     flags = [
         "-std=c++20",
         "-DNDEBUG",
@@ -160,7 +162,7 @@ def compile_trainer(build: Build, program: Path) -> None:
             lines = log.read_text(errors="replace").splitlines()[1:]
             cause = next((line for line in lines if re.search(r"error|undefined|not found", line)), "")
             raise BuildError(
-                f"'{compiler[0]}' could not build it for '{build.torch}', which should be torch 2.11 or later. "
+                f"'{compiler[0]}' could not build it for '{build.torch}', which should be torch 2.10 or later. "
                 f"{COMPILER_REMEDY} The messages are in '{log}'. {cause[-300:]}".rstrip()
             )
         partial.replace(program)
