@@ -9,6 +9,7 @@
 
 #include "core/error.h"
 #include "core/files.h"
+#include "core/json_limits.h"
 #include "core/tensors.h"
 #include "core/text.h"
 #include "engine/layers.h"
@@ -62,14 +63,17 @@ struct Port {
   std::int64_t bytes = 0;
 };
 
+/// 0 for what is no whole number: the library would convert a fraction of any size unchecked.
+std::int64_t whole_number(const Json& value) { return value.is_number_integer() ? value.get<std::int64_t>() : 0; }
+
 std::vector<Port> read_ports(const Json& layer, const char* key) {
   std::vector<Port> ports;
   for (const Json& tensor : layer.value(key, Json::array())) {
     const std::string both = tensor.value("Format/Datatype", "");
     const Phrase type = find_phrase(tensor.value("Datatype", both), kTypes);
     Port& port = ports.emplace_back(tensor.value("Name", ""), std::string(type.meaning),
-                                    std::string(find_phrase(tensor.value("Format", both), kLayouts).meaning),
-                                    tensor.value("Dimensions", Shape()));
+                                    std::string(find_phrase(tensor.value("Format", both), kLayouts).meaning));
+    for (const Json& size : tensor.value("Dimensions", Json::array())) port.shape.push_back(whole_number(size));
     if (std::ranges::all_of(port.shape, [](std::int64_t size) { return size > 0; }))
       port.elements = element_count(port.shape);
     port.bytes = port.elements * type.bytes;
@@ -103,7 +107,7 @@ std::vector<std::string> nodes_of(const std::string& name, const std::string& me
 
 std::int64_t multiply_adds_of(const Json& layer, const std::vector<Port>& inputs, const std::vector<Port>& outputs) {
   if (inputs.empty() || outputs.empty() || inputs[0].shape.size() < 2 || outputs[0].elements == 0) return 0;
-  const std::int64_t weights = layer.value("Weights", Json::object()).value("Count", std::int64_t{0});
+  const std::int64_t weights = whole_number(layer.value("Weights", Json::object()).value("Count", Json()));
   const std::string kind = lower_case(layer.value("LayerType", "") + layer.value("ParameterType", ""));
   const Port& moved = kind.find("deconv") != std::string::npos ? inputs[0] : outputs[0];
   if (weights > 0 && moved.elements > 0 && moved.shape.size() > 1)
@@ -174,7 +178,9 @@ TrtexecEngine read_trtexec(const std::vector<std::filesystem::path>& files) {
   TrtexecEngine engine;
   std::vector<LayerReport> timed;
   for (const std::filesystem::path& file : files) {
-    const Json json = Json::parse(map_file(file, "trtexec file").text(), nullptr, false);
+    const MappedFile content = map_file(file, "trtexec file");
+    if (const std::string excess = json_excess(content.text()); !excess.empty()) fail_file(file, excess);
+    const Json json = Json::parse(content.text(), nullptr, false);
     if (json.is_discarded()) fail_file(file, "it is not JSON in UTF-8, or it is cut short");
     std::vector<LayerReport>& layers = json.is_array() ? timed : engine.layers;
     if (!layers.empty()) fail_file(file, "the other file is of the same kind");

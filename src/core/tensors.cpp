@@ -17,6 +17,10 @@ struct Half {
 struct BrainFloat {
   std::uint16_t bits;
 };
+/// Not a bool, because a file may hold any byte in its place.
+struct Truth {
+  std::uint8_t byte;
+};
 
 /// Calls `visitor` with a value of the C++ type that stores `type`.
 template <typename Visitor>
@@ -26,7 +30,7 @@ void visit_type(DataType type, Visitor visitor) {
     case DataType::Float64: return visitor(double{});
     case DataType::Float16: return visitor(Half{});
     case DataType::BFloat16: return visitor(BrainFloat{});
-    case DataType::Bool: return visitor(bool{});
+    case DataType::Bool: return visitor(Truth{});
     case DataType::Int8: return visitor(std::int8_t{});
     case DataType::UInt8: return visitor(std::uint8_t{});
     case DataType::Int16: return visitor(std::int16_t{});
@@ -45,13 +49,17 @@ To convert(From value) {
     return convert<To>(half_to_float(value.bits));
   } else if constexpr (std::is_same_v<From, BrainFloat>) {
     return convert<To>(std::bit_cast<float>(std::uint32_t{value.bits} << 16));
+  } else if constexpr (std::is_same_v<From, Truth>) {
+    return convert<To>(value.byte != 0);
+  } else if constexpr (std::is_same_v<To, Truth>) {
+    return {value != 0};
   } else if constexpr (std::is_same_v<To, Half>) {
     return {float_to_half(static_cast<float>(value))};
   } else if constexpr (std::is_same_v<To, BrainFloat>) {
     const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(value));
     if (std::isnan(static_cast<float>(value))) return {0x7fc0};
     return {static_cast<std::uint16_t>((bits + 0x7fff + ((bits >> 16) & 1)) >> 16)};
-  } else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> && !std::is_same_v<To, bool>) {
+  } else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
     if (std::isnan(value)) return 0;
     if (value >= static_cast<From>(std::numeric_limits<To>::max())) return std::numeric_limits<To>::max();
     return static_cast<To>(std::max(value, static_cast<From>(std::numeric_limits<To>::lowest())));

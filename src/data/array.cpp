@@ -17,6 +17,10 @@ Tensor read_runs(const Array& array, const Shape& shape, std::int64_t offset, st
     fail_input("Cannot read {}: {} {} values at once are over the limit of {} GiB. Store smaller samples, in C order.",
                array.bytes.name, shape_text(shape), type_name(array.type), kMaxLoadedBytes >> 30);
   }
+  // A compressed file only claims its size, so much memory is not set aside before the last byte has been seen.
+  if (const std::int64_t size = element_count(shape) * width; size > Spool::kMemoryBytes) {
+    read_text(array.bytes, array.offset + offset + (runs - 1) * stride + size / runs - 1, 1);
+  }
   Tensor tensor(array.type, shape);
   const std::span bytes(static_cast<std::byte*>(tensor.data()), tensor.byte_size());
   if (bytes.empty()) return tensor;

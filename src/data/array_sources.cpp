@@ -132,6 +132,11 @@ Source array_source(const std::map<std::string, Array>& arrays, const Feeder& fe
     if (array != arrays.end()) columns.push_back({input, array->second, sample_axis(array->second, input, feeder)});
   }
   const Column& longest = *std::ranges::max_element(columns, {}, &Column::rows);
+  // Rows without values take no room in the file, so it could claim any number of them.
+  const bool hollow = longest.rows() > 1 && std::ranges::none_of(columns, [](const Column& column) {
+                        return column.rows() > 1 && element_count(column.array.shape) > 0;
+                      });
+  if (hollow) fail_input("Cannot use {}: its samples are empty. Write it again.", longest.array.bytes.name);
   for (const Column& column : columns) {
     if (column.rows() == 0) fail_input("Cannot use {}: it has no samples. Write it again.", column.array.bytes.name);
     if (column.rows() == longest.rows() || column.rows() == 1) continue;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <string_view>
+#include <utility>
 
 #include "core/error.h"
 #include "core/files.h"
@@ -51,11 +52,17 @@ std::string_view other_format(std::string_view content) {
 
 }  // namespace
 
-Image make_image(std::int64_t height, std::int64_t width, int channels, const std::string& name) {
+void check_image_size(std::int64_t height, std::int64_t width, const std::string& name) {
   if (std::min(height, width) < 1 || std::max(height, width) > kMaxImageSide || height * width > kMaxImagePixels) {
     fail_input("Cannot use the image {} at {}x{} pixels: the limits are 1 to {} a side and {} in all. Resize it.", name,
                height, width, kMaxImageSide, kMaxImagePixels);
   }
+}
+
+Image make_image(std::int64_t height, std::int64_t width, int channels, std::size_t file_bytes,
+                 const std::string& name) {
+  check_image_size(height, width, name);
+  if (std::cmp_greater(height * width / kMaxPixelsPerFileByte, file_bytes)) fail_decoding(name, "it is truncated");
   return {static_cast<int>(height), static_cast<int>(width), channels,
           std::vector<std::uint8_t>(height * width * channels)};
 }
@@ -86,7 +93,7 @@ Image image_from_array(Tensor array, const std::string& source) {
         "3xHxW, or as float32 values that need no preprocessing.",
         source, shape_text(array.shape()));
   }
-  Image image = make_image(shape[0], shape[1], static_cast<int>(shape[2]), source);
+  Image image = make_image(shape[0], shape[1], static_cast<int>(shape[2]), array.byte_size(), source);
   std::ranges::copy(array.values<std::uint8_t>(), image.pixels.begin());
   return image;
 }

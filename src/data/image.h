@@ -23,8 +23,11 @@ struct Image {
   [[nodiscard]] const std::uint8_t* row(int y) const { return pixels.data() + y * row_bytes(); }
 };
 
-/// A black image. Refuses a size past the limits, naming `name` (which has its quotes, here and below).
-Image make_image(std::int64_t height, std::int64_t width, int channels, const std::string& name);
+/// Refuses a size past the limits, naming `name` (which has its quotes, here and below).
+void check_image_size(std::int64_t height, std::int64_t width, const std::string& name);
+/// A black image for the pixels of a file of `file_bytes`. Also refuses a size that so few bytes cannot hold.
+Image make_image(std::int64_t height, std::int64_t width, int channels, std::size_t file_bytes,
+                 const std::string& name);
 
 /// Decodes a JPEG or PNG file, told apart by content, and turns it upright. As in Pillow's `convert`, alpha is dropped.
 Image load_image(const std::filesystem::path& path);

@@ -9,7 +9,9 @@
 
 #include <jerror.h>
 
+#include "core/error.h"
 #include "data/image.h"
+#include "data/size_limits.h"
 
 namespace octile {
 namespace {
@@ -20,6 +22,10 @@ constexpr int kExifMarker = JPEG_APP0 + 1;
 class Decoder {
  public:
   jpeg_decompress_struct jpeg{};
+  jpeg_progress_mgr scan_limit{.progress_monitor = [](j_common_ptr common) {
+    auto& decoder = *static_cast<Decoder*>(common->client_data);
+    if (decoder.jpeg.input_scan_number > kMaxJpegScans) std::longjmp(decoder.on_error_, 1);
+  }};
 
   explicit Decoder(std::string name) : name_(std::move(name)) {
     jpeg.err = jpeg_std_error(&errors_);
@@ -40,7 +46,10 @@ class Decoder {
   /// `step` must hold nothing that has a destructor.
   template <typename Step>
   void attempt(const Step& step) {
-    if (setjmp(on_error_) != 0) fail_decoding(name_, message_.data());
+    if (setjmp(on_error_) != 0) {
+      const bool endless = jpeg.input_scan_number > kMaxJpegScans;
+      fail_decoding(name_, endless ? formatted("it has more than {} scans", kMaxJpegScans) : message_.data());
+    }
     step();
   }
 
@@ -91,8 +100,9 @@ Image decode_jpeg(std::span<const std::byte> bytes, const std::string& name) {
     jpeg_read_header(&jpeg, TRUE);
   });
   if (jpeg.out_color_space == JCS_UNKNOWN) fail_decoding(name, "its colours are not grey, RGB or CMYK");
-  Image image = make_image(jpeg.image_height, jpeg.image_width, jpeg.num_components, name);
+  Image image = make_image(jpeg.image_height, jpeg.image_width, jpeg.num_components, bytes.size(), name);
   decoder.attempt([&] {
+    jpeg.progress = &decoder.scan_limit;
     jpeg_start_decompress(&jpeg);
     while (jpeg.output_scanline < jpeg.output_height) {
       JSAMPROW row = image.row(static_cast<int>(jpeg.output_scanline));

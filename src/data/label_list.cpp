@@ -23,9 +23,11 @@ struct Row {
 
 /// Splits after the file's extension, since a name may hold any separator. Nothing if the line names no file.
 std::optional<Row> parse_row(std::string_view text, std::int64_t line) {
+  constexpr std::size_t kLongestExtension = 5;  // With its dot. Looking back further would take quadratic time.
   for (std::size_t end = text.size(); end > 0; --end) {
     if (end < text.size() && kSeparators.find(text[end]) == std::string_view::npos) continue;
-    if (kind_of(text.substr(0, end)) == FileKind::Other) continue;
+    const std::size_t length = std::min(end, kLongestExtension);
+    if (kind_of(text.substr(end - length, length)) == FileKind::Other) continue;
     return Row{line, std::string(trimmed(text.substr(0, end), " \t,;|\"")),
                std::string(trimmed(text.substr(end), kSeparators))};
   }

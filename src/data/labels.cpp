@@ -9,6 +9,7 @@
 #include "core/text.h"
 #include "data/idx.h"
 #include "data/numpy.h"
+#include "data/size_limits.h"
 
 namespace octile {
 namespace {
@@ -45,12 +46,16 @@ Labels labels_in_text(const std::filesystem::path& path) {
 std::optional<std::int64_t> parse_label(std::string_view text) {
   // "1.000" could be a thousand, and only one digit after the point is safe from that.
   if (text.ends_with(".0")) text.remove_suffix(2);
-  if (text.find_first_of("eE") == std::string_view::npos) return parse_integer(text);
+  if (text.find_first_of("eE") == std::string_view::npos && !parse_integer(text)) return std::nullopt;
   return whole_number(parse_number(text).value_or(0.5));  // numpy.savetxt writes 3.000000000000000000e+00.
 }
 
 std::optional<Labels> as_labels(const Array& array) {
   if (array.shape.size() > 2) return std::nullopt;
+  if (element_count(array.shape) > kMaxLabelValues) {
+    fail_input("Cannot take labels from {}: its {} values are over the limit of {}. Give one number for each sample.",
+               array.bytes.name, shape_text(array.shape), kMaxLabelValues);
+  }
   const Tensor numbers = cast(read_whole(array), DataType::Float64);
   const std::int64_t width = array.shape.size() == 2 ? array.shape[1] : 1;
   Labels labels;

@@ -51,11 +51,13 @@ class Entry {
     return read_some(into);
   }
 
-  /// Only for an entry that is not compressed.
-  void read_at(std::int64_t offset, std::span<std::byte> into) {
+  /// Only for an entry that is not compressed, and is `size` long.
+  void read_at(std::int64_t offset, std::span<std::byte> into, std::int64_t size) {
     const std::scoped_lock lock(archive_->mutex);
     if (zip_fseek(file(), offset, SEEK_SET) != 0) fail(zip_file_strerror(file_));
     if (read_some(into) < std::ssize(into)) fail_truncated(name_);
+    // Asked for more than there is, libzip compares the checksum if it has seen every byte in order.
+    if (std::byte beyond{}; offset + std::ssize(into) == size) read_some({&beyond, 1});
   }
 
  private:
@@ -91,7 +93,8 @@ Bytes entry_bytes(const std::shared_ptr<Archive>& archive, const zip_stat_t& sta
   const auto entry = std::make_shared<Entry>(archive, status.index, name);
   // Reading in place saves a copy of a large array, but only reading in order verifies the checksum.
   if (stored && size > Spool::kMemoryBytes) {
-    return {name, size, [entry](std::int64_t offset, std::span<std::byte> into) { entry->read_at(offset, into); }};
+    return {name, size,
+            [entry, size](std::int64_t offset, std::span<std::byte> into) { entry->read_at(offset, into, size); }};
   }
   return spooled(name, size, [entry](std::span<std::byte> into) { return entry->read_next(into); });
 }
@@ -207,8 +210,15 @@ std::map<std::string, Bytes> open_npz(const std::filesystem::path& path) {
 }
 
 TensorMap load_npz(const std::filesystem::path& path) {
+  const std::map<std::string, Bytes> entries = open_npz(path);
+  std::int64_t room = open_bytes(path).size + kMaxLoadedBytes;
+  for (const auto& [name, bytes] : entries) {
+    if ((room -= bytes.size) >= 0) continue;
+    fail_input("Cannot read '{}': its arrays would grow by more than the limit of {} GiB. Save it with numpy.savez.",
+               path.string(), kMaxLoadedBytes >> 30);
+  }
   TensorMap arrays;
-  for (const auto& [name, bytes] : open_npz(path)) arrays[name] = read_whole(open_npy(bytes));
+  for (const auto& [name, bytes] : entries) arrays[name] = read_whole(open_npy(bytes));
   return arrays;
 }
 

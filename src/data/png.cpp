@@ -59,7 +59,8 @@ Image decode_png(std::span<const std::byte> bytes, const std::string& name) {
   png_infop info = decoder.info;
   decoder.attempt([&] { png_read_info(png, info); });
   const bool coloured = (png_get_color_type(png, info) & PNG_COLOR_MASK_COLOR) != 0;
-  Image image = make_image(png_get_image_height(png, info), png_get_image_width(png, info), coloured ? 3 : 1, name);
+  Image image =
+      make_image(png_get_image_height(png, info), png_get_image_width(png, info), coloured ? 3 : 1, bytes.size(), name);
   decoder.attempt([&] {
     png_set_expand(png);
     png_set_strip_16(png);

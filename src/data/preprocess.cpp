@@ -153,6 +153,8 @@ Tensor preprocess(Image image, const Recipe& recipe) {
   if (recipe.color == Color::Grey) image = with_channels(std::move(image), 1);
   const auto [height, width] = scaled_size(image, recipe);
   const Extent extent = result_extent(recipe);
+  check_image_size(extent.height > 0 ? extent.height : height, extent.width > 0 ? extent.width : width,
+                   "that preprocessing would make");
   const Window rows = centred(height, extent.height);
   const Window columns = centred(width, extent.width);
   if (height != image.height || width != image.width || rows.size != height || columns.size != width) {

@@ -116,29 +116,32 @@ void restore_weights(Model& model, const std::map<std::string, std::string_view>
   }
 }
 
-Session open_engine_file(std::string_view bytes, const std::string& file, EngineOptions options) {
+}  // namespace
+
+bool is_engine_file(std::string_view bytes) { return bytes.starts_with(kMagic); }
+
+EngineContent parse_engine_file(std::string_view bytes, const std::string& file) {
   std::map<std::string, std::string_view> values;
-  KernelChoices choices;
+  EngineContent content;
   for (const auto& [key, value] : read_records(bytes, file)) {
     values[key] = value;
-    if (key.starts_with(kChoicePrefix)) choices.emplace(key.substr(kChoicePrefix.size()), value);
-    if (key == kFloatKey && options.float_precision == FloatPrecision::Auto) {
-      options.float_precision = value == "fp16" ? FloatPrecision::Fp16 : FloatPrecision::Fp32;
-    }
+    if (key.starts_with(kChoicePrefix)) content.choices.emplace(key.substr(kChoicePrefix.size()), value);
+    if (key == kFloatKey) content.float_precision = value == "fp16" ? FloatPrecision::Fp16 : FloatPrecision::Fp32;
   }
   const std::string_view onnx = values[std::string(kModelKey)];
   if (onnx.empty()) fail_damaged(file);
-  Model model = parse_model(std::as_bytes(std::span(onnx)), file);
-  restore_weights(model, values);
-  return {std::move(model), options, std::move(choices)};
+  content.model = parse_model(std::as_bytes(std::span(onnx)), file);
+  restore_weights(content.model, values);
+  return content;
 }
-
-}  // namespace
 
 Session open_session(const std::filesystem::path& path, const EngineOptions& options) {
   const MappedFile file = map_file(path, "model");
-  if (file.text().starts_with(kMagic)) return open_engine_file(file.text(), path.string(), options);
-  return {load_model(path), options};
+  if (!is_engine_file(file.text())) return {load_model(path), options};
+  EngineContent content = parse_engine_file(file.text(), path.string());
+  EngineOptions settled = options;
+  if (options.float_precision == FloatPrecision::Auto) settled.float_precision = content.float_precision;
+  return {std::move(content.model), settled, std::move(content.choices)};
 }
 
 void save_engine(const Session& session, const std::filesystem::path& path) {

@@ -1,10 +1,23 @@
 #pragma once
 
 #include <filesystem>
+#include <string>
+#include <string_view>
 
 #include "engine/session.h"
 
 namespace octile {
+
+/// What an engine file holds.
+struct EngineContent {
+  Model model;
+  FloatPrecision float_precision = FloatPrecision::Auto;
+  KernelChoices choices;
+};
+
+bool is_engine_file(std::string_view bytes);
+/// For bytes that `is_engine_file` takes. `file` names them in errors.
+EngineContent parse_engine_file(std::string_view bytes, const std::string& file);
 
 /// Opens an ONNX model or an engine file, told apart by content.
 Session open_session(const std::filesystem::path& path, const EngineOptions& options);

@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/tensors.h"
+#include "graph/model_limits.h"
 #include "graph/onnx_io.h"
 
 namespace octile {
@@ -20,6 +21,14 @@ std::string reshape_fault(const Node& node, const Inference& known) {
   return formatted("it reshapes {} to {}", shape_text(from->shape), shape_text(to->shape));
 }
 
+void require_within_limits(const TensorSpec& spec, const Node* maker) {
+  const std::string excess = shape_excess(spec.shape);
+  if (excess.empty()) return;
+  if (!maker) fail_input("The input '{}' has {}. Use smaller inputs.", spec.name, excess);
+  fail_input("Node '{}' ({}) would make a tensor with {}. Check its attributes and the sizes of its inputs.",
+             maker->name, maker->op, excess);
+}
+
 }  // namespace
 
 Inference::Inference(Graph& graph, const std::map<std::string, std::int64_t>& opsets, const Inference* outer)
@@ -30,6 +39,7 @@ Inference::Inference(Graph& graph, const std::map<std::string, std::int64_t>& op
   }
   graph.specs.clear();
   for (const TensorSpec& input : graph.inputs) {
+    require_within_limits(input, nullptr);
     if (input.type != DataType::Unknown) graph.specs[input.name] = input;
   }
   for (const auto& [name, value] : graph.constants) declare_constant(name);
@@ -38,6 +48,10 @@ Inference::Inference(Graph& graph, const std::map<std::string, std::int64_t>& op
 std::string Inference::infer(const Node& node) {
   for (const std::string& output : node.outputs) graph_.specs.erase(output);
   std::string fault = apply_onnx_rule(node, *this, graph_);
+  for (const std::string& output : node.outputs) {
+    const TensorSpec* inferred = graph_.spec(output);
+    if (inferred && fault.empty()) require_within_limits(*inferred, &node);
+  }
   if (fault.empty()) fault = reshape_fault(node, *this);
   for (const std::string& output : node.outputs) {
     const TensorSpec* inferred = graph_.spec(output);

@@ -27,6 +27,7 @@ class Inference {
   Inference(Graph& graph, const std::map<std::string, std::int64_t>& opsets, const Inference* outer = nullptr);
 
   /// Infers the outputs of `node`, which must follow its producers. Returns why its inputs do not suit it, or "".
+  /// Throws if an output is past the limits of model_limits.h.
   std::string infer(const Node& node);
   /// Gives a constant of the graph its spec.
   void declare_constant(const std::string& tensor);

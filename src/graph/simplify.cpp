@@ -15,8 +15,16 @@ namespace octile {
 namespace {
 
 /// What `simplify` folds ends up in a file; what `specialize` folds only saves work in every run.
-constexpr FoldOptions kStoredFolds{.largest_growth = std::size_t{1} << 20};
-constexpr FoldOptions kSpecializedFolds{.largest_growth = std::size_t{1} << 28, .reject_misfits = true};
+constexpr FoldOptions kStoredFolds{.largest_growth = std::size_t{1} << 20, .room = std::size_t{1} << 26};
+constexpr FoldOptions kSpecializedFolds{
+    .largest_growth = std::size_t{1} << 28, .room = std::size_t{1} << 30, .reject_misfits = true};
+
+/// Weights may go through a chain of nodes. Without any bound, a few that each double a constant would fill the memory.
+FoldOptions with_room_for_weights(FoldOptions options, const Graph& graph) {
+  constexpr std::size_t kMostCopies = 16;
+  for (const auto& [name, value] : graph.constants) options.room += kMostCopies * value.byte_size();
+  return options;
+}
 
 /// Establishes for a model that was built in memory what the reader guarantees and the passes rely on.
 void prepare(Model& model) {
@@ -45,8 +53,9 @@ void simplify(Model& model, const Evaluator& evaluate, const SimplifyOptions& op
       fold_pads,
       [&](Graph& edited) { return fold_scales_and_shifts(edited, options.fold_batch_norm); },
   };
+  const FoldOptions folds = with_room_for_weights(kStoredFolds, graph);
   const auto refresh = [&] {
-    fold_constants(model, evaluate, kStoredFolds);
+    fold_constants(model, evaluate, folds);
     remove_dead_nodes(graph);
   };
   prepare(model);
@@ -72,7 +81,7 @@ void specialize(Model& model, const std::map<std::string, Shape>& input_shapes, 
     }
   }
   prepare(model);
-  fold_constants(model, evaluate, kSpecializedFolds);
+  fold_constants(model, evaluate, with_room_for_weights(kSpecializedFolds, graph));
   remove_identities(graph);
   remove_dead_nodes(graph);
   for (TensorSpec& output : graph.outputs) {

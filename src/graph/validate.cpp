@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "graph/edit.h"
+#include "graph/onnx_io.h"
 #include "graph/operators.h"
 
 namespace octile {
@@ -88,6 +89,15 @@ void sort_and_validate(Model& model) {
     const std::string fault = signature_fault(node, model.opsets.at(""));
     if (!fault.empty()) reject(model, describe(node) + " " + fault);
   });
+}
+
+void check_sizes(const Model& model) {
+  Model inferred = model;
+  try {
+    infer_shapes(inferred);
+  } catch (const Error& error) {
+    throw Error(error.kind(), formatted("Cannot read the model '{}'. {}", model.source, error.what()));
+  }
 }
 
 }  // namespace octile

@@ -8,7 +8,9 @@
 #include "core/error.h"
 #include "core/files.h"
 #include "core/hash.h"
+#include "core/json_limits.h"
 #include "data/numpy.h"
+#include "quant/weights.h"
 
 namespace octile {
 namespace {
@@ -128,18 +130,20 @@ class Reader {
     if (entries.empty()) return read;
     entry_.clear();
     const std::filesystem::path path = learned_file(file_);
-    if (!std::filesystem::exists(path))
+    if (std::error_code ignored; !std::filesystem::exists(path, ignored))
       fail(formatted("its learned values should be beside it, in '{}'", path.string()));
     const TensorMap arrays = load_npz(path);
     for (const Json& entry : entries) {
       entry_ = entry.at("node");
       const auto found = arrays.find(entry.at("array"));
       if (found == arrays.end()) fail(formatted("the array is not in '{}', which is another Plan's", path.string()));
-      read[entry_][integer(entry.at("input"), 0, 1 << 20)] = found->second;
+      if (!are_usable_weights(found->second)) fail("a learned value is missing or not finite");
+      read[entry_][position(entry.at("input"))] = found->second;
     }
     return read;
   }
 
+  [[nodiscard]] int position(const Json& value) const { return integer(value, 0, 1 << 20); }
   [[nodiscard]] int bits(const Json& json) const { return integer(json.value("bits", Json(8)), 2, 8); }
 
   [[nodiscard]] bool is_first_of(const Json& value, const char* first, const char* second) const {
@@ -202,7 +206,7 @@ class Reader {
       if (json.contains("quantized_inputs")) read.reason = "the Plan says so";
       return read;
     }
-    read.quantized_inputs = json.at("quantized_inputs").get<std::vector<int>>();
+    for (const Json& input : json.at("quantized_inputs")) read.quantized_inputs.push_back(position(input));
     if (json.contains("weights")) read.weights = weights(json.at("weights"));
     if (json.contains("recurrent_weights")) {
       read.recurrence = {weights(json.at("recurrent_weights")), positive(Json::array({json.at("hidden_scale")}))[0]};
@@ -239,12 +243,9 @@ void save_plan(const Plan& plan, const std::filesystem::path& path) {
 Plan load_plan(const std::filesystem::path& path) {
   const MappedFile file = map_file(path, "Plan");
   Reader reader(path.string());
-  const auto limit_depth = [&](int depth, Json::parse_event_t, Json&) {
-    if (depth > 16) reader.fail("it is nested too deeply");
-    return true;
-  };
+  if (const std::string excess = json_excess(file.text()); !excess.empty()) reader.fail(excess);
   try {
-    return reader.plan(Json::parse(file.text(), limit_depth));
+    return reader.plan(Json::parse(file.text()));
   } catch (const Json::exception& failure) {
     const std::string_view message = failure.what();
     reader.fail(message.substr(message.find("] ") + 2));

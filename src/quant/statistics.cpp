@@ -86,7 +86,15 @@ class Reader {
     for (std::uint64_t pages = number(); pages > 0; --pages) {
       const std::uint64_t key = number();
       require(key < 512 && key % 256 != 255 && std::isfinite(read.min) && std::isfinite(read.max));
-      for (std::uint64_t& count : read.pages[static_cast<int>(key)]) count = number();
+      require(read.min <= read.max);
+      // The calibrators rely on every value lying within the extremes.
+      const float largest = key < 256 ? read.max : -read.min;
+      auto bin = static_cast<std::uint32_t>(key % 256 * Histogram::kBinsPerPage);
+      for (std::uint64_t& count : read.pages[static_cast<int>(key)]) {
+        count = number();
+        require(count == 0 || (largest > 0 && std::bit_cast<float>(bin << Histogram::kBinShift) <= largest));
+        ++bin;
+      }
     }
     return read;
   }

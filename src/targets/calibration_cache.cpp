@@ -84,7 +84,7 @@ void save_origin(const CacheOrigin& origin, const std::filesystem::path& cache) 
 
 std::optional<CacheOrigin> load_origin(const std::filesystem::path& cache) {
   const std::filesystem::path file = origin_file(cache);
-  if (!std::filesystem::exists(file)) return std::nullopt;
+  if (std::error_code ignored; !std::filesystem::exists(file, ignored)) return std::nullopt;
   std::vector<std::string> lines = lines_of(map_file(file, "origin of the cache").text());
   std::erase(lines, "");
   std::vector<std::uint64_t> hashes;

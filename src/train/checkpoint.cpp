@@ -6,12 +6,25 @@
 #include "data/numpy.h"
 
 namespace octile::train {
+namespace {
+
+void check_counts(const TensorMap& arrays, const std::filesystem::path& path) {
+  for (const auto& [name, array] : arrays) {
+    if (!name.starts_with("progress:")) continue;
+    if (array.type() == DataType::Int64 && array.size() == 1 && array.values<std::int64_t>()[0] >= 0) continue;
+    fail_input("The array '{}' in '{}' is not a count.", name, path.string());
+  }
+}
+
+}  // namespace
 
 Checkpoint::Checkpoint(std::filesystem::path path, std::uint64_t key, double interval_seconds)
     : path_(std::move(path)), key_(formatted("octile-checkpoint-1-{:016x}", key)), interval_(interval_seconds) {
   try {
-    const TensorMap arrays = std::filesystem::exists(path_) ? load_npz(path_) : TensorMap{};
+    std::error_code ignored;
+    const TensorMap arrays = std::filesystem::exists(path_, ignored) ? load_npz(path_) : TensorMap{};
     if (arrays.contains(key_)) {
+      check_counts(arrays, path_);
       note("Resuming from '{}'.", path_.string());
       for (const auto& [name, array] : arrays) {
         const std::size_t colon = name.find(':');

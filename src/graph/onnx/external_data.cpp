@@ -70,7 +70,8 @@ const MappedFile& ExternalData::open(const std::string& location) {
   }
   const fs::path relative = fs::path(location).lexically_normal();
   const fs::path path = model_.parent_path() / relative;
-  const bool plain = !relative.empty() && relative.is_relative() && *relative.begin() != "..";
+  const bool plain = !relative.empty() && relative.is_relative() && *relative.begin() != ".." &&
+                     location.find('\0') == std::string::npos;
   std::error_code ignored;
   if (plain && !fs::exists(path, ignored)) {
     fail_input("Cannot read the model '{}': its weights are in '{}', which is missing. Copy that file beside it.",

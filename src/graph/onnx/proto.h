@@ -10,6 +10,9 @@
 
 namespace octile {
 
+/// Replaces each call of one of the model's own functions by its body. `source` names the model in errors.
+void inline_functions(onnx::ModelProto& proto, const std::string& source);
+
 /// The type stays Unknown if `type` is not that of a tensor.
 TensorSpec read_spec(const std::string& name, const onnx::TypeProto& type);
 /// Whether `type` is that of a sequence, map, optional or sparse tensor.

@@ -1,7 +1,5 @@
 // From ONNX files to the IR.
 
-#include <onnx/inliner/inliner.h>
-
 #include <algorithm>
 #include <cstring>
 #include <limits>
@@ -13,6 +11,7 @@
 #include "core/files.h"
 #include "core/tensors.h"
 #include "graph/edit.h"
+#include "graph/model_limits.h"
 #include "graph/onnx/external_data.h"
 #include "graph/onnx/file_kinds.h"
 #include "graph/onnx/proto.h"
@@ -69,7 +68,8 @@ class GraphReader {
  public:
   GraphReader(const std::filesystem::path& file, const std::string& source) : source_(source), data_(file, source) {}
 
-  Graph read_graph(onnx::GraphProto& proto, bool is_body) {
+  Graph read_graph(onnx::GraphProto& proto) {
+    const bool is_body = depth_ > 0;
     Graph graph{.name = proto.name()};
     for (TensorProto& tensor : *proto.mutable_initializer()) graph.constants[tensor.name()] = read_tensor(tensor);
     for (onnx::SparseTensorProto& sparse : *proto.mutable_sparse_initializer()) {
@@ -107,7 +107,7 @@ class GraphReader {
   Tensor read_tensor(TensorProto& proto) {
     const DataType type = read_data_type(proto.data_type());
     const Shape shape(proto.dims().begin(), proto.dims().end());
-    if (std::ranges::any_of(shape, [](std::int64_t length) { return length < 0; })) reject(proto, "a negative size");
+    check_shape(proto, shape);
     if (type == DataType::String) {
       if (proto.string_data_size() != element_count(shape)) reject(proto, "a shape that its data does not fill");
       Tensor text(type, shape);
@@ -131,11 +131,19 @@ class GraphReader {
   Tensor read_sparse(onnx::SparseTensorProto& proto) {
     const Tensor values = read_tensor(*proto.mutable_values());
     const std::vector<std::int64_t> indices = to_integers(read_tensor(*proto.mutable_indices()));
-    Tensor dense(values.type(), Shape(proto.dims().begin(), proto.dims().end()));
-    const Shape strides = std::ssize(indices) == values.size() ? Shape{1} : dense_strides(dense.shape());
+    const Shape shape(proto.dims().begin(), proto.dims().end());
+    check_shape(proto.values(), shape);
     const std::int64_t width = element_size(values.type());
+    if (width == 0) reject(proto.values(), "sparse elements that are not whole bytes");
+    if ((sparse_bytes_ += element_count(shape) * width) > kMaxSparseBytes) {
+      fail_input(
+          "Cannot read the model '{}': its sparse constants fill more than the limit of {} GiB. Store them dense.",
+          source_, kMaxSparseBytes >> 30);
+    }
+    Tensor dense(values.type(), shape);
+    const Shape strides = std::ssize(indices) == values.size() ? Shape{1} : dense_strides(shape);
     const bool inside = std::ranges::all_of(indices, [&](std::int64_t i) { return i >= 0 && i < dense.size(); });
-    if (!inside || width == 0 || std::ssize(indices) != values.size() * std::ssize(strides)) {
+    if (!inside || std::ssize(indices) != values.size() * std::ssize(strides)) {
       reject(proto.values(), "sparse indices that do not fit");
     }
     for (std::int64_t i = 0; i < values.size(); ++i) {
@@ -148,6 +156,33 @@ class GraphReader {
     return dense;
   }
 
+  std::shared_ptr<const Graph> read_body(onnx::GraphProto& proto) {
+    if (++depth_ > kMaxGraphDepth) {
+      fail_input("Cannot read the model '{}': its sub-graphs are nested more than {} deep. Export a flatter graph.",
+                 source_, kMaxGraphDepth);
+    }
+    auto body = std::make_shared<const Graph>(read_graph(proto));
+    --depth_;
+    return body;
+  }
+
+  /// ONNX Runtime gets these as they are, so they must not hold paths that nobody has checked.
+  [[nodiscard]] Opaque read_opaque(const AttributeProto& proto) const {
+    const auto is_external = [](const TensorProto& tensor) { return tensor.data_location() == TensorProto::EXTERNAL; };
+    const auto has_external = [&](const onnx::SparseTensorProto& sparse) {
+      return is_external(sparse.values()) || is_external(sparse.indices());
+    };
+    if (proto.has_g() || !proto.graphs().empty() || is_external(proto.t()) || has_external(proto.sparse_tensor()) ||
+        std::ranges::any_of(proto.tensors(), is_external) ||
+        std::ranges::any_of(proto.sparse_tensors(), has_external)) {
+      fail_input(
+          "Cannot read the model '{}': its attribute '{}' holds sub-graphs or external data in a form that no operator "
+          "takes. Export it again.",
+          source_, proto.name());
+    }
+    return {proto.SerializeAsString()};
+  }
+
   Attribute read_attribute(AttributeProto& proto) {
     switch (proto.type()) {
       case AttributeProto::INT: return std::int64_t{proto.i()};
@@ -157,8 +192,8 @@ class GraphReader {
       case AttributeProto::INTS: return std::vector<std::int64_t>(proto.ints().begin(), proto.ints().end());
       case AttributeProto::FLOATS: return std::vector<float>(proto.floats().begin(), proto.floats().end());
       case AttributeProto::STRINGS: return std::vector<std::string>(proto.strings().begin(), proto.strings().end());
-      case AttributeProto::GRAPH: return std::make_shared<const Graph>(read_graph(*proto.mutable_g(), true));
-      default: return Opaque{proto.SerializeAsString()};
+      case AttributeProto::GRAPH: return read_body(*proto.mutable_g());
+      default: return read_opaque(proto);
     }
   }
 
@@ -176,6 +211,11 @@ class GraphReader {
     return node;
   }
 
+  void check_shape(const TensorProto& proto, const Shape& shape) const {
+    if (std::ranges::any_of(shape, [](std::int64_t length) { return length < 0; })) reject(proto, "a negative size");
+    if (const std::string excess = shape_excess(shape); !excess.empty()) reject(proto, excess);
+  }
+
   [[noreturn]] void reject(const TensorProto& proto, const std::string& fault) const {
     fail_input("Cannot read the model '{}': the constant '{}' has {}. The file is damaged; copy or export it again.",
                source_, proto.name(), fault);
@@ -183,6 +223,8 @@ class GraphReader {
 
   std::string source_;
   ExternalData data_;
+  int depth_ = 0;
+  std::int64_t sparse_bytes_ = 0;
 };
 
 onnx::ModelProto parse_proto(std::span<const std::byte> bytes, const std::string& source) {
@@ -194,13 +236,7 @@ onnx::ModelProto parse_proto(std::span<const std::byte> bytes, const std::string
     fail_input("Cannot read the model '{}': {}", source,
                explain_unreadable_model({reinterpret_cast<const char*>(bytes.data()), bytes.size()}));
   }
-  if (proto.functions().empty()) return proto;
-  try {
-    onnx::inliner::InlineLocalFunctions(proto, /*convert_version=*/true);
-  } catch (const std::exception& failure) {
-    fail_input("Cannot read the model '{}': its functions cannot be inlined ({}). Export it without functions.", source,
-               failure.what());
-  }
+  inline_functions(proto, source);
   return proto;
 }
 
@@ -218,13 +254,14 @@ void read_opsets(const onnx::ModelProto& proto, Model& model) {
 }
 
 Model read_model(onnx::ModelProto proto, const std::filesystem::path& file, const std::string& source) {
-  Model model{.graph = GraphReader(file, source).read_graph(*proto.mutable_graph(), false),
+  Model model{.graph = GraphReader(file, source).read_graph(*proto.mutable_graph()),
               .ir_version = proto.ir_version(),
               .source = source};
   for (const auto& entry : proto.metadata_props()) model.metadata[entry.key()] = entry.value();
   read_opsets(proto, model);
   sort_and_validate(model);
   make_names_unique(model.graph);
+  check_sizes(model);
   upgrade_opset(model, kMinimumOpset);
   return model;
 }

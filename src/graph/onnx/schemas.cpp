@@ -12,6 +12,7 @@
 #include "core/tensors.h"
 #include "graph/edit.h"
 #include "graph/inference.h"
+#include "graph/model_limits.h"
 #include "graph/onnx/proto.h"
 #include "graph/operators.h"
 
@@ -167,6 +168,16 @@ bool complete_input_types(const Node& node, const OpSchema& schema, const Infere
   return complete;
 }
 
+/// These rules add a dimension for each element of a shape, even for billions whose values are unknown.
+bool has_endless_shape(const Node& node, const Inference& known) {
+  if (!is_one_of(node, {"AffineGrid", "Col2Im", "ConstantOfShape", "Expand", "Reshape"})) return false;
+  const auto is_long = [&](const std::string& input) {
+    const TensorSpec* spec = known.spec(input);
+    return spec && spec->shape.size() == 1 && spec->shape[0] > 2 * kMaxTensorRank;
+  };
+  return std::any_of(node.inputs.begin() + (node.inputs.size() > 1 ? 1 : 0), node.inputs.end(), is_long);
+}
+
 }  // namespace
 
 std::string apply_onnx_rule(const Node& node, const Inference& known, Graph& graph) {
@@ -174,6 +185,7 @@ std::string apply_onnx_rule(const Node& node, const Inference& known, Graph& gra
   if (!schema) return "";
   const bool ignores_type = node.is("Cast") || node.is("Shape");
   if (!complete_input_types(node, *schema, known, graph) && !ignores_type) return "";
+  if (has_endless_shape(node, known)) return "its shape has too many dimensions";
   NodeContext context(node, known);
   std::string fault;
   try {

@@ -14,6 +14,8 @@
 namespace octile {
 namespace {
 
+constexpr std::size_t kLargestShape = 512;
+
 bool is_number(DataType type) {
   return is_float(type) || is_8bit(type) || type == DataType::Int32 || type == DataType::Int64;
 }
@@ -40,7 +42,8 @@ class Folder {
     if (node.is("If") && inline_branch(node)) return;
     if (node.is("CastLike")) fix_target_type(node);
     std::string fault = known_.infer(node);
-    if (!can_wait(node) && needs_waiting_value(node)) {
+    // A node whose size depends on a waiting value could be of any size.
+    if ((!can_wait(node) || bytes_of(node.outputs) == 0) && needs_waiting_value(node)) {
       flush();
       fault = known_.infer(node);
     }
@@ -49,6 +52,7 @@ class Folder {
     } else if (const std::optional<Tensor> value = compute_here(node)) {
       return define(node.outputs[0], *value);
     } else if (can_wait(node)) {
+      options_.room -= std::min(options_.room, bytes_of(node.outputs));
       waiting_nodes_.push_back(node);
       waiting_.insert(node.outputs.begin(), node.outputs.end());
       waiting_.erase("");
@@ -108,17 +112,22 @@ class Folder {
   [[nodiscard]] bool can_wait(const Node& node) const {
     const bool random = node.op.starts_with("Random") || is_one_of(node, {"Bernoulli", "Multinomial", "Dropout"});
     if (!node.domain.empty() || random || node.is("DequantizeLinear") || has_body(node)) return false;
-    std::size_t read = 0;
     for (const std::string& input : node.inputs) {
       if (!input.empty() && !graph_.constant(input) && !waiting_.contains(input)) return false;
-      read += known_bytes(graph_.spec(input));
     }
-    std::size_t written = 0;
     for (const std::string& output : node.outputs) {
-      if (!output.empty() && !graph_.spec(output)) return false;
-      written += known_bytes(graph_.spec(output));
+      // No spec tells the size of strings.
+      if (!output.empty() && (!graph_.spec(output) || graph_.spec(output)->type == DataType::String)) return false;
     }
-    return written <= 4 * read + options_.largest_growth;
+    const std::size_t written = bytes_of(node.outputs);
+    return written <= 4 * bytes_of(node.inputs) + options_.largest_growth &&
+           written <= std::max(options_.room, kLargestShape);
+  }
+
+  [[nodiscard]] std::size_t bytes_of(const std::vector<std::string>& tensors) const {
+    std::size_t bytes = 0;
+    for (const std::string& tensor : tensors) bytes += known_bytes(graph_.spec(tensor));
+    return bytes;
   }
 
   /// Whether more could be inferred about `node` if the waiting nodes were computed.
@@ -128,7 +137,6 @@ class Folder {
       return output.empty() || (spec && is_static(*spec) && !is_shape_like(*spec));
     });
     return !settled && std::ranges::any_of(tensors_read(node), [&](const std::string& input) {
-      constexpr std::size_t kLargestShape = 512;
       return waiting_.contains(input) && known_bytes(graph_.spec(input)) <= kLargestShape;
     });
   }

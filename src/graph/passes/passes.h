@@ -13,6 +13,7 @@ namespace octile {
 
 struct FoldOptions {
   std::size_t largest_growth = 0;  ///< Bytes by which a folded result may exceed a few times its operands.
+  std::size_t room = 0;            ///< Bytes for all the results together. Shapes and the like are folded in any case.
   bool reject_misfits = false;     ///< Whether a node that cannot take its inputs' shapes is an error.
 };
 

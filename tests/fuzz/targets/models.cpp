@@ -1,0 +1,130 @@
+// The targets for ONNX models and engine files.
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/hash.h"
+#include "core/tensors.h"
+#include "engine/compiler/compiler.h"
+#include "engine/cpu/cpu_backend.h"
+#include "engine/engine_file.h"
+#include "fuzz/targets/inputs.h"
+#include "fuzz/targets/targets.h"
+#include "graph/onnx_io.h"
+#include "graph/qlinear.h"
+#include "graph/simplify.h"
+#include "support/fixtures.h"
+#include "support/reference/reference.h"
+
+namespace octile::fuzz {
+namespace {
+
+/// Work in proportion to a tensor's size is no fault, but would slow the fuzzer down.
+bool is_quick(const TensorSpec& spec) {
+  constexpr std::int64_t kMostElements = 1 << 13;
+  return !is_static(spec) || element_count(spec.shape) <= kMostElements;
+}
+
+bool is_quick(Model model) {
+  infer_shapes(model);
+  return std::ranges::all_of(model.graph.specs, [](const auto& entry) { return is_quick(entry.second); });
+}
+
+/// Stands in for ONNX Runtime, which is not the code under test. Every element is 1.
+TensorMap evaluate_as_ones(Model model) {
+  infer_shapes(model);
+  TensorMap results;
+  for (const TensorSpec& output : model.graph.outputs) {
+    const TensorSpec* spec = model.graph.spec(output.name);
+    if (!spec || !is_static(*spec) || !is_quick(*spec)) fail_input("The stand-in leaves this node.");
+    results[output.name] = cast(Tensor::from(spec->shape, std::vector(element_count(spec->shape), 1.0F)), spec->type);
+  }
+  return results;
+}
+
+void run_on_zeros(const compiler::Segment& segment, Backend& backend) {
+  KernelChoices choices;
+  const std::unique_ptr<Executable> executable = backend.compile(segment.native->program, choices);
+  std::vector<Tensor> tensors;
+  std::vector<void*> addresses;
+  for (const auto* specs : {&segment.model.graph.inputs, &segment.model.graph.outputs}) {
+    for (const TensorSpec& spec : *specs) addresses.push_back(tensors.emplace_back(spec.type, spec.shape).data());
+  }
+  executable->run(addresses, nullptr);
+}
+
+/// Returns whether a node fell back.
+bool compile_and_run(const Model& model, bool allow_fallback) {
+  // The same kernels on every machine, so that a seeded run repeats.
+  const std::unique_ptr<Backend> backend = cpu::make_backend("portable", 1);
+  compiler::WeightCache weights;
+  const compiler::CompiledModel compiled =
+      compiler::compile(model, *backend, {.allow_fallback = allow_fallback}, weights);
+  for (const compiler::Segment& segment : compiled.segments) {
+    if (segment.native) run_on_zeros(segment, *backend);
+  }
+  return !compiled.fallbacks.empty();
+}
+
+void append_number(std::string& bytes, std::uint64_t number) {
+  bytes.append(reinterpret_cast<const char*>(&number), sizeof number);
+}
+
+/// Follows docs/formats.md.
+std::string engine_bytes(const std::vector<std::string_view>& keys_and_values) {
+  std::string records;
+  std::uint64_t checksum = 0;
+  for (const std::string_view text : keys_and_values) {
+    append_number(records, text.size());
+    records += text;
+    checksum = hash_text(text, checksum);
+  }
+  std::string bytes = "\x89OCTILE\n";
+  append_number(bytes, 1);
+  append_number(bytes, checksum);
+  return bytes + records;
+}
+
+}  // namespace
+
+/// Goes through every stage of the engine but ONNX Runtime, as far as the model's tensors are small.
+void read_model(std::string_view input, const Folder& folder) {
+  if (!std::filesystem::exists(folder / "weights")) put_file(folder / "weights", std::string(256, '\1'));
+  Model model = load_model(put_file(folder / "model.onnx", input));
+  if (!std::ranges::all_of(model.graph.constants, [](const auto& entry) { return entry.second.size() < 1 << 16; }))
+    return;
+  serialize_model(model);
+  expand_quantized_operators(model);
+  simplify(model, evaluate_as_ones);
+  std::map<std::string, Shape> shapes;
+  for (const TensorSpec& spec : model.graph.inputs) std::ranges::replace(shapes[spec.name] = spec.shape, -1, 2);
+  specialize(model, shapes, evaluate_as_ones);
+  if (!is_quick(model) || !compile_and_run(model, true)) return;
+  // Without the fallback the engine also takes the float layers that it would leave to ONNX Runtime.
+  read_with_any({[&] { compile_and_run(model, false); }, [] {}});
+}
+
+/// A whole file, or the keys and values of one.
+void read_engine(std::string_view input, const Folder& /*folder*/) {
+  const std::string bytes = is_engine_file(input) ? std::string(input) : engine_bytes(parts_of(input));
+  serialize_model(parse_engine_file(bytes, "fuzz.engine").model);
+}
+
+Seeds engine_seeds(const Folder& /*folder*/) {
+  const std::string model = testing::onnx_from_text(
+      "(float[N,2] x, float[2,2] table, bool[3] mask) => (float y, bool z) { y = MatMul(x, table)  z = Not(mask) }");
+  const std::string records = from_parts({"model", model, "weights:table", "sixteen bytes...", "weights:mask", "abc",
+                                          "float", "fp16", "kernel:problem", "choice", "later", ""});
+  return {records, engine_bytes(parts_of(records))};
+}
+
+std::optional<std::string> mutate_engine(std::string_view input, std::uint32_t seed) {
+  const std::vector<std::string_view> views = parts_of(input, 2);
+  const std::optional<std::string> model = seed % 2 == 0 ? mutate_model(views[1], seed / 2) : std::nullopt;
+  if (!model) return std::nullopt;
+  std::vector<std::string> parts(views.begin(), views.end());
+  parts[1] = *model;
+  return from_parts(parts);
+}
+
+}  // namespace octile::fuzz
