@@ -153,16 +153,26 @@ Labels labels_of(const std::vector<Row>& rows, const fs::path& list) {
   return {};
 }
 
+std::vector<std::string> files_of(const std::vector<Row>& rows, const fs::path& list, const fs::path& folder) {
+  std::vector<fs::path> folders{folder};
+  // The folder of the same stem goes first: train/1.jpg and val/1.jpg may both lie beside some other 1.jpg.
+  if (folder.empty()) folders = {list.parent_path() / list.stem(), list.parent_path()};
+  std::vector<std::string> files(rows.size());
+  std::ranges::transform(rows, files.begin(), [&](const Row& row) { return find_file(row, list, folders); });
+  return files;
+}
+
 }  // namespace
 
 Listing read_list(const fs::path& list, const fs::path& folder) {
   const std::vector<Row> rows = parse_rows(list);
-  std::vector<fs::path> folders{folder};
-  // The folder of the same stem goes first: train/1.jpg and val/1.jpg may both lie beside some other 1.jpg.
-  if (folder.empty()) folders = {list.parent_path() / list.stem(), list.parent_path()};
   Listing listing{.labels = labels_of(rows, list)};
-  for (const Row& row : rows) listing.files.push_back(find_file(row, list, folders));
+  listing.files = files_of(rows, list, folder);
   return listing;
+}
+
+std::vector<std::string> files_in_list(const fs::path& list, const fs::path& folder) {
+  return files_of(parse_rows(list), list, folder);
 }
 
 }  // namespace octile

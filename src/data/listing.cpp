@@ -70,22 +70,22 @@ void collect_files(const fs::path& folder, int depth, std::vector<std::string>& 
 /// The files of the one kind that are the samples. Says so if that leaves out others that could be.
 std::vector<std::string> choose_samples(const fs::path& folder) {
   std::map<FileKind, std::vector<std::string>> by_kind;
-  for (std::string& file : files_under(folder)) by_kind[kind_of(file)].push_back(std::move(file));
+  std::vector<std::string> all = files_under(folder);
+  const FileKind chosen = kind_of_samples(all);
+  for (std::string& file : all) by_kind[kind_of(file)].push_back(std::move(file));
   by_kind.erase(FileKind::Other);
   if (by_kind.empty()) {
     fail_input("The data folder '{}' has no samples. Put JPEG or PNG images, or .npz, .npy or .bin files, in it.",
                folder.string());
   }
-  const auto most = std::ranges::max_element(
-      by_kind, {}, [](const auto& group) { return group.first == FileKind::OtherImage ? 0 : group.second.size(); });
   for (const auto& [kind, files] : by_kind) {
-    if (kind == most->first && kind != FileKind::OtherImage) continue;
+    if (kind == chosen && kind != FileKind::OtherImage) continue;
     const std::string text = formatted("{} such as '{}'", counted(std::ssize(files), "file"), files.front());
-    if (kind == most->first) fail_input("Cannot read {}: only JPEG and PNG images are read. Convert them.", text);
+    if (kind == chosen) fail_input("Cannot read {}: only JPEG and PNG images are read. Convert them.", text);
     warn("Leaving out {}: {}.", text,
          kind == FileKind::OtherImage ? "only JPEG and PNG images are read" : "the other samples are of another kind");
   }
-  return std::move(most->second);
+  return std::move(by_kind.at(chosen));
 }
 
 /// If every file is in a sub-folder, labels them by it and orders them by label.
@@ -126,6 +126,14 @@ std::vector<std::string> files_under(const fs::path& folder) {
   std::vector<std::string> files;
   collect_files(folder, 0, files);
   return files;
+}
+
+FileKind kind_of_samples(const std::vector<std::string>& files) {
+  std::map<FileKind, std::size_t> counts;
+  for (const std::string& file : files) ++counts[kind_of(file)];
+  counts.erase(FileKind::Other);
+  const auto votes = [](const auto& entry) { return entry.first == FileKind::OtherImage ? 0 : entry.second; };
+  return counts.empty() ? FileKind::Other : std::ranges::max_element(counts, {}, votes)->first;
 }
 
 Listing list_folder(const fs::path& folder) {

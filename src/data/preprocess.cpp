@@ -37,12 +37,12 @@ Shape as_four_axes(const TensorSpec& input) {
 }
 
 /// Fills in the sizes that stand for the input's, which has zeros where it is dynamic.
-void resolve_sizes(Recipe& recipe, const Extent& input) {
+void resolve_sizes(Recipe& recipe, const ImageExtent& input) {
   const bool fixed = input.height > 0 && input.width > 0;
   if (!recipe.resize) recipe.resize = recipe.crop ? Resize::None : Resize::Stretch;
-  if (recipe.resize == Resize::ShortSide && !recipe.crop) recipe.crop = Extent{};
-  if (recipe.crop == Extent{}) recipe.crop = fixed ? std::optional(input) : std::nullopt;
-  if (recipe.size != Extent{}) return;
+  if (recipe.resize == Resize::ShortSide && !recipe.crop) recipe.crop = ImageExtent{};
+  if (recipe.crop == ImageExtent{}) recipe.crop = fixed ? std::optional(input) : std::nullopt;
+  if (recipe.size != ImageExtent{}) return;
   if (fixed) {
     recipe.size = input;
   } else if (recipe.resize == Resize::Letterbox) {
@@ -66,9 +66,9 @@ void resolve_divisor(Recipe& recipe) {
 int channels_of(const Recipe& recipe) { return recipe.color == Color::Grey ? 1 : 3; }
 
 /// The size of the result; zeros if it depends on the image.
-Extent result_extent(const Recipe& recipe) {
+ImageExtent result_extent(const Recipe& recipe) {
   if (recipe.crop) return *recipe.crop;
-  return recipe.resize == Resize::Stretch || recipe.resize == Resize::Letterbox ? recipe.size : Extent{};
+  return recipe.resize == Resize::Stretch || recipe.resize == Resize::Letterbox ? recipe.size : ImageExtent{};
 }
 
 Shape shape_in_layout(const Recipe& recipe, std::int64_t height, std::int64_t width) {
@@ -91,7 +91,7 @@ std::pair<std::int64_t, std::int64_t> scaled_size(const Image& image, const Reci
 }
 
 /// `size` pixels from the middle, or all if it is 0. Odd margins are shared out as in torchvision's CenterCrop.
-Window centred(std::int64_t scaled, int size) {
+AxisWindow centred(std::int64_t scaled, int size) {
   if (size == 0) return {scaled, 0, static_cast<int>(scaled)};
   return {scaled, scaled >= size ? std::lrint(static_cast<double>(scaled - size) / 2) : -((size - scaled) / 2), size};
 }
@@ -124,7 +124,7 @@ Recipe resolve_recipe(Recipe recipe, const TensorSpec& input) {
   const bool planar = recipe.layout == Layout::Nchw;
   const auto side = [&](int axis) { return static_cast<int>(std::clamp<std::int64_t>(axes[axis], 0, 1 << 20)); };
   if (!recipe.color) recipe.color = axes[planar ? 1 : 3] == 1 ? Color::Grey : Color::Rgb;
-  resolve_sizes(recipe, planar ? Extent{side(2), side(3)} : Extent{side(1), side(2)});
+  resolve_sizes(recipe, planar ? ImageExtent{side(2), side(3)} : ImageExtent{side(1), side(2)});
   resolve_divisor(recipe);
 
   if (recipe.color == Color::Grey && std::max(recipe.mean.size(), recipe.deviation.size()) > 1) {
@@ -145,18 +145,19 @@ Recipe resolve_recipe(Recipe recipe, const TensorSpec& input) {
 }
 
 Shape recipe_shape(const Recipe& recipe) {
-  const Extent extent = result_extent(recipe);
-  return extent == Extent{} ? shape_in_layout(recipe, -1, -1) : shape_in_layout(recipe, extent.height, extent.width);
+  const ImageExtent extent = result_extent(recipe);
+  return extent == ImageExtent{} ? shape_in_layout(recipe, -1, -1)
+                                 : shape_in_layout(recipe, extent.height, extent.width);
 }
 
 Tensor preprocess(Image image, const Recipe& recipe) {
   if (recipe.color == Color::Grey) image = with_channels(std::move(image), 1);
   const auto [height, width] = scaled_size(image, recipe);
-  const Extent extent = result_extent(recipe);
+  const ImageExtent extent = result_extent(recipe);
   check_image_size(extent.height > 0 ? extent.height : height, extent.width > 0 ? extent.width : width,
                    "that preprocessing would make");
-  const Window rows = centred(height, extent.height);
-  const Window columns = centred(width, extent.width);
+  const AxisWindow rows = centred(height, extent.height);
+  const AxisWindow columns = centred(width, extent.width);
   if (height != image.height || width != image.width || rows.size != height || columns.size != width) {
     image = resample(image, rows, columns, recipe.filter, recipe.fill);
   }

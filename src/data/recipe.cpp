@@ -46,7 +46,7 @@ struct Setting {
     return static_cast<Enum>(found - names.begin());
   }
 
-  [[nodiscard]] Extent extent() const {
+  [[nodiscard]] ImageExtent extent() const {
     if (value == "input") return {};
     const std::vector<std::string> sides = split(value, 'x');
     const std::int64_t height = parse_integer(sides.front()).value_or(0);
@@ -126,7 +126,7 @@ Recipe preset_recipe(const std::string& name) {
              joined(names));
 }
 
-std::string extent_text(const Extent& extent) { return formatted("{}x{}", extent.height, extent.width); }
+std::string extent_text(const ImageExtent& extent) { return formatted("{}x{}", extent.height, extent.width); }
 
 std::string resize_text(const Recipe& recipe) {
   switch (*recipe.resize) {

@@ -21,10 +21,10 @@ enum class Layout : std::uint8_t { Nchw, Nhwc };
 enum class Resize : std::uint8_t { None, ShortSide, Stretch, Letterbox };
 
 /// Height and width. Zeros stand for the size of the model's input until the recipe is resolved.
-struct Extent {
+struct ImageExtent {
   int height = 0;
   int width = 0;
-  bool operator==(const Extent&) const = default;
+  bool operator==(const ImageExtent&) const = default;
 };
 
 /// In order: convert the colours, resize, crop the centre, then (pixel / divide - mean) / deviation. What is left
@@ -32,9 +32,9 @@ struct Extent {
 struct Recipe {
   std::optional<Color> color;
   std::optional<Resize> resize;
-  Extent size;
+  ImageExtent size;
   Filter filter = Filter::Bilinear;
-  std::optional<Extent> crop;
+  std::optional<ImageExtent> crop;
   int fill = 0;  ///< The grey level of a letterbox's bars, and of a crop's margin around a smaller image.
   std::optional<float> divide;
   std::vector<float> mean{0};  ///< One value, or one for each of the model's channels.

@@ -38,7 +38,7 @@ struct Axis {
   std::vector<Taps> pixels;
 };
 
-Axis plan_axis(int source, const Window& window, Filter filter) {
+Axis plan_axis(int source, const AxisWindow& window, Filter filter) {
   const double scale = source / static_cast<double>(window.scaled);
   const double widening = filter == Filter::Linear ? 1 : std::max(scale, 1.0);
   const double radius = window.scaled == source ? 0.5 : radius_of(filter) * widening;
@@ -116,7 +116,8 @@ Image resample_down(const Image& image, const Axis& axis, int top) {
 
 }  // namespace
 
-Image resample(const Image& image, const Window& rows, const Window& columns, Filter filter, std::uint8_t fill) {
+Image resample(const Image& image, const AxisWindow& rows, const AxisWindow& columns, Filter filter,
+               std::uint8_t fill) {
   Image result = blank(rows.size, columns.size, image.channels, fill);
   const Axis across = plan_axis(image.width, columns, filter);
   const Axis down = plan_axis(image.height, rows, filter);

@@ -16,13 +16,13 @@ enum class Filter : std::uint8_t {
 
 /// Along one axis: the image is scaled to `scaled` pixels, and `size` of them are kept from `start` on. The window
 /// may reach past either end.
-struct Window {
+struct AxisWindow {
   std::int64_t scaled = 0;
   std::int64_t start = 0;
   int size = 0;
 };
 
 /// Scales, crops and pads with `fill` at once, computing only the pixels that are kept. The arithmetic is Pillow's.
-Image resample(const Image& image, const Window& rows, const Window& columns, Filter filter, std::uint8_t fill);
+Image resample(const Image& image, const AxisWindow& rows, const AxisWindow& columns, Filter filter, std::uint8_t fill);
 
 }  // namespace octile

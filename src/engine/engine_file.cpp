@@ -9,6 +9,7 @@
 #include "core/files.h"
 #include "core/hash.h"
 #include "core/tensors.h"
+#include "graph/model_files.h"
 #include "graph/onnx_io.h"
 
 namespace octile {
@@ -145,6 +146,11 @@ Session open_session(const std::filesystem::path& path, const EngineOptions& opt
 }
 
 void save_engine(const Session& session, const std::filesystem::path& path) {
+  // An engine file holds nothing that its engine does not, so it may be saved again with more kernel choices.
+  std::error_code ignored;
+  const bool replaces_engine =
+      std::filesystem::is_regular_file(path, ignored) && map_file(path, "earlier file").text().starts_with(kMagic);
+  if (!replaces_engine) refuse_overwriting({path}, model_files(session.model().source));
   Model model = session.model();  // Shares its constants with the session, which keeps them alive.
   std::vector<Record> records = separate_weights(model.graph);
   const std::string onnx = serialize_model(model);

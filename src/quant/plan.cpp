@@ -109,7 +109,10 @@ class Reader {
   Plan plan(const Json& json) {
     if (!json.is_object() || json.value("format", "") != kFormat) fail("it is another kind of file");
     if (json.at("version") != kVersion) {
-      fail(formatted("its version is {} and this release reads {}", json.at("version").dump(), kVersion));
+      fail_input(
+          "Cannot read the Plan '{}': its version is {} and this release reads {}. Upgrade Octile, or quantize without "
+          "--plan.",
+          file_, json.at("version").dump(), kVersion);
     }
     Plan read{.target = json.at("target")};
     const std::string hash = json.at("model_hash");

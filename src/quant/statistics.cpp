@@ -126,8 +126,10 @@ Statistics parse_statistics(std::string_view bytes, const std::string& source) {
   Reader reader(bytes, source);
   reader.text(kMagic.size());
   if (const std::uint64_t version = reader.number(); version != kVersion) {
-    fail_input("Cannot read the statistics '{}': their version is {} and this release reads {}. Delete the file.",
-               source, version, kVersion);
+    fail_input(
+        "Cannot read the statistics '{}': their version is {} and this release reads {}. Upgrade Octile, or delete the "
+        "file.",
+        source, version, kVersion);
   }
   reader.require(bytes.ends_with(checksum_of(bytes.substr(0, bytes.size() - kChecksumBytes))));
 

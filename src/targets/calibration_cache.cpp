@@ -10,7 +10,8 @@
 namespace octile {
 namespace {
 
-constexpr std::string_view kOriginHeader = "octile cache origin 1";
+constexpr std::string_view kOriginTitle = "octile cache origin ";
+constexpr std::string_view kOriginVersion = "1";
 
 template <typename Integer>
 std::optional<Integer> parse_hexadecimal(std::string_view text) {
@@ -76,10 +77,14 @@ std::string cache_text(const CalibrationCache& cache) {
 
 std::filesystem::path origin_file(std::filesystem::path cache) { return cache += ".origin"; }
 
-void save_origin(const CacheOrigin& origin, const std::filesystem::path& cache) {
-  std::string text = formatted("{}\n{:016x}\n", kOriginHeader, origin.text);
+std::string origin_text(const CacheOrigin& origin) {
+  std::string text = formatted("{}{}\n{:016x}\n", kOriginTitle, kOriginVersion, origin.text);
   for (const std::uint64_t model : origin.models) text += formatted("{:016x}\n", model);
-  write_file(origin_file(cache), text);
+  return text;
+}
+
+void save_origin(const CacheOrigin& origin, const std::filesystem::path& cache) {
+  write_file(origin_file(cache), origin_text(origin));
 }
 
 std::optional<CacheOrigin> load_origin(const std::filesystem::path& cache) {
@@ -87,13 +92,19 @@ std::optional<CacheOrigin> load_origin(const std::filesystem::path& cache) {
   if (std::error_code ignored; !std::filesystem::exists(file, ignored)) return std::nullopt;
   std::vector<std::string> lines = lines_of(map_file(file, "origin of the cache").text());
   std::erase(lines, "");
+  const bool has_title = !lines.empty() && lines.front().starts_with(kOriginTitle);
+  if (has_title && lines.front().substr(kOriginTitle.size()) != kOriginVersion) {
+    fail_input(
+        "Cannot read '{}': its version is {} and this release reads {}. Upgrade Octile, or delete the file to use the "
+        "cache unchecked.",
+        file.string(), lines.front().substr(kOriginTitle.size()), kOriginVersion);
+  }
   std::vector<std::uint64_t> hashes;
   for (const std::string& line : lines) {
     if (const auto hash = parse_hexadecimal<std::uint64_t>(line)) hashes.push_back(*hash);
   }
-  if (hashes.size() < 2 || hashes.size() + 1 != lines.size() || lines.front() != kOriginHeader) {
-    fail_input("Cannot read '{}': it is damaged, or from a later release. Delete it to use the cache unchecked.",
-               file.string());
+  if (hashes.size() < 2 || hashes.size() + 1 != lines.size() || !has_title) {
+    fail_input("Cannot read '{}': it is damaged. Delete it to use the cache unchecked.", file.string());
   }
   return CacheOrigin{hashes.front(), {hashes.begin() + 1, hashes.end()}};
 }

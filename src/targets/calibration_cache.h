@@ -28,8 +28,9 @@ struct CacheOrigin {
 };
 
 std::filesystem::path origin_file(std::filesystem::path cache);
+std::string origin_text(const CacheOrigin& origin);
 void save_origin(const CacheOrigin& origin, const std::filesystem::path& cache);
-/// Nothing if the cache has no such record. Throws if it is damaged.
+/// Nothing if the cache has no such record. Throws if it is damaged or from a later release.
 std::optional<CacheOrigin> load_origin(const std::filesystem::path& cache);
 
 }  // namespace octile

@@ -3,10 +3,21 @@
 #include "core/collective.h"
 #include "core/hash.h"
 #include "core/log.h"
+#include "core/text.h"
 #include "data/numpy.h"
 
 namespace octile::train {
 namespace {
+
+constexpr std::string_view kTitle = "octile-checkpoint-";
+constexpr std::string_view kVersion = "1";
+
+/// "" unless `arrays` are those of a checkpoint.
+std::string version_of(const TensorMap& arrays) {
+  const auto mark = arrays.lower_bound(std::string(kTitle));
+  if (mark == arrays.end() || !mark->first.starts_with(kTitle)) return "";
+  return split(mark->first.substr(kTitle.size()), '-').front();
+}
 
 void check_counts(const TensorMap& arrays, const std::filesystem::path& path) {
   for (const auto& [name, array] : arrays) {
@@ -19,10 +30,12 @@ void check_counts(const TensorMap& arrays, const std::filesystem::path& path) {
 }  // namespace
 
 Checkpoint::Checkpoint(std::filesystem::path path, std::uint64_t key, double interval_seconds)
-    : path_(std::move(path)), key_(formatted("octile-checkpoint-1-{:016x}", key)), interval_(interval_seconds) {
+    : path_(std::move(path)), key_(formatted("{}{}-{:016x}", kTitle, kVersion, key)), interval_(interval_seconds) {
+  std::string version;
   try {
     std::error_code ignored;
     const TensorMap arrays = std::filesystem::exists(path_, ignored) ? load_npz(path_) : TensorMap{};
+    version = version_of(arrays);
     if (arrays.contains(key_)) {
       check_counts(arrays, path_);
       note("Resuming from '{}'.", path_.string());
@@ -30,12 +43,19 @@ Checkpoint::Checkpoint(std::filesystem::path path, std::uint64_t key, double int
         const std::size_t colon = name.find(':');
         if (colon != std::string::npos) sections[name.substr(0, colon)][name.substr(colon + 1)] = array;
       }
-    } else if (!arrays.empty()) {
-      warn("Starting afresh: '{}' is from another model, other data or other options.", path_.string());
+    } else if (!arrays.empty() && (version.empty() || version == kVersion)) {
+      warn("Starting afresh: '{}' is from another model, other data, other options or another calibration.",
+           path_.string());
     }
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::BadInput) throw;
     warn("Starting afresh, because the checkpoint is damaged. {}", error.what());
+  }
+  if (!version.empty() && version != kVersion) {
+    fail_input(
+        "Cannot resume from '{}': its version is {} and this release reads {}. Upgrade Octile, or delete the file to "
+        "start afresh.",
+        path_.string(), version, kVersion);
   }
   require_agreement(hash_text(formatted("{} {}", sections.size(), count("steps"))),
                     "their checkpoints, which need a shared folder");

@@ -83,6 +83,22 @@ TEST(ModelLimits, RanksCannotGrowWithoutEnd) {
   }
 }
 
+TEST(ModelLimits, NodesThatWouldCrashOnnxsRulesHaveNoShape) {
+  for (const char* node :
+       {"y = DepthToSpace<blocksize = 4294967296>(x)", "y, z = Split<num_outputs = 4294967296>(x)",
+        "y, mean = LayerNormalization<axis = 9223372036854775807>(x, x)", "y = OneHot(x, none, x)"}) {
+    Model model =
+        model_from_text(formatted("(float[2,4,1,1] x) => (float y) <int64[0] none = {{}}> {{ {} }}", node), 18);
+    infer_shapes(model);
+    EXPECT_FALSE(model.graph.spec("y")->has_rank) << node;
+  }
+  Model model = model_from_text("(float[2] x) => (float y) { y = Identity(x) }");
+  model.graph.nodes[0] = {.op = "LabelEncoder", .domain = "ai.onnx.ml", .inputs = {""}, .outputs = {"y"}};
+  model.opsets["ai.onnx.ml"] = 1;
+  infer_shapes(model);
+  EXPECT_FALSE(model.graph.spec("y")->has_rank);
+}
+
 TEST(ModelLimits, FoldingStopsBeforeItFillsTheMemory) {
   Model model = model_from_text("(float[1] x, float[1024] w0) => (float y) {" +
                                 chain("w{1} = Concat<axis = 0>(w{0}, w{0})", 25) + "y = Add(x, w25) }");

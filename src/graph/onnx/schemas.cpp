@@ -12,8 +12,8 @@
 #include "core/tensors.h"
 #include "graph/edit.h"
 #include "graph/inference.h"
-#include "graph/model_limits.h"
 #include "graph/onnx/proto.h"
+#include "graph/onnx/rule_hazards.h"
 #include "graph/operators.h"
 
 namespace octile {
@@ -168,14 +168,13 @@ bool complete_input_types(const Node& node, const OpSchema& schema, const Infere
   return complete;
 }
 
-/// These rules add a dimension for each element of a shape, even for billions whose values are unknown.
-bool has_endless_shape(const Node& node, const Inference& known) {
-  if (!is_one_of(node, {"AffineGrid", "Col2Im", "ConstantOfShape", "Expand", "Reshape"})) return false;
-  const auto is_long = [&](const std::string& input) {
-    const TensorSpec* spec = known.spec(input);
-    return spec && spec->shape.size() == 1 && spec->shape[0] > 2 * kMaxTensorRank;
-  };
-  return std::any_of(node.inputs.begin() + (node.inputs.size() > 1 ? 1 : 0), node.inputs.end(), is_long);
+/// Empty if `node` has every input that its operator needs.
+std::string missing_input(const Node& node, const OpSchema& schema) {
+  for (std::size_t i = 0; i < schema.inputs().size(); ++i) {
+    const bool required = schema.inputs()[i].GetOption() != OpSchema::Optional && std::cmp_less(i, schema.min_input());
+    if (required && !node.has_input(i) && !node.is("Loop")) return schema.inputs()[i].GetName();
+  }
+  return "";
 }
 
 }  // namespace
@@ -185,7 +184,8 @@ std::string apply_onnx_rule(const Node& node, const Inference& known, Graph& gra
   if (!schema) return "";
   const bool ignores_type = node.is("Cast") || node.is("Shape");
   if (!complete_input_types(node, *schema, known, graph) && !ignores_type) return "";
-  if (has_endless_shape(node, known)) return "its shape has too many dimensions";
+  if (!missing_input(node, *schema).empty()) return "it lacks an input";
+  if (std::string hazard = rule_hazard(node, known); !hazard.empty()) return hazard;
   NodeContext context(node, known);
   std::string fault;
   try {
@@ -208,13 +208,8 @@ std::int64_t operator_version(const std::string& op, std::int64_t opset) {
 std::string signature_fault(const Node& node, std::int64_t opset) {
   const OpSchema* schema = node.domain.empty() ? find_schema(node.op, "", opset) : nullptr;
   if (!schema) return "";
-  for (std::size_t i = 0; i < schema->inputs().size(); ++i) {
-    const bool required =
-        schema->inputs()[i].GetOption() != OpSchema::Optional && std::cmp_less(i, schema->min_input());
-    if (required && !node.has_input(i) && !node.is("Loop")) {
-      return formatted("has no input '{}'", schema->inputs()[i].GetName());
-    }
-  }
+  if (const std::string input = missing_input(node, *schema); !input.empty())
+    return formatted("has no input '{}'", input);
   if (std::ssize(node.inputs) > schema->max_input()) return formatted("has {} inputs, too many", node.inputs.size());
   if (std::ssize(node.outputs) < std::max(schema->min_output(), 1)) return "has too few outputs";
   for (const auto& [name, attribute] : schema->attributes()) {

@@ -142,7 +142,7 @@ void read_image(std::string_view input, const Folder& folder) {
   const Image image = load_image(put_file(folder / "image", with_png_checksums(parts[1])));
   const auto prepare = [&](const Shape& shape) {
     const Recipe recipe = parse_recorded_recipe(record_recipe(resolve_recipe(requested, input_of("x", shape))));
-    const Extent crop = recipe.crop.value_or(Extent{});
+    const ImageExtent crop = recipe.crop.value_or(ImageExtent{});
     constexpr int kQuickSide = 100;  // Larger sizes take longer, in the same code.
     if (std::max({recipe.size.height, recipe.size.width, crop.height, crop.width}) > kQuickSide) return;
     if (std::max(image.height, image.width) <= kQuickSide) preprocess(image, recipe);

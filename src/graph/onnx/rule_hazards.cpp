@@ -1,0 +1,35 @@
+#include "graph/onnx/rule_hazards.h"
+
+#include <algorithm>
+
+#include "graph/edit.h"
+#include "graph/model_limits.h"
+
+namespace octile {
+namespace {
+
+/// These rules add a dimension for each element of a shape, even for billions whose values are unknown.
+bool has_endless_shape(const Node& node, const Inference& known) {
+  if (!is_one_of(node, {"AffineGrid", "Col2Im", "ConstantOfShape", "Expand", "Reshape"})) return false;
+  const auto is_long = [&](const std::string& input) {
+    const TensorSpec* spec = known.spec(input);
+    return spec && spec->shape.size() == 1 && spec->shape[0] > 2 * kMaxTensorRank;
+  };
+  return std::any_of(node.inputs.begin() + (node.inputs.size() > 1 ? 1 : 0), node.inputs.end(), is_long);
+}
+
+bool exceeds(std::int64_t value, std::int64_t magnitude) { return value < -magnitude || value > magnitude; }
+
+}  // namespace
+
+std::string rule_hazard(const Node& node, const Inference& known) {
+  if (!node.domain.empty()) return "";
+  if (has_endless_shape(node, known)) return "its shape has too many dimensions";
+  if (exceeds(node.integer("axis", 0), kMaxTensorRank)) return "its axis is out of range";
+  if (exceeds(node.integer("blocksize", 0), 1 << 18)) return "its block size is out of range";
+  if (exceeds(node.integer("num_outputs", 0), std::ssize(node.outputs))) return "it has fewer outputs than it says";
+  const Tensor* depth = node.is("OneHot") ? known.constant(node.inputs[1]) : nullptr;
+  return depth && depth->size() == 0 ? "its depth is empty" : "";
+}
+
+}  // namespace octile
