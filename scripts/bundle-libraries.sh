@@ -81,5 +81,5 @@ done
 for file in "${own[@]}"; do
   point_at_bundle "$file" '$ORIGIN/../lib/octile'
   # The system's unwinder comes first, since the C library also uses it. The copy adds what an old one lacks.
-  if [[ $file == */_engine.* ]]; then "$patchelf" --add-needed libgcc_s.so.1 "$file"; fi
+  if [[ $cxx_runtime == private && $file == *.so ]]; then "$patchelf" --add-needed libgcc_s.so.1 "$file"; fi
 done

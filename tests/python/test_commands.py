@@ -149,7 +149,7 @@ def test_dipoorlet(model, dipoorlet_data):
     assert Path("results/trt_clip_val.json").exists()
 
 
-def test_errors_are_exceptions(model, images):
+def test_errors_are_exceptions(model, images, monkeypatch):
     with pytest.raises(octile.InputError, match=r"^Cannot read the model 'missing\.onnx'"):
         octile.evaluate("missing.onnx", "missing.npz")
     with pytest.raises(octile.InputError, match="one of fast, default, max"):
@@ -158,8 +158,9 @@ def test_errors_are_exceptions(model, images):
         octile.quantize(model, images, "q.onnx", keepfloat="a")
     with pytest.raises(TypeError, match="not int"):
         octile.bench(3)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     with pytest.raises(octile.MachineError, match=r"CUDA|cuda|GPU"):
-        octile.bench(model, device="cuda:999")
+        octile.bench(model, device="cuda")
 
 
 def test_a_failed_check_is_raised_with_its_result(model, images):
