@@ -15,4 +15,4 @@ dependencies:
   - onnx
   - onnxscript
   - onnxruntime=*=*cpu*
-  - pytorch>=2.6=cpu*
+  - pytorch>=2.10=cpu*

@@ -29,7 +29,7 @@ endif()
 set(CMAKE_CUDA_ARCHITECTURES OFF)
 set(CMAKE_CUDA_STANDARD 20)
 enable_language(CUDA)
-find_package(CUDAToolkit 12.6 REQUIRED)
+find_package(CUDAToolkit 12.8 REQUIRED)
 
 file(GLOB plugin_sources CONFIGURE_DEPENDS kernels/*.cu runtime/*.cpp)
 add_library(octile_cuda MODULE ${plugin_sources})

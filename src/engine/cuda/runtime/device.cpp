@@ -30,7 +30,7 @@ cudaDeviceProp properties_of(int ordinal) {
     fail_machine("No GPU can be used: {}. Check the driver with nvidia-smi, or use --device cpu.",
                  cudaGetErrorString(status));
   }
-  if (ordinal >= count) fail_input("There is no cuda:{}: this machine has {} GPUs, counted from 0.", ordinal, count);
+  if (ordinal >= count) fail_input("There is no cuda:{}: the GPUs here are cuda:0 to cuda:{}.", ordinal, count - 1);
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, ordinal), "starting");
   return properties;
