@@ -136,22 +136,30 @@ class Probe {
   }
 
   [[nodiscard]] const std::vector<const PairedLayer*>& layers() const { return layers_; }
+  /// So many neighbours have their effect measured at once. The last of them holds it.
+  [[nodiscard]] std::size_t together() const { return places_per_rerun(layers_.size()); }
 
   [[nodiscard]] std::vector<Measures> measure(const Batch& batch, bool with_effects, Progress& progress) const {
     std::vector<Measures> measures;
     if (layers_.empty()) return measures;
     const TensorMap values = staged_.run(batch.feed);
     const TensorMap quantized = quantized_->run(batch.feed);
+    StagedModel::Edits edits;
     for (std::size_t number = 0; number < layers_.size(); ++number) {
-      measures.push_back(measure_layer(number, batch, values, quantized, with_effects));
+      measures.push_back(measure_layer(number, batch, values, quantized, edits));
+      if ((number + 1) % together() == 0 || number + 1 == layers_.size()) {
+        if (with_effects) measures.back().effect = testbed_.compare(batch, values, staged_.rerun(values, edits));
+        edits.clear();
+      }
       progress.advance();
     }
     return measures;
   }
 
  private:
+  /// Adds to `edits` what the layer does to the float model.
   [[nodiscard]] Measures measure_layer(std::size_t number, const Batch& batch, const TensorMap& values,
-                                       const TensorMap& quantized, bool with_effect) const {
+                                       const TensorMap& quantized, StagedModel::Edits& edits) const {
     const PairedLayer& layer = *layers_[number];
     const auto counted = [&](const Tensor& tensor) { return counted_part(tensor, batch, testbed_.pad_mask); };
     Measures measures;
@@ -169,15 +177,13 @@ class Probe {
     }
     const TensorMap own = twins_[number]->run(rounded_feed);
     const TensorMap by_weights = layer.twin.graph.constants.empty() ? TensorMap() : twins_[number]->run(exact_feed);
-    StagedModel::Edits edits;
     for (const PairedLayer::Result& result : layer.results) {
       const Tensor wanted = counted(values.at(result.reference));
       measures.own.add(wanted, counted(own.at(result.own)));
       measures.weights.add(wanted, by_weights.empty() ? wanted : counted(by_weights.at(result.own)));
       measures.total.add(wanted, counted(quantized.at(result.quantized)));
-      edits[result.reference] = [&](const Tensor&) { return own.at(result.own); };
+      edits[result.reference] = change_between(values.at(result.reference), own.at(result.own));
     }
-    if (with_effect) measures.effect = testbed_.compare(batch, values, staged_.rerun(values, edits));
     return measures;
   }
 
@@ -225,6 +231,22 @@ LayerAnalysis describe(const PairedLayer& paired, const Measures& measures) {
   return layer;
 }
 
+std::vector<LayerEffect> effects_of(std::span<const Measures> layers, std::size_t together) {
+  std::vector<LayerEffect> effects;
+  double harm = 0;
+  for (std::size_t first = 0; first < layers.size(); first += together) {
+    const auto neighbours = layers.subspan(first, std::min(together, layers.size() - first));
+    const Comparison& joint = neighbours.back().effect;
+    std::vector<Similarity> own(neighbours.size());
+    std::ranges::transform(neighbours, own.begin(), &Measures::own);
+    for (const double share : shares_of_effect(own))
+      effects.push_back({joint.worst_sqnr_db() - 10 * std::log10(share), share * joint.loss()});
+    harm += joint.loss();
+  }
+  for (LayerEffect& effect : effects) effect.share = harm > 0 ? effect.share / harm : 0;
+  return effects;
+}
+
 }  // namespace
 
 Analysis measure_layer_errors(const PairedModels& models, const Testbed& testbed, std::span<const Batch> batches,
@@ -245,12 +267,15 @@ Analysis measure_layer_errors(const PairedModels& models, const Testbed& testbed
     analysis.samples += std::ssize(batches[batch].samples);
     if (batch < effect_batches) analysis.effect_samples = analysis.samples;
   }
-  double harm = 0;
-  for (const Measures& measures : totals) harm += measures.effect.loss();
-  for (std::size_t number = 0; const Measures& measures : totals) {
-    LayerAnalysis& layer = analysis.layers.emplace_back(describe(*probe.layers()[number++], measures));
-    if (effect_batches > 0)
-      layer.effect = {measures.effect.worst_sqnr_db(), harm > 0 ? measures.effect.loss() / harm : 0};
+  const std::vector<LayerEffect> effects = effects_of(totals, probe.together());
+  for (std::size_t number = 0; number < totals.size(); ++number) {
+    LayerAnalysis& layer = analysis.layers.emplace_back(describe(*probe.layers()[number], totals[number]));
+    if (effect_batches > 0) layer.effect = effects[number];
+  }
+  if (effect_batches > 0 && probe.together() > 1) {
+    analysis.notes.push_back(formatted(
+        "With so many layers, effects were measured for {} neighbours at once, and divided by their own errors.",
+        probe.together()));
   }
   std::ranges::stable_sort(analysis.layers, {}, [](const LayerAnalysis& layer) {
     return std::pair(layer.effect ? -layer.effect->share : 0, layer.own_sqnr_db);

@@ -10,7 +10,8 @@
 namespace octile {
 
 /// Measures each layer on `batches`, and its effect on the testbed's judged tensors on the first `effect_batches` of
-/// them. A batch costs four passes through the model, and its effects half a pass more for each layer.
+/// them. A batch costs four passes through the model, and its effects half a pass more for each layer, or for each
+/// group of them that `places_per_rerun` allows.
 ///
 /// Everything runs in ONNX Runtime by the ONNX definition, where looking at a tensor changes no fusion and no value.
 Analysis measure_layer_errors(const PairedModels& models, const Testbed& testbed, std::span<const Batch> batches,

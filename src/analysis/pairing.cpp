@@ -9,9 +9,9 @@
 #include "core/text.h"
 #include "graph/edit.h"
 #include "graph/onnx_io.h"
+#include "graph/parts.h"
 #include "graph/qlinear.h"
 #include "quant/layers.h"
-#include "quant/staged_model.h"
 #include "targets/unquantize.h"
 
 namespace octile {

@@ -1,11 +1,44 @@
 #include "engine/arena.h"
 
 #include <algorithm>
+#include <iterator>
+#include <limits>
 #include <map>
 
+#include "core/error.h"
 #include "core/tensors.h"
 
 namespace octile {
+namespace {
+
+std::int64_t room_for(const Buffer& buffer) { return round_up(buffer.bytes + kBufferSlack, kArenaAlignment); }
+
+/// First fit. Reusing the lowest addresses keeps the working set small enough for the caches.
+class FreeSpace {
+ public:
+  std::int64_t take(std::int64_t size) {
+    const auto fits = [&](const auto& gap) { return gap.second - gap.first >= size; };
+    const auto gap = std::ranges::find_if(gaps_, fits);
+    if (gap == gaps_.end()) fail_machine("Out of memory: the model's tensors are too large. Use a smaller batch.");
+    const auto [start, end] = *gap;
+    gaps_.erase(gap);
+    if (start + size < end) gaps_[start + size] = end;
+    return start;
+  }
+
+  void give_back(std::int64_t start, std::int64_t size) {
+    const auto after = gaps_.extract(start + size);
+    const std::int64_t end = after ? after.mapped() : start + size;
+    const auto next = gaps_.lower_bound(start);
+    const bool joins_before = next != gaps_.begin() && std::prev(next)->second == start;
+    gaps_[joins_before ? std::prev(next)->first : start] = end;
+  }
+
+ private:
+  std::map<std::int64_t, std::int64_t> gaps_{{0, std::numeric_limits<std::int64_t>::max()}};  ///< Start to end.
+};
+
+}  // namespace
 
 ArenaPlan plan_arena(std::span<const Buffer> buffers, const std::vector<std::vector<int>>& touched) {
   std::vector<std::size_t> last_use(buffers.size(), 0);
@@ -13,24 +46,18 @@ ArenaPlan plan_arena(std::span<const Buffer> buffers, const std::vector<std::vec
     for (const int buffer : touched[time]) last_use[buffer] = time;
   }
 
-  // First fit in running order. Reusing the lowest addresses keeps the working set small enough for the caches.
   ArenaPlan plan{.offsets = std::vector<std::int64_t>(buffers.size(), -1)};
-  std::map<std::int64_t, std::int64_t> live;  // Start to end.
+  FreeSpace space;
   for (std::size_t time = 0; time < touched.size(); ++time) {
     for (const int buffer : touched[time]) {
       if (buffers[buffer].kind != Buffer::Kind::Scratch || plan.offsets[buffer] >= 0) continue;
-      const std::int64_t size = round_up(buffers[buffer].bytes + kBufferSlack, kArenaAlignment);
-      std::int64_t offset = 0;
-      for (const auto& [start, end] : live) {
-        if (start - offset >= size) break;
-        offset = end;
-      }
-      live[offset] = offset + size;
-      plan.offsets[buffer] = offset;
-      plan.bytes = std::max(plan.bytes, offset + size);
+      plan.offsets[buffer] = space.take(room_for(buffers[buffer]));
+      plan.bytes = std::max(plan.bytes, plan.offsets[buffer] + room_for(buffers[buffer]));
     }
     for (const int buffer : touched[time]) {
-      if (last_use[buffer] == time) live.erase(plan.offsets[buffer]);
+      if (last_use[buffer] != time || plan.offsets[buffer] < 0) continue;
+      space.give_back(plan.offsets[buffer], room_for(buffers[buffer]));
+      last_use[buffer] = touched.size();  // A kernel may touch it twice.
     }
   }
   return plan;

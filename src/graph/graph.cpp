@@ -1,6 +1,7 @@
 #include "graph/graph.h"
 
 #include <algorithm>
+#include <span>
 
 namespace octile {
 namespace {
@@ -36,8 +37,12 @@ const TensorSpec* Graph::spec(const std::string& tensor) const { return find_val
 
 std::vector<std::string> tensors_read(const Node& node) {
   std::vector<std::string> tensors;
+  std::set<std::string> later;  // Most nodes read a few, for which a search is faster than a set.
   const auto add = [&](const std::string& tensor) {
-    if (!tensor.empty() && std::ranges::find(tensors, tensor) == tensors.end()) tensors.push_back(tensor);
+    constexpr std::size_t kFew = 8;
+    const auto first = std::span(tensors).first(std::min(tensors.size(), kFew));
+    if (tensor.empty() || std::ranges::find(first, tensor) != first.end()) return;
+    if (tensors.size() < kFew || later.insert(tensor).second) tensors.push_back(tensor);
   };
   std::ranges::for_each(node.inputs, add);
   for (const auto& [key, value] : node.attributes) {
@@ -90,9 +95,16 @@ void NameSource::reserve_names(const Graph& graph) {
 }
 
 std::string NameSource::take(const std::string& wanted) {
-  std::string name = wanted;
-  for (int number = 2; !used_.insert(name).second; ++number) name = wanted + "_" + std::to_string(number);
-  return name;
+  const auto numbered = [&](std::size_t number) {
+    return number == 1 ? wanted : wanted + "_" + std::to_string(number);
+  };
+  // By doubling and bisection, because a constant that all layers share is asked for by each.
+  std::size_t free = 1;
+  while (used_.contains(numbered(free))) free *= 2;
+  for (std::size_t step = free / 4; step > 0; step /= 2) {
+    if (!used_.contains(numbered(free - step))) free -= step;
+  }
+  return *used_.insert(numbered(free)).first;
 }
 
 }  // namespace octile

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <span>
+#include <utility>
 
 #include "core/error.h"
 #include "graph/edit.h"
@@ -107,10 +108,10 @@ void rescale(Graph& graph, NameSource& names, const LaneConstant& constant, cons
   name = add_known_constant(graph, names, formatted("{}_equalized", name), std::move(scaled));
 }
 
-/// Returns the Mul's result.
-std::string insert_mul(Graph& graph, NameSource& names, const Equalization& entry) {
+/// Has the readers of the entry's tensor read a Mul of it. Returns that node, and the position before which it belongs.
+std::pair<int, Node> make_mul(Graph& graph, const GraphIndex& index, NameSource& names, const Equalization& entry) {
   const auto& [tensor, factors] = entry;
-  const std::vector<LaneConstant> readers = channel_readers(graph, GraphIndex(graph), tensor);
+  const std::vector<LaneConstant> readers = channel_readers(graph, index, tensor);
   if (readers.empty() || readers[0].lanes.size() != factors.size()) {
     fail_input("Cannot apply the Plan's equalization of '{}': it does not fit the model. Quantize without --plan.",
                tensor);
@@ -125,10 +126,23 @@ std::string insert_mul(Graph& graph, NameSource& names, const Equalization& entr
     rescale(graph, names, reader, factors);
     graph.nodes[reader.node].inputs[0] = result;
   }
-  graph.nodes.insert(
-      graph.nodes.begin() + readers[0].node,
-      {.name = names.take(result + "/Mul"), .op = "Mul", .inputs = {tensor, gains}, .outputs = {result}});
-  return result;
+  return {readers[0].node,
+          {.name = names.take(result + "/Mul"), .op = "Mul", .inputs = {tensor, gains}, .outputs = {result}}};
+}
+
+/// Returns the factors of each Mul's result.
+std::map<std::string, std::vector<float>> insert_muls(Graph& graph, NameSource& names,
+                                                      const std::vector<const Equalization*>& entries) {
+  const GraphIndex index(graph);
+  std::map<std::string, std::vector<float>> factors;
+  std::map<int, Node> muls;
+  for (const Equalization* entry : entries)
+    factors[muls.insert(make_mul(graph, index, names, *entry)).first->second.outputs[0]] = entry->factors;
+  for (int position = 0; Node& node : std::exchange(graph.nodes, {})) {
+    if (const auto mul = muls.find(position++); mul != muls.end()) graph.nodes.push_back(std::move(mul->second));
+    graph.nodes.push_back(std::move(node));
+  }
+  return factors;
 }
 
 }  // namespace
@@ -195,8 +209,7 @@ std::map<std::string, std::vector<float>> equalize(Model& model, const std::vect
   for (const LaneConstant& constant : lanes.constants) {
     if (!all_one(factors_of(constant.lanes, by_lane))) rescale(graph, names, constant, by_lane);
   }
-  std::map<std::string, std::vector<float>> changed;
-  for (const Equalization* entry : unfolded) changed[insert_mul(graph, names, *entry)] = entry->factors;
+  std::map<std::string, std::vector<float>> changed = insert_muls(graph, names, unfolded);
   remove_dead_nodes(graph);
 
   for (const auto& [tensor, of_tensor] : lanes.tensors) {

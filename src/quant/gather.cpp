@@ -32,7 +32,9 @@ int channel_axis_of(const Graph& graph, const GraphIndex& index, const std::stri
   return -1;
 }
 
-void merge_all(Histograms& into, const Histograms& other) {
+/// Moves what it can, since a large model's histograms take gigabytes.
+void merge_all(Histograms& into, Histograms other) {
+  into.merge(other);
   for (const auto& [tensor, histogram] : other) merge_histograms(into[tensor], histogram);
 }
 
@@ -122,7 +124,6 @@ Histograms gather_histograms(const Model& model, const std::vector<std::string>&
   std::vector<Observer> observers;
   for (const std::string& tensor : tensors) {
     observers.push_back({tensor, channel_axis_of(model.graph, index, tensor)});
-    total[tensor] = {};
   }
   EngineOptions engine = options.engine;
   engine.threads = 1;
@@ -161,6 +162,7 @@ Histograms gather_histograms(const Model& model, const std::vector<std::string>&
     });
   }
   for (Gatherer& gatherer : gatherers) merge_all(total, gatherer.take());
+  for (const std::string& tensor : tensors) total.try_emplace(tensor);
   return total;
 }
 

@@ -7,11 +7,11 @@
 
 #include "engine/ort/ort_session.h"
 #include "graph/edit.h"
+#include "graph/parts.h"
 #include "graph/recurrent.h"
 #include "quant/disjoint_sets.h"
 #include "quant/layers.h"
 #include "quant/recurrent.h"
-#include "quant/staged_model.h"
 
 namespace octile {
 namespace {

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ranges>
 #include <unordered_map>
 
 #include "core/parallel.h"
 #include "core/progress.h"
+#include "graph/parts.h"
 #include "graph/recurrent.h"
 #include "quant/layers.h"
 #include "quant/qdq_writer.h"
@@ -39,14 +41,30 @@ std::vector<Result> run_probes(const std::string& title, const Testbed& testbed,
 struct Effect {
   Comparison outputs;
   double squared_error = 0;  ///< Where the disturbance was made.
-  double multiply_adds = 0;
-  double elements = 0;
 
   void merge(const Effect& other) {
     outputs.merge(other.outputs);
     squared_error += other.squared_error;
-    multiply_adds += other.multiply_adds;
-    elements += other.elements;
+  }
+};
+
+/// Of quantizing some nodes. Each list has an entry for each.
+struct NodesEffect {
+  Comparison outputs;
+  std::vector<Similarity> own;
+  std::vector<double> multiply_adds;
+  std::vector<double> elements;
+
+  void merge(const NodesEffect& other) {
+    own.resize(other.own.size());
+    multiply_adds.resize(own.size());
+    elements.resize(own.size());
+    outputs.merge(other.outputs);
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      own[i].merge(other.own[i]);
+      multiply_adds[i] += other.multiply_adds[i];
+      elements[i] += other.elements[i];
+    }
   }
 };
 
@@ -208,28 +226,31 @@ std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, s
   }
 
   const StagedModel staged(model, tensors, testbed.runtime);
+  const std::size_t together = places_per_rerun(probed.size());
   const auto probe = [&](const Batch& batch, const TensorMap& values, std::size_t number) {
-    const QuantGrid* grid = number % 2 == 0 ? &probed[number / 2].second : nullptr;
     Effect effect;
     StagedModel::Edits edits;
-    for (const std::string& sink : probed[number / 2].first->sinks) {
-      edits[sink] = [&](const Tensor& tensor) {
-        Tensor result = disturbed(tensor, grid);
-        Similarity change;
-        change.add(counted_part(tensor, batch, testbed.pad_mask), counted_part(result, batch, testbed.pad_mask));
-        effect.squared_error += change.noise;
-        return result;
-      };
+    for (const auto& [group, whole] : probed | std::views::drop(number / 2 * together) | std::views::take(together)) {
+      for (const std::string& sink : group->sinks) {
+        edits[sink] = [&, grid = number % 2 == 0 ? &whole : nullptr](const Tensor& tensor) {
+          Tensor result = disturbed(tensor, grid);
+          Similarity change;
+          change.add(counted_part(tensor, batch, testbed.pad_mask), counted_part(result, batch, testbed.pad_mask));
+          effect.squared_error += change.noise;
+          return result;
+        };
+      }
     }
     effect.outputs = testbed.compare(batch, values, staged.rerun(values, edits));
     return effect;
   };
-  const auto effects = run_probes<Effect>("Probing ranges", testbed, batches, staged, 2 * probed.size(), probe);
+  const std::size_t pairs = (probed.size() + together - 1) / together;
+  const auto effects = run_probes<Effect>("Probing ranges", testbed, batches, staged, 2 * pairs, probe);
 
   std::map<std::string, double> weights;
   for (std::size_t i = 0; i < probed.size(); ++i) {
-    const Effect& rounding = effects[2 * i];
-    const Effect& clipping = effects[2 * i + 1];
+    const Effect& rounding = effects[i / together * 2];
+    const Effect& clipping = effects[i / together * 2 + 1];
     const double weight =
         (clipping.outputs.loss() * rounding.squared_error) / (rounding.outputs.loss() * clipping.squared_error);
     if (std::isnan(weight)) continue;
@@ -288,31 +309,41 @@ std::vector<Sensitivity> measure_sensitivities(const Testbed& testbed, std::span
     ++position;
   }
   const Twins twins(testbed, model, plan, positions);
-  const auto probe = [&](const Batch& batch, const TensorMap& values, std::size_t twin) {
-    const Node& node = twins.node(twin);
+  const std::size_t together = places_per_rerun(twins.size());
+  const auto probe = [&](const Batch& batch, const TensorMap& values, std::size_t number) {
+    NodesEffect effect;
     StagedModel::Edits edits;
-    std::int64_t elements = 0;
-    for (const auto& [tensor, result] : twins.run(twin, values)) {
-      edits[tensor] = [copy = result](const Tensor&) { return copy; };
-      elements += result.size();
+    for (std::size_t twin = number * together; twin < std::min((number + 1) * together, twins.size()); ++twin) {
+      effect.multiply_adds.push_back(multiply_adds_of(model.graph, twins.node(twin), values));
+      double& elements = effect.elements.emplace_back();
+      Similarity& own = effect.own.emplace_back();
+      for (const auto& [tensor, result] : twins.run(twin, values)) {
+        edits[tensor] = change_between(values.at(tensor), result);
+        elements += static_cast<double>(result.size());
+        if (together > 1) own.add(values.at(tensor), result);
+      }
     }
-    return Effect{.outputs = testbed.compare(batch, values, twins.staged().rerun(values, edits)),
-                  .multiply_adds = multiply_adds_of(model.graph, node, values),
-                  .elements = static_cast<double>(elements)};
+    effect.outputs = testbed.compare(batch, values, twins.staged().rerun(values, edits));
+    return effect;
   };
-  const auto effects = run_probes<Effect>("Probing layers", testbed, batches, twins.staged(), twins.size(), probe);
+  const std::size_t reruns = (twins.size() + together - 1) / together;
 
+  std::vector<Sensitivity> sensitivities;
   double multiply_adds = 1;
   double elements = 1;
-  for (const Effect& effect : effects) {
-    multiply_adds += effect.multiply_adds;
-    elements += effect.elements;
+  for (const NodesEffect& effect :
+       run_probes<NodesEffect>("Probing layers", testbed, batches, twins.staged(), reruns, probe)) {
+    const std::vector<double> shares = shares_of_effect(effect.own);
+    for (std::size_t i = 0; i < shares.size(); ++i) {
+      sensitivities.push_back({twins.node(sensitivities.size()).name, shares[i] * effect.outputs.loss(),
+                               effect.multiply_adds[i], effect.elements[i]});
+      multiply_adds += effect.multiply_adds[i];
+      elements += effect.elements[i];
+    }
   }
-  std::vector<Sensitivity> sensitivities;
-  sensitivities.reserve(effects.size());
-  for (std::size_t twin = 0; const Effect& effect : effects) {
-    sensitivities.push_back({twins.node(twin++).name, effect.outputs.loss(), effect.multiply_adds / multiply_adds,
-                             effect.elements / elements});
+  for (Sensitivity& node : sensitivities) {
+    node.multiply_adds /= multiply_adds;
+    node.elements /= elements;
   }
   return sensitivities;
 }

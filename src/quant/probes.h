@@ -1,6 +1,7 @@
 #pragma once
 
 // Experiments that disturb one place of a float model at a time, so that an effect is its own and not inherited.
+// In a very large model a few neighbours are disturbed together; see `places_per_rerun`.
 
 #include <map>
 #include <span>

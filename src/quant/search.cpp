@@ -106,15 +106,15 @@ class Search {
  public:
   Search(const SearchContext& context, Candidate& candidate)
       : context_(context), unequalized_(candidate.model), best_(candidate) {
-    adopt(measure_candidate(candidate));
+    adopt(measure_with(best_, best_.choices));
   }
 
   void balance_rounding() {
     const auto convolves = [](const Node& node) { return is_one_of(node, {"Conv", "ConvTranspose"}); };
     if (std::ranges::none_of(best_.model.graph.nodes, convolves)) return;
-    Candidate candidate = best_;
-    candidate.choices.balanced_rounding = true;
-    judge("Balanced rounding", std::move(candidate), Burden::NoHarm);
+    Choices choices = best_.choices;
+    choices.balanced_rounding = true;
+    judge("Balanced rounding", std::move(choices), Burden::NoHarm);
   }
 
   void equalize_channels() {
@@ -141,11 +141,14 @@ class Search {
     if (entries.empty()) return;
     Candidate candidate = equalized(entries, best_.choices.calibrator.kind == Calibrator::Kind::Auto ? 16 : 96);
     // The strengths were chosen for the whole range, and clipping would hit the outliers, which weigh the most.
+    std::set<std::string> smoothed;
+    for (const Equalization& entry : entries) smoothed.insert(entry.tensor);
+    std::set<std::string> readers;
     for (const SmoothingSite& site : sites) {
-      if (std::ranges::count(entries, site.tensor, &Equalization::tensor) == 0) continue;
-      const std::string& reader = best_.model.graph.nodes[site.readers[0].node].name;
-      const std::string& input = std::ranges::find(candidate.model.graph.nodes, reader, &Node::name)->inputs[0];
-      candidate.choices.clipping_weights[input] = kNeverClip;
+      if (smoothed.contains(site.tensor)) readers.insert(best_.model.graph.nodes[site.readers[0].node].name);
+    }
+    for (const Node& node : candidate.model.graph.nodes) {
+      if (readers.contains(node.name)) candidate.choices.clipping_weights[node.inputs[0]] = kNeverClip;
     }
     judge("Smoothing " + counted(std::ssize(entries), "tensor"), std::move(candidate), Burden::Gain);
   }
@@ -162,20 +165,17 @@ class Search {
     const auto widens = [&](const auto& entry) { return entry.second > best_.choices.calibrator.clipping_weight; };
     std::ranges::copy_if(weights, std::inserter(best_.choices.clipping_weights, best_.choices.clipping_weights.end()),
                          widens);
-    if (std::erase_if(weights, widens) > 0) adopt(measure_candidate(best_));
+    if (std::erase_if(weights, widens) > 0) adopt(measure_with(best_, best_.choices));
     if (weights.empty()) return;
-    Candidate candidate = best_;
-    candidate.choices.clipping_weights.merge(weights);
-    judge("Narrowing ranges by their effect", std::move(candidate), Burden::Gain);
+    Choices choices = best_.choices;
+    choices.clipping_weights.merge(weights);
+    judge("Narrowing ranges by their effect", std::move(choices), Burden::Gain);
   }
 
   void correct_biases() {
-    Candidate candidate = best_;
-    candidate.choices.bias_corrections = measure_bias_corrections(
-        context_.testbed, first_batches(context_, best_.model, 32), best_.model, plan_of(best_));
-    if (candidate.choices.bias_corrections.empty()) return;
-    bias_corrections_ = candidate.choices.bias_corrections;
-    judge("Bias correction", std::move(candidate), Burden::NoHarm);
+    bias_corrections_ = measure_bias_corrections(context_.testbed, first_batches(context_, best_.model, 32),
+                                                 best_.model, plan_of(best_, best_.choices));
+    judge_bias_corrections();
   }
 
   /// Gives up the layers that do the most harm for their cost, within a budget.
@@ -190,18 +190,14 @@ class Search {
       const std::vector<Sensitivity> nodes = choose_float_nodes(ranking, start_db, aim_db);
       if (nodes.size() <= tried || quality_.worst_sqnr_db() >= kGoodDb) continue;
       tried = nodes.size();
-      Candidate candidate = best_;
-      for (const Sensitivity& node : nodes) keep_in_float(candidate, node, total_harm(ranking));
-      const auto added = std::ssize(candidate.choices.float_nodes) - std::ssize(best_.choices.float_nodes);
-      judge("Keeping " + counted(added, "sensitive node") + " in float", std::move(candidate), Burden::Gain);
+      Choices choices = with_float_nodes(best_.choices, nodes, total_harm(ranking));
+      const auto added = std::ssize(choices.float_nodes) - std::ssize(best_.choices.float_nodes);
+      judge("Keeping " + counted(added, "sensitive node") + " in float", std::move(choices), Burden::Gain);
     }
     if (best_.choices.float_nodes.size() == float_nodes) return;
     drop_idle_smoothing();
     // The nodes that are now in float may have been all that spoke against it.
-    if (best_.choices.bias_corrections == bias_corrections_) return;
-    Candidate corrected = best_;
-    corrected.choices.bias_corrections = bias_corrections_;
-    judge("Bias correction", std::move(corrected), Burden::NoHarm);
+    judge_bias_corrections();
   }
 
   /// Finds by bisection the shortest start of the ranking that, kept in float, leaves no output collapsed.
@@ -209,20 +205,19 @@ class Search {
     if (!quality_.has_collapsed()) return;
     const std::vector<Sensitivity> ranking = rank_for_float(context_, best_);
     const double total = total_harm(ranking);
-    const Candidate start = best_;
+    const Choices start = best_.choices;
     std::size_t too_few = 0;
     std::size_t enough = ranking.size() + 1;
     while (enough - too_few > 1) {
       const std::size_t count = std::min(2 * too_few + 1, (too_few + enough) / 2);
-      Candidate candidate = start;
-      for (const Sensitivity& node : std::span(ranking).first(count)) keep_in_float(candidate, node, total);
-      std::vector<Comparison> by_sample = measure_candidate(candidate);
+      Choices choices = with_float_nodes(start, std::span(ranking).first(count), total);
+      std::vector<Comparison> by_sample = measure_with(best_, choices);
       if (merged(by_sample).has_collapsed()) {
         too_few = count;
         continue;
       }
       enough = count;
-      best_ = std::move(candidate);
+      best_.choices = std::move(choices);
       adopt(std::move(by_sample));
     }
     if (quality_.has_collapsed()) return;
@@ -233,13 +228,13 @@ class Search {
   std::vector<std::string> notes() && { return std::move(notes_); }
 
  private:
-  [[nodiscard]] Plan plan_of(const Candidate& candidate) const {
-    return make_plan(candidate.model.graph, context_.target, candidate.statistics, candidate.choices);
+  [[nodiscard]] Plan plan_of(const Candidate& candidate, const Choices& choices) const {
+    return make_plan(candidate.model.graph, context_.target, candidate.statistics, choices);
   }
 
-  [[nodiscard]] std::vector<Comparison> measure_candidate(const Candidate& candidate) const {
+  [[nodiscard]] std::vector<Comparison> measure_with(const Candidate& candidate, const Choices& choices) const {
     return measure_each(context_.testbed, context_.kept_out,
-                        apply_plan(candidate.model, plan_of(candidate), context_.target.weights));
+                        apply_plan(candidate.model, plan_of(candidate, choices), context_.target.weights));
   }
 
   void adopt(std::vector<Comparison> by_sample) {
@@ -248,15 +243,30 @@ class Search {
   }
 
   void judge(const std::string& title, Candidate candidate, Burden burden) {
-    std::vector<Comparison> by_sample = measure_candidate(candidate);
+    if (adopt_if_better(title, measure_with(candidate, candidate.choices), burden)) best_ = std::move(candidate);
+  }
+
+  /// Spares a copy of the statistics.
+  void judge(const std::string& title, Choices choices, Burden burden) {
+    if (adopt_if_better(title, measure_with(best_, choices), burden)) best_.choices = std::move(choices);
+  }
+
+  void judge_bias_corrections() {
+    if (bias_corrections_.empty() || best_.choices.bias_corrections == bias_corrections_) return;
+    Choices choices = best_.choices;
+    choices.bias_corrections = bias_corrections_;
+    judge("Bias correction", std::move(choices), Burden::NoHarm);
+  }
+
+  bool adopt_if_better(const std::string& title, std::vector<Comparison> by_sample, Burden burden) {
     const auto [db, chance] = loss_change(by_sample_, by_sample);
     const bool gains = db < -chance && merged(by_sample).loss() < quality_.loss();
     const bool keep = burden == Burden::NoHarm ? db <= chance : gains;
     note("{} changes the error by {:+.1f} ± {:.1f} dB: {}", title, db, chance, keep ? "kept" : "not kept");
-    if (!keep) return;
+    if (!keep) return false;
     if (db < -std::max(chance, 0.1)) notes_.push_back(formatted("{} cut the error by {:.1f} dB.", title, -db));
-    best_ = std::move(candidate);
     adopt(std::move(by_sample));
+    return true;
   }
 
   /// A range that the user fixed refers to the values of the model as it was given.
@@ -287,6 +297,7 @@ class Search {
     std::ranges::copy(std::views::keys(sources), std::back_inserter(tensors));
     GatherOptions options = context_.gather;
     options.title = "Equalizing";
+    for (const std::string& tensor : tensors) candidate.statistics.tensors.erase(tensor);
     const Dataset some = subset_of(context_.samples.dataset, first_samples(context_, samples));
     for (auto& [tensor, histogram] : gather_histograms(candidate.model, tensors, some, options)) {
       restore_extremes(histogram, best_.statistics.tensors.at(sources.at(tensor)), changed.at(tensor));
@@ -312,10 +323,13 @@ class Search {
     equalize(best_.model, best_.equalizations);
   }
 
-  static void keep_in_float(Candidate& candidate, const Sensitivity& node, double total) {
-    const double share = total > 0 ? node.harm / total : 0;
-    candidate.choices.float_nodes[node.node] = formatted("in INT8 it causes {} of the outputs' error",
-                                                         share < 0.01 ? "under 1%" : formatted("{:.0f}%", 100 * share));
+  static Choices with_float_nodes(Choices choices, std::span<const Sensitivity> nodes, double total) {
+    for (const Sensitivity& node : nodes) {
+      const double share = total > 0 ? node.harm / total : 0;
+      choices.float_nodes[node.node] = formatted("in INT8 it causes {} of the outputs' error",
+                                                 share < 0.01 ? "under 1%" : formatted("{:.0f}%", 100 * share));
+    }
+    return choices;
   }
 
   const SearchContext& context_;

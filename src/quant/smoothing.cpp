@@ -12,6 +12,7 @@
 #include <algorithm>
 #include <cmath>
 #include <set>
+#include <string_view>
 
 #include "core/parallel.h"
 #include "core/progress.h"
@@ -227,20 +228,27 @@ enum class Reach : std::uint8_t {
   Shared,  ///< Anything between, which is left to equalization.
 };
 
-Reach reach_of(const Graph& graph, const Lanes& lanes, const std::string& tensor) {
+/// By lane: the tensors in which layers read it, and "" if a convolution has a part in it.
+using LaneEnds = std::vector<std::set<std::string_view>>;
+
+LaneEnds ends_of(const Graph& graph, const Lanes& lanes) {
+  LaneEnds ends(lanes.fixed.size());
+  for (const LaneConstant& constant : lanes.constants) {
+    const Node& node = graph.nodes[constant.node];
+    if (!node.is("Conv") && constant.role != LaneConstant::Role::Reads) continue;
+    for (const int lane : constant.lanes) ends[lane].insert(node.is("Conv") ? std::string_view() : node.inputs[0]);
+  }
+  return ends;
+}
+
+Reach reach_of(const Lanes& lanes, const LaneEnds& ends, const std::string& tensor) {
   const auto found = lanes.tensors.find(tensor);
   if (found == lanes.tensors.end()) return Reach::None;
   const std::set<int> own(found->second.begin(), found->second.end());
   const auto fixed = std::ranges::count_if(own, [&](int lane) { return lanes.fixed[lane]; });
   if (fixed == std::ssize(own)) return Reach::None;
-  const auto is_foreign = [&](const LaneConstant& constant) {
-    const Node& node = graph.nodes[constant.node];
-    const bool reads_another = constant.role == LaneConstant::Role::Reads && node.inputs[0] != tensor;
-    return (node.is("Conv") || reads_another) &&
-           std::ranges::any_of(constant.lanes, [&](int lane) { return own.contains(lane); });
-  };
-  const bool shared =
-      fixed > 0 || own.size() < found->second.size() || std::ranges::any_of(lanes.constants, is_foreign);
+  const auto ends_elsewhere = [&](int lane) { return ends[lane].size() > ends[lane].count(tensor); };
+  const bool shared = fixed > 0 || own.size() < found->second.size() || std::ranges::any_of(own, ends_elsewhere);
   return shared ? Reach::Shared : Reach::Own;
 }
 
@@ -251,6 +259,7 @@ std::vector<SmoothingSite> find_smoothing_sites(const Model& model, const Target
   const Graph& graph = model.graph;
   const GraphIndex index(graph);
   const Lanes lanes = trace_lanes(model);
+  const LaneEnds ends = ends_of(graph, lanes);
   const Placement placement = place_chosen(graph, target, choices);
   const auto is_int8 = [&](int position) { return !placement.nodes[position].quantized_inputs.empty(); };
 
@@ -276,7 +285,7 @@ std::vector<SmoothingSite> find_smoothing_sites(const Model& model, const Target
   for (const std::string& tensor : quantized_tensors(graph, placement)) {
     SmoothingSite site{tensor, channel_readers(graph, index, tensor)};
     if (std::ranges::none_of(site.readers, is_int8, &LaneConstant::node)) continue;
-    const Reach reach = reach_of(graph, lanes, tensor);
+    const Reach reach = reach_of(lanes, ends, tensor);
     site.folds = reach == Reach::Own;
     if (site.folds || (reach == Reach::None && takes_a_mul(site))) sites.push_back(std::move(site));
   }

@@ -1,78 +1,61 @@
 #include "quant/staged_model.h"
 
 #include <algorithm>
+#include <cmath>
+#include "graph/parts.h"
 
 namespace octile {
-namespace {
 
-/// A tensor without a spec reaches here only if a layer reads or writes it, and so is float.
-TensorSpec spec_of(const Graph& graph, const std::string& tensor) {
-  const TensorSpec* spec = graph.spec(tensor);
-  return {.name = tensor, .type = spec ? spec->type : DataType::Float32};
-}
-
-/// The position of the last node that needs `tensor`; past the end for an output.
-int last_use(const Graph& graph, const GraphIndex& index, const std::string& tensor) {
-  if (index.is_output(tensor)) return static_cast<int>(graph.nodes.size());
-  return index.consumers(tensor).empty() ? -1 : index.consumers(tensor).back();
-}
-
-}  // namespace
-
-Model part_of(const Model& model, int first, int end, const std::vector<std::string>& outputs) {
-  const Graph& graph = model.graph;
-  Model part{
-      .graph = {.name = graph.name}, .opsets = model.opsets, .ir_version = model.ir_version, .source = model.source};
-  part.graph.nodes.assign(graph.nodes.begin() + first, graph.nodes.begin() + end);
-  std::set<std::string> known;
-  for (const Node& node : part.graph.nodes) {
-    for (const std::string& tensor : tensors_read(node)) {
-      if (!known.insert(tensor).second) continue;
-      if (const Tensor* constant = graph.constant(tensor)) {
-        part.graph.constants[tensor] = *constant;
-      } else {
-        part.graph.inputs.push_back(spec_of(graph, tensor));
-      }
+std::function<Tensor(const Tensor&)> change_between(const Tensor& exact, const Tensor& changed) {
+  return [exact, changed](const Tensor& now) {
+    const bool is_moved = now.data() != exact.data() && now.type() == DataType::Float32 &&
+                          now.shape() == exact.shape() && now.shape() == changed.shape();
+    if (!is_moved) return changed;
+    Tensor sum = now.clone();
+    const std::span<const float> from = exact.values<float>();
+    const std::span<const float> to = changed.values<float>();
+    for (std::size_t i = 0; float& value : sum.values<float>()) {
+      if (std::isfinite(from[i])) value += to[i] - from[i];
+      ++i;
     }
-    known.insert(node.outputs.begin(), node.outputs.end());
-  }
-  for (const std::string& tensor : outputs) part.graph.outputs.push_back(spec_of(graph, tensor));
-  return part;
+    return sum;
+  };
+}
+
+std::size_t places_per_rerun(std::size_t places) {
+  constexpr std::size_t kMostAlone = 512;
+  constexpr std::size_t kFewestReruns = 32;
+  if (places <= kMostAlone) return 1;
+  const std::size_t reruns = std::max(kMostAlone * kMostAlone / places, kFewestReruns);
+  return (places + reruns - 1) / reruns;
+}
+
+std::vector<double> shares_of_effect(std::span<const Similarity> own) {
+  std::vector<double> shares;
+  double total = 0;
+  for (const Similarity& place : own)
+    total += shares.emplace_back(std::pow(10.0, std::clamp(place.sqnr_db(), -99.0, 999.0) / -10));
+  for (double& share : shares) share /= total;
+  return shares;
 }
 
 StagedModel::StagedModel(const Model& model, const std::set<std::string>& tensors, const OrtOptions& options) {
   const Graph& graph = model.graph;
-  const GraphIndex index(graph);
   for (const TensorSpec& input : graph.inputs) inputs_.push_back(input.name);
   exposed_.insert(inputs_.begin(), inputs_.end());
   for (const TensorSpec& output : graph.outputs) {
     if (const Tensor* constant = graph.constant(output.name)) constant_outputs_[output.name] = *constant;
   }
 
-  const int count = static_cast<int>(graph.nodes.size());
-  int first = 0;
-  int uncut_until = 0;
-  for (int position = 0; position < count; ++position) {
-    bool wanted = false;
-    for (const std::string& output : graph.nodes[position].outputs) {
-      wanted = wanted || tensors.contains(output);
-      if (output.empty() || graph.spec(output) || tensors.contains(output) || index.is_output(output)) continue;
-      uncut_until = std::max(uncut_until, last_use(graph, index, output));
-    }
-    if (position + 1 < count && (!wanted || position < uncut_until)) continue;
-
-    Stage stage;
-    for (int member = first; member <= position; ++member) {
-      for (const std::string& output : graph.nodes[member].outputs) {
-        if (!output.empty() && last_use(graph, index, output) > position) stage.outputs.push_back(output);
-      }
-    }
-    const Model part = part_of(model, first, position + 1, stage.outputs);
+  const auto is_wanted = [&](const std::string& tensor) { return tensors.contains(tensor); };
+  const auto wants_cut = [&](int, int end) { return std::ranges::any_of(graph.nodes[end - 1].outputs, is_wanted); };
+  const auto can_pass = [&](const std::string& tensor) { return graph.spec(tensor) || is_wanted(tensor); };
+  for (const Model& part : cut_into_parts(model, wants_cut, can_pass)) {
+    Stage& stage = stages_.emplace_back();
     for (const TensorSpec& input : part.graph.inputs) stage.inputs.push_back(input.name);
+    for (const TensorSpec& output : part.graph.outputs) stage.outputs.push_back(output.name);
     exposed_.insert(stage.outputs.begin(), stage.outputs.end());
     stage.session = std::make_unique<OrtSession>(part, options);
-    stages_.push_back(std::move(stage));
-    first = position + 1;
   }
 }
 

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "core/metrics.h"
 #include "engine/ort/ort_session.h"
 
 namespace octile {
@@ -43,7 +44,14 @@ class StagedModel {
   std::set<std::string> exposed_;
 };
 
-/// The nodes from `first` to before `end` as a model of their own, which returns `outputs`.
-Model part_of(const Model& model, int first, int end, const std::vector<std::string>& outputs);
+/// An edit that turns `exact` into `changed`. If earlier edits have moved the tensor, it adds the difference.
+std::function<Tensor(const Tensor&)> change_between(const Tensor& exact, const Tensor& changed);
+
+/// How many neighbours among so many `places` share one `rerun`: 1 for up to 512 places. Beyond that the reruns get
+/// fewer as each gets longer, or their cost would grow with the square of the model's size.
+std::size_t places_per_rerun(std::size_t places);
+
+/// How the effect of one rerun divides among its places: by the noise over the signal of each one's own result.
+std::vector<double> shares_of_effect(std::span<const Similarity> own);
 
 }  // namespace octile

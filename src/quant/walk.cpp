@@ -5,9 +5,9 @@
 
 #include "core/error.h"
 #include "core/parallel.h"
+#include "graph/parts.h"
 #include "quant/blocks.h"
 #include "quant/qdq_writer.h"
-#include "quant/staged_model.h"
 
 namespace octile {
 

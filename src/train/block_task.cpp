@@ -5,9 +5,9 @@
 #include <numbers>
 
 #include "graph/edit.h"
+#include "graph/parts.h"
 #include "quant/layers.h"
 #include "quant/learned.h"
-#include "quant/staged_model.h"
 #include "quant/weights.h"
 
 namespace octile::train {

@@ -53,6 +53,26 @@ TEST_F(Analyze, RanksTheSensitiveLayerOfFiftyFirstAndNotThoseThatInheritItsError
   EXPECT_NEAR(last.total_sqnr_db, sqnr(model.graph.outputs[0].name), 3);
 }
 
+TEST_F(Analyze, FindsTheSensitiveLayerAmongSoManyThatNeighboursAreMeasuredTogether) {
+  std::string x = b.input("x", kSampleShape);
+  std::string sensitive;
+  for (int layer = 0; layer < 600; ++layer) {
+    const float size = layer == 333 ? 0.5F : 1e-3F;
+    const std::string branch = b.add("Conv", {x, b.random_constant({16, 16, 1, 1}, -size, size)});
+    if (layer == 333) sensitive = branch.substr(0, branch.find('_'));
+    x = b.add("Add", {x, b.add("Sin", {branch})});
+  }
+  options.effort = Effort::Fast;
+  quantize_model(b.finish({x}), uniform(kSampleShape), 2);
+
+  const Analysis found =
+      analyze(folder / "float.onnx", folder / "q.onnx", {.data = {.path = folder / "samples", .max_samples = 1}});
+  ASSERT_EQ(found.layers.size(), 600);
+  EXPECT_TRUE(contains(found.notes.at(0), "2 neighbours at once"));
+  EXPECT_TRUE(found.layers[0].name == sensitive || found.layers[1].name == sensitive);
+  EXPECT_GT(found.layers[0].effect->share + found.layers[1].effect->share, 0.9);
+}
+
 TEST_F(Analyze, OwnErrorIsThatOfTheLayerQuantizedAlone) {
   options.effort = Effort::Fast;
   const std::string inner = b.conv(b.input("x", kSampleShape), {16, 16, 3, 3});

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ranges>
 #include <set>
 #include <string_view>
 #include <utility>
@@ -216,14 +217,20 @@ struct OrtSession::State {
   Ort::SessionOptions options{nullptr};
   Ort::Session session{nullptr};
 
+  std::vector<std::unique_ptr<State>> parts;  ///< Of a large model, in place of `session`.
+  std::vector<std::string> spent;             ///< Of a part: the inputs that nothing needs after it.
+  bool is_part = false;
+
   /// Leaves in `graph` the outputs that need computing, without their shapes, which exporters often get wrong.
   void sort_outputs(Graph& graph) {
+    const std::set<std::string> fed(inputs.begin(), inputs.end());
+    std::set<std::string> seen;
     for (const TensorSpec& output : std::exchange(graph.outputs, {})) {
       if (const Tensor* value = graph.constant(output.name)) {
         constant_outputs[output.name] = *value;
-      } else if (std::ranges::count(inputs, output.name) > 0) {
+      } else if (fed.contains(output.name)) {
         forwarded.push_back(output.name);
-      } else if (std::ranges::count(computed, output.name) == 0) {
+      } else if (seen.insert(output.name).second) {
         computed.push_back(output.name);
         graph.outputs.push_back({.name = output.name, .type = output.type});
       }
@@ -232,6 +239,7 @@ struct OrtSession::State {
 
   void open(const Model& model, const OrtOptions& wanted) {
     options = session_options(wanted);
+    if (is_part) options.DisableCpuMemArena();  // Each part would keep one.
     weights.clear();
     const std::string bytes = serialize_without_weights(model, weights);
     std::vector<std::string> names;
@@ -276,60 +284,100 @@ struct OrtSession::State {
     return session.Run(Ort::RunOptions{nullptr}, input_names.data(), values.data(), values.size(), output_names.data(),
                        output_names.size());
   }
+
+  void load(const Model& model, const OrtOptions& wanted);
+  bool load_in_parts(const Model& model, const OrtOptions& wanted);
+  TensorMap run(const TensorMap& feed);
+  TensorMap run_parts(const TensorMap& feed);
 };
 
-OrtSession::OrtSession(const Model& model, const OrtOptions& options) : state_(std::make_unique<State>()) {
-  state_->source = model.source;
-  state_->gives_containers = options.containers;
+void OrtSession::State::load(const Model& model, const OrtOptions& wanted) {
+  source = model.source;
+  gives_containers = wanted.containers;
   for (const TensorSpec& input : model.graph.inputs) {
-    state_->inputs.push_back(input.name);
-    if (is_container(input)) state_->container_inputs.insert(input.name);
+    inputs.push_back(input.name);
+    if (is_container(input)) container_inputs.insert(input.name);
   }
   Model prepared = model;
-  state_->sort_outputs(prepared.graph);
-  if (state_->computed.empty()) return;
+  sort_outputs(prepared.graph);
+  if (computed.empty()) return;
   remove_dead_nodes(prepared.graph);
+  if (!is_part && load_in_parts(prepared, wanted)) return;
   lower_opset(prepared);
-  state_->fed_constants = feed_large_constants(prepared.graph, options.optimize);
+  fed_constants = feed_large_constants(prepared.graph, wanted.optimize);
   try {
-    state_->open(prepared, options);
+    open(prepared, wanted);
   } catch (const Ort::Exception& failure) {
-    reject_unknown_operators(prepared, state_->options);
-    if (state_->open_blindly(prepared, options)) return;
+    reject_unknown_operators(prepared, options);
+    if (open_blindly(prepared, wanted)) return;
     fail_runtime(model.source, failure, "Export that node with other types or an older opset.");
   }
 }
 
-OrtSession::~OrtSession() = default;
-
-TensorMap OrtSession::run(const TensorMap& feed) const {
-  for (const std::string& name : state_->inputs) {
-    if (feed.contains(name) || state_->container_inputs.contains(name)) continue;
-    fail_input("Cannot run '{}': its input '{}' is missing. Feed it.", state_->source, name);
+bool OrtSession::State::load_in_parts(const Model& model, const OrtOptions& wanted) {
+  for (const Model& part : parts_if_large(model)) {
+    State& state = *parts.emplace_back(std::make_unique<State>());
+    state.is_part = true;
+    state.load(part, wanted);
   }
-  TensorMap outputs = state_->constant_outputs;
-  for (const std::string& name : state_->forwarded) {
+  if (parts.empty()) return false;
+  std::set<std::string> needed(computed.begin(), computed.end());
+  for (const std::unique_ptr<State>& part : std::views::reverse(parts)) {
+    for (const std::string& input : part->inputs) {
+      if (needed.insert(input).second) part->spent.push_back(input);
+    }
+  }
+  return true;
+}
+
+TensorMap OrtSession::State::run_parts(const TensorMap& feed) {
+  TensorMap values;
+  for (const std::string& name : inputs) values[name] = feed.at(name);
+  for (const std::unique_ptr<State>& part : parts) {
+    values.merge(part->run(values));
+    for (const std::string& name : part->spent) values.erase(name);
+  }
+  for (const std::string& name : inputs) values.erase(name);
+  return values;
+}
+
+TensorMap OrtSession::State::run(const TensorMap& feed) {
+  for (const std::string& name : inputs) {
+    if (feed.contains(name) || container_inputs.contains(name)) continue;
+    fail_input("Cannot run '{}': its input '{}' is missing. Feed it.", source, name);
+  }
+  TensorMap outputs = constant_outputs;
+  for (const std::string& name : forwarded) {
     for (const std::string& entry : entries_of(feed, name)) outputs[entry] = feed.at(entry).clone();
   }
-  if (state_->computed.empty()) return outputs;
+  if (!parts.empty()) outputs.merge(run_parts(feed));
+  if (!parts.empty() || computed.empty()) return outputs;
   std::vector<Ort::Value> values;
   try {
-    values = state_->compute(feed);
+    values = compute(feed);
   } catch (const Ort::Exception& failure) {
-    fail_runtime(state_->source, failure, "Check the inputs' shapes, types and values.");
+    fail_runtime(source, failure, "Check the inputs' shapes, types and values.");
   }
   for (std::size_t i = 0; i < values.size(); ++i) {
-    const std::string& name = state_->computed[i];
+    const std::string& name = computed[i];
     if (values[i].HasValue() && values[i].IsTensor()) {
       outputs[name] = to_tensor(std::move(values[i]));
-    } else if (!state_->gives_containers || !add_container(values[i], name, outputs)) {
+    } else if (!gives_containers || !add_container(values[i], name, outputs)) {
       fail_input(
           "Cannot run '{}': its output '{}' is a sequence, map or empty optional. Choose outputs that are tensors.",
-          state_->source, name);
+          source, name);
     }
   }
   return outputs;
 }
+
+OrtSession::OrtSession(const Model& model, const OrtOptions& options) : state_(std::make_unique<State>()) {
+  state_->load(model, options);
+}
+
+OrtSession::~OrtSession() = default;
+
+TensorMap OrtSession::run(const TensorMap& feed) const { return state_->run(feed); }
 
 std::vector<std::string> unknown_operators(const Model& model, const OrtOptions& options) {
   const OrtOptions probing{.threads = 1, .optimize = false, .operator_libraries = options.operator_libraries};

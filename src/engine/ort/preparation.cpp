@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/tensors.h"
 #include "graph/edit.h"
+#include "graph/onnx_io.h"
 #include "graph/operators.h"
+#include "graph/parts.h"
 
 namespace octile {
 
@@ -41,6 +44,32 @@ TensorMap hide_shapes_and_constants(Graph& graph) {
   for (TensorSpec& input : graph.inputs) input = {.name = input.name, .type = input.type};
   for (const auto& [name, value] : graph.constants) graph.inputs.push_back({.name = name, .type = value.type()});
   return std::exchange(graph.constants, {});
+}
+
+std::vector<Model> parts_if_large(const Model& model) {
+  // A cut hides sizes from ONNX Runtime's rewrites, so models as large as BERT-large stay whole.
+  constexpr std::size_t kMostNodesWhole = 4096;
+  constexpr int kNodesInPart = 512;
+  if (model.graph.nodes.size() <= kMostNodesWhole) return {};
+  Model typed = model;
+  infer_shapes(typed);
+  const Graph& graph = typed.graph;
+  const auto is_plain = [&](const std::string& tensor) {
+    return graph.spec(tensor) && element_size(graph.spec(tensor)->type) > 0;
+  };
+  if (!std::ranges::all_of(graph.inputs, is_plain, &TensorSpec::name) ||
+      !std::ranges::all_of(graph.outputs, is_plain, &TensorSpec::name)) {
+    return {};
+  }
+  std::vector<Model> parts =
+      cut_into_parts(typed, [](int first, int end) { return end - first >= kNodesInPart; }, is_plain);
+  for (Model& part : parts) {
+    for (TensorSpec& input : part.graph.inputs) {
+      input.has_rank = graph.spec(input.name)->has_rank;
+      input.shape.assign(graph.spec(input.name)->shape.size(), -1);
+    }
+  }
+  return parts;
 }
 
 }  // namespace octile

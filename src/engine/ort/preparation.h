@@ -4,6 +4,8 @@
 
 #include "graph/graph.h"
 
+#include <vector>
+
 namespace octile {
 
 /// The ONNX library may know newer opsets than ONNX Runtime. Where none of the model's operators changed in them, an
@@ -17,5 +19,9 @@ TensorMap feed_large_constants(Graph& graph, bool optimize);
 
 /// Turns every constant into an input, and leaves the inputs only their types. Returns the constants' values.
 TensorMap hide_shapes_and_constants(Graph& graph);
+
+/// ONNX Runtime takes time that grows with the square of the nodes to open a model, so one of many thousands runs as a
+/// row of parts. Returns none for a model that is better left whole.
+std::vector<Model> parts_if_large(const Model& model);
 
 }  // namespace octile

@@ -4,6 +4,8 @@
 
 #include <thread>
 
+#include "core/error.h"
+#include "engine/ort/preparation.h"
 #include "graph/simplify.h"
 #include "support/fixtures.h"
 #include "support/reference/reference.h"
@@ -24,6 +26,28 @@ TEST(OrtSession, OutputsOutliveTheSessionTheModelAndTheFeed) {
   const TensorMap outputs = OrtSession(model_from_bytes(bytes)).run({{"x", scratch}, {"ignored", scratch}});
   std::ranges::fill(scratch.values<float>(), 0.0F);
   EXPECT_TRUE(outputs_match(run_in_stock_runtime(bytes, feed), outputs));
+}
+
+TEST(OrtSession, RunsAHugeModelInPartsWithTheSameResults) {
+  std::string nodes = "t0 = Neg(x)  early = Mul(t0, w)  ";
+  constexpr int kLength = 4200;
+  for (int i = 0; i < kLength; ++i) {
+    nodes += formatted("t{} = {}(t{}, {})  ", i + 1, i % 2 == 0 ? "Add" : "Sub", i,
+                       i % 7 == 0   ? "t0"
+                       : i % 2 == 0 ? "x"
+                                    : "w");
+    if (i == 500) nodes += "list = SequenceConstruct(t500)  ";  // No cut can carry it.
+    if (i == 600) nodes += "held = ConcatFromSequence<axis = 0>(list)  ";
+  }
+  const std::string bytes =
+      onnx_from_text("(float[N,4] x, float[4] w) => (float[N,4] y, float[N,4] early, float[N,4] x) { " + nodes +
+                     formatted("y = Sum(t{}, held, early) }}", kLength));
+  const Model model = model_from_bytes(bytes);
+  const std::vector<Model> parts = parts_if_large(model);
+  ASSERT_EQ(parts.size(), 9);
+  EXPECT_EQ(parts[0].graph.nodes.back().op, "ConcatFromSequence");
+  const TensorMap feed = random_feed(model.graph);
+  EXPECT_TRUE(outputs_match(run_in_stock_runtime(bytes, feed), OrtSession(model).run(feed)));
 }
 
 TEST(OrtSession, TakesAndGivesAnyTypeAndEmptyTensors) {
