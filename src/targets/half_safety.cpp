@@ -7,6 +7,7 @@
 #include <map>
 #include <set>
 
+#include "core/magnitude.h"
 #include "core/tensors.h"
 #include "quant/layers.h"
 #include "targets/half.h"
@@ -47,12 +48,6 @@ std::optional<Growth> growth_of(const Node& node) {
   return node.domain.empty() && found != kGrowth.end() ? std::optional(found->second) : std::nullopt;
 }
 
-double largest_magnitude(const Tensor& tensor) {
-  double largest = 0;
-  for (const float value : to_floats(tensor)) largest = std::max<double>(largest, std::abs(value));
-  return largest;
-}
-
 /// The largest sum of the magnitudes that share an index along `axis`.
 double largest_channel_sum(const Tensor& weights, int axis) {
   if (weights.size() == 0) return 0;
@@ -70,7 +65,7 @@ class HalfSafety {
       if (histogram.min <= histogram.max) bounds_[name] = std::max(-histogram.min, histogram.max);
     }
     for (const auto& [name, value] : graph.constants) {
-      if (value.type() == DataType::Float32) bounds_[name] = largest_magnitude(value);
+      if (value.type() == DataType::Float32) bounds_[name] = largest_magnitude(to_floats(value));
     }
     for (const Node& node : graph.nodes) bound_results(node);
     std::for_each(graph.nodes.rbegin(), graph.nodes.rend(), [&](const Node& node) { find_harmless_overflow(node); });
@@ -147,7 +142,8 @@ class HalfSafety {
       case Growth::UpToOne: return node.attributes.contains("activations") ? kUnbounded : 1;
       case Growth::Sum: return first + bound(node.inputs[1]);
       case Growth::Product: return first * bound(node.inputs[1]);
-      case Growth::Quotient: return second && second->size() == 1 ? first / largest_magnitude(*second) : kUnbounded;
+      case Growth::Quotient:
+        return second && second->size() == 1 ? first / largest_magnitude(to_floats(*second)) : kUnbounded;
       case Growth::Clipped: return std::max(input_bound(node, 1, first), input_bound(node, 2, first));
       case Growth::Normalized:
         return second ? std::sqrt(second->size()) * bound(node.inputs[1]) + input_bound(node, 2, 0) : kUnbounded;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "core/magnitude.h"
 #include "core/tensors.h"
 #include "engine/compiler/passes.h"
 
@@ -14,12 +15,6 @@ constexpr float kUnbounded = std::numeric_limits<float>::infinity();
 constexpr int kMostVisits = 64;
 /// Unlike a bound, the largest weight is really reached, so it may be this much smaller.
 constexpr float kWeightHeadroom = 1024;
-
-float largest_magnitude(std::span<const float> values) {
-  float largest = 0;
-  for (const float value : values) largest = std::max(largest, std::abs(value));
-  return largest;
-}
 
 template <typename Weight>
 float largest_filter_sum(const Convolution& convolution) {
