@@ -3,6 +3,7 @@
 #include "cli/commands.h"
 #include "cli/common_flags.h"
 #include "cli/results.h"
+#include "core/log.h"
 
 namespace octile::cli {
 
@@ -20,8 +21,10 @@ ExitStatus analyze_command(const Invocation& invocation) {
           {"--plan", "FILE", "The Plan of the quantized model (default: the one beside it)", store(options.plan)},
           {"--pad-mask", "INPUT", "Leave out the positions where this input is 0", store(options.pad_mask)},
       }};
-  if (parse_flags(invocation, {own, data_flags(data, DataUse::Required), preprocessing_flags(data.options),
-                               engine_flags(options.engine), message_flags(json)})) {
+  if (parse_flags(invocation,
+                  {own, data_flags(data, DataUse::Required), preprocessing_flags(data.options),
+                   without(engine_flags(options.engine), {"--kernels", "--float", "--strict"}), message_flags(json)})) {
+    if (options.engine.device.starts_with("cuda")) warn("The analysis runs on the CPU, whatever --device says.");
     options.data = data.options;
     print_report(analyze(float_model, quantized, options), json);
   }

@@ -35,12 +35,14 @@ SizeRange parse_range(const std::string& text, const std::string& expected) {
 }
 
 void add_shapes(DataChoice& data, const std::string& list) {
+  const std::string expected = "an input and its sizes, such as x:1x3x224x224 or ids:1..32x8..512";
   for (const std::string& text : split(list, ',')) {
     const std::size_t colon = text.rfind(':');  // The last: names such as input:0 have their own.
     const std::string name = colon == std::string::npos ? "" : text.substr(0, colon);
+    if (colon == std::string::npos && text != list) throw BadValue{expected};  // Such as 1,3,224,224.
     for (DataOptions* options : {&data.options, &data.lowest, &data.highest}) options->shapes[name].clear();
     for (const std::string& size : split(text.substr(colon + 1), 'x')) {
-      const SizeRange range = parse_range(size, "an input and its sizes, such as x:1x3x224x224 or ids:1..32x8..512");
+      const SizeRange range = parse_range(size, expected);
       data.options.shapes[name].push_back(range.size_or_free());
       data.lowest.shapes[name].push_back(range.low);
       data.highest.shapes[name].push_back(range.high);
@@ -64,6 +66,8 @@ void add_dims(DataChoice& data, const std::string& list) {
 /// A flag that adds the preprocessing setting of its own name.
 Flag setting_flag(DataOptions& data, const std::string& key, std::string value, std::string help) {
   return {"--" + key, std::move(value), std::move(help), [&data, key](std::string text) {
+            if (key == "letterbox" && data.preprocess.find("resize=") != std::string::npos)
+              fail_input("Give either --resize or --letterbox, not both.");
             std::erase(text, ' ');
             data.preprocess += (data.preprocess.empty() ? "" : " ") + key + '=' + text;
           }};
@@ -116,6 +120,16 @@ Flag model_flag(std::filesystem::path& model) {
   return required({"MODEL", "FILE", "An ONNX model or an engine file", store(model)});
 }
 
+Flag output_flag(std::filesystem::path& output, const std::string& extension, std::string help) {
+  const auto set = [&output, extension](const std::string& value) {
+    store(output)(value);
+    const std::string given = lower_case(output.extension().string());
+    const bool is_known = given == ".onnx" || given == ".engine" || given == ".npz" || given == ".npy";
+    if (is_known && given != extension) warn("Despite its name, '{}' will be an {} file.", value, extension);
+  };
+  return required({"-o,--output", "FILE", std::move(help), set});
+}
+
 Flag batch_flag(std::int64_t& batch) { return {"--batch", "N", "Samples in one run", store_count(batch)}; }
 
 DataOptions DataChoice::at_step(int doublings) const {
@@ -140,6 +154,10 @@ FlagGroup data_flags(DataChoice& data, DataUse use) {
   const auto set_seed = [&options](const std::string& value) {
     options.seed = integer_within(value, 0, std::numeric_limits<std::int64_t>::max(), "a whole number, 0 or more");
   };
+  const auto set_samples = [&options](const std::string& value) {
+    if (options.path.empty()) fail_input("--samples needs --data, of which it uses a part.");
+    store_count(options.max_samples)(value);
+  };
   return {"Data",
           {
               {"--data", "PATH",
@@ -149,7 +167,7 @@ FlagGroup data_flags(DataChoice& data, DataUse use) {
                store(options.path), use == DataUse::Required},
               {"--labels", "KEY|FILE", "The array of labels in .npz data, or a file of labels", store(options.labels)},
               {"--label-offset", "N", "Add N to every label", set_offset},
-              {"--samples", "N", "Use only N samples", store_count(options.max_samples)},
+              {"--samples", "N", "Use only N samples", set_samples},
               {"--seed", "N", "Draw the samples, or the random values, with this seed", set_seed},
               repeated({"--shape", "INPUT:SIZES", "An input's sizes, such as x:1x3x224x224 or ids:1..32x8..512",
                         [&data](const std::string& value) { add_shapes(data, value); }}),
@@ -196,6 +214,21 @@ FlagGroup engine_flags(EngineOptions& engine) {
           repeated({"--operator-library", "FILE", "An ONNX Runtime library of custom operators",
                     [&engine](const std::string& value) { engine.operator_libraries.emplace_back(value); }}),
       }};
+}
+
+FlagGroup without(FlagGroup group, const std::vector<std::string>& names) {
+  std::erase_if(group.flags, [&](const Flag& flag) { return std::ranges::count(names, flag.names) > 0; });
+  return group;
+}
+
+FlagGroup watched(FlagGroup group, std::string& given) {
+  for (Flag& flag : group.flags) {
+    flag.set = [set = flag.set, name = flag.names, &given](const std::string& value) {
+      given = name;
+      set(value);
+    };
+  }
+  return group;
 }
 
 FlagGroup message_flags(bool& json) {

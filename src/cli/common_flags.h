@@ -30,6 +30,8 @@ Flag required(Flag flag);
 Flag repeated(Flag flag);
 
 Flag model_flag(std::filesystem::path& model);
+/// Warns of a name whose extension is not `extension`, but that of another format.
+Flag output_flag(std::filesystem::path& output, const std::string& extension, std::string help);
 Flag batch_flag(std::int64_t& batch);
 
 /// Data options whose sizes may be ranges, such as 1..32. In `options` those dimensions are left free.
@@ -49,5 +51,10 @@ FlagGroup data_flags(DataChoice& data, DataUse use);
 FlagGroup preprocessing_flags(DataOptions& data);
 FlagGroup engine_flags(EngineOptions& engine);
 FlagGroup message_flags(bool& json);
+
+/// `group` less the flags of these names.
+FlagGroup without(FlagGroup group, const std::vector<std::string>& names);
+/// Makes each flag of `group` set `given` to its name too.
+FlagGroup watched(FlagGroup group, std::string& given);
 
 }  // namespace octile::cli

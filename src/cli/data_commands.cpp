@@ -32,8 +32,7 @@ ExitStatus run_command(const Invocation& invocation) {
   Request request;
   RunOptions options;
   std::filesystem::path output;
-  if (request.parse(invocation, required({"-o,--output", "FILE", "The .npz file for the outputs", store(output)}),
-                    options)) {
+  if (request.parse(invocation, output_flag(output, ".npz", "The .npz file for the outputs"), options)) {
     print_report(RunReport{output, run_model(request.model, output, options)}, request.json);
   }
   return ExitStatus::Done;

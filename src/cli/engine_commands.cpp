@@ -14,7 +14,8 @@
 #include "core/text.h"
 #include "data/inputs.h"
 #include "engine/engine_file.h"
-#include "graph/edit.h"
+#include "graph/quantized.h"
+#include "pipeline/outputs.h"
 #include "pipeline/samples.h"
 
 namespace octile::cli {
@@ -38,6 +39,10 @@ struct Request {
                                     message_flags(json)});
   }
 
+  void check_output(const std::filesystem::path& output, const std::filesystem::path& other_input = {}) const {
+    check_outputs({output}, {model, engine, {data.options}, {other_input}});
+  }
+
   [[nodiscard]] Session open() const {
     Session session = open_session(model, engine);
     if (engine.float_precision == FloatPrecision::Fp16 && !session.on_gpu()) {
@@ -56,14 +61,6 @@ Shapes shapes_of(const TensorMap& feed) {
   Shapes shapes;
   for (const auto& [name, tensor] : feed) shapes[name] = tensor.shape();
   return shapes;
-}
-
-bool is_quantized(const Graph& graph) {
-  bool found = false;
-  for_each_node(graph, [&](const Node& node) {
-    found |= node.op == "DequantizeLinear" || node.op.starts_with("QLinear") || node.op.ends_with("Integer");
-  });
-  return found;
 }
 
 /// The precision of the engine, which must be the one that was `asked` for, if any.
@@ -151,7 +148,7 @@ ExitStatus build_command(const Invocation& invocation) {
     precision = lower_case(value);
   };
   if (!request.parse(invocation,
-                     {required({"-o,--output", "FILE", "The engine file", store(output)}),
+                     {output_flag(output, ".engine", "The engine file"),
                       {"--precision", "TYPE", "fp32, fp16, or int8 for a quantized model (default: the model's)",
                        set_precision}})) {
     return ExitStatus::Done;
@@ -163,7 +160,7 @@ ExitStatus build_command(const Invocation& invocation) {
     }
     request.engine.float_precision = wanted;
   }
-  check_output(output, {request.model, request.data.options.path});
+  request.check_output(output);
   Session session = request.open();
   const BuildReport report{output, session.device_description(), confirm_precision(session, precision),
                            tune_if_possible(session, request)};
@@ -183,7 +180,7 @@ ExitStatus bench_command(const Invocation& invocation) {
     return ExitStatus::Done;
   Session session = request.open();
   const TensorMap feed = request.feed(session);
-  const std::int64_t rows = rows_in(feed, describe_inputs(session.model().graph.inputs));
+  const std::int64_t rows = samples_in(feed, session.model().graph);
   print_report(BenchReport{session.device_description(), shapes_of(feed), rows, session.bench(feed, seconds)},
                request.json);
   return ExitStatus::Done;
@@ -198,7 +195,7 @@ ExitStatus inspect_command(const Invocation& invocation) {
                                    store(profile)}})) {
     return ExitStatus::Done;
   }
-  if (!trace.empty()) check_output(trace, {request.model, request.data.options.path, profile});
+  if (!trace.empty()) request.check_output(trace, profile);
   const bool is_tensorrt = lower_case(request.model.extension().string()) == ".json";
   if (!is_tensorrt && !profile.empty()) {
     fail_input("--profile goes with the .json file of trtexec's --exportLayerInfo, not with '{}'.",

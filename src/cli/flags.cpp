@@ -10,7 +10,7 @@ namespace octile::cli {
 namespace {
 
 CLI::Option* declare(CLI::App& app, const Flag& flag) {
-  if (flag.value.empty()) return app.add_flag(flag.names)->description(flag.help);
+  if (flag.value.empty()) return app.add_flag(flag.names)->description(flag.help)->disable_flag_override();
   CLI::Option* option =
       app.add_option(flag.names)->description(flag.help)->required(flag.required)->type_name(flag.value);
   option->option_text(flag.names.starts_with('-') ? flag.value + (flag.required ? " (required)" : "") : " ");

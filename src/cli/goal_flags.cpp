@@ -61,7 +61,6 @@ FlagGroup goal_flags(QuantizeOptions& options) {
               {"--metric-cmd", "COMMAND", "A shell command that is given a model and prints its score", set_command},
               {"--tune-for", "DEVICE", "Time INT8 against float on cpu or cuda, and keep what is faster",
                store(options.tune_for)},
-              {"--no-report", "", "Do not write the HTML report", assign(options.report, false)},
           }};
 }
 

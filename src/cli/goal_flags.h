@@ -5,7 +5,7 @@
 
 namespace octile::cli {
 
-/// The flags of `quantize` for an accuracy budget, tuning and the report.
+/// The flags of `quantize` for an accuracy budget and for tuning.
 FlagGroup goal_flags(QuantizeOptions& options);
 
 }  // namespace octile::cli

@@ -4,6 +4,7 @@
 #include "cli/common_flags.h"
 #include "cli/results.h"
 #include "core/error.h"
+#include "core/log.h"
 #include "pipeline/lint.h"
 
 namespace octile::cli {
@@ -23,11 +24,14 @@ ExitStatus lint_command(const Invocation& invocation) {
           {"--fix", "", "Move, add and remove Q/DQ pairs to suit the target", assign(fix, true)},
           {"-o,--output", "FILE", "The model that --fix writes", store(options.output)},
       }};
-  if (!parse_flags(invocation, {own, data_flags(data, DataUse::Optional), preprocessing_flags(data.options),
-                                engine_flags(options.engine), message_flags(json)})) {
+  std::string needs_fix;
+  if (!parse_flags(invocation, {own, watched(data_flags(data, DataUse::Optional), needs_fix),
+                                watched(preprocessing_flags(data.options), needs_fix), engine_flags(options.engine),
+                                message_flags(json)})) {
     return ExitStatus::Done;
   }
   if (fix == options.output.empty()) fail_input("--fix and -o go together. See 'octile lint --help'.");
+  if (!fix && !needs_fix.empty()) warn("{} does nothing without --fix: the check reads only the model.", needs_fix);
   options.data = data.options;
   const LintResult result = lint(model, options);
   print_report(result, json);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <csignal>
 #include <exception>
 #include <filesystem>
@@ -10,6 +11,7 @@
 #include "cli/results.h"
 #include "cluster/launch.h"
 #include "core/collective.h"
+#include "core/interruption.h"
 #include "core/log.h"
 
 namespace octile::cli {
@@ -81,8 +83,11 @@ ExitStatus run_program(std::vector<std::string> arguments) {
   } catch (const std::bad_alloc&) {
     return report(ExitStatus::MachineFailed, "Out of memory. Use a smaller --batch or fewer --threads.");
   } catch (const std::filesystem::filesystem_error& error) {
-    return report(ExitStatus::BadInput, formatted("Cannot use '{}': {}. Check the path and its permissions.",
-                                                  error.path1().string(), error.code().message()));
+    const bool is_full = error.code().value() == ENOSPC || error.code().value() == EDQUOT;
+    return report(
+        is_full ? ExitStatus::MachineFailed : ExitStatus::BadInput,
+        formatted("Cannot use '{}': {}. {}", error.path1().string(), error.code().message(),
+                  is_full ? "Free some space or choose another disk." : "Check the path and its permissions."));
   } catch (const std::exception& error) {
     return report(ExitStatus::MachineFailed, formatted("Unexpected failure: {}. Please report it.", error.what()));
   }
@@ -94,6 +99,7 @@ ExitStatus run_program(std::vector<std::string> arguments) {
 int main(int argc, char** argv) {
   // Past a limit on file size, let the write fail and be reported instead of killing the process.
   static_cast<void>(std::signal(SIGXFSZ, SIG_IGN));
+  octile::stop_cleanly_on_signals();
   octile::set_verbosity(octile::Verbosity::Notes);
   return static_cast<int>(octile::cli::run_program({argv + 1, argv + argc}));
 }

@@ -8,7 +8,6 @@
 #include "core/collective.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "pipeline/samples.h"
 
 namespace octile::cli {
 namespace {
@@ -66,14 +65,14 @@ ExitStatus quantize_command(const Invocation& invocation) {
   QuantizeOptions options;
   DataChoice data;
   bool json = false;
-  const FlagGroup own{
-      "Options",
-      {
-          required({"MODEL", "FILE", "A float ONNX model", store(model)}),
-          required({"-o,--output", "FILE", "The INT8 model; its other files go beside it", store(output)}),
-          {"--eval-data", "PATH", "Other samples, on which to measure the result", store(eval_path)},
-          batch_flag(options.batch),
-      }};
+  const FlagGroup own{"Options",
+                      {
+                          required({"MODEL", "FILE", "A float ONNX model", store(model)}),
+                          output_flag(output, ".onnx", "The INT8 model; its other files go beside it"),
+                          {"--eval-data", "PATH", "Other samples, on which to measure the result", store(eval_path)},
+                          batch_flag(options.batch),
+                          {"--no-report", "", "Do not write the HTML report", assign(options.report, false)},
+                      }};
   if (!parse_flags(invocation, {own, method_flags(options), refinement_flags(options.refinement), goal_flags(options),
                                 data_flags(data, DataUse::Optional), preprocessing_flags(data.options),
                                 engine_flags(options.engine), message_flags(json)})) {
@@ -83,7 +82,6 @@ ExitStatus quantize_command(const Invocation& invocation) {
     fail_input("--data is required: calibration needs a few hundred real samples. See 'octile quantize --help'.");
   }
   set_data(options, data.options, eval_path);
-  check_output(output, {model, data.options.path, eval_path, data.options.labels, options.config, options.plan});
 
   const QuantizeResult result = quantize(model, output, options);
   if (!is_first_rank()) return ExitStatus::Done;

@@ -79,7 +79,10 @@ void print(const std::string& text) {
 
 std::string as_text(const QuantizeResult& result) {
   std::vector<Row> rows{
-      {"Samples", formatted("{}; checked on {} {}", result.samples, result.check_samples, result.checked_on)}};
+      {"Samples", result.check_samples == 0 ? "none, so nothing was checked"
+                  : result.check_samples == 1
+                      ? formatted("{}; checked on one of the {}", result.samples, result.checked_on)
+                      : formatted("{}; checked on {} {}", result.samples, result.check_samples, result.checked_on)}};
   add_list(rows, "Outputs", quality_lines(result));
   if (result.evaluation && (result.evaluation->accuracy || result.evaluation->agreement)) {
     rows.push_back({"Evaluated", counted(result.evaluation->samples, "sample")});

@@ -29,17 +29,6 @@ Flag effort_flag(Effort& effort) {
           }};
 }
 
-/// Makes each flag of `group` set `given` to its name too.
-FlagGroup watched(FlagGroup group, std::string& given) {
-  for (Flag& flag : group.flags) {
-    flag.set = [set = flag.set, name = flag.names, &given](const std::string& value) {
-      given = name;
-      set(value);
-    };
-  }
-  return group;
-}
-
 }  // namespace
 
 ExitStatus train_command(const Invocation& invocation) {

@@ -4,7 +4,6 @@
 
 #include "core/hash.h"
 #include "core/tensors.h"
-#include "engine/arena.h"
 #include "engine/compiler/compiler.h"
 #include "engine/layers.h"
 #include "graph/edit.h"
@@ -15,7 +14,8 @@
 namespace octile {
 namespace {
 
-bool is_quantized(const Graph& graph) {
+/// Once QLinear operators are expanded, all that the INT8 kernels can take is marked so. Dynamic quantization is not.
+bool has_dequantize(const Graph& graph) {
   bool found = false;
   for_each_node(graph, [&](const Node& node) { found |= node.is("DequantizeLinear"); });
   return found;
@@ -51,7 +51,7 @@ Builder::Builder(Model model, EngineOptions options, std::shared_ptr<Backend> ba
       backend_(std::move(backend)),
       choices_(std::move(choices)) {
   expand_quantized_operators(prepared_);
-  if (backend_->uses_host_memory() && options_.allow_fallback && !is_quantized(prepared_.graph)) {
+  if (backend_->uses_host_memory() && options_.allow_fallback && !has_dequantize(prepared_.graph)) {
     whole_model_ = std::make_shared<const OrtSession>(prepared_, ort_options(options_));
   } else {
     simplify(prepared_, evaluate_constants);
@@ -78,6 +78,7 @@ Schedule Builder::build(const InputShapes& shapes) {
   const std::scoped_lock lock(mutex_);
   compiler::CompiledModel compiled = compiler::compile(model, *backend_, options_, weights_);
   if (has_fixed_shapes()) weights_ = {};
+  std::erase_if(fallbacks_, [](const auto& entry) { return entry.second.expired(); });
   schedule.fallbacks = std::move(compiled.fallbacks);
   for (compiler::Segment& segment : compiled.segments) {
     if (segment.native) {
@@ -94,7 +95,6 @@ std::shared_ptr<const OrtSession> Builder::open_fallback(Model model) {
   OrtOptions options = ort_options(options_);
   if (is_little_work(model.graph)) options.threads = 1;
   if (!has_fixed_shapes()) forget_dimensions(model.graph);
-  std::erase_if(fallbacks_, [](const auto& entry) { return entry.second.expired(); });
   std::weak_ptr<const OrtSession>& known = fallbacks_[hash_model(model, options.threads)];
   std::shared_ptr<const OrtSession> session = known.lock();
   if (!session) known = session = std::make_shared<const OrtSession>(model, options);
@@ -106,8 +106,7 @@ bool Builder::has_fixed_shapes() const { return std::ranges::all_of(model_.graph
 Stage Builder::native_stage(Model model, const compiler::PlacedProgram& placed) {
   Stage stage{.model = {.graph = {.inputs = std::move(model.graph.inputs), .outputs = std::move(model.graph.outputs)},
                         .source = model.source},
-              .executable = backend_->compile(placed.program, choices_),
-              .arena_bytes = plan_arena(placed.program).bytes};
+              .executable = backend_->compile(placed.program, choices_)};
   stage.kernels = describe_kernels(placed, *stage.executable);
   return stage;
 }

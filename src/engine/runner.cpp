@@ -105,7 +105,7 @@ std::int64_t Runner::memory_bytes() const {
 std::int64_t Runner::own_bytes() const {
   std::int64_t bytes = 0;
   for (const auto& [name, port] : ports_) bytes += spec_bytes(port.spec);
-  for (const Stage& stage : schedule_.stages) bytes += stage.arena_bytes;
+  for (const Stage& stage : schedule_.stages) bytes += stage.executable ? stage.executable->working_bytes() : 0;
   return bytes;
 }
 

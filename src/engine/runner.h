@@ -18,7 +18,6 @@ struct Stage {
   std::unique_ptr<Executable> executable;
   std::vector<LayerReport> kernels;  ///< Of the executable, without times.
   std::shared_ptr<const OrtSession> fallback;
-  std::int64_t arena_bytes = 0;  ///< About what its steps hold between them.
 };
 
 /// A model that is compiled for one set of input shapes.

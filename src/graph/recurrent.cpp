@@ -1,6 +1,7 @@
 #include "graph/recurrent.h"
 
 #include <cmath>
+#include <ranges>
 #include <vector>
 
 #include "core/error.h"
@@ -10,7 +11,31 @@
 namespace octile {
 namespace {
 
-std::string hidden_scale_key(const std::string& node) { return "octile.hidden_scale.v1:" + node; }
+constexpr const char* kHiddenScales = "octile.hidden_scale.";
+
+std::string hidden_scale_key(const std::string& node) { return formatted("{}v1:{}", kHiddenScales, node); }
+
+/// Overlooked, an entry of another version would leave its layer on a wrong grid.
+void refuse_other_versions(const Model& model) {
+  // The keys are sorted, and ';' follows ':'.
+  for (const std::string& start : {std::string(kHiddenScales), formatted("{}v1;", kHiddenScales)}) {
+    const auto entry = model.metadata.lower_bound(start);
+    if (entry == model.metadata.end()) continue;
+    if (!entry->first.starts_with(kHiddenScales) || entry->first.starts_with(hidden_scale_key(""))) continue;
+    fail_input("Cannot run '{}': its metadata '{}' is from a later release, and this one reads v1. Upgrade Octile.",
+               model.source, entry->first);
+  }
+}
+
+/// The one input of `node` that is not a constant, if the result has the same first two axes; else "".
+std::string leading_input(const Graph& graph, const Node& node) {
+  if (node.is("Gather")) return node.integer("axis", 0) == 0 ? node.inputs[1] : "";  // An embedding.
+  if (!is_one_of(node, {"Add", "Cast", "Clip", "DequantizeLinear", "Div", "Dropout", "Identity", "LayerNormalization",
+                        "MatMul", "Mul", "QuantizeLinear", "Relu", "Sigmoid", "Sub", "Tanh"})) {
+    return "";
+  }
+  return node.inputs[graph.constant(node.inputs[0]) && node.has_input(1) ? 1 : 0];
+}
 
 bool has_default_activations(const Node& node) {
   const std::size_t period = node.is("LSTM") ? 3 : 2;
@@ -35,11 +60,26 @@ std::string why_not_standard_cell(const Node& node) {
   return has_default_activations(node) ? "" : "it has activations other than Sigmoid and Tanh";
 }
 
+std::set<std::string> time_major_inputs(const Graph& graph) {
+  std::set<std::string> tensors;
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    if (is_recurrent(node) && node.integer("layout", 0) == 0) tensors.insert(node.inputs[0]);
+    if (!node.outputs.empty() && !node.outputs[0].empty() && tensors.contains(node.outputs[0]))
+      tensors.insert(leading_input(graph, node));
+  }
+  std::set<std::string> inputs;
+  for (const TensorSpec& input : graph.inputs) {
+    if (tensors.contains(input.name)) inputs.insert(input.name);
+  }
+  return inputs;
+}
+
 void set_hidden_scale(Model& model, const std::string& node, float scale) {
   model.metadata[hidden_scale_key(node)] = formatted("{}", scale);
 }
 
 std::optional<float> find_hidden_scale(const Model& model, const std::string& node) {
+  refuse_other_versions(model);
   const auto found = model.metadata.find(hidden_scale_key(node));
   if (found == model.metadata.end()) return std::nullopt;
   const auto scale = static_cast<float>(parse_number(found->second).value_or(0));

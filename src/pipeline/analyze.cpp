@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "data/inputs.h"
 #include "graph/onnx_io.h"
+#include "graph/quantized.h"
 #include "graph/simplify.h"
 #include "pipeline/measuring.h"
 #include "pipeline/runner.h"
@@ -66,7 +67,7 @@ std::vector<FloatForm> float_forms(const Model& original, const Model& quantized
 Analysis analyze(const fs::path& float_model, const fs::path& quantized, const AnalyzeOptions& options) {
   const Model original = load_model(float_model);
   const Model model = load_model(quantized);
-  if (std::ranges::any_of(original.graph.nodes, is_dequantize)) {
+  if (is_quantized(original.graph)) {
     fail_input("Cannot analyze against '{}': it is quantized. Give the float model first, then the quantized one.",
                float_model.string());
   }

@@ -4,8 +4,8 @@
 #include <functional>
 
 #include "core/log.h"
-#include "data/inputs.h"
 #include "graph/onnx_io.h"
+#include "pipeline/quantize_job.h"
 #include "pipeline/samples.h"
 #include "pipeline/train.h"
 #include "quant/preparation.h"
@@ -23,10 +23,11 @@ class CompareJob {
   CompareResult run() && {
     const Model model = load_model(source_);
     require_float_model(model);
+    fs::create_directories(options_.folder);
+    check_files();
     static_cast<void>(open_samples(options_.data, model, options_.engine));  // Refuses bad data before any work.
     const Session session(model, options_.engine);
     result_.device = session.device_description();
-    fs::create_directories(options_.folder);
 
     measure({"FP32", {}, source_}, FloatPrecision::Fp32);
     if (session.on_gpu()) {
@@ -55,6 +56,19 @@ class CompareJob {
   }
 
  private:
+  [[nodiscard]] fs::path file_for(const std::string& stem, bool keeps_norms) const {
+    return options_.folder / (stem + (keeps_norms ? "-batch-norm.onnx" : ".onnx"));
+  }
+
+  void check_files() const {
+    for (const char* stem : {"implicit", "ptq", "qat"}) {
+      for (const bool keeps_norms : {false, true}) {
+        check_outputs(outputs_of(new_job(source_, file_for(stem, keeps_norms), {})),
+                      {source_, options_.engine, {options_.data, options_.eval_data}});
+      }
+    }
+  }
+
   [[nodiscard]] QuantizeOptions quantize_options(std::optional<bool> folds) const {
     QuantizeOptions options{.data = calibration_part(options_.data),
                             .engine = options_.engine,
@@ -93,7 +107,7 @@ class CompareJob {
            const std::function<QuantizeResult(const fs::path&)>& make) {
     const bool keeps_norms = !folds.value_or(true);
     const std::string title = method + (keeps_norms ? " with BatchNorm" : "");
-    const fs::path file = options_.folder / (stem + (keeps_norms ? "-batch-norm.onnx" : ".onnx"));
+    const fs::path file = file_for(stem, keeps_norms);
     note("== {}", title);
     try {
       const QuantizeResult made = make(file);
@@ -112,7 +126,7 @@ class CompareJob {
     row.evaluation = evaluate(row.file, {{options_.eval_data, engine}, source_});
     Session session(load_model(row.file), engine);
     const TensorMap feed = example_feed(options_.eval_data, session.model(), options_.batch);
-    row.batch = rows_in(feed, describe_inputs(session.model().graph.inputs));
+    row.batch = samples_in(feed, session.model().graph);
     row.timing = session.bench(feed, options_.seconds);
     result_.models.push_back(std::move(row));
   }

@@ -13,11 +13,12 @@
 #include "data/numpy.h"
 #include "engine/session.h"
 #include "graph/onnx_io.h"
+#include "graph/quantized.h"
 #include "octile/calibrator.h"
 #include "octile/quantize.h"
+#include "pipeline/outputs.h"
 #include "pipeline/samples.h"
 #include "targets/calibration_cache.h"
-#include "targets/qdq.h"
 
 namespace octile {
 namespace {
@@ -153,8 +154,10 @@ fs::path calibrate(const fs::path& model, QuantizeOptions options, Int8Calibrato
   choose_algorithm(calibrator.algorithm(), options);
   quantize_or_fail(model, folder / "trt.onnx", options);
   fs::path cache = folder / "trt.calibration.cache";
+  FileSet files;
   calibrator.write_cache(cache_text(load_cache(cache)));
   if (!calibrator.cache_file().empty()) save_origin(load_origin(cache).value(), calibrator.cache_file());
+  files.publish();
   return cache;
 }
 
@@ -165,7 +168,7 @@ fs::path quantized_file(const fs::path& file, const Model& model, const CompileS
   options.report = false;
   fs::path cache = calibrator.cache_file();
   if (const std::string text = calibrator.read_cache(); text.empty()) {
-    if (!cache.empty()) check_output(cache, {file});
+    if (!cache.empty()) check_outputs({cache, origin_file(cache)}, {file, settings.engine});
     options.data.path = folder / "samples";
     save_samples(calibrator, model, shapes_for(model, settings), options.data.path);
     cache = calibrate(file, options, calibrator, folder);
@@ -176,10 +179,6 @@ fs::path quantized_file(const fs::path& file, const Model& model, const CompileS
   options.from_cache = cache;
   quantize_or_fail(file, folder / "int8.onnx", options);
   return folder / "int8.onnx";
-}
-
-bool is_quantized(const Graph& graph) {
-  return std::ranges::any_of(graph.nodes, [](const Node& node) { return is_dequantize(node); });
 }
 
 Model model_of(const std::vector<ChainedLayer>& layers, const CompileSettings& settings) {

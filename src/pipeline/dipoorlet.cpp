@@ -2,6 +2,7 @@
 
 #include <array>
 #include <ctime>
+#include <iterator>
 #include <limits>
 #include <set>
 
@@ -9,10 +10,11 @@
 #include "core/error.h"
 #include "core/files.h"
 #include "core/text.h"
+#include "data/data_files.h"
 #include "engine/session.h"
+#include "graph/model_files.h"
 #include "graph/onnx_io.h"
 #include "pipeline/dipoorlet_profile.h"
-#include "pipeline/samples.h"
 #include "quant/layers.h"
 #include "quant/qdq_writer.h"
 #include "targets/targets.h"
@@ -25,6 +27,15 @@ namespace fs = std::filesystem;
 
 constexpr std::size_t kWorstShown = 10;
 constexpr const char* kOperatorModelName = "qop_model.onnx";
+constexpr const char* kActivationRangesName = "act_clip_val.json";
+constexpr const char* kWeightRangesName = "weight_clip_val.json";
+
+/// Of the ranges of activations and of weights, and of the cosines of layers and of outputs.
+std::array<std::string, 4> rank_file_names(int rank) {
+  std::array<std::string, 4> names{kActivationRangesName, kWeightRangesName, "layer_res.json", "model_res.json"};
+  for (std::string& name : names) name += formatted(".rank{}", rank);
+  return names;
+}
 
 /// Dipoorlet writes a float model after each step, and the last is deployed. Here each name holds that last one.
 std::vector<std::string> step_model_names(const DipoorletOptions& options) {
@@ -126,6 +137,23 @@ std::string log_name() {
           std::strftime(name.data(), name.size(), "log-%Y-%m-%d-%H:%M:%S.txt", ::localtime_r(&now, &local))};
 }
 
+fs::path float_output_file(const DipoorletOptions& options, const std::string& tensor, std::int64_t position) {
+  fs::path folder = options.folder / "output";
+  // A name from a model must not lead out of the output folder.
+  for (const fs::path& part : fs::path(tensor).relative_path()) folder /= part == ".." ? "__" : part;
+  return folder / formatted("onnx-output-{}.bin", position);
+}
+
+/// Their names are known only once the model and the samples are.
+void check_float_outputs(const QuantizeJob& job, const DipoorletOptions& options) {
+  std::vector<fs::path> files;
+  for (const TensorSpec& output : job.model.graph.outputs) {
+    for (std::int64_t i = 0; i < job.result.samples; ++i) files.push_back(float_output_file(options, output.name, i));
+  }
+  refuse_overwriting(files, model_files(job.source));
+  refuse_overwriting(files, data_files(job.options.data));
+}
+
 /// Writes what Dipoorlet does beside the Q/DQ model and the target's files.
 class FolderWriter {
  public:
@@ -134,22 +162,25 @@ class FolderWriter {
         options_(options),
         deployment_(deployment_of(export_of(job, planned_float_model(job.model, job.plan), {}), job.target)) {}
 
-  void write_ranges_and_cosines(const std::vector<RankProfile>& profiles) {
+  void write_ranges() {
+    write(kActivationRangesName, activation_ranges(deployment_).json());
+    write(kWeightRangesName, weight_ranges(deployment_).json());
+  }
+
+  void write_rank_files(const std::vector<RankProfile>& profiles) {
     const std::string activations = activation_ranges(deployment_).json();
     const std::string weights = weight_ranges(deployment_).json();
-    write("act_clip_val.json", activations);
-    write("weight_clip_val.json", weights);
     for (int rank = 0; const RankProfile& profile : profiles) {
       Document layers;
       Document outputs;
       for (const Cosines& layer : profile.layers) layers.add(layer.tensor, layer.mean);
       for (const Cosines& output : profile.outputs)
         outputs.add(output.tensor, number_list({output.mean, output.least}));
-      const std::string suffix = formatted(".json.rank{}", rank++);
-      write("act_clip_val" + suffix, activations);
-      write("weight_clip_val" + suffix, weights);
-      write("layer_res" + suffix, layers.json());
-      write("model_res" + suffix, outputs.json());
+      const auto names = rank_file_names(rank++);
+      write(names[0], activations);
+      write(names[1], weights);
+      write(names[2], layers.json());
+      write(names[3], outputs.json());
     }
   }
 
@@ -174,11 +205,10 @@ class FolderWriter {
                      const TensorMap results = session.run(batch.feed);
                      for (const TensorSpec& output : job_.model.graph.outputs) {
                        if (!results.contains(output.name)) continue;
-                       const fs::path folder = options_.folder / "output" / folder_for(output.name);
-                       fs::create_directories(folder);
+                       const fs::path file = float_output_file(options_, output.name, position);
+                       fs::create_directories(file.parent_path());
                        const Tensor values = cast(results.at(output.name), DataType::Float32);
-                       write_file(folder / formatted("onnx-output-{}.bin", position),
-                                  {static_cast<const char*>(values.data()), values.byte_size()});
+                       write_file(file, {static_cast<const char*>(values.data()), values.byte_size()});
                      }
                      ++position;
                    });
@@ -198,13 +228,6 @@ class FolderWriter {
   }
 
  private:
-  /// A name from a model must not lead out of the output folder.
-  static fs::path folder_for(const std::string& tensor) {
-    fs::path folder;
-    for (const fs::path& part : fs::path(tensor).relative_path()) folder /= part == ".." ? "__" : part;
-    return folder;
-  }
-
   const fs::path& listed(const std::string& name) { return job_.result.files.emplace_back(options_.folder / name); }
   void write(const std::string& name, const std::string& text) { write_file(listed(name), text); }
 
@@ -213,12 +236,23 @@ class FolderWriter {
   Deployment deployment_;
 };
 
+std::vector<fs::path> other_outputs(const DipoorletOptions& options) {
+  std::vector<std::string> models = step_model_names(options);
+  if (options.writes_operator_form) models.emplace_back(kOperatorModelName);
+  std::vector<fs::path> files{options.folder / kActivationRangesName, options.folder / kWeightRangesName};
+  for (const std::string& name : models)
+    std::ranges::copy(with_external_data(options.folder / name), std::back_inserter(files));
+  for (int rank = 0; rank < world().size(); ++rank) {
+    for (const std::string& name : rank_file_names(rank)) files.push_back(options.folder / name);
+  }
+  return files;
+}
+
 QuantizeJob job_for(const DipoorletOptions& options) {
   fs::create_directories(options.folder);
-  for (const std::string& name : step_model_names(options)) refuse_overwriting(options.folder / name, options.model);
-  if (options.writes_operator_form) refuse_overwriting(options.folder / kOperatorModelName, options.model);
   QuantizeJob job = new_job(options.model, options.folder / "quant_model.onnx", options.quantize);
   job.file_prefix = (options.folder / "").string();
+  job.other_outputs = other_outputs(options);
   job.calibrates_on_all_samples = true;
   std::set<Refinement>& steps = job.candidate.refinements.emplace();
   if (options.equalizes) steps.insert(Refinement::Equalization);
@@ -239,10 +273,14 @@ DipoorletResult run_dipoorlet(const DipoorletOptions& options) {
   DipoorletResult result;
   if (is_first_rank()) {
     describe_profile(profiles.front(), result);
-    write_files(job);
+    if (options.saves_float_outputs) check_float_outputs(job, options);
     FolderWriter writer(job, options);
-    writer.write_ranges_and_cosines(profiles);
-    writer.write_models();
+    write_files(job, [&](const Model&) {
+      writer.write_ranges();
+      writer.write_models();
+    });
+    // A set keeps each of its files open, and these may be thousands. Nothing is deployed from them.
+    writer.write_rank_files(profiles);
     if (options.saves_float_outputs) writer.write_float_outputs();
     writer.write_log(result);
   }

@@ -147,10 +147,7 @@ class Scorer {
   Agreement agreement_;
 };
 
-}  // namespace
-
-Evaluation evaluate(const std::filesystem::path& model, const EvaluateOptions& options) {
-  Session session = open_session(model, options.engine);
+Evaluation evaluate_in(Session session, const EvaluateOptions& options) {
   const Graph& graph = session.model().graph;
   std::optional<Session> reference;
   if (!options.reference.empty()) reference = open_reference(options, graph);
@@ -166,8 +163,8 @@ Evaluation evaluate(const std::filesystem::path& model, const EvaluateOptions& o
   }
   const std::int64_t batch_size = choose_batch(session, dataset, options.data, options.batch);
 
-  Runner runner(session, graph.inputs, options.data);
-  std::optional<Runner> reference_runner;
+  BatchRunner runner(session, graph.inputs, options.data);
+  std::optional<BatchRunner> reference_runner;
   if (reference) reference_runner.emplace(*reference, graph.inputs, options.data);
   Scorer scorer(session.model(), reference ? &reference->model() : nullptr, dataset);
   InputRangeCheck ranges(graph);
@@ -186,6 +183,17 @@ Evaluation evaluate(const std::filesystem::path& model, const EvaluateOptions& o
   for (const std::string& sentence : ranges.warnings()) warn("{}", sentence);
   scorer.warn_of_doubts();
   return scorer.result();
+}
+
+}  // namespace
+
+Evaluation evaluate(const std::filesystem::path& model, const EvaluateOptions& options) {
+  return evaluate_in(open_session(model, options.engine), options);
+}
+
+Evaluation evaluate_unsaved(Model model, const std::filesystem::path& file, const EvaluateOptions& options) {
+  model.source = file.string();
+  return evaluate_in(Session(std::move(model), options.engine), options);
 }
 
 }  // namespace octile

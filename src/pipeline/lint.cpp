@@ -6,6 +6,8 @@
 #include "core/tensors.h"
 #include "core/text.h"
 #include "graph/onnx_io.h"
+#include "pipeline/measuring.h"
+#include "pipeline/outputs.h"
 #include "pipeline/samples.h"
 #include "quant/gather.h"
 #include "targets/lint.h"
@@ -39,13 +41,13 @@ LintResult::Fix fix(const Model& model, const Target& target, const LintOptions&
   Unquantized original = unquantize(model);
   const Statistics statistics = calibrate_missing(original, target, options);
   const Repair repaired = repair(original, target, statistics);
-  save_model(repaired.model, options.output);
   LintResult::Fix result{options.output, repaired.grids, lint_model(repaired.model, target)};
   if (!options.data.path.empty()) {
     EvaluateOptions comparison{{options.data, options.engine}, model.source};
     if (comparison.data.max_samples == 0) comparison.data.max_samples = kMostComparedSamples;
-    result.distance = evaluate(options.output, comparison);
+    result.distance = evaluate_unsaved(repaired.model, options.output, comparison);
   }
+  save_model(repaired.model, options.output);
   return result;
 }
 
@@ -57,7 +59,8 @@ bool LintResult::accepted() const {
 
 LintResult lint(const std::filesystem::path& model, const LintOptions& options) {
   const Target target = find_target(options.target);
-  if (!options.output.empty()) check_output(options.output, {model, options.data.path, options.data.labels});
+  if (!options.output.empty())
+    check_outputs(with_external_data(options.output), {model, options.engine, {options.data}});
   const Model quantized = load_model(model);
   LintResult result{target.name, lint_model(quantized, target)};
   if (!options.output.empty()) result.fix = fix(quantized, target, options);

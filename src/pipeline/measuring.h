@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "octile/engine.h"
+#include "octile/evaluate.h"
 #include "quant/testbed.h"
 
 namespace octile {
@@ -19,6 +19,9 @@ struct Measuring {
 
 /// Decides on which tensors of a float model quantization is judged. `model.graph.specs` must be filled.
 Measuring prepare_measuring(const Model& model, const EngineOptions& engine, const std::string& pad_mask);
+
+/// `evaluate` for a model that is yet to be saved as `file`.
+Evaluation evaluate_unsaved(Model model, const std::filesystem::path& file, const EvaluateOptions& options);
 
 /// Makes `reference` end where `graph` does, if that was cut at tensors which are inside the reference.
 std::optional<Model> cut_like(Model reference, const Graph& graph);

@@ -7,13 +7,14 @@
 
 #include "core/collective.h"
 #include "core/error.h"
+#include "core/files.h"
 #include "core/hash.h"
 #include "core/text.h"
 #include "graph/onnx_io.h"
 #include "pipeline/quantize_goals.h"
 #include "pipeline/quantize_job.h"
 #include "pipeline/quantize_refinement.h"
-#include "pipeline/samples.h"
+#include "targets/targets.h"
 
 namespace octile {
 namespace {
@@ -21,6 +22,14 @@ namespace {
 namespace fs = std::filesystem;
 
 fs::path beside(fs::path output, const char* extension) { return output.replace_extension(extension); }
+fs::path plan_file(const QuantizeJob& job) { return beside(job.output, ".plan.json"); }
+fs::path report_file(const QuantizeJob& job) { return beside(job.output, ".report.html"); }
+
+/// Whether the Plan that was given already is where the output's belongs.
+bool keeps_plan(const QuantizeJob& job) {
+  std::error_code absent;
+  return fs::equivalent(plan_file(job), job.options.plan, absent);
+}
 
 /// With its external data, which is as large as the constants.
 std::int64_t size_of(const fs::path& file, const Model& model) {
@@ -74,11 +83,7 @@ void decide(QuantizeJob& job, const std::function<void()>& last_stage) {
   read_options(job);
   read_refinement_options(job);
   check_target(job);
-  for (const fs::path& file : {job.output, beside(job.output, ".plan.json"), beside(job.output, ".plan.npz"),
-                               beside(job.output, ".report.html"), job.statistics_file}) {
-    if (!is_first_rank()) break;
-    check_output(file, {job.source, options.data.path, options.eval_data.path, options.config, options.from_cache});
-  }
+  check_outputs(outputs_of(job), inputs_of(job));
   prepare_model(job);
   job.result.float_bytes = size_of(job.source, job.original);
   if (calibrates(options) || !options.data.path.empty()) prepare_samples(job);
@@ -98,29 +103,56 @@ void decide(QuantizeJob& job, const std::function<void()>& last_stage) {
   require_agreement(hash_text(job.output.string()), "their output");
 }
 
-void write_files(QuantizeJob& job) {
+std::vector<fs::path> outputs_of(const QuantizeJob& job) {
+  std::vector<fs::path> outputs = with_external_data(job.output);
+  if (!keeps_plan(job)) outputs.insert(outputs.end(), {plan_file(job), learned_file(plan_file(job))});
+  outputs.push_back(report_file(job));
+  if (calibrates(job.options)) outputs.push_back(job.statistics_file);
+  for (const std::string& name : target_file_names(job.target.name.empty() ? job.options.target : job.target.name))
+    outputs.emplace_back(file_prefix(job) + name);
+  outputs.insert(outputs.end(), job.other_outputs.begin(), job.other_outputs.end());
+  outputs.insert(outputs.end(), job.checkpoints.begin(), job.checkpoints.end());
+  return outputs;
+}
+
+JobInputs inputs_of(const QuantizeJob& job) {
+  const QuantizeOptions& options = job.options;
+  JobInputs inputs{job.source, options.engine, {options.data, options.eval_data}, {options.config}};
+  if (!options.plan.empty()) inputs.files.push_back(options.plan);
+  if (!options.plan.empty() && !job.plan.learned.empty()) inputs.files.push_back(learned_file(options.plan));
+  if (!options.from_cache.empty())
+    inputs.files.insert(inputs.files.end(), {options.from_cache, origin_file(options.from_cache)});
+  return inputs;
+}
+
+void write_files(QuantizeJob& job, const std::function<void(const Model&)>& write_more) {
   const Model model = quantized_model(job, job.model);
-  job.result.files = {job.output};
-  write_target_files(job, model);  // First, as it can still refuse.
+  FileSet files;
   save_model(model, job.output);
-  job.result.quantized_bytes = size_of(job.output, model);
-  const fs::path plan_file = beside(job.output, ".plan.json");
-  std::error_code absent;
-  if (!fs::equivalent(plan_file, job.options.plan, absent)) {
-    save_plan(job.plan, plan_file);
-    job.result.files.push_back(plan_file);
-    if (!job.plan.learned.empty()) job.result.files.push_back(learned_file(plan_file));
+  job.result.quantized_bytes = static_cast<std::int64_t>(files.bytes());
+  job.result.files = {job.output};
+  write_target_files(job, model);
+  if (!keeps_plan(job)) {
+    save_plan(job.plan, plan_file(job));
+    files.retire(learned_file(plan_file(job)));
+    job.result.files.push_back(plan_file(job));
+    if (!job.plan.learned.empty()) job.result.files.push_back(learned_file(plan_file(job)));
   }
   if (calibrates(job.options)) job.result.files.push_back(job.statistics_file);
+  files.retire(report_file(job));
+  for (const fs::path& checkpoint : job.checkpoints) files.retire(checkpoint);
+  if (write_more) write_more(model);
+  files.publish();
 }
 
 QuantizeResult quantize(const fs::path& model, const fs::path& output, const QuantizeOptions& options) {
   QuantizeJob job = new_job(model, output, options);
   decide(job);
   if (!is_first_rank()) return std::move(job.result);
-  write_files(job);
-  if (job.evaluation) evaluate_written(job);
-  if (options.report) write_report(job, beside(output, ".report.html"));
+  write_files(job, [&](const Model& quantized) {
+    if (job.evaluation) evaluate_result(job, quantized);
+    if (options.report) write_report(job, report_file(job));
+  });
   return std::move(job.result);
 }
 

@@ -1,7 +1,5 @@
 // The stage of the quantize job that keeps as few layers in float as an accuracy budget needs.
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -10,6 +8,7 @@
 #include "analysis/budget_search.h"
 #include "analysis/metric.h"
 #include "core/error.h"
+#include "core/interruption.h"
 #include "core/log.h"
 #include "core/progress.h"
 #include "core/text.h"
@@ -58,21 +57,16 @@ CalibrationSet search_samples(const QuantizeJob& job) {
 class CandidateFile {
  public:
   CandidateFile(const Model& model, fs::path output)
-      : path_(output.replace_extension(formatted(".candidate-{}.onnx", ::getpid()))) {
-    save_model(model, path_);
-  }
-  CandidateFile(const CandidateFile&) = delete;
-  CandidateFile& operator=(const CandidateFile&) = delete;
-  ~CandidateFile() {
-    std::error_code ignored;
-    fs::remove(path_, ignored);
-    fs::remove(path_ += ".data", ignored);
+      : file_(output.replace_extension(formatted(".candidate-{:08x}.onnx", std::random_device()()))),
+        data_(with_external_data(path()).back()) {
+    save_model(model, path());
   }
 
-  [[nodiscard]] const fs::path& path() const { return path_; }
+  [[nodiscard]] fs::path path() const { return file_.path(); }
 
  private:
-  fs::path path_;
+  TemporaryName file_;
+  TemporaryName data_;
 };
 
 /// Measures the loss of the job's Plan on the samples of one phase.
@@ -134,7 +128,7 @@ class Examiner {
     const Dataset samples = subset_of(dataset_, positions_);
     const std::vector<TensorSpec>& inputs = job_.measurable.graph.inputs;
     const std::int64_t batch_size = choose_batch(session, samples, {}, job_.options.batch);
-    Runner runner(session, inputs, {});
+    BatchRunner runner(session, inputs, {});
     Progress progress(title, samples.size);
     for_each_batch(samples, inputs, batch_size, engine_.threads, [&](const Batch& batch) {
       for (std::size_t i = 0; TensorMap& outputs : runner.run(batch)) consume(batch.samples[i++], std::move(outputs));
@@ -250,15 +244,19 @@ void adopt_float_nodes(QuantizeJob& job, const Plan& refined) {
   if (refined.learned.empty()) return adopt_candidate(job);
   Plan placed = make_plan(job.candidate.model.graph, job.target, job.candidate.statistics, job.candidate.choices);
   job.plan = refined;
+  std::map<std::string, QuantGrid> grids;
+  std::map<std::string, const LayerPlan*> weighted;
+  for (const TensorPlan& tensor : refined.tensors) grids[tensor.name] = tensor.grid;
+  for (const LayerPlan& layer : refined.layers) {
+    if (layer.int8 && layer.weights) weighted[layer.name] = &layer;
+  }
   for (TensorPlan& tensor : placed.tensors) {
-    const auto before = std::ranges::find(refined.tensors, tensor.name, &TensorPlan::name);
-    if (before != refined.tensors.end()) tensor.grid = before->grid;
+    if (grids.contains(tensor.name)) tensor.grid = grids.at(tensor.name);
   }
   for (LayerPlan& layer : placed.layers) {
-    const auto before = std::ranges::find(refined.layers, layer.name, &LayerPlan::name);
-    if (before == refined.layers.end() || !before->int8 || !before->weights) continue;
+    if (!weighted.contains(layer.name)) continue;
     if (layer.int8) {
-      layer = *before;
+      layer = *weighted.at(layer.name);
     } else {
       job.plan.learned.erase(layer.name);
     }
@@ -286,7 +284,7 @@ void check_budget(const QuantizeJob& job) {
   }
   Session session(job.measurable, reference_engine(job.options.engine));
   const std::vector<TensorSpec>& inputs = job.measurable.graph.inputs;
-  const TensorMap outputs = Runner(session, inputs, {}).run(stack_samples({sample}, inputs)).front();
+  const TensorMap outputs = BatchRunner(session, inputs, {}).run(stack_samples({sample}, inputs)).front();
   LossMeter(metric, job.measurable, job.testbed).add(sample, outputs, outputs);
 }
 

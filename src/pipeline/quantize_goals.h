@@ -24,8 +24,8 @@ void meet_budget(QuantizeJob& job, const EngineOptions& engine);
 
 // quantize_report.cpp
 
-/// Measures the written model and the float one on all of the evaluation data.
-void evaluate_written(QuantizeJob& job);
+/// Measures the quantized model and the float one on all of the evaluation data.
+void evaluate_result(QuantizeJob& job, const Model& quantized);
 void write_report(QuantizeJob& job, const std::filesystem::path& file);
 
 }  // namespace octile

@@ -2,6 +2,7 @@
 
 #include "core/error.h"
 #include "core/text.h"
+#include "data/feeder.h"
 #include "engine/session.h"
 #include "graph/onnx_io.h"
 #include "graph/simplify.h"
@@ -41,11 +42,20 @@ void read_plan(QuantizeJob& job) {
   }
 }
 
+/// Samples bring their own record. Without any, it comes from the options alone.
+void record_preprocessing(const DataOptions& data, Model& model) {
+  if (!data.path.empty() || data.preprocess.empty()) return;
+  const Feeder feeder(data, model.graph.inputs, model.metadata);
+  if (feeder.recipe()) model.metadata[kRecipeKey] = record_recipe(*feeder.recipe());
+}
+
 }  // namespace
 
 void read_options(QuantizeJob& job) {
   job.rules = rules_of(job.options);
   job.candidate.choices.calibrator = calibrator_of(job.options);
+  if (!job.options.statistics.empty() && !(job.options.plan.empty() && job.options.from_cache.empty()))
+    fail_input("Cannot combine --statistics with --plan or --from-cache, which calibrate nothing. Drop it.");
   if (!job.options.plan.empty()) read_plan(job);
   job.target = find_target(job.options.plan.empty() ? job.options.target : job.plan.target);
 }
@@ -53,6 +63,7 @@ void read_options(QuantizeJob& job) {
 void prepare_model(QuantizeJob& job) {
   job.original = load_model(job.source);
   require_float_model(job.original);
+  record_preprocessing(job.options.data, job.original);
   job.model = job.original;
   if (!job.options.outputs.empty()) cut_at_outputs(job.model, job.options.outputs);
   if (widen_to_float32(job.model.graph)) {

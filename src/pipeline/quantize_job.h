@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -11,6 +12,7 @@
 
 #include "engine/session.h"
 #include "octile/quantize.h"
+#include "pipeline/outputs.h"
 #include "quant/rules.h"
 #include "quant/search.h"
 #include "targets/calibration_cache.h"
@@ -26,7 +28,9 @@ struct QuantizeJob {
   GatherOptions gather;
   Target target;
   std::optional<std::string> file_prefix;  ///< Of the target's own files, if they are not named after the output.
-  bool calibrates_on_all_samples = false;  ///< Even those of the check.
+  std::vector<std::filesystem::path> other_outputs;  ///< That the caller will write.
+  std::vector<std::filesystem::path> checkpoints;    ///< They go when the files are written.
+  bool calibrates_on_all_samples = false;            ///< Even those of the check.
   std::optional<CalibrationCache> cache;
 
   Model original;    ///< As it was read.
@@ -57,7 +61,11 @@ QuantizeJob new_job(const std::filesystem::path& model, const std::filesystem::p
                     const QuantizeOptions& options);
 /// Every stage but the writing. Of several processes each does them all, and returns only when all have.
 void decide(QuantizeJob& job);
-void write_files(QuantizeJob& job);
+/// Every file that the job may write or remove.
+std::vector<std::filesystem::path> outputs_of(const QuantizeJob& job);
+JobInputs inputs_of(const QuantizeJob& job);
+/// The files, and those that `write_more` adds when it is given the quantized model, replace the earlier ones together.
+void write_files(QuantizeJob& job, const std::function<void(const Model&)>& write_more = {});
 
 // quantize_inputs.cpp
 
@@ -89,6 +97,7 @@ void plan_from_cache(QuantizeJob& job);
 
 /// Refuses the options that the target's own files cannot express.
 void check_target(const QuantizeJob& job);
+std::string file_prefix(const QuantizeJob& job);
 TargetExport export_of(const QuantizeJob& job, const Model& float_model, const Model& quantized);
 void write_target_files(QuantizeJob& job, const Model& quantized);
 

@@ -9,7 +9,6 @@
 #include "core/hash.h"
 #include "core/log.h"
 #include "core/text.h"
-#include "pipeline/samples.h"
 #include "quant/batch_norm.h"
 #include "quant/gptq.h"
 #include "quant/preparation.h"
@@ -136,9 +135,9 @@ class Refiner {
       train::Checkpoint checkpoint(rounding_checkpoint(job_), key);
       Plan plan = first_;
       const train::Reconstruction done = train::reconstruct(trainer, start(), options, checkpoint, plan);
-      checkpoint.remove();
       if (done.blocks == 0 && !done.skipped.empty())
         fail_input("{} could learn no block. {}", title, done.skipped.front());
+      checkpoint.save();  // What follows may still fail, if only for a full disk.
       append(job_.result.warnings, done.skipped);
       job_.result.notes.push_back(formatted("{} took {} for each of {}, on {}.", title, counted(options.steps, "step"),
                                             counted(done.blocks, "block"), trainer.device().name));
@@ -195,9 +194,7 @@ void read_refinement_options(QuantizeJob& job) {
   if (options.steps > 0 && !may_learn) {
     job.result.warnings.emplace_back("--steps had no effect: it is for learned rounding, which --rounding chooses.");
   }
-  if (may_learn && is_first_rank()) {
-    check_output(rounding_checkpoint(job), {job.source, job.options.data.path, job.options.eval_data.path});
-  }
+  if (may_learn) job.checkpoints.push_back(rounding_checkpoint(job));
 }
 
 void refine_weights(QuantizeJob& job) {

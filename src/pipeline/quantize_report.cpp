@@ -1,4 +1,4 @@
-// The last stages of the quantize job: they measure what was written, and report on it.
+// The last stages of the quantize job: they measure the result, and report on it.
 
 #include <algorithm>
 
@@ -8,6 +8,7 @@
 #include "core/error.h"
 #include "core/files.h"
 #include "engine/devices.h"
+#include "pipeline/measuring.h"
 #include "pipeline/quantize_goals.h"
 #include "quant/equalization.h"
 #include "quant/qdq_writer.h"
@@ -44,10 +45,11 @@ void time_float_model(const QuantizeJob& job, bool on_gpu, ReportContents& conte
 
 }  // namespace
 
-void evaluate_written(QuantizeJob& job) {
+void evaluate_result(QuantizeJob& job, const Model& quantized) {
   const QuantizeOptions& options = job.options;
   try {
-    job.result.evaluation = evaluate(job.output, {{options.eval_data, options.engine, options.batch}, job.source});
+    job.result.evaluation =
+        evaluate_unsaved(quantized, job.output, {{options.eval_data, options.engine, options.batch}, job.source});
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::BadInput) throw;
     job.result.warnings.push_back(formatted("The accuracy was not measured. {}", error.what()));
@@ -71,7 +73,7 @@ void write_report(QuantizeJob& job, const std::filesystem::path& file) {
     if (job.options.effort != Effort::Fast && job.result.int8_layers > 0 && !job.references.batches.empty())
       contents.analysis = analyze_briefly(job, reference);
   } catch (const Error& error) {
-    // The model is written by now, and the report is worth having without these figures.
+    // The report is worth having without these figures.
     if (error.kind() != Error::Kind::BadInput) throw;
     job.result.notes.push_back(formatted("The report lacks some measurements. {}", error.what()));
   }

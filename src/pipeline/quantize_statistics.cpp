@@ -6,9 +6,9 @@
 #include "core/error.h"
 #include "core/hash.h"
 #include "core/tensors.h"
+#include "core/text.h"
 #include "graph/recurrent.h"
 #include "pipeline/quantize_job.h"
-#include "quant/preparation.h"
 #include "quant/recurrent.h"
 #include "targets/deployment.h"
 #include "targets/targets.h"
@@ -53,7 +53,8 @@ std::vector<std::string> tensors_to_watch(const Graph& graph, const Target& targ
 }
 
 Statistics obtain_statistics(QuantizeJob& job) {
-  StatisticsKey key{.model = hash_graph(job.model.graph),
+  // Of the model as given: folded constants may differ in their last bits from one build or CPU to the next.
+  StatisticsKey key{.model = hash_text(joined(job.options.outputs, "\n"), job.model_hash),
                     .preprocessing = hash_text(job.options.pad_mask),
                     .samples = job.samples->hash};
   for (const auto& [name, value] : job.samples->dataset.metadata)

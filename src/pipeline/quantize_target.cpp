@@ -39,13 +39,17 @@ void check_target(const QuantizeJob& job) {
   }
 }
 
+std::string file_prefix(const QuantizeJob& job) {
+  return job.file_prefix.value_or(std::filesystem::path(job.output).replace_extension().string() + '.');
+}
+
 TargetExport export_of(const QuantizeJob& job, const Model& float_model, const Model& quantized) {
   return {.float_model = float_model,
           .quantized_model = quantized,
           .plan = job.plan,
           .statistics = job.candidate.statistics,
           .output = job.output,
-          .prefix = job.file_prefix.value_or(std::filesystem::path(job.output).replace_extension().string() + '.'),
+          .prefix = file_prefix(job),
           .calibrator = job.options.calibrator,
           .cache = job.cache ? &*job.cache : nullptr};
 }

@@ -8,8 +8,8 @@
 #include "data/numpy.h"
 #include "engine/engine_file.h"
 #include "octile/evaluate.h"
+#include "pipeline/outputs.h"
 #include "pipeline/runner.h"
-#include "pipeline/samples.h"
 
 namespace octile {
 namespace {
@@ -61,21 +61,20 @@ class OutputLog {
 }  // namespace
 
 RunResult run_model(const fs::path& model, const fs::path& output, const RunOptions& options) {
-  check_output(output, {model, options.data.path, options.data.labels});
+  check_outputs({output}, {model, options.engine, {options.data}});
   Session session = open_session(model, options.engine);
   const std::vector<TensorSpec>& inputs = session.model().graph.inputs;
   const Dataset dataset = open_dataset(options.data, inputs, session.model().metadata);
   const std::int64_t batch_size = choose_batch(session, dataset, options.data, options.batch);
 
   const std::vector<Input> described = describe_inputs(inputs);
-  Runner runner(session, inputs, options.data);
+  BatchRunner runner(session, inputs, options.data);
   std::map<std::string, OutputLog> logs;
   {
     Progress progress("Running", dataset.size);
     for_each_batch(dataset, inputs, batch_size, options.engine.threads, [&](const Batch& batch) {
       const std::vector<TensorMap> outputs = runner.run(batch);
       for (std::size_t i = 0; i < outputs.size(); ++i) {
-        refuse_overwriting(output, batch.samples[i].name);  // A list may name it.
         for (const auto& [name, value] : outputs[i]) logs[name].add(value, rows_in(batch.samples[i].feed, described));
       }
       progress.advance(std::ssize(outputs));

@@ -39,7 +39,7 @@ std::vector<std::string> counterparts(const std::vector<TensorSpec>& wanted, con
   return names;
 }
 
-Runner::Runner(Session& session, const std::vector<TensorSpec>& fed, const DataOptions& options)
+BatchRunner::BatchRunner(Session& session, const std::vector<TensorSpec>& fed, const DataOptions& options)
     : session_(session), inputs_(session.model().graph.inputs) {
   const Model& model = session.model();
   for (const TensorSpec& output : model.graph.outputs) {
@@ -61,7 +61,7 @@ Runner::Runner(Session& session, const std::vector<TensorSpec>& fed, const DataO
   }
 }
 
-std::vector<TensorMap> Runner::run(const Batch& batch) {
+std::vector<TensorMap> BatchRunner::run(const Batch& batch) {
   const std::int64_t size = batch_size_for(inputs_, batch.rows);
   if (size == batch.rows) return run_once(batch);
   std::vector<TensorMap> by_sample;
@@ -74,7 +74,7 @@ std::vector<TensorMap> Runner::run(const Batch& batch) {
   return by_sample;
 }
 
-std::vector<TensorMap> Runner::run_once(const Batch& batch) {
+std::vector<TensorMap> BatchRunner::run_once(const Batch& batch) {
   if (!links_.empty() && batch.rows > 1) {
     fail_input(
         "Cannot carry a state through a batch fixed at {}. Give a folder with one whole batch in each .npz file.",

@@ -10,10 +10,10 @@
 namespace octile {
 
 /// Runs batches through a session in order, carrying its states from each to the next.
-class Runner {
+class BatchRunner {
  public:
   /// `fed` are the inputs that the batches are made for. They match the session's by name, or else by position.
-  Runner(Session& session, const std::vector<TensorSpec>& fed, const DataOptions& options);
+  BatchRunner(Session& session, const std::vector<TensorSpec>& fed, const DataOptions& options);
 
   /// The outputs for each real sample. One that has no batch axis goes whole to the first sample. The batch is
   /// regrouped if the model fixes another size.

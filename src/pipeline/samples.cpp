@@ -4,13 +4,12 @@
 #include <memory>
 
 #include "core/error.h"
-#include "core/files.h"
 #include "core/log.h"
 #include "core/progress.h"
 #include "core/tensors.h"
 #include "data/array.h"
-#include "data/listing.h"
 #include "data/random_feed.h"
+#include "graph/recurrent.h"
 #include "pipeline/runner.h"
 
 namespace octile {
@@ -23,20 +22,10 @@ bool has_data_dependent_rows(const Graph& graph) {
   });
 }
 
-bool would_be_sample_of(const std::filesystem::path& folder, const std::filesystem::path& file) {
-  namespace fs = std::filesystem;
-  std::error_code ignored;
-  const FileKind kind = kind_of(file.string());
-  if (kind == FileKind::Other || !fs::is_directory(folder, ignored)) return false;
-  const std::string inside = (fs::canonical(folder) / "").string();
-  return fs::weakly_canonical(fs::absolute(file)).string().starts_with(inside) &&
-         kind_of(list_folder(folder).files.front()) == kind;
-}
-
 Dataset with_recorded_states(Dataset dataset, Session& session, const DataOptions& options) {
   const auto recorded = std::make_shared<std::vector<std::map<std::string, Array>>>();
   const std::vector<TensorSpec>& inputs = session.model().graph.inputs;
-  Runner runner(session, inputs, options);
+  BatchRunner runner(session, inputs, options);
   Spool spool;
   Progress progress("Recording states", dataset.size);
   for_each_batch(dataset, inputs, 1, session.options().threads, [&](const Batch& batch) {
@@ -72,7 +61,7 @@ std::int64_t usable_batch(Session& session, const Dataset& dataset, std::int64_t
   if (!can_stack(sample, sample, graph.inputs) || has_data_dependent_rows(graph)) return 1;
   try {
     const Batch batch = stack_samples(std::vector(wanted, sample), graph.inputs);
-    if (Runner(session, graph.inputs, {}).run(batch).back().size() == graph.outputs.size()) return wanted;
+    if (BatchRunner(session, graph.inputs, {}).run(batch).back().size() == graph.outputs.size()) return wanted;
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::BadInput) throw;
   }
@@ -93,21 +82,13 @@ TensorMap example_feed(const DataOptions& options, const Model& model, std::int6
   return stack_samples(std::move(samples), inputs).feed;
 }
 
-void refuse_overwriting(const std::filesystem::path& output, const std::filesystem::path& input) {
-  std::error_code either_is_missing;
-  if (!std::filesystem::equivalent(output, input, either_is_missing)) return;
-  fail_input("Cannot write '{}': that would overwrite the input '{}'. Choose another output path.", output.string(),
-             input.string());
-}
-
-void check_output(const std::filesystem::path& output, const std::vector<std::filesystem::path>& inputs) {
-  for (const std::filesystem::path& input : inputs) {
-    refuse_overwriting(output, input);
-    if (!would_be_sample_of(input, output)) continue;
-    fail_input("Cannot write '{}': it would be among the samples in '{}'. Choose another output path.", output.string(),
-               input.string());
+std::int64_t samples_in(const TensorMap& feed, const Graph& graph) {
+  const std::set<std::string> time_major = time_major_inputs(graph);
+  for (const TensorSpec& input : graph.inputs) {
+    const Shape& shape = feed.at(input.name).shape();
+    if (time_major.contains(input.name) && shape.size() > 1) return shape[1];
   }
-  static_cast<void>(AtomicFile(output));
+  return rows_in(feed, describe_inputs(graph.inputs));
 }
 
 }  // namespace octile

@@ -3,8 +3,6 @@
 // Samples, for the jobs that need the model to prepare them.
 
 #include <cstdint>
-#include <filesystem>
-#include <vector>
 
 #include "data/dataset.h"
 #include "engine/session.h"
@@ -22,9 +20,7 @@ std::int64_t usable_batch(Session& session, const Dataset& dataset, std::int64_t
 /// A `batch` of 0 takes what the model or the options' shapes say, or 1.
 TensorMap example_feed(const DataOptions& options, const Model& model, std::int64_t batch);
 
-/// Fails if the two paths lead to one file.
-void refuse_overwriting(const std::filesystem::path& output, const std::filesystem::path& input);
-/// Fails before any work is done if `output` cannot be written, is one of `inputs`, or is a sample in one of them.
-void check_output(const std::filesystem::path& output, const std::vector<std::filesystem::path>& inputs);
+/// How many samples one run on `feed` handles. The steps of a sequence are not samples, even where they come first.
+std::int64_t samples_in(const TensorMap& feed, const Graph& graph);
 
 }  // namespace octile

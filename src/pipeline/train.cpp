@@ -71,16 +71,17 @@ class TrainJob {
     data_.training = subset_of(all_, std::span(order).subspan(kept_out));
   }
 
-  /// Trains `model` as `plan` quantizes it, and returns its outputs on each of `batches`.
-  std::vector<TensorMap> fit(const Model& model, const train::ModelTaskOptions& settings, Plan& plan,
-                             std::span<const Batch> batches = {}) {
+  /// Trains `model` as `plan` quantizes it, and returns its outputs on each of `batches`. `origin` stands for the
+  /// two in the checkpoint's key, as the graph that is made of them may change from release to release.
+  std::vector<TensorMap> fit(const Model& model, std::uint64_t origin, const train::ModelTaskOptions& settings,
+                             Plan& plan, std::span<const Batch> batches = {}) {
     const train::ModelTask task(model, plan, settings);
     const TrainingRecipe& r = settings.recipe;
     const std::string recipe =
-        formatted("{} {} {} {} {} {} {} {} {} {}", r.epochs, r.batch, static_cast<int>(r.optimizer),
-                  static_cast<int>(r.schedule), r.rate, *r.weight_decay, r.label_smoothing, r.flip, r.shift, r.seed);
-    const std::uint64_t key =
-        hash_of(data_.validation, hash_of(data_.training, hash_graph(task.task().graph, hash_text(recipe))));
+        formatted("{} {} {} {} {} {} {} {} {} {} {} {}", r.epochs, r.batch, static_cast<int>(r.optimizer),
+                  static_cast<int>(r.schedule), r.rate, *r.weight_decay, r.label_smoothing, r.flip, r.shift, r.seed,
+                  r.distill, r.fixed_scales);
+    const std::uint64_t key = hash_of(data_.validation, hash_of(data_.training, hash_text(recipe, origin)));
     require_agreement(key, "the model, the data or the options");
     checkpoint_.emplace(train::checkpoint_file(output_), key, options_.checkpoint_seconds);
 
@@ -93,13 +94,15 @@ class TrainJob {
   }
 
   void train_in_float() {
+    const std::uint64_t origin =
+        hash_graph(model_.graph, hash_text(formatted("{} {}", options_.fresh, options_.classes)));
     widen_to_float32(model_.graph);
     simplify(model_, evaluate_constants, {.fold_batch_norm = false});
     if (options_.classes > 0) train::replace_classifier(model_, options_.classes, recipe_.seed);
     if (options_.fresh) train::reinitialize(model_.graph, recipe_.seed);
     infer_shapes(model_);
     Plan plan;
-    fit(model_, {recipe_, {model_.graph.outputs.at(0).name}}, plan);
+    fit(model_, origin, {recipe_, {model_.graph.outputs.at(0).name}}, plan);
     if (is_first_rank()) save_model(planned_float_model(model_, plan), output_);
   }
 
@@ -115,7 +118,7 @@ class TrainJob {
       settings.recipe.fixed_scales =
           recipe_.fixed_scales || job.target.activations.power_of_two || job.target.weights.power_of_two;
       // Training moves the model away from the float one, so the check compares with what was trained instead.
-      job.references.results = fit(job.candidate.model, settings, job.plan, job.references.batches);
+      job.references.results = fit(job.candidate.model, hash_of_plan(job), settings, job.plan, job.references.batches);
       job.result.checked_on = "samples, against the model as it was trained";
       check_plan(job);
     });
@@ -145,9 +148,10 @@ DataOptions calibration_part(DataOptions data) {
 
 TrainResult train_model(const fs::path& model, const fs::path& output, const TrainOptions& options) {
   train::require_trainer();
-  for (const fs::path& file : {output, train::checkpoint_file(output)}) {
-    check_output(file, {model, options.data.path, options.data.labels, options.validation_data.path});
-  }
+  const QuantizeJob job = new_job(model, output, options.qat.value_or(QuantizeOptions{}));
+  std::vector<fs::path> outputs = options.qat ? outputs_of(job) : with_external_data(output);
+  outputs.push_back(train::checkpoint_file(output));
+  check_outputs(outputs, {model, options.engine, {options.data, options.validation_data}, inputs_of(job).files});
   return TrainJob(model, output, options).run();
 }
 

@@ -9,6 +9,7 @@
 #include "core/tensors.h"
 #include "core/text.h"
 #include "graph/edit.h"
+#include "graph/quantized.h"
 #include "graph/simplify.h"
 #include "quant/layers.h"
 
@@ -111,7 +112,7 @@ std::uint64_t hash_value(const T& value, std::uint64_t seed) {
 
 void require_float_model(const Model& model) {
   for_each_node(model.graph, [&](const Node& node) {
-    if (node.op.starts_with("QLinear") || node.op.ends_with("uantizeLinear") || node.op.ends_with("Integer")) {
+    if (is_quantized(node)) {
       fail_input(
           "Cannot quantize '{}': it is already quantized ('{}' is a {}). Give the float model, or run this one as it "
           "is.",
@@ -151,9 +152,10 @@ bool widen_to_float32(Graph& graph) {
 Model with_outputs(Model model, const std::vector<std::string>& tensors) {
   Graph& graph = model.graph;
   std::vector<TensorSpec> outputs;
+  std::map<std::string, const TensorSpec*> declared;
+  for (const TensorSpec& output : graph.outputs) declared.emplace(output.name, &output);
   for (const std::string& tensor : tensors) {
-    const auto declared = std::ranges::find(graph.outputs, tensor, &TensorSpec::name);
-    const TensorSpec* spec = declared != graph.outputs.end() ? &*declared : graph.spec(tensor);
+    const TensorSpec* spec = declared.contains(tensor) ? declared.at(tensor) : graph.spec(tensor);
     outputs.push_back(spec ? *spec : TensorSpec{.name = tensor, .type = DataType::Float32});
   }
   graph.outputs = std::move(outputs);

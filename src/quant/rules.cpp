@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/files.h"
+#include "core/log.h"
 #include "core/text.h"
 #include "graph/edit.h"
 
@@ -105,7 +106,8 @@ Rule parse_rule(const std::string& text) {
 std::vector<Rule> read_rules(const std::filesystem::path& config) {
   const MappedFile file = map_file(config, "configuration");
   std::vector<Rule> rules;
-  for (int number = 1; const std::string& line : split(file.text(), '\n')) {
+  const char line_end = file.text().find('\n') == std::string_view::npos ? '\r' : '\n';
+  for (int number = 1; const std::string& line : split(file.text(), line_end)) {
     const std::string text(trimmed(line));
     try {
       if (!text.empty() && text[0] != '#') rules.push_back(parse_rule(text));
@@ -114,6 +116,7 @@ std::vector<Rule> read_rules(const std::filesystem::path& config) {
     }
     ++number;
   }
+  if (rules.empty()) warn("The configuration '{}' holds no rule.", config.string());
   return rules;
 }
 
@@ -126,7 +129,7 @@ std::vector<std::string> apply_rules(const std::vector<Rule>& rules, const Graph
     if (names.empty()) {
       fail_input(
           "The rule '{}' matches no node. Give a name from the model or the Plan, a pattern with * and ?, op:TYPE or "
-          "FIRST..LAST.",
+          "FIRST..LAST; and repeat the flag for several.",
           rule.selector);
     }
     const Placement before = place_chosen(graph, target, choices);

@@ -11,6 +11,7 @@
 #include "core/error.h"
 #include "core/tensors.h"
 #include "graph/edit.h"
+#include "graph/quantized.h"
 #include "graph/recurrent.h"
 #include "quant/layers.h"
 #include "targets/targets.h"
@@ -218,10 +219,7 @@ std::vector<Finding> lint_model(Model quantized, const Target& target) {
   for (const Finding& finding : findings) {
     if (finding.rule == "no-kernel") rejected.insert(finding.node);
   }
-  const auto is_quantized = [](const Node& node) {
-    return is_dequantize(node) || node.op.starts_with("QLinear") || node.op.ends_with("Integer");
-  };
-  if (std::ranges::none_of(quantized.graph.nodes, is_quantized)) {
+  if (!is_quantized(quantized.graph)) {
     return {{.rule = "not-quantized",
              .message = "The model has no Q/DQ nodes, so it runs in float. Use 'octile quantize'."}};
   }

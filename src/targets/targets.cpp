@@ -4,7 +4,9 @@
 #include <string_view>
 
 #include "core/error.h"
+#include "core/text.h"
 #include "targets/rows.h"
+#include "targets/vendors/vendor.h"
 
 namespace octile {
 namespace {
@@ -14,6 +16,7 @@ struct Row {
   Target (*make)(const std::string& variant);
   /// Null if it accepts every valid ONNX model.
   std::vector<Finding> (*check)(const Model& model, const std::string& variant) = nullptr;
+  std::string_view files;  ///< Those that it writes beside the float model.
 };
 
 constexpr std::array kRows{
@@ -21,14 +24,15 @@ constexpr std::array kRows{
     Row{"tensorrt", tensorrt_target, check_for_tensorrt},
     Row{"ort", ort_target},
     Row{"openvino", openvino_target},
-    Row{"trt", trt_target},
-    Row{"snpe", snpe_target},
-    Row{"rv", rv_target},
-    Row{"atlas", atlas_target},
-    Row{"ti", ti_target},
-    Row{"stpu", stpu_target},
-    Row{"magicmind", magicmind_target},
-    Row{"imx", imx_target},
+    Row{"trt", trt_target, nullptr, "trt_clip_val.json calibration.cache calibration.cache.origin"},
+    Row{"snpe", snpe_target, nullptr, "snpe_encodings.json"},
+    Row{"rv", rv_target, nullptr,
+        "rv_quantized_param.json rv_quantized_param.yaml rk_quantized_param.json rk_quantized_param.yaml"},
+    Row{"atlas", atlas_target, nullptr, "atlas_quant_param.json atlas_record.txt"},
+    Row{"ti", ti_target, nullptr, "ti_blob_range.txt ti_blob_range.json"},
+    Row{"stpu", stpu_target, nullptr, "stpu_minmax.json"},
+    Row{"magicmind", magicmind_target, nullptr, "magicmind_quant_param.json"},
+    Row{"imx", imx_target, nullptr, "imx_scale.json"},
 };
 
 const Row& row_of(const std::string& name) {
@@ -52,6 +56,12 @@ Target find_target(const std::string& name) { return row_of(name).make(variant_o
 std::vector<Finding> check_acceptance(const Model& model, const Target& target) {
   const Row& row = row_of(target.name);
   return row.check ? row.check(model, variant_of(target.name)) : std::vector<Finding>{};
+}
+
+std::vector<std::string> target_file_names(const std::string& name) {
+  const std::string_view files = row_of(name).files;
+  if (files.empty()) return {};
+  return split(formatted("{0} {0}.data {1}", kFloatModelName, files), ' ');
 }
 
 std::vector<Target> all_targets() {

@@ -14,6 +14,9 @@ Target find_target(const std::string& name);
 /// What the target refuses to load in a quantized model. `graph.specs` must be filled.
 std::vector<Finding> check_acceptance(const Model& model, const Target& target);
 
+/// The files that the target of this name may write, each after `TargetExport::prefix`.
+std::vector<std::string> target_file_names(const std::string& name);
+
 /// Each target that takes a Q/DQ model, in its default variant. Calibration watches every tensor that one of them would
 /// quantize.
 std::vector<Target> all_targets();

@@ -1,101 +1,8 @@
-// Runs the real program.
-
-#include <sys/resource.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
-#include <nlohmann/json.hpp>
-
-#include "../data/helpers.h"
-#include "core/metrics.h"
-#include "engine/ort/ort_session.h"
-#include "graph/onnx_io.h"
 #include "pipeline/samples.h"
-#include "support/model_builder.h"
+#include "program.h"
 
 namespace octile::testing {
 namespace {
-
-using Json = nlohmann::json;
-
-struct Outcome {
-  int status = -1;
-  std::string out;
-  std::string err;
-  long peak_kilobytes = 0;
-};
-
-Model classifier(std::int64_t batch, bool reshape_fixes_batch = false) {
-  ModelBuilder builder;
-  std::string x = builder.add("Relu", {builder.conv(builder.input("x", {batch, 3, 8, 8}), {16, 3, 3, 3})});
-  x = builder.add("Reshape", {x, builder.integers({reshape_fixes_batch ? 1 : 0, -1})});
-  return builder.finish({builder.add("MatMul", {x, builder.random_constant({16L * 6 * 6, 10})})});
-}
-
-/// Works in a folder with model.onnx, and data.npz: 19 samples whose labels the model gets right but for the first 4.
-class Program : public ::testing::Test {
- protected:
-  void SetUp() override {
-    const Model model = classifier(-1);
-    save_model(model, folder / "model.onnx");
-    logits_name = model.graph.outputs[0].name;
-    logits = OrtSession(model, {.threads = 1, .optimize = false}).run({{"x", samples}}).at(logits_name);
-    Numbers labels;
-    for (int i = 0; i < 19; ++i)
-      labels.push_back((top_class(logits.values<float>().subspan(i * 10, 10)) + (i < 4 ? 1 : 0)) % 10);
-    save_npz({{"x", samples}, {"labels", Tensor::from({19}, labels)}}, folder / "data.npz");
-  }
-
-  /// `setup` is shell code that runs first.
-  [[nodiscard]] Outcome octile(const std::string& arguments, const std::string& setup = "") const {
-    const std::string command = "cd '" + folder.path().string() + "'; exec >.out 2>.err; " + setup +
-                                " CUDA_VISIBLE_DEVICES= exec '" OCTILE_PROGRAM "' " + arguments;
-    const pid_t child = ::fork();
-    if (child == 0) ::_exit(::execl("/bin/sh", "sh", "-c", command.c_str(), nullptr));
-    int status = 0;
-    rusage usage{};
-    ::wait4(child, &status, 0, &usage);
-    return {WIFEXITED(status) ? WEXITSTATUS(status) : -1, content_of(folder / ".out"), content_of(folder / ".err"),
-            usage.ru_maxrss};
-  }
-
-  [[nodiscard]] Json json(const std::string& arguments) const {
-    const Outcome outcome = octile(arguments + " --json --threads 1");
-    EXPECT_EQ(outcome.status, 0) << arguments << '\n' << outcome.err;
-    return Json::parse(outcome.out);
-  }
-
-  void expect_failure(int status, const std::string& arguments, const std::vector<std::string>& parts,
-                      const std::string& setup = "") const {
-    const Outcome outcome = octile(arguments, setup);
-    EXPECT_EQ(outcome.status, status) << arguments << '\n' << outcome.err;
-    EXPECT_EQ(outcome.out, "") << arguments;
-    for (const std::string& part : parts)
-      EXPECT_TRUE(contains(outcome.err, part)) << "No '" << part << "' in: " << outcome.err;
-  }
-
-  ScratchFolder folder;
-  Tensor samples = random_tensor(DataType::Float32, {19, 3, 8, 8}, 5);
-  std::string logits_name;
-  Tensor logits;
-};
-
-TEST_F(Program, EveryFlagInTheHelpIsInTheManual) {
-  std::string manual;
-  for (const char* page : {"commands.md", "data.md", "training.md"})
-    manual += content_of(source_folder() / "docs" / page);
-  EXPECT_TRUE(octile("--version").out.starts_with("octile 0."));
-  for (const std::string command :
-       {"quantize", "build", "run", "eval", "bench", "inspect", "analyze", "lint", "train", "compare"}) {
-    const Outcome help = octile(command + " --help");
-    EXPECT_EQ(help.status, 0);
-    EXPECT_TRUE(contains(help.out, "--device")) << command;
-    for (std::size_t at = help.out.find("--"); at != std::string::npos; at = help.out.find("--", at + 2)) {
-      const std::string flag = help.out.substr(at, help.out.find_first_of(" ,;)'\n", at) - at);
-      EXPECT_TRUE(contains(manual, '`' + flag)) << flag;
-    }
-  }
-}
 
 TEST_F(Program, WrongUsageIsStatus2) {
   expect_failure(2, "", {"quantize", "inspect"});
@@ -107,6 +14,8 @@ TEST_F(Program, WrongUsageIsStatus2) {
   expect_failure(2, "bench model.onnx --batch 0", {"--batch", "above 0"});
   expect_failure(2, "bench model.onnx --shape x:1by3", {"--shape", "1x3x224x224"});
   expect_failure(2, "bench model.onnx --shape x:1x3x9x9", {"'x'", "1x3x9x9", "?x3x8x8"});
+  expect_failure(2, "bench model.onnx --shape 1,3,8,8", {"--shape", "1x3x224x224"});
+  expect_failure(2, "run gone.onnx --data data.npz -o out.npy", {"'out.npy' will be an .npz file"});
   expect_failure(2, "bench model.onnx --device tpu", {"tpu", "cuda"});
   expect_failure(2, "bench model.onnx --kernels mmx", {"mmx", "portable"});
   expect_failure(2, "build model.onnx -o m.engine --precision int8", {"model.onnx", "octile quantize"});
@@ -140,19 +49,38 @@ TEST_F(Program, AFailingMachineIsStatus3AndKeepsTheEarlierOutput) {
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 5) << "no temporary is left";
 }
 
-TEST_F(Program, AnOutputNeverReplacesAnInput) {
-  std::filesystem::create_symlink("model.onnx", folder / "link.onnx");
-  std::filesystem::create_directory(folder / "feeds");
-  std::filesystem::copy_file(folder / "data.npz", folder / "feeds/0.npz");
-  const std::string model = content_of(folder / "model.onnx");
-  expect_failure(2, "quantize link.onnx --data data.npz -o model.onnx", {"overwrite"});
-  expect_failure(2, "build model.onnx -o ./model.onnx", {"overwrite"});
-  expect_failure(2, "run model.onnx --data data.npz -o data.npz", {"overwrite"});
-  for (const std::string command : {"run", "quantize", "build"}) {
-    expect_failure(2, command + " model.onnx --data feeds -o feeds/0.npz", {"feeds/0.npz", "Choose another"});
+TEST_F(Program, AFlagThatWouldDoNothingIsRefused) {
+  expect_failure(2, "bench model.onnx --samples 100", {"--samples needs --data"});
+  expect_failure(2, "bench model.onnx --strict=false", {"strict"});
+  expect_failure(2, "bench model.onnx --resize 8 --letterbox 8", {"not both"});
+  expect_failure(2, "analyze model.onnx model.onnx --data data.npz --float fp16", {"--float"});
+  expect_failure(2, "quantize model.onnx --plan p.json --statistics s -o q.onnx", {"--statistics"});
+}
+
+TEST_F(Program, APlanWithoutSamplesStillRecordsThePreprocessing) {
+  ASSERT_EQ(octile("quantize model.onnx --data data.npz --effort fast -o q.onnx").status, 0);
+  ASSERT_EQ(octile("quantize model.onnx --plan q.plan.json --preprocess unit -o again.onnx").status, 0);
+  EXPECT_TRUE(contains(load_model(folder / "again.onnx").metadata.at("octile.preprocess"), "divide=255"));
+}
+
+TEST_F(Program, BenchDoesNotCountTheStepsOfASequenceAsSamples) {
+  for (const bool time_first : {true, false}) {
+    ModelBuilder b;
+    std::string x = b.input("x", time_first ? Shape{12, 3, 8} : Shape{3, 12, 8});
+    x = b.add("MatMul", {b.quantize_dequantize(x, 0.01F), b.random_constant({8, 8})});
+    if (!time_first) x = b.add("Transpose", {x}, {{"perm", Ints{1, 0, 2}}});
+    x = b.add("LSTM", {x, b.random_constant({1, 16, 8}), b.random_constant({1, 16, 4})},
+              {{"hidden_size", std::int64_t{4}}});
+    save_model(b.finish({x}), folder / "lstm.onnx");
+    EXPECT_EQ(json("bench lstm.onnx --seconds 0.01")["batch"], 3);
   }
-  EXPECT_EQ(content_of(folder / "model.onnx"), model);
-  EXPECT_EQ(content_of(folder / "feeds/0.npz"), content_of(folder / "data.npz"));
+}
+
+TEST_F(Program, EveryCommandTakesQLinearOperatorsForQuantized) {
+  ASSERT_EQ(octile("quantize model.onnx --data data.npz --effort fast --target ort:qlinear -o q.onnx").status, 0);
+  EXPECT_EQ(json("build q.onnx -o q.engine")["precision"], "int8");
+  expect_failure(2, "quantize q.onnx --data data.npz -o twice.onnx", {"already quantized"});
+  expect_failure(2, "analyze q.onnx q.onnx --data data.npz", {"it is quantized"});
 }
 
 TEST_F(Program, EachSampleCountsOnceWhateverTheBatch) {

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "octile/data.h"
+
+namespace octile {
+
+/// Every file that `open_dataset` could read, found without reading a sample. Of bad data, those that can be told.
+std::vector<std::filesystem::path> data_files(const DataOptions& options);
+
+/// Whether `file`, once it is written, would count among the samples of the folder `data`.
+bool would_be_sample(const std::filesystem::path& file, const std::filesystem::path& data);
+
+}  // namespace octile

@@ -1,0 +1,25 @@
+#include "graph/quantized.h"
+
+#include <algorithm>
+#include <array>
+#include <string_view>
+
+#include "graph/edit.h"
+
+namespace octile {
+
+bool is_quantized(const Node& node) {
+  constexpr std::array<std::string_view, 6> kOfOnnxRuntime{
+      "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits", "QAttention", "QGemm"};
+  const std::string& op = node.op;
+  return op.starts_with("QLinear") || op.ends_with("uantizeLinear") || op.ends_with("Integer") ||
+         (node.domain == "com.microsoft" && std::ranges::count(kOfOnnxRuntime, op) > 0);
+}
+
+bool is_quantized(const Graph& graph) {
+  bool found = false;
+  for_each_node(graph, [&](const Node& node) { found = found || is_quantized(node); });
+  return found;
+}
+
+}  // namespace octile
