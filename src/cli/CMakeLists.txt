@@ -5,5 +5,6 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(octile ${sources})
 target_link_libraries(octile PRIVATE octile_pipeline CLI11::CLI11 nlohmann_json::nlohmann_json)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS OCTILE_VERSION="${PROJECT_VERSION}")
-# These two hold the large header-only libraries, run once, and compile in a third of the time without optimization.
-set_source_files_properties(flags.cpp json.cpp PROPERTIES COMPILE_OPTIONS -O0)
+# These two hold the large header-only libraries and are slow to compile. Without any optimization, though, their copies
+# of std::string's functions would serve the whole process, ONNX Runtime included.
+set_source_files_properties(flags.cpp json.cpp PROPERTIES COMPILE_OPTIONS -O1)

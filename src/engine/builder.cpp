@@ -104,9 +104,11 @@ std::shared_ptr<const OrtSession> Builder::open_fallback(Model model) {
 bool Builder::has_fixed_shapes() const { return std::ranges::all_of(model_.graph.inputs, is_static); }
 
 Stage Builder::native_stage(Model model, const compiler::PlacedProgram& placed) {
+  // Not within the braces: if an initializer throws, GCC destroys the nested aggregates before it twice.
+  std::unique_ptr<Executable> executable = backend_->compile(placed.program, choices_);
   Stage stage{.model = {.graph = {.inputs = std::move(model.graph.inputs), .outputs = std::move(model.graph.outputs)},
                         .source = model.source},
-              .executable = backend_->compile(placed.program, choices_)};
+              .executable = std::move(executable)};
   stage.kernels = describe_kernels(placed, *stage.executable);
   return stage;
 }

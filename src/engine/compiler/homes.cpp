@@ -26,7 +26,8 @@ class HomeFinder {
  public:
   HomeFinder(const Flow& flow, Buffers& buffers) : buffers_(buffers) {
     for (int buffer = static_cast<int>(flow.inputs.size()); const Operand& output : flow.outputs) {
-      offer(output, {{buffer++, 0, dense_strides(output.shape)}, true, element_count(output.shape)});
+      const std::int64_t elements = element_count(output.shape);
+      offer(output, {{buffer++, 0, dense_strides(output.shape)}, true, elements});
     }
     for (const Op& op : std::views::reverse(flow.ops)) visit(op);
   }
