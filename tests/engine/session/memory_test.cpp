@@ -36,7 +36,7 @@ TEST(DeviceMemory, RunningOutAnywhereIsTheMachinesFaultAndTheSessionGoesOn) {
   const TensorMap feed = random_feed(model);
   int request = 1;
   for (;; ++request) {
-    Session session(model, {}, std::make_shared<FullDevice>(request));
+    Session session(model, {}, std::make_shared<FullDevice>(request), {});
     try {
       session.run(feed);
       break;
