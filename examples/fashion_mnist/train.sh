@@ -17,8 +17,8 @@ step "Train" train examples/fashion_mnist/compact.onnx --fresh --data "$training
   -o $out/float.onnx
 step "PTQ at 8 bits" quantize $out/float.onnx --data "$training" --samples 512 -o $out/int8.onnx
 step "Accuracy at 8 bits" eval $out/int8.onnx --data "$testing" --reference $out/float.onnx
-step "PTQ and QAT at 4 bits" compare $out/float.onnx --data "$training" --eval-data "$testing" --bits 4 --epochs 3 \
-  --train-batch 128 --rate 0.001 --batch 64 -o $out/4-bits
+step "PTQ and QAT at 4 bits" compare $out/float.onnx --data "$training" --eval-data "$testing" --bits 4 --epochs 6 \
+  --train-batch 128 --rate 0.003 --batch 64 -o $out/4-bits
 step "Build an engine" build $out/4-bits/qat-batch-norm.onnx --shape image:64x1x28x28 -o $out/qat.engine
 for ptq in ptq ptq-batch-norm; do
   step "QAT against $ptq.onnx" eval $out/qat.engine --data "$testing" --reference $out/4-bits/$ptq.onnx
