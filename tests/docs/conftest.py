@@ -42,7 +42,7 @@ def run(stand_in_folder, environment):
         done = subprocess.run(
             command, cwd=folder, env=environment, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=600
         )
-        if done.returncode != 0 and "this build has no octile-trainer" in done.stderr:
+        if done.returncode != 0 and "the trainer: it needs LibTorch" in done.stderr:
             pytest.skip("needs LibTorch, which 'make plugins' installs")
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
