@@ -15,7 +15,6 @@ from octile._models import is_path, model_file
 from octile._program import run_program
 from octile.options import (
     AnalyzeOptions,
-    BatchOptions,
     BenchOptions,
     BuildOptions,
     CompareOptions,
@@ -26,6 +25,7 @@ from octile.options import (
     LintOptions,
     Model,
     QuantizeOptions,
+    RunOptions,
     TrainOptions,
 )
 
@@ -108,9 +108,9 @@ def build(model: Model, output: File, **options: Unpack[BuildOptions]) -> result
     return call("build", {"model": model}, BuildOptions, options, output=output)
 
 
-def run(model: Model, data: Data, output: File, **options: Unpack[BatchOptions]) -> results.Run:
+def run(model: Model, data: Data, output: File, **options: Unpack[RunOptions]) -> results.Run:
     """Runs a model on every sample, and saves its outputs in the .npz file `output`. `Engine` runs single batches."""
-    return call("run", {"model": model}, BatchOptions, options, data=data, output=output)
+    return call("run", {"model": model}, RunOptions, options, data=data, output=output)
 
 
 def train(model: Model, data: Data, output: File, **options: Unpack[TrainOptions]) -> results.Training:

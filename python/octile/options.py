@@ -18,19 +18,19 @@ Size: TypeAlias = int | tuple[int, int] | str
 Effort: TypeAlias = Literal["fast", "default", "max"]
 
 
-class DeviceOptions(TypedDict, total=False):
+class _DeviceOptions(TypedDict, total=False):
     device: str
     threads: int
     operator_library: File | Sequence[File]
 
 
-class EngineOptions(DeviceOptions, total=False):
+class EngineOptions(_DeviceOptions, total=False):
     kernels: str
     float: Literal["fp32", "fp16"]
     strict: bool
 
 
-class CommonOptions(DeviceOptions, total=False):
+class _CommonOptions(_DeviceOptions, total=False):
     example_inputs: Any  # For a torch.nn.Module: a tensor, a tuple of its arguments, or a dict of them by name.
     quiet: bool
     labels: File
@@ -53,11 +53,11 @@ class CommonOptions(DeviceOptions, total=False):
     std: float | Sequence[float]
 
 
-class BatchOptions(CommonOptions, EngineOptions, total=False):
+class RunOptions(_CommonOptions, EngineOptions, total=False):
     batch: int
 
 
-class RefinementOptions(TypedDict, total=False):
+class _RefinementOptions(TypedDict, total=False):
     effort: Effort
     bits: int | str
     rounding: Literal["auto", "nearest", "gptq", "adaround", "brecq", "qdrop"]
@@ -67,7 +67,7 @@ class RefinementOptions(TypedDict, total=False):
     cache_mb: int
 
 
-class MethodOptions(RefinementOptions, total=False):
+class _MethodOptions(_RefinementOptions, total=False):
     target: str
     calibrator: str
     keep_float: Texts
@@ -76,7 +76,7 @@ class MethodOptions(RefinementOptions, total=False):
     no_fold_batch_norm: bool
 
 
-class RecipeOptions(TypedDict, total=False):
+class _RecipeOptions(TypedDict, total=False):
     epochs: int
     optimizer: Literal["sgd", "adam"]
     rate: float
@@ -89,7 +89,7 @@ class RecipeOptions(TypedDict, total=False):
     fixed_scales: bool
 
 
-class QuantizeOptions(BatchOptions, MethodOptions, total=False):
+class QuantizeOptions(RunOptions, _MethodOptions, total=False):
     eval_data: Data
     config: File
     plan: File
@@ -103,43 +103,43 @@ class QuantizeOptions(BatchOptions, MethodOptions, total=False):
     no_report: bool
 
 
-class EvaluateOptions(BatchOptions, total=False):
+class EvaluateOptions(RunOptions, total=False):
     reference: Model
 
 
-class BenchOptions(BatchOptions, total=False):
+class BenchOptions(RunOptions, total=False):
     seconds: builtins.float
 
 
-class InspectOptions(BatchOptions, total=False):
+class InspectOptions(RunOptions, total=False):
     trace: File
     profile: File
 
 
-class AnalyzeOptions(CommonOptions, total=False):
+class AnalyzeOptions(_CommonOptions, total=False):
     plan: File
     pad_mask: str
 
 
-class LintOptions(CommonOptions, EngineOptions, total=False):
+class LintOptions(_CommonOptions, EngineOptions, total=False):
     target: str
     fix: bool
     output: File
 
 
-class BuildOptions(BatchOptions, total=False):
+class BuildOptions(RunOptions, total=False):
     data: Data
     precision: Literal["fp32", "fp16", "int8"]
 
 
-class TrainOptions(BatchOptions, MethodOptions, RecipeOptions, total=False):
+class TrainOptions(RunOptions, _MethodOptions, _RecipeOptions, total=False):
     val_data: Data
     fresh: bool
     classes: int
     qat: bool
 
 
-class CompareOptions(BatchOptions, RefinementOptions, RecipeOptions, total=False):
+class CompareOptions(RunOptions, _RefinementOptions, _RecipeOptions, total=False):
     output: File
     no_qat: bool
     train_batch: int

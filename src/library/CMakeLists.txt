@@ -10,7 +10,7 @@ target_include_directories(octile_library PUBLIC $<BUILD_INTERFACE:${OCTILE_ROOT
 target_link_libraries(octile_library PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,octile_pipeline,octile_engine,octile_core>)
 set_target_properties(octile_library PROPERTIES LINK_LIBRARY_OVERRIDE "WHOLE_ARCHIVE,octile_pipeline,octile_engine,octile_core")
 target_link_options(octile_library PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
-if(OCTILE_ENVIRONMENT)
-  # The environment's linker looks for a library's own needs only under its sysroot.
-  target_link_options(octile_library INTERFACE $<BUILD_INTERFACE:LINKER:-rpath-link,${environment}/lib>)
-endif()
+# A linker from conda looks for a library's own needs only under its sysroot.
+foreach(prefix IN LISTS CMAKE_PREFIX_PATH)
+  target_link_options(octile_library INTERFACE "$<BUILD_INTERFACE:LINKER:-rpath-link,${prefix}/lib>")
+endforeach()

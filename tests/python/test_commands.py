@@ -42,7 +42,7 @@ def conforms(value, kind):
         ("analyze", octile.analyze, options.AnalyzeOptions),
         ("lint", octile.lint, options.LintOptions),
         ("build", octile.build, options.BuildOptions),
-        ("run", octile.run, options.BatchOptions),
+        ("run", octile.run, options.RunOptions),
         ("train", octile.train, options.TrainOptions),
         ("compare", octile.compare, options.CompareOptions),
     ],
