@@ -47,9 +47,9 @@ TensorMap hide_shapes_and_constants(Graph& graph) {
 }
 
 std::vector<Model> parts_if_large(const Model& model) {
-  // A cut hides sizes from ONNX Runtime's rewrites, so models as large as BERT-large stay whole.
+  // A cut gets in the way of ONNX Runtime's rewrites, so models as large as BERT-large stay whole.
   constexpr std::size_t kMostNodesWhole = 4096;
-  constexpr int kNodesInPart = 512;
+  constexpr int kNodesInPart = 256;
   if (model.graph.nodes.size() <= kMostNodesWhole) return {};
   Model typed = model;
   infer_shapes(typed);
@@ -64,10 +64,7 @@ std::vector<Model> parts_if_large(const Model& model) {
   std::vector<Model> parts =
       cut_into_parts(typed, [](int first, int end) { return end - first >= kNodesInPart; }, is_plain);
   for (Model& part : parts) {
-    for (TensorSpec& input : part.graph.inputs) {
-      input.has_rank = graph.spec(input.name)->has_rank;
-      input.shape.assign(graph.spec(input.name)->shape.size(), -1);
-    }
+    for (TensorSpec& input : part.graph.inputs) input = *graph.spec(input.name);
   }
   return parts;
 }

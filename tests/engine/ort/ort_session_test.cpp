@@ -36,15 +36,15 @@ TEST(OrtSession, RunsAHugeModelInPartsWithTheSameResults) {
                        i % 7 == 0   ? "t0"
                        : i % 2 == 0 ? "x"
                                     : "w");
-    if (i == 500) nodes += "list = SequenceConstruct(t500)  ";  // No cut can carry it.
-    if (i == 600) nodes += "held = ConcatFromSequence<axis = 0>(list)  ";
+    if (i == 250) nodes += "list = SequenceConstruct(t250)  ";  // No cut can carry it.
+    if (i == 300) nodes += "held = ConcatFromSequence<axis = 0>(list)  ";
   }
   const std::string bytes =
       onnx_from_text("(float[N,4] x, float[4] w) => (float[N,4] y, float[N,4] early, float[N,4] x) { " + nodes +
                      formatted("y = Sum(t{}, held, early) }}", kLength));
   const Model model = model_from_bytes(bytes);
   const std::vector<Model> parts = parts_if_large(model);
-  ASSERT_EQ(parts.size(), 9);
+  ASSERT_EQ(parts.size(), 17);
   EXPECT_EQ(parts[0].graph.nodes.back().op, "ConcatFromSequence");
   const TensorMap feed = random_feed(model.graph);
   EXPECT_TRUE(outputs_match(run_in_stock_runtime(bytes, feed), OrtSession(model).run(feed)));
