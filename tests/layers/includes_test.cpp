@@ -39,6 +39,7 @@ const std::vector<Library> kLibraries{
     {{"onnxruntime"}, {"src/engine/ort/"}},
     {{"ATen/", "c10/", "torch/"}, {"src/train/", "include/octile/torch.h"}},
     {{"netinet/in.h"}, {"src/train/"}},
+    {{"fmt/format.h"}, {"src/train/torch/fallback/"}},
     {{"cuda_runtime_api.h"}, {"include/octile/tensorrt.h"}},
     {{"mpi.h"}, {"src/cluster/"}},
     {{"CLI/"}, {"src/cli/"}},
