@@ -8,6 +8,6 @@ target_compile_options(octile_cifar10 PRIVATE -O0)
 target_include_directories(octile_cifar10 SYSTEM PRIVATE $<TARGET_PROPERTY:octile_libtorch,INTERFACE_INCLUDE_DIRECTORIES>)
 # By flags, because CMake warns if two folders of libraries both hold protobuf.
 get_filename_component(torch_folder ${torch_cpu_LIBRARY} DIRECTORY)
-target_link_libraries(octile_cifar10 PRIVATE octile::octile
+target_link_libraries(octile_cifar10 PRIVATE octile::octile Threads::Threads
   -Wl,${torch_cpu_LIBRARY},${c10_LIBRARY},-rpath,${torch_folder},--allow-shlib-undefined)
 add_dependencies(octile_plugins octile_cifar10)
