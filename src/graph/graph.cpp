@@ -54,6 +54,8 @@ std::vector<std::string> tensors_read(const Node& node) {
 }
 
 GraphIndex::GraphIndex(const Graph& graph) {
+  producers_.reserve(graph.nodes.size());
+  consumers_.reserve(graph.nodes.size() + graph.constants.size());
   for (int position = 0; const Node& node : graph.nodes) {
     for (const std::string& tensor : tensors_read(node)) consumers_[tensor].push_back(position);
     for (const std::string& tensor : node.outputs) {

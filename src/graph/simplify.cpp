@@ -1,6 +1,8 @@
 #include "graph/simplify.h"
 
 #include <algorithm>
+#include <list>
+#include <memory_resource>
 #include <ranges>
 #include <unordered_set>
 #include <utility>
@@ -114,23 +116,27 @@ void cut_at_outputs(Model& model, const std::vector<std::string>& tensors) {
 }
 
 void remove_dead_nodes(Graph& graph) {
-  std::unordered_set<std::string> live;
+  // Most stages call this, so it neither copies names nor scatters small blocks over the heap.
+  std::pmr::monotonic_buffer_resource memory;
+  std::pmr::unordered_set<std::string_view> live(2 * graph.nodes.size(), &memory);
+  std::list<std::vector<std::string>> captures;
   for (const TensorSpec& input : graph.inputs) live.insert(input.name);
   for (const TensorSpec& output : graph.outputs) live.insert(output.name);
   const auto is_live = [&](const std::string& tensor) { return !tensor.empty() && live.contains(tensor); };
-  std::vector<Node> kept;
   for (Node& node : std::views::reverse(graph.nodes)) {
-    if (std::ranges::none_of(node.outputs, is_live)) continue;
-    for (std::string& tensor : tensors_read(node)) live.insert(std::move(tensor));
+    if (std::ranges::none_of(node.outputs, is_live)) {
+      node.outputs.clear();
+      continue;
+    }
+    const std::vector<std::string>& read = has_body(node) ? captures.emplace_back(tensors_read(node)) : node.inputs;
+    live.insert(read.begin(), read.end());
     live.insert(node.outputs.begin(), node.outputs.end());
-    kept.push_back(std::move(node));
   }
-  std::ranges::reverse(kept);
-  graph.nodes = std::move(kept);
   const auto is_dead = [&](const auto& entry) { return !is_live(entry.first); };
   std::erase_if(graph.constants, is_dead);
   std::erase_if(graph.specs, is_dead);
   std::erase_if(graph.other_types, is_dead);
+  std::erase_if(graph.nodes, [](const Node& node) { return node.outputs.empty(); });
 }
 
 }  // namespace octile

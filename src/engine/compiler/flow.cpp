@@ -130,6 +130,8 @@ void Flow::drop_removed_ops() {
 }
 
 FlowIndex::FlowIndex(const Flow& flow) {
+  writers_.reserve(flow.ops.size());
+  uses_.reserve(flow.ops.size());
   for (int position = 0; const Op& op : flow.ops) {
     for (int input = 0; input < std::ssize(op.inputs); ++input) {
       uses_[op.inputs[input].tensor].push_back({position, input});

@@ -1,25 +1,69 @@
 #include "engine/compiler/rewriter.h"
 
 #include <algorithm>
-#include <ranges>
+#include <iterator>
+#include <memory_resource>
+#include <string_view>
+#include <unordered_set>
 #include <utility>
 
 #include "core/tensors.h"
 
 namespace octile::compiler {
 
-Rewriter::Rewriter(Flow& flow) : flow_(flow), index_(flow), old_ops_(std::exchange(flow.ops, {})) {}
+namespace {
+
+/// Whether each of `ops` leads to one of `outputs`.
+std::vector<bool> find_needed(const std::vector<Op>& ops, const std::vector<Operand>& outputs) {
+  std::pmr::monotonic_buffer_resource memory;
+  std::pmr::unordered_set<std::string_view> read(2 * ops.size(), &memory);
+  for (const Operand& output : outputs) read.insert(output.tensor);
+  std::vector<bool> needed(ops.size());
+  for (std::size_t i = ops.size(); i-- > 0;) {
+    needed[i] =
+        std::ranges::any_of(ops[i].outputs, [&](const Operand& output) { return read.contains(output.tensor); });
+    if (!needed[i]) continue;
+    for (const Operand& input : ops[i].inputs) read.insert(input.tensor);
+  }
+  return needed;
+}
+
+void drop_unread_ops(Flow& flow) {
+  for (std::size_t i = 0; const bool is_needed : find_needed(flow.ops, flow.outputs)) {
+    if (!is_needed) flow.ops[i].outputs.clear();
+    ++i;
+  }
+  flow.drop_removed_ops();
+}
+
+}  // namespace
+
+Rewriter::Rewriter(Flow& flow) : flow_(flow) { old_.ops.swap(flow.ops); }
 
 void Rewriter::run(Flow& flow, const Pattern& pattern) {
   Rewriter rewriter(flow);
-  rewriter.apply(pattern);
-  rewriter.drop_unread_ops();
+  const auto kept = rewriter.apply(pattern);
+  std::vector<Op>& old_ops = rewriter.old_.ops;
+  if (kept.size() == old_ops.size() && std::ranges::count(find_needed(old_ops, flow.outputs), false) == 0) {
+    flow.ops = std::move(old_ops);
+    return;
+  }
+  std::vector<Op> added = std::exchange(flow.ops, {});
+  auto next = std::make_move_iterator(added.begin());
+  for (const auto& [position, added_before] : kept) {
+    for (; next.base() < added.begin() + static_cast<std::ptrdiff_t>(added_before); ++next) flow.ops.push_back(*next);
+    flow.ops.push_back(old_ops[position]);
+  }
+  flow.ops.insert(flow.ops.end(), next, std::make_move_iterator(added.end()));
+  drop_unread_ops(flow);
   rewriter.credit_nodes();
 }
 
+const FlowIndex& Rewriter::index() const { return index_ ? *index_ : index_.emplace(old_); }
+
 const Op* Rewriter::writer(const Operand& x) const {
-  const int position = index_.writer(x.tensor);
-  return position < 0 ? nullptr : &old_ops_[position];
+  const int position = index().writer(x.tensor);
+  return position < 0 ? nullptr : &old_.ops[position];
 }
 
 Operand Rewriter::before_casts(Operand x) const {
@@ -35,48 +79,37 @@ const Op* Rewriter::arithmetic(const Operand& x, Elementwise::Op kind) const {
   return op && is_arithmetic(*op, kind) ? op : nullptr;
 }
 
-void Rewriter::apply(const Pattern& pattern) {
-  for (const Op& op : old_ops_) {
+std::vector<std::pair<std::size_t, std::size_t>> Rewriter::apply(const Pattern& pattern) {
+  std::vector<std::pair<std::size_t, std::size_t>> kept;
+  for (const Op& op : old_.ops) {
     const Operand& result = op.outputs[0];
     const std::size_t first = flow_.ops.size();
     flow_.attribute_to(op.name, {}, result.tensor);
     const std::optional<Operand> replacement = op.outputs.size() == 1 ? pattern(*this, op) : std::nullopt;
     if (!replacement) {
-      flow_.ops.push_back(op);
+      kept.emplace_back(&op - old_.ops.data(), flow_.ops.size());
     } else if (flow_.ops.size() > first && flow_.ops.back().outputs[0].tensor == replacement->tensor) {
       flow_.ops.back().outputs[0].tensor = result.tensor;
     } else {
-      for (const FlowIndex::Use& use : index_.uses(result.tensor)) {
-        old_ops_[use.op].inputs[use.input].tensor = replacement->tensor;
+      for (const FlowIndex::Use& use : index().uses(result.tensor)) {
+        old_.ops[use.op].inputs[use.input].tensor = replacement->tensor;
       }
     }
   }
-}
-
-void Rewriter::drop_unread_ops() {
-  std::unordered_set<std::string> read;
-  for (const Operand& output : flow_.outputs) read.insert(output.tensor);
-  for (Op& op : std::views::reverse(flow_.ops)) {
-    if (std::ranges::any_of(op.outputs, [&](const Operand& output) { return read.contains(output.tensor); })) {
-      for (const Operand& input : op.inputs) read.insert(input.tensor);
-    } else {
-      op.outputs.clear();
-    }
-  }
-  flow_.drop_removed_ops();
+  return kept;
 }
 
 /// The nodes of an op that is gone pass to its first reader.
 void Rewriter::credit_nodes() {
   const FlowIndex kept(flow_);
-  for (std::size_t position = 0; position < old_ops_.size(); ++position) {
-    Op& op = old_ops_[position];
-    const std::vector<FlowIndex::Use>& uses = index_.uses(op.outputs[0].tensor);
+  for (std::size_t position = 0; position < old_.ops.size(); ++position) {
+    Op& op = old_.ops[position];
+    const std::vector<FlowIndex::Use>& uses = index().uses(op.outputs[0].tensor);
     const std::size_t heir = uses.empty() ? position + 1 : uses[0].op;
     if (const int successor = kept.writer(op.outputs[0].tensor); successor >= 0) {
       flow_.ops[successor].nodes = std::move(op.nodes);
-    } else if (heir < old_ops_.size()) {
-      old_ops_[heir].nodes.insert(old_ops_[heir].nodes.begin(), op.nodes.begin(), op.nodes.end());
+    } else if (heir < old_.ops.size()) {
+      old_.ops[heir].nodes.insert(old_.ops[heir].nodes.begin(), op.nodes.begin(), op.nodes.end());
     }
   }
 }

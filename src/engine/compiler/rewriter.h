@@ -23,7 +23,7 @@ class Rewriter {
   [[nodiscard]] Flow& flow() const { return flow_; }
   /// Null for an input or a constant.
   [[nodiscard]] const Op* writer(const Operand& x) const;
-  [[nodiscard]] bool has_one_reader(const Operand& x) const { return index_.uses(x.tensor).size() == 1; }
+  [[nodiscard]] bool has_one_reader(const Operand& x) const { return index().uses(x.tensor).size() == 1; }
   /// `x` before any conversions between float types.
   [[nodiscard]] Operand before_casts(Operand x) const;
   /// The writer of `before_casts(x)`, if it is that arithmetic and has no activation.
@@ -32,13 +32,15 @@ class Rewriter {
  private:
   explicit Rewriter(Flow& flow);
 
-  void apply(const Pattern& pattern);
-  void drop_unread_ops();
+  /// Of the old ops. It is made on first use, which in most passes never comes.
+  [[nodiscard]] const FlowIndex& index() const;
+  /// Returns the positions of the old ops that stay, each with the number of new ops that come before it.
+  std::vector<std::pair<std::size_t, std::size_t>> apply(const Pattern& pattern);
   void credit_nodes();
 
   Flow& flow_;
-  FlowIndex index_;
-  std::vector<Op> old_ops_;
+  Flow old_;  ///< Only its ops.
+  mutable std::optional<FlowIndex> index_;
 };
 
 /// Adds a copy of `op` that has another result.
