@@ -1,7 +1,7 @@
 """Measure how each command's CPU time and peak memory grow with the number of nodes, and print a Markdown table.
 
-The layers are tiny, so the time goes into handling the graph and not into arithmetic. The exit status is 1 if a ratio is
-more than 1.5 times that of the sizes.
+The layers are tiny, so the time goes into handling the graph and not into arithmetic. It needs GNU time. The exit
+status is 1 if a ratio is more than 1.5 times that of the sizes.
 """
 
 import argparse
