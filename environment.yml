@@ -22,4 +22,5 @@ dependencies:
   - libzip
   - zlib
   - xxhash
+  - mimalloc>=3
   - gtest

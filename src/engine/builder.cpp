@@ -63,8 +63,8 @@ KernelChoices Builder::kernel_choices() const {
   return choices_;
 }
 
-Schedule Builder::build(const InputShapes& shapes) {
-  Schedule schedule;
+StageList Builder::build(const InputShapes& shapes) {
+  StageList schedule;
   if (whole_model_) {
     schedule.stages.push_back({.model = prepared_, .fallback = whole_model_});
     return schedule;

@@ -25,7 +25,7 @@ class Builder {
 
   /// False if one schedule serves all shapes.
   [[nodiscard]] bool depends_on_shapes() const { return !whole_model_; }
-  Schedule build(const InputShapes& shapes);
+  StageList build(const InputShapes& shapes);
 
  private:
   std::shared_ptr<const OrtSession> open_fallback(Model model);

@@ -20,7 +20,7 @@ std::int64_t spec_bytes(const TensorSpec& spec) { return element_count(spec.shap
 
 bool is_aligned(const void* address) { return reinterpret_cast<std::uintptr_t>(address) % 16 == 0; }
 
-Runner::Runner(Schedule schedule, std::shared_ptr<Backend> backend)
+Runner::Runner(StageList schedule, std::shared_ptr<Backend> backend)
     : backend_(std::move(backend)), schedule_(std::move(schedule)) {
   for (const Stage& stage : schedule_.stages) {
     if (stage.fallback) continue;

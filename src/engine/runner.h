@@ -21,7 +21,7 @@ struct Stage {
 };
 
 /// A model that is compiled for one set of input shapes.
-struct Schedule {
+struct StageList {
   std::vector<Stage> stages;
   TensorMap constant_outputs;
   compiler::Fallbacks fallbacks;  ///< Empty for a float model that went to ONNX Runtime without being compiled.
@@ -37,7 +37,7 @@ struct Values {
 /// Runs a schedule and moves tensors between its stages.
 class Runner {
  public:
-  Runner(Schedule schedule, std::shared_ptr<Backend> backend);
+  Runner(StageList schedule, std::shared_ptr<Backend> backend);
 
   void run(Values& values, void* stream = nullptr);
   /// Runs, and times every layer.
@@ -49,7 +49,7 @@ class Runner {
   /// Null unless a native stage reads or writes the tensor.
   [[nodiscard]] const TensorSpec* device_spec(const std::string& tensor) const;
 
-  [[nodiscard]] const Schedule& schedule() const { return schedule_; }
+  [[nodiscard]] const StageList& schedule() const { return schedule_; }
   /// Weights, working memory and the tensors that enter and leave native stages.
   [[nodiscard]] std::int64_t memory_bytes() const;
   /// About the part of that which other runners do not share.
@@ -68,7 +68,7 @@ class Runner {
   void run_fallback(const Stage& stage, Values& values);
 
   std::shared_ptr<Backend> backend_;  // First, so that it outlives what it made.
-  Schedule schedule_;
+  StageList schedule_;
   std::map<std::string, Port> ports_;
 };
 

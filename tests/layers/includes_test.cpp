@@ -42,7 +42,7 @@ const std::vector<Library> kLibraries{
     {{"fmt/format.h"}, {"src/train/torch/fallback/"}},
     {{"cuda_runtime_api.h"}, {"include/octile/tensorrt.h"}},
     {{"mpi.h"}, {"src/cluster/"}},
-    {{"CLI/"}, {"src/cli/"}},
+    {{"CLI/", "mimalloc.h"}, {"src/cli/"}},
 };
 
 bool starts_with_any(std::string_view text, const std::vector<std::string_view>& prefixes) {

@@ -19,9 +19,9 @@ TEST(Names, NoTwoHeadersDefineTheSameType) {
       if (file.extension() != ".h") continue;
       std::string space;
       for (const std::string& line : split(map_file(file, "header").text(), '\n')) {
-        const std::vector<std::string> words = split(line, ' ');
+        const std::vector<std::string> words = split(line.starts_with("enum class") ? line.substr(5) : line, ' ');
         if (words[0] == "namespace" && line.ends_with('{')) space = words[1] + "::";
-        if ((words[0] != "struct" && words[0] != "class") || !line.ends_with('{')) continue;
+        if ((words[0] != "struct" && words[0] != "class") || !contains(line, "{")) continue;
         const std::filesystem::path& home = homes.emplace(space + words[1], file).first->second;
         EXPECT_TRUE(home == file || contains(words[1], "<")) << words[1] << " is in " << home << " and in " << file;
       }
