@@ -122,6 +122,7 @@ Histograms gather_histograms(const Model& model, const std::vector<std::string>&
   if (tensors.empty()) return total;
   const GraphIndex index(model.graph);
   std::vector<Observer> observers;
+  observers.reserve(tensors.size());
   for (const std::string& tensor : tensors) {
     observers.push_back({tensor, channel_axis_of(model.graph, index, tensor)});
   }

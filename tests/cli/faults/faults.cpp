@@ -7,7 +7,6 @@
 #include <linux/fcntl.h>
 #include <sys/types.h>
 
-#include <atomic>
 #include <cerrno>
 #include <cstdlib>
 
@@ -27,7 +26,7 @@ Result call_next(const char* name, Arguments... arguments) {
 
 template <typename Result, typename... Arguments>
 Result step(const char* name, Arguments... arguments) {
-  static std::atomic<long> steps = 0;
+  static long steps = 0;  // Only the main thread writes.
   if (++steps == number_in("FAULT_STEP")) {
     const auto signal = static_cast<int>(number_in("FAULT_SIGNAL"));
     errno = ENOSPC;
