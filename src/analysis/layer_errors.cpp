@@ -131,13 +131,14 @@ class Probe {
       twins_.push_back(std::make_unique<OrtSession>(layer.twin, testbed.runtime));
       for (const PairedLayer::Result& result : layer.results) results.push_back(result.quantized);
     }
+    together_ = places_per_rerun(models.reference.graph, layers_.size());
     if (!results.empty())
       quantized_ = std::make_unique<OrtSession>(with_outputs(models.quantized, results), testbed.runtime);
   }
 
   [[nodiscard]] const std::vector<const PairedLayer*>& layers() const { return layers_; }
   /// So many neighbours have their effect measured at once. The last of them holds it.
-  [[nodiscard]] std::size_t together() const { return places_per_rerun(layers_.size()); }
+  [[nodiscard]] std::size_t together() const { return together_; }
 
   [[nodiscard]] std::vector<Measures> measure(const Batch& batch, bool with_effects, Progress& progress) const {
     std::vector<Measures> measures;
@@ -192,6 +193,7 @@ class Probe {
   std::vector<const PairedLayer*> layers_;
   std::vector<std::unique_ptr<OrtSession>> twins_;
   std::unique_ptr<OrtSession> quantized_;
+  std::size_t together_ = 1;
 };
 
 /// Names the cause of most of a layer's own error, and the cheapest flag that removes it.

@@ -226,7 +226,7 @@ std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, s
   }
 
   const StagedModel staged(model, tensors, testbed.runtime);
-  const std::size_t together = places_per_rerun(probed.size());
+  const std::size_t together = places_per_rerun(model.graph, probed.size());
   const auto probe = [&](const Batch& batch, const TensorMap& values, std::size_t number) {
     Effect effect;
     StagedModel::Edits edits;
@@ -309,7 +309,7 @@ std::vector<Sensitivity> measure_sensitivities(const Testbed& testbed, std::span
     ++position;
   }
   const Twins twins(testbed, model, plan, positions);
-  const std::size_t together = places_per_rerun(twins.size());
+  const std::size_t together = places_per_rerun(model.graph, twins.size());
   const auto probe = [&](const Batch& batch, const TensorMap& values, std::size_t number) {
     NodesEffect effect;
     StagedModel::Edits edits;

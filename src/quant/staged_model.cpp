@@ -22,11 +22,13 @@ std::function<Tensor(const Tensor&)> change_between(const Tensor& exact, const T
   };
 }
 
-std::size_t places_per_rerun(std::size_t places) {
-  constexpr std::size_t kMostAlone = 512;
+std::size_t places_per_rerun(const Graph& graph, std::size_t places) {
+  constexpr std::size_t kMostNodesRun = std::size_t{512} * 2048;
+  constexpr std::size_t kNodesPerPlace = 4;  // A place ends a stage, which costs as much as a few small nodes.
   constexpr std::size_t kFewestReruns = 32;
-  if (places <= kMostAlone) return 1;
-  const std::size_t reruns = std::max(kMostAlone * kMostAlone / places, kFewestReruns);
+  if (places == 0) return 1;
+  const std::size_t reruns =
+      std::max(kMostNodesRun / std::max(graph.nodes.size(), kNodesPerPlace * places), kFewestReruns);
   return (places + reruns - 1) / reruns;
 }
 

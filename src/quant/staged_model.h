@@ -47,9 +47,9 @@ class StagedModel {
 /// An edit that turns `exact` into `changed`. If earlier edits have moved the tensor, it adds the difference.
 std::function<Tensor(const Tensor&)> change_between(const Tensor& exact, const Tensor& changed);
 
-/// How many neighbours among so many `places` share one `rerun`: 1 for up to 512 places. Beyond that the reruns get
-/// fewer as each gets longer, or their cost would grow with the square of the model's size.
-std::size_t places_per_rerun(std::size_t places);
+/// How many neighbours among so many `places` of `graph` share one `rerun`: 1 for up to 512 places in 2048 nodes.
+/// Beyond that the reruns get fewer as each gets longer, or their cost would grow with the square of the model's size.
+std::size_t places_per_rerun(const Graph& graph, std::size_t places);
 
 /// How the effect of one rerun divides among its places: by the noise over the signal of each one's own result.
 std::vector<double> shares_of_effect(std::span<const Similarity> own);
