@@ -59,6 +59,14 @@ struct Site {
     node.attributes.erase(key);
   }
 
+  /// For the experimental operators, which have no definition that validation could hold them to.
+  void require_operands(std::size_t inputs) const {
+    if (node.outputs.size() != 1) refuse();
+    for (std::size_t i = 0; i < inputs; ++i) {
+      if (!node.has_input(i)) refuse();
+    }
+  }
+
   [[noreturn]] void refuse() const {
     fail_input(
         "Cannot upgrade the model '{}': node '{}' ({}) has an obsolete form of opset {}. Export it with opset {}.",
@@ -113,6 +121,11 @@ void slice_10(Site& site) {
   site.list_to_input("axes", 3);
 }
 
+void dynamic_slice_10(Site& site) {
+  site.require_operands(3);
+  site.node.op = "Slice";
+}
+
 void top_k_10(Site& site) {
   set_input(site.node, 1, site.constant("k", integer_list({site.node.integer("k", 1)})));
   site.node.attributes.erase("k");
@@ -120,6 +133,7 @@ void top_k_10(Site& site) {
 
 /// scale * x + bias, which early exporters wrote as one experimental operator.
 void scale_and_shift(Site& site, float scale, const Tensor& bias) {
+  site.require_operands(1);
   Node& node = site.node;
   site.before.push_back(
       site.helper("Mul", {node.inputs.at(0), site.like_input("scale", Tensor::from<float>({}, {scale}))}));
@@ -233,7 +247,7 @@ constexpr std::array kRules{
     Rule{9, "Scan", scan_9},
     Rule{9, "Upsample", upsample_9},
     Rule{10, "Affine", affine_10},
-    Rule{10, "DynamicSlice", [](Site& site) { site.node.op = "Slice"; }},
+    Rule{10, "DynamicSlice", dynamic_slice_10},
     Rule{10, "ImageScaler", image_scaler_10},
     Rule{10, "Slice", slice_10},
     Rule{10, "TopK", top_k_10},

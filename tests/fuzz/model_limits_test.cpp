@@ -6,6 +6,7 @@
 #include "core/error.h"
 #include "core/tensors.h"
 #include "engine/ort/ort_session.h"
+#include "engine/session.h"
 #include "fuzz/targets/targets.h"
 #include "graph/model_limits.h"
 #include "graph/onnx_io.h"
@@ -86,7 +87,9 @@ TEST(ModelLimits, RanksCannotGrowWithoutEnd) {
 TEST(ModelLimits, NodesThatWouldCrashOnnxsRulesHaveNoShape) {
   for (const char* node :
        {"y = DepthToSpace<blocksize = 4294967296>(x)", "y, z = Split<num_outputs = 4294967296>(x)",
-        "y, mean = LayerNormalization<axis = 9223372036854775807>(x, x)", "y = OneHot(x, none, x)"}) {
+        "y, mean = LayerNormalization<axis = 9223372036854775807>(x, x)", "y = OneHot(x, none, x)",
+        "y = GatherND<batch_dims = -5>(x, none)",
+        "y = Scan<num_scan_inputs = 1073741824, body = b (float r) => (float s) { s = Neg(r) }>(x)"}) {
     Model model =
         model_from_text(formatted("(float[2,4,1,1] x) => (float y) <int64[0] none = {{}}> {{ {} }}", node), 18);
     infer_shapes(model);
@@ -97,6 +100,35 @@ TEST(ModelLimits, NodesThatWouldCrashOnnxsRulesHaveNoShape) {
   model.opsets["ai.onnx.ml"] = 1;
   infer_shapes(model);
   EXPECT_FALSE(model.graph.spec("y")->has_rank);
+}
+
+TEST(ModelLimits, OperatorsFromOutsideTheirOpsetStillNeedTheirInputs) {
+  for (const char* node : {"CastLike(x)", "ImageScaler()", "DynamicSlice(x)"}) {
+    const std::string text = formatted("(float[2] x) => (float y) {{ [odd] y = {} }}", node);
+    EXPECT_PRED_FORMAT2(IsSubstring, "node 'odd'", preparation_error(onnx_from_text(text, 8)));
+  }
+}
+
+TEST(ModelLimits, AnOutputThatTheOperatorLacksIsRefused) {
+  EXPECT_PRED_FORMAT2(IsSubstring, "too many outputs",
+                      preparation_error(onnx_from_text("(float[2] x) => (float y, float z) { y, z = Neg(x) }")));
+}
+
+TEST(ModelLimits, TheEngineLeavesNodesThatWouldOverwhelmItsKernels) {
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"y = Conv<pads = [32768, 32768, 0, 0], dilations = [32768, 32768]>(a, b)", "nothing but padding"},
+      {"y = ConvTranspose<pads = [32768, 32768, 0, 0], strides = [32768, 32768]>(a, b)", "far larger than its kernel"},
+      {"y = ConvTranspose<pads = [32768, 32768, 0, 0], dilations = [32768, 32768]>(a, b)",
+       "far larger than its kernel"},
+      {"c = DequantizeLinear(w, s, wide)  y = Conv(a, c)", "its zero point is not int8"}};
+  for (const auto& [nodes, reason] : cases) {
+    const Model model = model_from_text(
+        "(int8[1,1,2,2] x, int8[1,1,2,2] w) => (float y) <float s = {0.1}, int64 wide = {-9223372036854775807}> {"
+        "a = DequantizeLinear(x, s)  b = DequantizeLinear(w, s)" +
+        nodes + "}");
+    Session session(model, {.device = "cpu", .threads = 1, .allow_fallback = false});
+    EXPECT_PRED_FORMAT2(IsSubstring, reason, error_of([&] { session.run(random_feed(model.graph)); }));
+  }
 }
 
 TEST(ModelLimits, FoldingStopsBeforeItFillsTheMemory) {

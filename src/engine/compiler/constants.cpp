@@ -18,6 +18,7 @@ std::optional<StoredConstant> read_dequantize(const Graph& graph, const Node& no
   const Tensor* zero_points = node.has_input(2) ? graph.constant(node.inputs[2]) : nullptr;
   if (!stored || !scales || !has_whole_bytes(stored->type()) || !is_float(scales->type())) return std::nullopt;
   if (node.has_input(2) && (!zero_points || zero_points->size() != scales->size())) return std::nullopt;
+  if (zero_points && zero_points->type() != stored->type()) return std::nullopt;
 
   StoredConstant constant{.stored = *stored, .scales = to_floats(*scales)};
   constant.zero_points = zero_points ? to_integers(*zero_points) : std::vector<std::int64_t>(constant.scales.size());

@@ -143,6 +143,7 @@ Grid read_grid(const Lowering& lowering, DataType type) {
   const bool has_zero_point = lowering.node().has_input(2);
   require(lowering.constant(1).size() == 1 && (!has_zero_point || lowering.constant(2).size() == 1),
           "it has several scales, and the engine takes one for each activation");
+  require(!has_zero_point || lowering.constant(2).type() == type, "its zero point is not {}", type_name(type));
   const Grid grid{to_floats(lowering.constant(1))[0],
                   has_zero_point ? static_cast<int>(to_integers(lowering.constant(2))[0]) : 0};
   require(std::isnormal(grid.scale) && grid.scale > 0, "its scale is {}", grid.scale);

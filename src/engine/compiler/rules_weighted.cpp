@@ -119,12 +119,27 @@ ConvolutionNode read_convolution(Lowering& lowering) {
   return {input, weights, shape, output, groups};
 }
 
+/// Kernels work on a padded copy of the input, which must not dwarf the tensors themselves.
+void require_modest_padding(const Window& window, const Shape& input, const Shape& output) {
+  const auto pixels = [](const Shape& shape) { return element_count({shape.begin() + 2, shape.end()}); };
+  double padded = 1;
+  for (std::size_t axis = 2; axis < output.size(); ++axis) {
+    const std::size_t i = axis + 2 - output.size();
+    padded *=
+        static_cast<double>((output[axis] - 1) * window.stride[i] + (window.kernel[i] - 1) * window.dilation[i] + 1);
+  }
+  require(padded <= static_cast<double>((1 << 16) + 16 * (pixels(input) + pixels(output))),
+          "its windows hold almost nothing but padding");
+}
+
 void lower_conv(Lowering& lowering) {
   const auto [input, weights, shape, output, groups] = read_convolution(lowering);
   const Factors factors = choose_factors(lowering, input, weights, 0, weights.stored.size() / shape[0],
                                          [&](const Tensor& stored) { return stored.reshaped(shape); });
   const Shape kernel(weights.stored.shape().begin() + 2, weights.stored.shape().end());
-  Convolution convolution{.window = read_window(lowering.node(), kernel, input.shape, output),
+  const Window window = read_window(lowering.node(), kernel, input.shape, output);
+  require_modest_padding(window, input.shape, output);
+  Convolution convolution{.window = window,
                           .groups = static_cast<int>(groups),
                           .weights = factors.weights,
                           .weight_scales = cycled(factors.scales, shape[0]),
@@ -215,6 +230,9 @@ void lower_conv_transpose(Lowering& lowering) {
   const auto [input, weights, shape, output, groups] = read_convolution(lowering);
   const std::array<PhasedAxis, 2> axes = read_phased_axes(lowering.node(), shape, input.shape, output);
   const auto& [rows, columns] = axes;
+  const double phased_size = 1.0 * rows.stride * rows.taps() * columns.stride * columns.taps();
+  require(phased_size <= static_cast<double>((1 << 12) + 16 * shape[2] * shape[3]),
+          "its strides, dilations or pads are far larger than its kernel");
   // With one input channel in each group, scales along axis 0 are also scales of output channels.
   const bool by_group = shape[0] == groups && weights.axis == 0;
   const Factors factors = choose_factors(

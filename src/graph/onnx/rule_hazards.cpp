@@ -1,6 +1,7 @@
 #include "graph/onnx/rule_hazards.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "graph/edit.h"
 #include "graph/model_limits.h"
@@ -28,6 +29,8 @@ std::string rule_hazard(const Node& node, const Inference& known) {
   if (exceeds(node.integer("axis", 0), kMaxTensorRank)) return "its axis is out of range";
   if (exceeds(node.integer("blocksize", 0), 1 << 18)) return "its block size is out of range";
   if (exceeds(node.integer("num_outputs", 0), std::ssize(node.outputs))) return "it has fewer outputs than it says";
+  if (exceeds(node.integer("num_scan_inputs", 0), std::ssize(node.inputs))) return "it has fewer inputs than it says";
+  if (!std::in_range<std::uint8_t>(node.integer("batch_dims", 0))) return "its batch dimensions are out of range";
   const Tensor* depth = node.is("OneHot") ? known.constant(node.inputs[1]) : nullptr;
   return depth && depth->size() == 0 ? "its depth is empty" : "";
 }

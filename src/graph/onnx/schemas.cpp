@@ -206,12 +206,18 @@ std::int64_t operator_version(const std::string& op, std::int64_t opset) {
 }
 
 std::string signature_fault(const Node& node, std::int64_t opset) {
-  const OpSchema* schema = node.domain.empty() ? find_schema(node.op, "", opset) : nullptr;
-  if (!schema) return "";
+  if (!node.domain.empty() || !find_schema(node.op, "", newest_opset())) return "";
+  // An operator from before it was standard may have other attributes, but the passes know it by its name all the same.
+  const bool is_early = !find_schema(node.op, "", opset);
+  const OpSchema* schema = nullptr;
+  for (std::int64_t version = std::max<std::int64_t>(opset, 1); !schema; ++version)
+    schema = find_schema(node.op, "", version);
   if (const std::string input = missing_input(node, *schema); !input.empty())
     return formatted("has no input '{}'", input);
-  if (std::ssize(node.inputs) > schema->max_input()) return formatted("has {} inputs, too many", node.inputs.size());
   if (std::ssize(node.outputs) < std::max(schema->min_output(), 1)) return "has too few outputs";
+  if (std::ssize(node.outputs) > schema->max_output()) return "has too many outputs";
+  if (is_early) return "";
+  if (std::ssize(node.inputs) > schema->max_input()) return formatted("has {} inputs, too many", node.inputs.size());
   for (const auto& [name, attribute] : schema->attributes()) {
     const auto found = node.attributes.find(name);
     if (found == node.attributes.end()) {
