@@ -5,6 +5,8 @@
 # make tarball  writes the program, the C++ library and its headers to dist/
 # make install  puts those under PREFIX
 # make test     builds and runs the tests
+# make fuzz     fuzzes the readers of files
+# make sanitize runs the C++ tests under ASan, UBSan and TSan
 # make lint     checks format, clang-tidy, ruff and mypy
 # make format   formats the C++, CUDA and Python sources
 #
@@ -101,3 +103,5 @@ python-libraries:
 
 linters:
 	@scripts/create-environment.sh environment-lint.yml "$(LINTERS)"
+
+include tests/fuzz/sanitizers.mk

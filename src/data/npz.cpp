@@ -213,7 +213,8 @@ TensorMap load_npz(const std::filesystem::path& path) {
   const std::map<std::string, Bytes> entries = open_npz(path);
   std::int64_t room = open_bytes(path).size + kMaxLoadedBytes;
   for (const auto& [name, bytes] : entries) {
-    if ((room -= bytes.size) >= 0) continue;
+    room -= bytes.size;
+    if (room >= 0) continue;
     fail_input("Cannot read '{}': its arrays would grow by more than the limit of {} GiB. Save it with numpy.savez.",
                path.string(), kMaxLoadedBytes >> 30);
   }

@@ -22,7 +22,7 @@ fi
 mkdir -p "$folder"
 if ! "$program" "$target" "$folder" "$seconds" "${flags[@]}" corpus >"$folder/log" 2>&1; then
   tail -n 60 "$folder/log"
-  echo "The target '$target' has a finding. Its input is in $folder, and docs/limits.md says how to repeat it."
+  echo "The target '$target' has a finding. Its input is in $folder, and docs/testing.md says how to repeat it."
   exit 1
 fi
 echo "$target: no finding in $(sed -n 's/^stat::number_of_executed_units: *//p' "$folder/log") inputs," \

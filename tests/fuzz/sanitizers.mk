@@ -1,8 +1,7 @@
-# make fuzz      feeds each reader of files a seeded series of inputs, or new ones for FUZZ_SECONDS of processor time
-# make sanitize  runs the C++ tests under ASan and UBSan, and those of threads under TSan
-#
-# Both compile with the linters' Clang, into build-address/ and build-thread/. docs/limits.md has more.
+# `make fuzz` and `make sanitize`, which docs/testing.md describes. They compile with the linters' Clang, into
+# build-address/ and build-thread/.
 
+# Of processor time for each target. 0: the same few inputs every time.
 FUZZ_SECONDS = 0
 FUZZ_TARGETS = model plan statistics numpy image engine records tensorrt labels
 # Test programs without their "_test", such as 'data graph'. Empty: all.
