@@ -35,7 +35,11 @@ function(octile_sanitize_target target)
   foreach(source ${sources})
     get_filename_component(source ${source} ABSOLUTE BASE_DIR ${folder})
     get_source_file_property(own_options ${source} TARGET_DIRECTORY ${target} COMPILE_OPTIONS)
-    if(own_options)
+    if(OCTILE_SANITIZER STREQUAL "thread" AND source MATCHES "/src/graph/onnx/")
+      # TSan adds a member to each protobuf message, which the installed libraries do not have.
+      set_source_files_properties(${source} TARGET_DIRECTORY ${target} PROPERTIES
+                                  COMPILE_FLAGS -fno-sanitize=thread SKIP_PRECOMPILE_HEADERS ON)
+    elseif(own_options)
       set_property(SOURCE ${source} TARGET_DIRECTORY ${target} PROPERTY SKIP_PRECOMPILE_HEADERS ON)
     elseif(OCTILE_SANITIZER STREQUAL "address" AND source MATCHES "${OCTILE_FUZZED_SOURCES}")
       set_property(SOURCE ${source} TARGET_DIRECTORY ${target} PROPERTY COMPILE_FLAGS
