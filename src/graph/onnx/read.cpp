@@ -135,7 +135,8 @@ class GraphReader {
     check_shape(proto.values(), shape);
     const std::int64_t width = element_size(values.type());
     if (width == 0) reject(proto.values(), "sparse elements that are not whole bytes");
-    if ((sparse_bytes_ += element_count(shape) * width) > kMaxSparseBytes) {
+    sparse_bytes_ += element_count(shape) * width;
+    if (sparse_bytes_ > kMaxSparseBytes) {
       fail_input(
           "Cannot read the model '{}': its sparse constants fill more than the limit of {} GiB. Store them dense.",
           source_, kMaxSparseBytes >> 30);
