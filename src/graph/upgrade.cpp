@@ -202,7 +202,7 @@ void softmax_13(Site& site) {
   if (axis == -1) return;
   if (const TensorSpec* input = site.known.spec(node.inputs[0]); input && input->has_rank) {
     const std::int64_t rank = std::ssize(input->shape);
-    const std::int64_t next = (axis < 0 ? axis + rank : axis) + 1;
+    const std::int64_t next = (axis < 0 ? axis + rank : std::min(axis, rank)) + 1;
     const auto is_one = [](std::int64_t length) { return length == 1; };
     if (next > 0 && next <= rank && std::all_of(input->shape.begin() + next, input->shape.end(), is_one)) return;
   }

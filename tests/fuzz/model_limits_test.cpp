@@ -109,6 +109,11 @@ TEST(ModelLimits, OperatorsFromOutsideTheirOpsetStillNeedTheirInputs) {
   }
 }
 
+TEST(ModelLimits, AnOldSoftmaxKeepsAnAxisThatIsOutOfRange) {
+  const Model model = model_from_text("(float[2] x) => (float y) { y = Softmax<axis = 9223372036854775807>(x) }", 11);
+  EXPECT_EQ(operators_of(model), "Shape Flatten Softmax Reshape");
+}
+
 TEST(ModelLimits, AnOutputThatTheOperatorLacksIsRefused) {
   EXPECT_PRED_FORMAT2(IsSubstring, "too many outputs",
                       preparation_error(onnx_from_text("(float[2] x) => (float y, float z) { y, z = Neg(x) }")));
