@@ -84,6 +84,13 @@ TEST(ModelLimits, RanksCannotGrowWithoutEnd) {
   }
 }
 
+TEST(ModelLimits, AnEndlessShapeIsSeenBesideAStrayInputAndInASparseTensor) {
+  for (const char* text : {"(float x, int64[4000000000] n) => (float y) { y = ConstantOfShape(n, x) }",
+                           "(float x, sparse_tensor(int64[4000000000]) n) => (float y) { y = Expand(x, n) }"}) {
+    EXPECT_FALSE(model_from_text(text, 8).graph.spec("y")->has_rank) << text;
+  }
+}
+
 TEST(ModelLimits, NodesThatWouldCrashOnnxsRulesHaveNoShape) {
   for (const char* node :
        {"y = DepthToSpace<blocksize = 4294967296>(x)", "y, z = Split<num_outputs = 4294967296>(x)",

@@ -12,11 +12,13 @@ namespace {
 /// These rules add a dimension for each element of a shape, even for billions whose values are unknown.
 bool has_endless_shape(const Node& node, const Inference& known) {
   if (!is_one_of(node, {"AffineGrid", "Col2Im", "ConstantOfShape", "Expand", "Reshape"})) return false;
+  if (node.inputs.empty()) return false;
   const auto is_long = [&](const std::string& input) {
     const TensorSpec* spec = known.spec(input);
-    return spec && spec->shape.size() == 1 && spec->shape[0] > 2 * kMaxTensorRank;
+    // A sparse tensor has no spec, but the rules read its length all the same.
+    return spec ? spec->shape.size() == 1 && spec->shape[0] > 2 * kMaxTensorRank : known.other_type(input) != nullptr;
   };
-  return std::any_of(node.inputs.begin() + (node.inputs.size() > 1 ? 1 : 0), node.inputs.end(), is_long);
+  return std::any_of(node.inputs.begin() + (node.is("ConstantOfShape") ? 0 : 1), node.inputs.end(), is_long);
 }
 
 bool exceeds(std::int64_t value, std::int64_t magnitude) { return value < -magnitude || value > magnitude; }
