@@ -110,8 +110,8 @@ class Engine:
         with self._turn():
             if on_gpu and self._device != "cpu" and not is_torch(on_gpu[0]):
                 outputs = in_framework_of(on_gpu[0], self._run_dlpack(feed))
-            elif tensor := next(([value] for value in (*on_gpu, *feed.values()) if is_torch(value)), None):
-                outputs = self._run_torch(feed, tensor[0].device)
+            elif tensors := [value for value in (*on_gpu, *feed.values()) if is_torch(value)]:
+                outputs = self._run_torch(feed, tensors[0].device)
             else:
                 outputs = self._run_on_host(feed)
         return {name: outputs[name] for name in self._outputs if name in outputs} | outputs
