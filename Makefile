@@ -79,7 +79,7 @@ lint: linters plugin-libraries python-libraries configure
 	"$(LINTERS)/bin/ruff" check
 	"$(LINTERS)/bin/ruff" format --diff
 	"$(LINTERS)/bin/mypy"
-	PATH="$(LINTERS)/bin:$$PATH" run-clang-tidy -quiet -j $(JOBS) -p build '\.cpp$$'
+	PATH="$(LINTERS)/bin:$$PATH" scripts/tidy.sh $(JOBS) $(CLANG_FLAGS) -isystem "$(TOOLCHAIN)/include"
 	"$(LINTERS)/bin/clang-tidy" -quiet -p build python/extension/*.cpp --extra-arg=-I"$(CURDIR)/src" \
 	  $(foreach folder,include/python3.12 lib/python3.12/site-packages/nanobind/include,--extra-arg=-isystem"$(TEST_PYTHON)/$(folder)")
 

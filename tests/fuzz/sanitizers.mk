@@ -5,7 +5,7 @@
 FUZZ_SECONDS = 0
 FUZZ_TARGETS = model plan statistics numpy image engine records tensorrt labels
 # Test programs without their "_test", such as 'data graph'. Empty: all.
-SANITIZED_TESTS =
+SANITIZED_TESTS ?=
 
 SANITIZED_PROGRAMS = $(if $(SANITIZED_TESTS),$(SANITIZED_TESTS:%=%_test),octile_tests)
 CLANG_FLAGS = --target=x86_64-conda-linux-gnu --gcc-toolchain=$(TOOLCHAIN) \
@@ -18,7 +18,12 @@ export LSAN_OPTIONS ?= suppressions=$(CURDIR)/tests/fuzz/leaks.txt:print_suppres
 export UBSAN_OPTIONS ?= print_stacktrace=1
 export TSAN_OPTIONS ?= halt_on_error=1:allow_addr2line=1
 
-.PHONY: fuzz sanitize sanitize-address sanitize-thread
+.PHONY: fuzz sanitize sanitize-address sanitize-thread sanitized-programs
+
+# Only compiles what the other targets run.
+sanitized-programs: configure-address configure-thread
+	"$(TOOLCHAIN)/bin/cmake" --build build-address --parallel $(JOBS) --target octile-fuzz $(SANITIZED_PROGRAMS)
+	"$(TOOLCHAIN)/bin/cmake" --build build-thread --parallel $(JOBS) --target concurrency_test
 
 fuzz: configure-address
 	"$(TOOLCHAIN)/bin/cmake" --build build-address --parallel $(JOBS) --target octile-fuzz
