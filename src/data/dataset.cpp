@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <memory>
 #include <random>
+#include <set>
 #include <utility>
 
 #include "core/error.h"
@@ -116,6 +117,12 @@ class SourceOpener {
 /// library draws the same.
 std::vector<std::int64_t> draw_positions(std::int64_t total, std::int64_t count, std::uint64_t seed) {
   std::mt19937_64 generator(seed);
+  // That takes a draw for each position, and the header of a small compressed file can claim billions.
+  if (constexpr std::int64_t kMostDrawsForOne = 1 << 14; total / kMostDrawsForOne > count) {
+    std::set<std::int64_t> drawn;
+    while (std::ssize(drawn) < count) drawn.insert(static_cast<std::int64_t>(generator() % total));
+    return {drawn.begin(), drawn.end()};
+  }
   std::vector<std::int64_t> positions;
   for (std::int64_t position = 0; std::ssize(positions) < count; ++position) {
     if (generator() % (total - position) < count - positions.size()) positions.push_back(position);

@@ -174,6 +174,15 @@ TEST_F(Arrays, SamplesAreTheFirstOrASeededDraw) {
   EXPECT_NE(drawn, taken(10, 2));
 }
 
+TEST_F(Arrays, AFewSamplesAreDrawnFromAllOverALongArray) {
+  const DataOptions options{.path = npz({{"x", counting({400'000, 1})}}), .max_samples = 20, .seed = 1};
+  const Floats drawn = values_of(open_dataset(options, {spec("x", {-1, 1})}, {}));
+  ASSERT_EQ(drawn.size(), 20U);
+  EXPECT_EQ(std::ranges::adjacent_find(drawn, std::greater_equal()), drawn.end()) << "in order, and each once";
+  EXPECT_LT(drawn.front(), 100'000);
+  EXPECT_GT(drawn.back(), 300'000);
+}
+
 TEST_F(Arrays, AFolderOfFeedsKeepsEachShapeAndGoesByNumber) {
   const std::map<std::string, std::int64_t> lengths{{"step2", 17}, {"step9", 17}, {"step10", 64}, {"step11", 300}};
   for (const auto& [name, length] : lengths) {

@@ -61,6 +61,15 @@ TEST_F(Findings, EndlessEmptySamplesAreRefused) {
                       refusal_by("numpy", npy_header(DataType::Float32, {10'000'000'000'000, 0, 1})));
 }
 
+TEST_F(Findings, DrawingFromBillionsOfClaimedSamplesEnds) {
+  // A gzip member with one stored block: an IDX header of 2^32 - 1 samples of 1x1 bytes.
+  const std::string gzip = "\x1f\x8b\x08\0\0\0\0\0\0\x03\0\x10\0\xef\xff\0\0\x08\x03\xff\xff\xff\xff\0\0\0\1\0\0\0\1"s;
+  const Dataset dataset = open_dataset({.path = put_file(folder / "x.gz", gzip), .max_samples = 100, .seed = 1},
+                                       {testing::spec("x", {-1, 1, 1})}, {});
+  EXPECT_EQ(dataset.size, 100);
+  EXPECT_PRED_FORMAT2(IsSubstring, "x.gz", error_of([&] { dataset.read(0); }));
+}
+
 TEST_F(Findings, ArchivesThatWouldFillTheMemoryAreRefusedUnread) {
   const std::string entry = ".npy\n" + npy_header(DataType::UInt8, {1 << 30}) + std::string(1 << 18, '\0');
   const std::vector<std::string> entries{"+a" + entry, "+b" + entry, "+c" + entry};
