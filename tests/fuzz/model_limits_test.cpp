@@ -96,6 +96,7 @@ TEST(ModelLimits, NodesThatWouldCrashOnnxsRulesHaveNoShape) {
        {"y = DepthToSpace<blocksize = 4294967296>(x)", "y, z = Split<num_outputs = 4294967296>(x)",
         "y, mean = LayerNormalization<axis = 9223372036854775807>(x, x)", "y = OneHot(x, none, x)",
         "y = GatherND<batch_dims = -5>(x, none)",
+        "y = Conv<pads = [9223372036854775807, 0, 9223372036854775807, 0]>(x, x)",
         "y = Scan<num_scan_inputs = 1073741824, body = b (float r) => (float s) { s = Neg(r) }>(x)"}) {
     Model model =
         model_from_text(formatted("(float[2,4,1,1] x) => (float y) <int64[0] none = {{}}> {{ {} }}", node), 18);
@@ -107,6 +108,15 @@ TEST(ModelLimits, NodesThatWouldCrashOnnxsRulesHaveNoShape) {
   model.opsets["ai.onnx.ml"] = 1;
   infer_shapes(model);
   EXPECT_FALSE(model.graph.spec("y")->has_rank);
+}
+
+TEST(ModelLimits, PaddingThatWrapsAroundIsNeitherFoldedNorRun) {
+  const Model model = model_from_text(R"((float[1,1,4] x) => (float y)
+    <int64[6] n = {0, 0, 9223372036854775807, 0, 0, 9223372036854775807}, float[1,1,1] w = {1}> {
+      [wide] p = Pad(x, n)  y = Conv<pads = [1, 1]>(p, w) })");
+  const std::string message = error_of(
+      [&] { Session(model, {.device = "cpu", .threads = 1, .allow_fallback = false}).run(random_feed(model.graph)); });
+  EXPECT_PRED_FORMAT2(IsSubstring, "Pad 'wide': the shape of 'p' is not known", message);
 }
 
 TEST(ModelLimits, OperatorsFromOutsideTheirOpsetStillNeedTheirInputs) {
@@ -165,6 +175,19 @@ TEST(ModelLimits, SubGraphsAndFunctionsNestUpToALimit) {
   EXPECT_EQ(std::ssize(model_from_bytes(nested_functions(kMaxCallDepth, 1)).graph.nodes), kMaxCallDepth);
   EXPECT_PRED_FORMAT2(IsSubstring, "more than 64 deep", preparation_error(nested_functions(kMaxCallDepth + 1, 1)));
   EXPECT_PRED_FORMAT2(IsSubstring, "more than 1000000 nodes", preparation_error(nested_functions(40, 2)));
+}
+
+TEST(ModelLimits, SubGraphsThatDoubleAsTheyArePassedOnAreRefused) {
+  constexpr int kDepth = 25;
+  constexpr std::string_view kHead = R"(<domain: "private", opset_import: ["": 17, "private": 1]>)";
+  std::string text = "(bool c) => (bool y) { y = private.F0<body = b () => (bool r) { r = Not(c) }>(c) }";
+  for (int i = 0; i < kDepth; ++i) {
+    text += formatted(R"({} F{} <body> (a) => (b) {{ b = private.F{}<body = twice () => (bool r) {{
+                           r = If<then_branch: graph = @body, else_branch: graph = @body>(a) }}>(a) }})",
+                      kHead, i, i + 1);
+  }
+  text += formatted("{} F{} <body> (a) => (b) {{ b = Not(a) }}", kHead, kDepth);
+  EXPECT_PRED_FORMAT2(IsSubstring, "they expand to more than", preparation_error(onnx_from_text(text)));
 }
 
 TEST(ModelLimits, ASparseConstantCannotFillTheMemory) {

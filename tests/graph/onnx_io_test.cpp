@@ -178,6 +178,29 @@ TEST(LoadModel, InlinesLocalFunctionsAndRefusesRecursiveOnes) {
   EXPECT_PRED_FORMAT2(IsSubstring, "functions", error_of([&] { model_from_text(call + "{ b = private.Block(a) }"); }));
 }
 
+TEST(LoadModel, GivesFunctionsTheDefaultsOfTheirAttributes) {
+  const std::string functions = R"(
+      <domain: "private", opset_import: ["": 17]> Leak <slope: float = 0.5> (a) => (b) {
+        b = LeakyRelu<alpha: float = @slope>(a) }
+      <domain: "private", opset_import: ["": 17, "private": 1]> Twice <second> (a) => (b) {
+        t = private.Leak(a)  b = private.Leak<slope: float = @second>(t) })";
+  const auto calling = [&](const std::string& nodes) {
+    return onnx_from_text("(float[64] x) => (float[64] y) {" + nodes + "}" + functions);
+  };
+  expect_round_trip(
+      calling("t = private.Leak(x)  u = private.Leak<slope = 0.75>(t)  y = private.Twice<second = 0.25>(u)"));
+  EXPECT_PRED_FORMAT2(IsSubstring, "'Leak' has a default for 'slope'",
+                      error_of([&] { model_from_bytes(calling("y = private.Twice(x)")); }));
+}
+
+TEST(LoadModel, InlinesFunctionsThatTakeSubGraphs) {
+  const Model model = expect_round_trip(onnx_from_text(R"((float[2] x, bool c) => (float[2] y) {
+        y = private.Either<other = ones () => (float[2] r) { r = Constant<value = float[2] {1, 1}>() }>(x, c) }
+      <domain: "private", opset_import: ["": 17]> Either <other> (a, choice) => (b) {
+        b = If(choice) <then_branch: graph = @other, else_branch = negated () => (float[2] n) { n = Neg(a) }> })"));
+  EXPECT_EQ(operators_of(model), "If");
+}
+
 TEST(LoadModel, KeepsSequencesInsideLoopsAndSeparatesTheNamesOfSubGraphs) {
   const Model model = expect_round_trip(onnx_from_text(R"((float[2] x, bool c) => (float[6] y) <int64 n = {3}> {
       empty = SequenceEmpty()

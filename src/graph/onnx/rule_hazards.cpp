@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/tensors.h"
 #include "graph/edit.h"
 #include "graph/model_limits.h"
 
@@ -23,11 +24,20 @@ bool has_endless_shape(const Node& node, const Inference& known) {
 
 bool exceeds(std::int64_t value, std::int64_t magnitude) { return value < -magnitude || value > magnitude; }
 
+/// Sums of such amounts wrap around, and can give a shape that looks right.
+bool has_endless_padding(const Node& node, const Inference& known) {
+  const Tensor* given = node.is("Pad") && node.has_input(1) ? known.constant(node.inputs[1]) : nullptr;
+  const bool is_input = given && given->type() == DataType::Int64;
+  return std::ranges::any_of(is_input ? to_integers(*given) : node.integers("pads"),
+                             [](std::int64_t amount) { return exceeds(amount, kMaxTensorElements); });
+}
+
 }  // namespace
 
 std::string rule_hazard(const Node& node, const Inference& known) {
   if (!node.domain.empty()) return "";
   if (has_endless_shape(node, known)) return "its shape has too many dimensions";
+  if (has_endless_padding(node, known)) return "its padding is out of range";
   if (exceeds(node.integer("axis", 0), kMaxTensorRank)) return "its axis is out of range";
   if (exceeds(node.integer("blocksize", 0), 1 << 18)) return "its block size is out of range";
   if (exceeds(node.integer("num_outputs", 0), std::ssize(node.outputs))) return "it has fewer outputs than it says";

@@ -5,10 +5,13 @@
 
 #include "core/tensors.h"
 #include "graph/edit.h"
+#include "graph/model_limits.h"
 #include "graph/passes/passes.h"
 
 namespace octile {
 namespace {
+
+bool is_padding(std::int64_t amount) { return amount >= 0 && amount <= kMaxTensorElements; }
 
 /// The amounts that `pad` adds, in the order of Conv's attribute; empty if a Conv cannot do the same.
 std::vector<std::int64_t> spatial_zero_padding(const Graph& graph, const Node& pad) {
@@ -20,7 +23,7 @@ std::vector<std::int64_t> spatial_zero_padding(const Graph& graph, const Node& p
   std::vector<std::int64_t> spatial;
   for (std::size_t i = 0; i < all.size() && all.size() % 2 == 0; ++i) {
     const bool is_spatial = i % (all.size() / 2) >= 2;
-    if (all[i] < 0 || (!is_spatial && all[i] != 0)) return {};
+    if (!is_padding(all[i]) || (!is_spatial && all[i] != 0)) return {};
     if (is_spatial) spatial.push_back(all[i]);
   }
   return spatial;
@@ -56,7 +59,7 @@ bool fold_pads(Graph& graph) {
     std::vector<std::int64_t> total = spatial_zero_padding(graph, pad);
     std::vector<std::int64_t> own(total.size());
     if (automatic != "VALID") own = node.integers("pads", own);
-    if (total.empty() || own.size() != total.size()) continue;
+    if (total.empty() || own.size() != total.size() || !std::ranges::all_of(own, is_padding)) continue;
     std::ranges::transform(total, own, total.begin(), std::plus{});
     if (node.op != "Conv" && !pool_can_pad(graph, index, node, pad, total)) continue;
     if (node.op == "AveragePool") node.attributes["count_include_pad"] = std::int64_t{1};
