@@ -51,7 +51,7 @@ struct Activation {
     LeakyRelu,  ///< x < 0 ? alpha * x : x
     PRelu,      ///< x < 0 ? slopes[output channel] * x : x. In a Convolution only.
     Sigmoid,
-    Silu,         ///< x * sigmoid(x)
+    Silu,         ///< x * sigmoid(alpha * x + beta * x^3), which also covers GELU's approximations.
     HardSigmoid,  ///< clamp(alpha * x + beta, 0, 1)
     HardSwish,    ///< x * clamp(alpha * x + beta, 0, 1)
     Tanh,

@@ -1,6 +1,8 @@
 // Exporters write an activation as a product in any order and with its constants anywhere. So the product is brought
-// to the form [x *] (gain * f(slope * x + intercept) + offset), and the numbers are compared.
+// to the form [x *] (gain * f(slope * x + intercept) + offset), and the numbers are compared. Sigmoid and Tanh may take
+// a cubic of x instead.
 
+#include <array>
 #include <cmath>
 #include <numbers>
 
@@ -14,7 +16,7 @@ using Kind = Activation::Kind;
 using enum Elementwise::Op;
 
 /// No activation takes more ops than this, and the bound keeps long chains of arithmetic linear.
-constexpr std::size_t kMostOps = 8;
+constexpr std::size_t kMostOps = 12;
 
 /// slope * base + intercept
 struct Affine {
@@ -22,6 +24,32 @@ struct Affine {
   float slope = 1;
   float intercept = 0;
 };
+
+/// Coefficients, from the constant term.
+using Cubic = std::array<float, 4>;
+
+/// Nothing if the product has a higher degree.
+std::optional<Cubic> multiplied(const Cubic& a, const Cubic& b) {
+  Cubic product{};
+  for (std::size_t i = 0; i < a.size(); ++i) {
+    for (std::size_t j = 0; j < b.size(); ++j) {
+      if (a[i] == 0 || b[j] == 0) continue;
+      if (i + j >= product.size()) return std::nullopt;
+      product[i + j] += a[i] * b[j];
+    }
+  }
+  return product;
+}
+
+std::optional<Cubic> combined(const Op& op, const Cubic& a, const Cubic& b) {
+  if (is_arithmetic(op, Add)) return Cubic{a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]};
+  if (is_arithmetic(op, Mul)) return multiplied(a, b);
+  if (b != Cubic{b[0]}) return std::nullopt;
+  if (is_arithmetic(op, Div)) return multiplied(a, {1 / b[0]});
+  const std::optional<Cubic> square = multiplied(a, a);
+  if (!is_arithmetic(op, Pow) || !square || (b[0] != 2 && b[0] != 3)) return std::nullopt;
+  return b[0] == 2 ? square : multiplied(*square, a);
+}
 
 /// Reads the expression behind one op, through results that nothing else uses.
 class Matcher {
@@ -90,17 +118,42 @@ class Matcher {
     return affine;
   }
 
+  std::optional<Cubic> as_cubic_of(const Operand& x, const Operand& operand) {
+    if (same_value(operand, x)) return Cubic{0, 1};
+    if (const std::optional<float> value = flow_.scalar_value(operand)) return Cubic{*value};
+    const Op* op = private_writer(operand);
+    if (!op || !op->elementwise() || op->inputs.size() != 2) return std::nullopt;
+    cover(operand);
+    const std::optional<Cubic> left = as_cubic_of(x, op->inputs[0]);
+    const std::optional<Cubic> right = as_cubic_of(x, op->inputs[1]);
+    return left && right ? combined(*op, *left, *right) : std::nullopt;
+  }
+
+  /// x * (gain * function + offset), for a Sigmoid or a Tanh. (1 + tanh(y)) / 2 is sigmoid(2 * y).
+  std::optional<Activation> identify_silu(const Operand& x, const Op& function, float gain, float offset) {
+    const bool is_tanh = function.lone_activation()->kind == Kind::Tanh;
+    if (is_tanh ? !near(gain, 0.5F) || !near(offset, 0.5F) : !near(gain, 1) || offset != 0) return std::nullopt;
+    const std::optional<Cubic> inner = as_cubic_of(x, function.inputs[0]);
+    if (!inner || (*inner)[0] != 0 || (*inner)[2] != 0) return std::nullopt;
+    const float factor = is_tanh ? 2 : 1;
+    return Activation{Kind::Silu, factor * (*inner)[1], factor * (*inner)[3]};
+  }
+
   std::optional<Op> match_gate(const Op& last, std::size_t gate) {
     const Affine outer = peel(factors_[gate]);
     const Op* function = private_writer(outer.base);
     if (!function || !function->lone_activation()) return std::nullopt;
     cover(outer.base);
-    const Affine inner = peel(function->inputs[0]);
+    const Activation& f = *function->lone_activation();
     const bool gates_input = factors_.size() == 2;
+    const bool is_silu = gates_input && (f.kind == Kind::Sigmoid || f.kind == Kind::Tanh);
+    const Affine inner = is_silu ? Affine{factors_[1 - gate]} : peel(function->inputs[0]);
     if (inner.base.shape != last.outputs[0].shape) return std::nullopt;
     if (gates_input && !same_value(inner.base, factors_[1 - gate])) return std::nullopt;
+    const float gain = coefficient_ * outer.slope;
+    const float offset = coefficient_ * outer.intercept;
     const std::optional<Activation> activation =
-        identify(*function->lone_activation(), inner, coefficient_ * outer.slope, coefficient_ * outer.intercept);
+        is_silu ? identify_silu(inner.base, *function, gain, offset) : identify(f, inner, gain, offset);
     if (!activation) return std::nullopt;
     Op op = last;
     op.operation = Elementwise{.activation = *activation};
@@ -119,7 +172,6 @@ class Matcher {
       return Activation{hard, f.alpha * inner.slope, f.alpha * inner.intercept + f.beta};
     }
     if (!gates_input || inner.intercept != 0) return std::nullopt;
-    if (f.kind == Kind::Sigmoid && near(gain, 1) && offset == 0 && near(inner.slope, 1)) return Activation{Kind::Silu};
     if (f.kind == Kind::Erf && near(gain, 0.5F) && near(offset, 0.5F) &&
         near(inner.slope, 1 / std::numbers::sqrt2_v<float>)) {
       return Activation{Kind::Gelu};

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <limits>
+#include <numbers>
 
 #include "core/tensors.h"
 #include "engine/compiler/rules.h"
@@ -82,8 +83,12 @@ void lower_hard_sigmoid(Lowering& lowering) {
 void lower_hard_swish(Lowering& lowering) { define_activation(lowering, {Kind::HardSwish, 1.0F / 6, 0.5F}); }
 
 void lower_gelu(Lowering& lowering) {
-  require(lowering.node().attribute<std::string>("approximate", "none") == "none", "the engine has only exact Gelu");
-  define_activation(lowering, {Kind::Gelu});
+  const auto form = lowering.node().attribute<std::string>("approximate", "none");
+  require(form == "none" || form == "tanh", "the engine has no '{}' form of Gelu", form);
+  // (1 + tanh(y)) / 2 is sigmoid(2 * y).
+  constexpr float kSlope = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
+  define_activation(lowering,
+                    form == "none" ? Activation{Kind::Gelu} : Activation{Kind::Silu, kSlope, 0.044715F * kSlope});
 }
 
 /// Until fusion a PRelu is a Mul with that activation; `expand_prelus` replaces those that found no convolution.

@@ -252,6 +252,8 @@ struct Walk {
   int strides[3][kMaxRank + 1] = {};
 };
 
+constexpr int kByteRun = 16;  ///< In place of kRun, in the kernel for aligned 8-bit inputs.
+
 struct ElementwiseArguments {
   View operands[3];         ///< The output, then the inputs.
   Walk walk;                ///< Over runs.
@@ -281,6 +283,11 @@ struct GatherArguments {
   int inner = 0, table_length = 0, index_stride = 0;
   int output_strides[3] = {}, input_strides[3] = {};
 };
+
+enum class PoolingKernel : std::uint8_t { Warps, Blocks, ByteMaximum };
+// For PoolingKernel::Blocks:
+constexpr int kPoolingMaxThreads = 1024;
+constexpr int kPoolingMaxWindows = 8;
 
 struct PoolingArguments {
   Image output, input;

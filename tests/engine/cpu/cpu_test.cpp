@@ -18,9 +18,13 @@ namespace {
 std::atomic<std::int64_t> allocations{0};
 }
 
-void* operator new(std::size_t bytes) {
+// ASan has its own form without exceptions, which would not match this `delete`.
+void* operator new(std::size_t bytes, const std::nothrow_t& /*quietly*/) noexcept {
   ++allocations;
-  if (void* block = std::malloc(std::max<std::size_t>(bytes, 1))) return block;
+  return std::malloc(std::max<std::size_t>(bytes, 1));
+}
+void* operator new(std::size_t bytes) {
+  if (void* block = operator new(bytes, std::nothrow)) return block;
   throw std::bad_alloc();
 }
 void operator delete(void* block) noexcept { std::free(block); }

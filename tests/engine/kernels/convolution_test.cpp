@@ -382,7 +382,7 @@ TEST_P(Kernels, Float32Convolutions) {
     if (layer.input[1] <= 4) layer.from = planar(kF32);
     layer.to = {kShiftedU8, with_layout(kF32, layer.filters + 1)};
     layer.residual = kF32;
-    layer.activation = {Activation::Kind::Silu};
+    layer.activation = {Activation::Kind::Silu, 1};
     check(name_of(layer), program_of(layer));
   }
   for (const Layer& layer : std::vector<Layer>{

@@ -55,7 +55,7 @@ double activate(const Activation& activation, double x, std::int64_t channel) {
     case LeakyRelu: return x < 0 ? alpha * x : x;
     case PRelu: return x < 0 ? activation.slopes[channel] * x : x;
     case Sigmoid: return 1 / (1 + std::exp(-x));
-    case Silu: return x / (1 + std::exp(-x));
+    case Silu: return x / (1 + std::exp(-alpha * x - beta * x * x * x));
     case HardSigmoid: return std::clamp(alpha * x + beta, 0.0, 1.0);
     case HardSwish: return x * std::clamp(alpha * x + beta, 0.0, 1.0);
     case Tanh: return std::tanh(x);

@@ -64,13 +64,15 @@ TEST_P(Kernels, Pooling) {
     Window window;
     int far_pad = 0;
   };
-  for (const auto& [input, window, far_pad] : std::vector<Case>{{{2, 64, 14, 15}, square(3, 2), 1},
-                                                                {{1, 19, 8, 8}, square(2, 2)},
-                                                                {{1, 24, 8, 10}, {{3, 3}, {2, 2}}, 1},
-                                                                {{1, 3, 9, 7}, square(5), 2},
-                                                                {{1, 80, 9, 11}, {{2, 3}, {1, 2}, {2, 2}, {1, 0}}, 1},
-                                                                {{3, 272, 7, 7}, {.kernel = {7, 7}}},
-                                                                {{1, 16, 40, 33}, {.kernel = {40, 33}}}}) {
+  for (const auto& [input, window, far_pad] :
+       std::vector<Case>{{{2, 64, 14, 15}, square(3, 2), 1},
+                         {{1, 19, 8, 8}, square(2, 2)},
+                         {{1, 24, 8, 10}, {{3, 3}, {2, 2}}, 1},
+                         {{1, 3, 9, 7}, square(5), 2},
+                         {{1, 80, 9, 11}, {{2, 3}, {1, 2}, {2, 2}, {1, 0}}, 1},
+                         {{3, 272, 7, 7}, {.kernel = {7, 7}}},
+                         {{1, 16, 40, 33}, {.kernel = {40, 33}}},
+                         {{3, 20, 35, 34}, {{33, 33}, {3, 3}, {1, 1}, {2, 2}}, 2}}) {
     const Shape output{input[0], input[1], window_outputs(window, 0, input[2], far_pad),
                        window_outputs(window, 1, input[3], far_pad)};
     for (const Pooling& pooling : {Pooling{Pooling::Kind::Max, window}, Pooling{Pooling::Kind::Average, window},
@@ -158,12 +160,13 @@ TEST_P(Kernels, ElementwiseActivations) {
 
 TEST_P(Kernels, SaturatingActivationsOfHugeValues) {
   using enum Activation::Kind;
-  for (const Activation::Kind kind : {Sigmoid, Silu, Tanh, Gelu, Erf}) {
+  for (const Activation& activation :
+       std::vector<Activation>{{Sigmoid}, {Silu, 1}, {Silu, 1.6F, 0.07F}, {Tanh}, {Gelu}, {Erf}}) {
     TestProgram program;
     const Operand source = program.input({40}, kF32);
     program.fill(source, {-1e30, -200, -89, -20, 0, 20, 89, 200, 1e4});
-    program.add(Elementwise{.activation{kind}}, {source}, {program.output({40}, kF32)});
-    check(formatted("activation {}", static_cast<int>(kind)), program);
+    program.add(Elementwise{.activation = activation}, {source}, {program.output({40}, kF32)});
+    check(formatted("activation {}", static_cast<int>(activation.kind)), program);
   }
 }
 
@@ -181,6 +184,23 @@ TEST_P(Kernels, BinaryOperations) {
         program.add(Elementwise{op, op == Add ? relu() : Activation{}}, {a, broadcast(b, shape)},
                     {program.output(shape, channels_last(types.to, 35))});
         check(formatted("op {} of {} and {}", static_cast<int>(op), name_of(types, shape), shape_text(other)), program);
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, BinaryOperationsOnAlignedBytes) {
+  using enum Elementwise::Op;
+  const Shape shape{3, 48, 6, 7};
+  for (const Elementwise::Op op : {Add, Mul, Max}) {
+    for (const Form& to : {kS8, kU8, kF32}) {
+      for (const Shape& other : std::vector<Shape>{shape, {3, 48, 1, 1}}) {
+        TestProgram program;
+        const Operand a = program.input(shape, channels_last(kU8, 64));
+        const Operand b = program.input(other, channels_last(kShiftedS8, 48));
+        program.add(Elementwise{op, op == Add ? relu() : Activation{}}, {a, broadcast(b, shape)},
+                    {program.output(shape, channels_last(to, op == Mul ? 51 : 48))});
+        check(formatted("op {} with {} to {}", static_cast<int>(op), shape_text(other), describe(to)), program);
       }
     }
   }

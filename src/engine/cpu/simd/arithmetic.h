@@ -83,7 +83,8 @@ inline void activate(const Function& function, float* values, std::int64_t count
     case LeakyRelu: return map([=](Floats x) { return x < 0 ? x * alpha : x; });
     case PRelu: return scale_negatives(function, values, count);
     case Sigmoid: return map([](Floats x) { return 1.0F / (1.0F + exponential(-x)); });
-    case Silu: return map([](Floats x) { return x / (1.0F + exponential(-x)); });
+    case Silu:
+      return map([=](Floats x) { return x / (1.0F + exponential(x * multiply_add(x * -beta, x, splat(-alpha)))); });
     case HardSigmoid: return map([=](Floats x) { return clamped(polynomial(x, beta, alpha), 0, 1); });
     case HardSwish: return map([=](Floats x) { return x * clamped(polynomial(x, beta, alpha), 0, 1); });
     case Tanh: return map([](Floats x) { return hyperbolic_tangent(x); });

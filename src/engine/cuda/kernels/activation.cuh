@@ -20,7 +20,9 @@ OCTILE_DEVICE float power_of_two(float x) {
   return x;
 }
 
-OCTILE_DEVICE float quick_exp(float x) { return power_of_two(x * 1.4426950408889634F); }
+constexpr float kLog2E = 1.4426950408889634F;
+
+OCTILE_DEVICE float quick_exp(float x) { return power_of_two(x * kLog2E); }
 
 OCTILE_DEVICE float sigmoid(float x) { return approximate_reciprocal(1 + quick_exp(-x)); }
 
@@ -63,8 +65,13 @@ OCTILE_DEVICE void clip(const Function& bounds, float* values) {
 /// Applies an activation for which `is_curve` holds.
 template <int Count>
 OCTILE_DEVICE void bend(const Function& curve, float* values) {
-  if (curve.kind == Activation::Kind::Silu) {
-    transform<Count>(values, [](float x) { return x * sigmoid(x); });
+  const float linear = -kLog2E * curve.alpha;
+  const float cubic = -kLog2E * curve.beta;
+  const auto gated = [](float x, float slope) { return x * approximate_reciprocal(1 + power_of_two(x * slope)); };
+  if (curve.kind == Activation::Kind::Silu && curve.beta == 0) {
+    transform<Count>(values, [&](float x) { return gated(x, linear); });
+  } else if (curve.kind == Activation::Kind::Silu) {
+    transform<Count>(values, [&](float x) { return gated(x, fmaf(cubic * x, x, linear)); });
   } else if (curve.kind == Activation::Kind::Gelu) {
     transform<Count>(values, [](float x) { return gelu(x); });
   } else if (curve.kind == Activation::Kind::LeakyRelu) {

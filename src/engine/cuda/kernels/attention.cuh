@@ -20,7 +20,6 @@ namespace octile::cuda {
 
 constexpr int kScores = kAttentionKeys / 2;  // Of one thread: [eight keys][row][key].
 constexpr int kKeySteps = kAttentionKeys / 16;
-constexpr float kLog2E = 1.4426950408889634F;
 
 OCTILE_DEVICE int lane() { return static_cast<int>(threadIdx.x) % 32; }
 

@@ -14,11 +14,12 @@ const void* stem_kernel(int variant);
 /// Bit 0: stride 2. The rest: 0 for the general epilogue, else 1 + an index into kDepthwiseRows.
 const void* depthwise_kernel(int variant);
 const void* direct_convolution_kernel();
-const void* elementwise_kernel();
+const void* elementwise_kernel(int bytes);
 const void* gather_kernel();
 const void* line_kernel();
+/// `variant`: a PoolingKernel.
+const void* pooling_kernel(int variant);
 /// `raw`: moves aligned pieces of 16 bytes without converting them.
-const void* pooling_kernel(int raw);
 const void* resample_kernel(int raw);
 const void* normalization_kernel(int runs, bool one_warp);
 const void* matrix_product_kernel();

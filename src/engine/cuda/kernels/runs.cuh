@@ -49,12 +49,15 @@ OCTILE_DEVICE bool is_whole_run(const View& view, const std::byte* address, int 
 }
 
 template <int Count>
+OCTILE_DEVICE void unpack_bytes(const View& view, const Words<Count / 4> words, float (&values)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) values[i] = unpack_level(words.at[i / 4] ^ view.flip, i % 4, view.zero) * view.scale;
+}
+
+template <int Count>
 OCTILE_DEVICE void load_whole_run(const View& view, const std::byte* address, float (&values)[Count]) {
   if (view.storage == Storage::Byte) {
-    const Words<Count / 4> words = words_at<Count / 4>(address);
-#pragma unroll
-    for (int i = 0; i < Count; ++i)
-      values[i] = unpack_level(words.at[i / 4] ^ view.flip, i % 4, view.zero) * view.scale;
+    unpack_bytes(view, words_at<Count / 4>(address), values);
   } else if (view.storage == Storage::Half) {
     const Words<Count / 2> words = words_at<Count / 2>(address);
 #pragma unroll

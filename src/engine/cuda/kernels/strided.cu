@@ -29,10 +29,11 @@ OCTILE_DEVICE std::int64_t load_integer(const std::byte* data, int bytes, int of
                     : reinterpret_cast<const std::int32_t*>(data)[offset];
 }
 
-OCTILE_DEVICE void combine(Elementwise::Op op, float (&left)[kRun], const float (&right)[kRun]) {
+template <int Count>
+OCTILE_DEVICE void combine(Elementwise::Op op, float (&left)[Count], const float (&right)[Count]) {
   const auto each = [&](auto operation) {
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) left[i] = operation(left[i], right[i]);
+    for (int i = 0; i < Count; ++i) left[i] = operation(left[i], right[i]);
   };
   switch (op) {
     case Elementwise::Op::Add: return each([](float x, float y) { return x + y; });
@@ -72,6 +73,25 @@ __global__ void __launch_bounds__(kBlockThreads) elementwise(const __grid_consta
   }
   activate<kRun>(a.activation, values);
   store_run(a.operands[0], place.offsets[0], a.run_strides[0], count, values);
+}
+
+/// Both loads are under way before either is used, and each moves twice as much.
+__global__ void __launch_bounds__(kBlockThreads) byte_elementwise(const __grid_constant__ ElementwiseArguments a) {
+  let_next_kernel_start();
+  const Place place = find_place(a.walk, thread_number(), -1);
+  await_previous_kernel();
+  if (thread_number() >= a.walk.count) return;
+  const auto left = words_at<kByteRun / 4>(a.operands[1].data + place.offsets[1]);
+  const auto right = words_at<kByteRun / 4>(a.operands[2].data + place.offsets[2]);
+  float values[kByteRun];
+  unpack_bytes(a.operands[1], left, values);
+  if (a.op != Elementwise::Op::Copy) {
+    float others[kByteRun];
+    unpack_bytes(a.operands[2], right, others);
+    combine(a.op, values, others);
+  }
+  activate<kByteRun>(a.activation, values);
+  store_run(a.operands[0], place.offsets[0], 1, kByteRun, values);
 }
 
 __global__ void __launch_bounds__(kBlockThreads) gather(const __grid_constant__ GatherArguments a) {
@@ -135,7 +155,9 @@ __global__ void __launch_bounds__(kBlockThreads) lines(const __grid_constant__ L
 
 }  // namespace
 
-const void* elementwise_kernel() { return reinterpret_cast<const void*>(elementwise); }
+const void* elementwise_kernel(int bytes) {
+  return reinterpret_cast<const void*>(bytes != 0 ? byte_elementwise : elementwise);
+}
 const void* gather_kernel() { return reinterpret_cast<const void*>(gather); }
 const void* line_kernel() { return reinterpret_cast<const void*>(lines); }
 

@@ -14,15 +14,19 @@ OCTILE_DEVICE void store_channels(const Image& image, const Position& at, int ch
   store_run(image.view, offset_of(image, at) + channel, 1, image.channels - channel, values);
 }
 
-/// Large windows are shared among lanes that lie far apart in the warp, so that neighbouring lanes read neighbouring
-/// channels.
-__global__ void __launch_bounds__(kBlockThreads) pooling(const __grid_constant__ PoolingArguments a) {
+/// Large windows are shared among the lanes of a team, which is a warp or a whole block. They lie far apart in it, so
+/// that neighbouring threads read neighbouring channels.
+template <bool WholeBlock>
+__global__ void __launch_bounds__(WholeBlock ? kPoolingMaxThreads : kBlockThreads)
+    pooling(const __grid_constant__ PoolingArguments a) {
   let_next_kernel_start();
+  const int team_bits = WholeBlock ? __ffs(static_cast<int>(blockDim.x)) - 1 : 5;
+  const int member = static_cast<int>(threadIdx.x) & ((1 << team_bits) - 1);
   const int lanes = 1 << a.lane_bits;
-  const int windows_per_warp = 32 >> a.lane_bits;
-  const int lane = static_cast<int>(threadIdx.x) % 32 >> (5 - a.lane_bits);
-  int pixel = static_cast<int>(blockIdx.x * (kBlockThreads / 32) + threadIdx.x / 32) * windows_per_warp +
-              (static_cast<int>(threadIdx.x) & (windows_per_warp - 1));
+  const int windows = 1 << (team_bits - a.lane_bits);
+  const int lane = member >> (team_bits - a.lane_bits);
+  const int team = static_cast<int>(WholeBlock ? blockIdx.x : blockIdx.x * (kBlockThreads / 32) + threadIdx.x / 32);
+  int pixel = team * windows + (member & (windows - 1));
   const int channel = split_off(pixel, a.runs) * kRun;
   const Position output = locate(pixel, a.positions);
   const int taps = pixel < a.positions.count ? a.taps.kernel.y * a.taps.kernel.x : 0;
@@ -42,9 +46,33 @@ __global__ void __launch_bounds__(kBlockThreads) pooling(const __grid_constant__
     for (int i = 0; i < kRun; ++i) results[i] = fold(results[i], values[i]);
     ++inside;
   }
-  for (int distance = windows_per_warp; distance < 32; distance *= 2) {
-    for (float& result : results) result = fold(result, __shfl_xor_sync(kAllLanes, result, distance));
-    inside += __shfl_xor_sync(kAllLanes, inside, distance);
+  const auto fold_warp = [&] {
+    for (int distance = windows; distance < 32; distance *= 2) {
+      for (float& result : results) result = fold(result, __shfl_xor_sync(kAllLanes, result, distance));
+      inside += __shfl_xor_sync(kAllLanes, inside, distance);
+    }
+  };
+  fold_warp();
+  if constexpr (WholeBlock) {
+    constexpr int kSlots = kPoolingMaxThreads / 32 * kPoolingMaxWindows;
+    __shared__ float partial_results[kRun][kSlots];
+    __shared__ int partial_inside[kSlots];
+    if (member % 32 < windows) {
+      const int slot = member / 32 * windows + member % 32;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) partial_results[i][slot] = results[i];
+      partial_inside[slot] = inside;
+    }
+    __syncthreads();
+    if (member >= 32) return;
+    for (float& result : results) result = a.maximum ? -INFINITY : 0;
+    inside = 0;
+    for (int slot = member; slot < static_cast<int>(blockDim.x) / 32 * windows; slot += 32) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) results[i] = fold(results[i], partial_results[i][slot]);
+      inside += partial_inside[slot];
+    }
+    fold_warp();
   }
   if (lane != 0 || taps == 0) return;
   if (!a.maximum) {
@@ -127,7 +155,14 @@ __global__ void __launch_bounds__(kBlockThreads) repeat_pixels(const __grid_cons
 
 }  // namespace
 
-const void* pooling_kernel(int raw) { return reinterpret_cast<const void*>(raw != 0 ? byte_maximum : pooling); }
+const void* pooling_kernel(int variant) {
+  switch (static_cast<PoolingKernel>(variant)) {
+    case PoolingKernel::Warps: return reinterpret_cast<const void*>(pooling<false>);
+    case PoolingKernel::Blocks: return reinterpret_cast<const void*>(pooling<true>);
+    default: return reinterpret_cast<const void*>(byte_maximum);
+  }
+}
+
 const void* resample_kernel(int raw) { return reinterpret_cast<const void*>(raw != 0 ? repeat_pixels : resample); }
 
 }  // namespace octile::cuda

@@ -35,7 +35,19 @@ int integer_bytes(const Operand& operand) {
   return is_float(operand.type) || is_8bit(operand.type) ? 0 : static_cast<int>(element_size(operand.type));
 }
 
-Launch bind_elementwise(const Step& step, const Memory& memory) {
+/// Whether the step's inputs are bytes that it can read in whole, aligned runs of kByteRun.
+bool has_byte_runs(const Step& step) {
+  const std::vector<Axis> axes = axes_of(step);
+  const auto is_aligned = [](const Operand& input) { return is_8bit(input.type) && input.offset % kByteRun == 0; };
+  const auto keeps_alignment = [](const Axis& axis) {
+    return axis.strides[1] % kByteRun == 0 && axis.strides[2] % kByteRun == 0;
+  };
+  return std::ranges::all_of(step.inputs, is_aligned) && axes[0].length % kByteRun == 0 &&
+         std::ranges::count(axes[0].strides, 1) == 3 && std::all_of(axes.begin() + 1, axes.end(), keeps_alignment);
+}
+
+Launch bind_elementwise(const Step& step, bool bytes, const Memory& memory) {
+  const int run = bytes ? kByteRun : kRun;
   const auto& elementwise = std::get<Elementwise>(step.operation);
   ElementwiseArguments a{.operands = {view_of(step.outputs[0], memory), view_of(step.inputs.front(), memory),
                                       view_of(step.inputs.back(), memory)},
@@ -48,8 +60,8 @@ Launch bind_elementwise(const Step& step, const Memory& memory) {
   Axis& run_axis = axes[a.run_axis];
   a.run_axis_length = static_cast<int>(run_axis.length);
   std::ranges::copy(run_axis.strides, a.run_strides);
-  run_axis.length = ceil_div(run_axis.length, kRun);
-  for (std::int64_t& stride : run_axis.strides) stride *= kRun;
+  run_axis.length = ceil_div(run_axis.length, run);
+  for (std::int64_t& stride : run_axis.strides) stride *= run;
   // In a transposition, neighbouring threads follow the input instead, so that both sides move whole sectors.
   const auto along_input = std::ranges::find(axes, 1, [](const Axis& axis) { return axis.strides[1]; });
   if (along_input != axes.end() && along_input - axes.begin() > a.run_axis) {
@@ -57,7 +69,7 @@ Launch bind_elementwise(const Step& step, const Memory& memory) {
     ++a.run_axis;
   }
   a.walk = walk_of(axes);
-  return {a, 0, blocks_for(a.walk.count)};
+  return {a, static_cast<int>(bytes), blocks_for(a.walk.count)};
 }
 
 Launch bind_lines(const Step& step, int lanes, const Memory& memory) {
@@ -108,18 +120,21 @@ Divisor runs_of(const Operand& output, bool raw) {
   return divisor(ceil_div(output.shape[1], raw ? 16 / element_size(output.type) : kRun));
 }
 
-Launch bind_pooling(const Step& step, int lane_bits, bool raw, const Memory& memory) {
+/// `windows` is the number that a block takes in PoolingKernel::Blocks.
+Launch bind_pooling(const Step& step, PoolingKernel kernel, int lane_bits, int windows, const Memory& memory) {
   const auto& pooling = std::get<Pooling>(step.operation);
   const PoolingArguments a{.output = image_of(step.outputs[0], memory),
                            .input = image_of(step.inputs[0], memory),
                            .taps = taps_of(pooling.window),
                            .kernel_width = divisor(pooling.window.kernel[1]),
-                           .runs = runs_of(step.outputs[0], raw),
+                           .runs = runs_of(step.outputs[0], kernel == PoolingKernel::ByteMaximum),
                            .positions = raster_of(step.outputs[0]),
                            .lane_bits = lane_bits,
                            .maximum = pooling.kind == Pooling::Kind::Max,
                            .count_padding = pooling.count_padding};
-  return {a, static_cast<int>(raw), blocks_for((std::int64_t{a.positions.count} * a.runs.value) << lane_bits)};
+  const std::int64_t runs = std::int64_t{a.positions.count} * a.runs.value;
+  if (kernel != PoolingKernel::Blocks) return {a, static_cast<int>(kernel), blocks_for(runs << lane_bits)};
+  return {a, static_cast<int>(kernel), {1, static_cast<int>(ceil_div(runs, windows))}, windows << lane_bits};
 }
 
 Launch bind_resample(const Step& step, const Memory& memory) {
@@ -139,7 +154,13 @@ Launch bind_resample(const Step& step, const Memory& memory) {
 }  // namespace
 
 Candidates elementwise_candidates(const Step& step) {
-  return {{"elementwise", [&step](const Memory& memory) { return bind_elementwise(step, memory); }}};
+  Candidates candidates{
+      {"elementwise", [&step](const Memory& memory) { return bind_elementwise(step, false, memory); }}};
+  if (has_byte_runs(step)) {
+    candidates.push_back(
+        {"elementwise bytes", [&step](const Memory& memory) { return bind_elementwise(step, true, memory); }});
+  }
+  return candidates;
 }
 
 Candidates line_candidates(const Step& step) {
@@ -160,14 +181,22 @@ Candidates pooling_candidates(const Step& step) {
   const auto& pooling = std::get<Pooling>(step.operation);
   const Window& window = pooling.window;
   Candidates candidates;
+  const auto add = [&](std::string name, PoolingKernel kernel, int bits, int windows) {
+    candidates.push_back({std::move(name), [=, &step](const Memory& memory) {
+                            return bind_pooling(step, kernel, bits, windows, memory);
+                          }});
+  };
   if (pooling.kind == Pooling::Kind::Max && is_8bit(step.inputs[0].type) && moves_raw_pieces(step)) {
-    candidates.push_back(
-        {"byte maximum", [&step](const Memory& memory) { return bind_pooling(step, 0, true, memory); }});
+    add("byte maximum", PoolingKernel::ByteMaximum, 0, 0);
   }
+  const std::int64_t taps = std::int64_t{window.kernel[0]} * window.kernel[1];
   for (const int bits : {0, 2, 3, 4, 5}) {
-    if (1 << bits > window.kernel[0] * window.kernel[1]) break;
-    candidates.push_back({formatted("pooling /{}", 1 << bits),
-                          [&step, bits](const Memory& memory) { return bind_pooling(step, bits, false, memory); }});
+    if (1 << bits <= taps) add(formatted("pooling /{}", 1 << bits), PoolingKernel::Warps, bits, 0);
+  }
+  // Bits of the lanes, and windows.
+  for (const auto& [bits, windows] :
+       {std::pair(5, kPoolingMaxWindows), {6, 4}, {7, 4}, {8, 4}, {8, 2}, {9, 2}, {10, 1}}) {
+    if (1 << bits <= taps) add(formatted("pooling /{} x{}", 1 << bits, windows), PoolingKernel::Blocks, bits, windows);
   }
   return candidates;
 }

@@ -60,7 +60,7 @@ std::shared_ptr<Device> open_device(int ordinal, const std::string& kernels) {
   const DeviceScope scope(ordinal);
   // Fails now, while "auto" can still turn to the CPU, if the build has no code for this card.
   cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, elementwise_kernel()), "loading a kernel");
+  check(cudaFuncGetAttributes(&attributes, elementwise_kernel(0)), "loading a kernel");
 
   auto device = std::make_shared<Device>();
   device->ordinal = ordinal;

@@ -22,7 +22,7 @@ struct KernelOf {
   const void* operator()(const StemConvolution& /*a*/) const { return stem_kernel(variant); }
   const void* operator()(const DepthwiseConvolution& /*a*/) const { return depthwise_kernel(variant); }
   const void* operator()(const DirectConvolution& /*a*/) const { return direct_convolution_kernel(); }
-  const void* operator()(const ElementwiseArguments& /*a*/) const { return elementwise_kernel(); }
+  const void* operator()(const ElementwiseArguments& /*a*/) const { return elementwise_kernel(variant); }
   const void* operator()(const GatherArguments& /*a*/) const { return gather_kernel(); }
   const void* operator()(const LineArguments& /*a*/) const { return line_kernel(); }
   const void* operator()(const PoolingArguments& /*a*/) const { return pooling_kernel(variant); }
