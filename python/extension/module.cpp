@@ -48,9 +48,7 @@ Session open(const Path& file, const std::string& device, int threads, const std
                              .operator_libraries = operator_libraries});
 }
 
-std::vector<Input> model_inputs(const Path& file) {
-  return describe_inputs(open_session(file, {.device = "cpu", .threads = 1}).model().graph.inputs);
-}
+std::vector<Input> model_inputs(const Path& file) { return describe_inputs(read_model_file(file).model.graph.inputs); }
 
 std::map<std::string, NumpyArray> run(Session& session, const Arrays& inputs) {
   TensorMap feed;

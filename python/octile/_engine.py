@@ -173,6 +173,7 @@ class Engine:
             return {name: torch.from_numpy(array).to(device) for name, array in self._run_on_host(feed).items()}
 
         for name, tensor in tensors.items():
+            # Asking PyTorch saves the DLPack export that `native.fits_in_place` would need in every call.
             if not tensor.is_contiguous() or tensor.data_ptr() % 16:
                 tensors[name] = tensor.clone(memory_format=torch.contiguous_format)
         outputs = {

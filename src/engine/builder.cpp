@@ -64,7 +64,7 @@ KernelChoices Builder::kernel_choices() const {
 }
 
 StageList Builder::build(const InputShapes& shapes) {
-  StageList schedule;
+  StageList schedule{.fallback_options = ort_options(options_)};
   if (whole_model_) {
     schedule.stages.push_back({.model = prepared_, .fallback = whole_model_});
     return schedule;

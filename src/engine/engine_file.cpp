@@ -136,10 +136,14 @@ EngineContent parse_engine_file(std::string_view bytes, const std::string& file)
   return content;
 }
 
-Session open_session(const std::filesystem::path& path, const EngineOptions& options) {
+EngineContent read_model_file(const std::filesystem::path& path) {
   const MappedFile file = map_file(path, "model");
-  if (!is_engine_file(file.text())) return {load_model(path), options};
-  EngineContent content = parse_engine_file(file.text(), path.string());
+  if (is_engine_file(file.text())) return parse_engine_file(file.text(), path.string());
+  return {.model = load_model(path)};
+}
+
+Session open_session(const std::filesystem::path& path, const EngineOptions& options) {
+  EngineContent content = read_model_file(path);
   EngineOptions settled = options;
   if (options.float_precision == FloatPrecision::Auto) settled.float_precision = content.float_precision;
   return {std::move(content.model), settled, std::move(content.choices)};

@@ -19,7 +19,9 @@ bool is_engine_file(std::string_view bytes);
 /// For bytes that `is_engine_file` takes. `file` names them in errors.
 EngineContent parse_engine_file(std::string_view bytes, const std::string& file);
 
-/// Opens an ONNX model or an engine file, told apart by content.
+/// Reads an ONNX model or an engine file, told apart by content.
+EngineContent read_model_file(const std::filesystem::path& path);
+/// Opens either.
 Session open_session(const std::filesystem::path& path, const EngineOptions& options);
 
 /// Writes the model, the float precision and the kernel choices, atomically. docs/formats.md has the layout.

@@ -6,9 +6,9 @@
 
 #include "core/tensors.h"
 #include "core/text.h"
-#include "engine/ort/ort_session.h"
 #include "engine/runner.h"
 #include "graph/edit.h"
+#include "graph/einsum.h"
 #include "graph/recurrent.h"
 #include "graph/simplify.h"
 
@@ -109,7 +109,17 @@ Shape known_shape(const Graph& graph, const std::vector<std::string>& tensors, s
   return spec && is_static(*spec) && element_count(spec->shape) > 0 ? spec->shape : Shape();
 }
 
-/// 0 if the node multiplies no matrices, or if its shapes depend on the data.
+/// One for each combination of the labels' indices.
+std::int64_t einsum_multiply_adds(const EinsumLabels& labels, const Shape& left, const Shape& right) {
+  std::int64_t count = element_count(left);
+  for (std::size_t axis = 0; axis < right.size(); ++axis) {
+    if (labels.left.find(labels.right[axis]) != std::string::npos) continue;
+    if (__builtin_mul_overflow(count, right[axis], &count)) return 0;
+  }
+  return count;
+}
+
+/// 0 if the node multiplies no matrices, or if its shapes are not known.
 std::int64_t node_multiply_adds(const Graph& graph, const Node& node) {
   const Shape input = known_shape(graph, node.inputs, 0);
   const Shape weights = known_shape(graph, node.inputs, node.is("QLinearConv") || node.is("QLinearMatMul") ? 3 : 1);
@@ -119,6 +129,8 @@ std::int64_t node_multiply_adds(const Graph& graph, const Node& node) {
     const Shape recurrent = known_shape(graph, node.inputs, 2);
     return element_count(input) / input.back() * (element_count(weights) + element_count(recurrent));
   }
+  if (const std::optional<EinsumLabels> labels = einsum_labels(graph, node))
+    return einsum_multiply_adds(*labels, input, weights);
   if (node.is("ConvTranspose")) return element_count(input) * (element_count(weights) / weights[0]);
   if (output.empty()) return 0;
   if (is_one_of(node, {"Conv", "ConvInteger", "QLinearConv"}))
@@ -154,6 +166,29 @@ LayerReport describe_node(const Graph& graph, const Node& node) {
     }
   }
   return layer;
+}
+
+/// Runs the model for the shapes that depend on the data. Without them, layers would count as no work at all.
+void measure_unknown_shapes(Model& model, const TensorMap& feed, const OrtOptions& options) {
+  if (!model.opsets.contains("")) return;
+  Model probe = model;
+  probe.graph.outputs.clear();
+  NameSource names(model.graph);
+  std::map<std::string, std::string> tensors;  // By the name of their shape.
+  for (const Node& node : model.graph.nodes) {
+    for (const std::string& tensor : node.outputs) {
+      if (const TensorSpec* spec = model.graph.spec(tensor); !spec || is_static(*spec)) continue;
+      const std::string shape = names.take(tensor + "/shape");
+      probe.graph.nodes.push_back({.name = shape, .op = "Shape", .inputs = {tensor}, .outputs = {shape}});
+      probe.graph.outputs.push_back({.name = shape, .type = DataType::Int64});
+      tensors[shape] = tensor;
+    }
+  }
+  if (tensors.empty()) return;
+  for (const auto& [name, shape] : OrtSession(probe, options).run(feed)) {
+    TensorSpec& spec = model.graph.specs[tensors.at(name)];
+    spec = {.name = spec.name, .type = spec.type, .has_rank = true, .shape = to_integers(shape)};
+  }
 }
 
 /// In the time that a CPU takes to move a byte.
@@ -202,10 +237,11 @@ std::vector<LayerReport> describe_kernels(const compiler::PlacedProgram& placed,
 }
 
 std::vector<LayerReport> describe_fallback(Model model, const TensorMap& feed, const compiler::Fallbacks& fallbacks,
-                                           double ms) {
+                                           const OrtOptions& options, double ms) {
   std::map<std::string, Shape> shapes;
   for (const TensorSpec& input : model.graph.inputs) shapes[input.name] = feed.at(input.name).shape();
   specialize(model, shapes, evaluate_constants);
+  measure_unknown_shapes(model, feed, options);
 
   std::vector<LayerReport> layers;
   std::vector<std::string> dequantizers;  // They go with the row that follows them.

@@ -8,6 +8,7 @@
 #include "engine/backend.h"
 #include "engine/compiler/partition.h"
 #include "engine/compiler/placement.h"
+#include "engine/ort/ort_session.h"
 #include "engine/session.h"
 
 namespace octile {
@@ -17,7 +18,7 @@ std::vector<LayerReport> describe_kernels(const compiler::PlacedProgram& placed,
 
 /// One row for each node of a model that ONNX Runtime ran on `feed` in `ms` milliseconds.
 std::vector<LayerReport> describe_fallback(Model model, const TensorMap& feed, const compiler::Fallbacks& fallbacks,
-                                           double ms);
+                                           const OrtOptions& options, double ms);
 
 /// `LayerReport::input_precision` for tensors of these types: each once, joined by "+".
 std::string precisions_text(const std::vector<std::string>& types);

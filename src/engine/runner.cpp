@@ -48,8 +48,9 @@ std::vector<LayerReport> Runner::profile(Values& values) {
       double ms = std::numeric_limits<double>::infinity();
       for (int i = 0; i < kFallbackTimings; ++i)
         ms = std::min(ms, backend_->time([&] { run_fallback(stage, values); }));
-      std::ranges::move(describe_fallback(stage.model, values.host, schedule_.fallbacks, ms),
-                        std::back_inserter(layers));
+      std::ranges::move(
+          describe_fallback(stage.model, values.host, schedule_.fallbacks, schedule_.fallback_options, ms),
+          std::back_inserter(layers));
       continue;
     }
     const std::vector<void*> io = bind(stage, values);

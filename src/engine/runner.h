@@ -25,6 +25,7 @@ struct StageList {
   std::vector<Stage> stages;
   TensorMap constant_outputs;
   compiler::Fallbacks fallbacks;  ///< Empty for a float model that went to ONNX Runtime without being compiled.
+  OrtOptions fallback_options;
 };
 
 /// The tensors of one run, by name. Each is on the host, on the device or both, and is copied over on first need.

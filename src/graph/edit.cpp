@@ -1,7 +1,6 @@
 #include "graph/edit.h"
 
 #include <algorithm>
-#include <unordered_set>
 #include <utility>
 
 namespace octile {
@@ -23,6 +22,15 @@ void rename_keys(std::map<std::string, Value>& map, const Renames& renames) {
   }
 }
 
+void rename_specs(Graph& graph, const Renames& renames) {
+  for (const auto& [old_name, new_name] : renames) {
+    const TensorSpec* spec = graph.spec(old_name);
+    if (!spec) continue;
+    (graph.specs[new_name] = *spec).name = new_name;
+    graph.specs.erase(old_name);
+  }
+}
+
 class UniqueNamer {
  public:
   explicit UniqueNamer(const Graph& graph) : names_(graph) {}
@@ -38,9 +46,8 @@ class UniqueNamer {
     for (TensorSpec& input : graph.inputs) rename(input.name, renames);
     for (TensorSpec& output : graph.outputs) rename(output.name, renames);
     rename_keys(graph.constants, renames);
-    rename_keys(graph.specs, renames);
+    rename_specs(graph, renames);
     rename_keys(graph.other_types, renames);
-    for (auto& [name, spec] : graph.specs) spec.name = name;
     for (Node& node : graph.nodes) {
       for (std::string& input : node.inputs) rename(input, renames);
       for (std::string& output : node.outputs) rename(output, renames);
@@ -51,7 +58,7 @@ class UniqueNamer {
  private:
   void name_nodes(Graph& graph) {
     for (int position = 0; Node& node : graph.nodes) {
-      if (node.name.empty() || !nodes_.insert(node.name).second) {
+      if (node.name.empty() || !nodes_.insert(node.name)) {
         node.name = names_.take((node.name.empty() ? node.op : node.name) + "_" + std::to_string(position));
       }
       ++position;
@@ -59,18 +66,23 @@ class UniqueNamer {
   }
 
   void define(const std::string& tensor, Renames& renames) {
-    if (!tensor.empty() && !tensors_.insert(tensor).second) renames[tensor] = names_.take(tensor);
+    if (!tensor.empty() && !tensors_.insert(tensor)) renames[tensor] = names_.take(tensor);
   }
 
   NameSource names_;
-  std::unordered_set<std::string> nodes_;
-  std::unordered_set<std::string> tensors_;
+  NameTable nodes_;
+  NameTable tensors_;
 };
 
 }  // namespace
 
 bool is_one_of(const Node& node, std::initializer_list<std::string_view> ops) {
   return node.domain.empty() && std::ranges::find(ops, node.op) != ops.end();
+}
+
+bool is_random(const Node& node) {
+  return is_one_of(
+      node, {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"});
 }
 
 const Tensor* constant_input(const Graph& graph, const Node& node, std::size_t index) {

@@ -16,6 +16,8 @@ using Renames = std::unordered_map<std::string, std::string>;
 
 /// Whether `node` is one of these standard operators.
 bool is_one_of(const Node& node, std::initializer_list<std::string_view> ops);
+/// Whether `node` gives other results in each run.
+bool is_random(const Node& node);
 /// The value of an input of `node`, or null if it is omitted or not constant.
 const Tensor* constant_input(const Graph& graph, const Node& node, std::size_t index);
 

@@ -2,15 +2,10 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
 namespace octile {
 namespace {
-
-template <typename Map>
-const typename Map::mapped_type* find_value(const Map& map, const std::string& key) {
-  const auto found = map.find(key);
-  return found == map.end() ? nullptr : &found->second;
-}
 
 std::vector<std::string> captured_tensors(const Graph& body) {
   std::set<std::string> local;
@@ -29,67 +24,81 @@ std::vector<std::string> captured_tensors(const Graph& body) {
   return captured;
 }
 
+/// As `tensors_read`, but with repeats.
+template <typename Visit>
+void for_each_read(const Node& node, const Visit& visit) {
+  for (const std::string& tensor : node.inputs) {
+    if (!tensor.empty()) visit(tensor);
+  }
+  for (const auto& [key, value] : node.attributes) {
+    if (const auto* body = std::get_if<std::shared_ptr<const Graph>>(&value)) {
+      for (const std::string& tensor : captured_tensors(**body)) {
+        if (!tensor.empty()) visit(tensor);
+      }
+    }
+  }
+}
+
 }  // namespace
 
-const Tensor* Graph::constant(const std::string& tensor) const { return find_value(constants, tensor); }
+const Tensor* Graph::constant(const std::string& tensor) const {
+  const auto found = constants.find(tensor);
+  return found == constants.end() ? nullptr : &found->second;
+}
 
-const TensorSpec* Graph::spec(const std::string& tensor) const { return find_value(specs, tensor); }
+const TensorSpec* Graph::spec(const std::string& tensor) const { return specs.find(tensor); }
 
 std::vector<std::string> tensors_read(const Node& node) {
   std::vector<std::string> tensors;
-  std::set<std::string> later;  // Most nodes read a few, for which a search is faster than a set.
-  const auto add = [&](const std::string& tensor) {
+  tensors.reserve(node.inputs.size());
+  NameTable later;  // Most nodes read a few, for which a search is faster than a set.
+  for_each_read(node, [&](const std::string& tensor) {
     constexpr std::size_t kFew = 8;
     const auto first = std::span(tensors).first(std::min(tensors.size(), kFew));
-    if (tensor.empty() || std::ranges::find(first, tensor) != first.end()) return;
-    if (tensors.size() < kFew || later.insert(tensor).second) tensors.push_back(tensor);
-  };
-  std::ranges::for_each(node.inputs, add);
-  for (const auto& [key, value] : node.attributes) {
-    if (const auto* body = std::get_if<std::shared_ptr<const Graph>>(&value)) {
-      std::ranges::for_each(captured_tensors(**body), add);
-    }
-  }
+    if (std::ranges::find(first, tensor) != first.end()) return;
+    if (tensors.size() < kFew || later.insert(tensor)) tensors.push_back(tensor);
+  });
   return tensors;
 }
 
 GraphIndex::GraphIndex(const Graph& graph) {
-  producers_.reserve(graph.nodes.size());
-  consumers_.reserve(graph.nodes.size() + graph.constants.size());
+  std::vector<std::pair<int, int>> writes;
+  std::vector<std::pair<int, int>> reads;
+  std::vector<int> last_readers;
   for (int position = 0; const Node& node : graph.nodes) {
-    for (const std::string& tensor : tensors_read(node)) consumers_[tensor].push_back(position);
+    for_each_read(node, [&](const std::string& tensor) {
+      const int number = tensors_.add(tensor);
+      last_readers.resize(tensors_.size(), -1);
+      if (std::exchange(last_readers[number], position) != position) reads.emplace_back(number, position);
+    });
     for (const std::string& tensor : node.outputs) {
-      if (!tensor.empty()) producers_[tensor] = position;
+      if (!tensor.empty()) writes.emplace_back(tensors_.add(tensor), position);
     }
     ++position;
   }
-  for (const TensorSpec& output : graph.outputs) outputs_.insert(output.name);
+  producers_ = {tensors_.size(), writes};
+  consumers_ = {tensors_.size(), reads};
+  for (const TensorSpec& output : graph.outputs) outputs_.add(output.name);
 }
 
 int GraphIndex::producer(const std::string& tensor) const {
-  const int* position = find_value(producers_, tensor);
-  return position ? *position : -1;
-}
-
-const std::vector<int>& GraphIndex::consumers(const std::string& tensor) const {
-  static const std::vector<int> kNone;
-  const std::vector<int>* positions = find_value(consumers_, tensor);
-  return positions ? *positions : kNone;
+  const std::span<const int> positions = producers_[tensors_.find(tensor)];
+  return positions.empty() ? -1 : positions.back();
 }
 
 int GraphIndex::sole_consumer(const std::string& tensor) const {
-  const std::vector<int>& positions = consumers(tensor);
+  const std::span<const int> positions = consumers(tensor);
   return positions.size() == 1 && !is_output(tensor) ? positions[0] : -1;
 }
 
 NameSource::NameSource(const Graph& graph) { reserve_names(graph); }
 
 void NameSource::reserve_names(const Graph& graph) {
-  for (const TensorSpec& input : graph.inputs) used_.insert(input.name);
-  for (const auto& [name, value] : graph.constants) used_.insert(name);
+  for (const TensorSpec& input : graph.inputs) used_.add(input.name);
+  for (const auto& [name, value] : graph.constants) used_.add(name);
   for (const Node& node : graph.nodes) {
-    used_.insert(node.name);
-    used_.insert(node.outputs.begin(), node.outputs.end());
+    used_.add(node.name);
+    for (const std::string& output : node.outputs) used_.add(output);
     for (const auto& [key, value] : node.attributes) {
       if (const auto* body = std::get_if<std::shared_ptr<const Graph>>(&value)) reserve_names(**body);
     }
@@ -106,7 +115,8 @@ std::string NameSource::take(const std::string& wanted) {
   for (std::size_t step = free / 4; step > 0; step /= 2) {
     if (!used_.contains(numbered(free - step))) free -= step;
   }
-  return *used_.insert(numbered(free)).first;
+  used_.add(numbered(free));
+  return numbered(free);
 }
 
 }  // namespace octile

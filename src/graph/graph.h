@@ -7,12 +7,14 @@
 #include <map>
 #include <memory>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <unordered_map>
 #include <variant>
 #include <vector>
 
+#include "core/name_table.h"
 #include "octile/tensor.h"
 
 namespace octile {
@@ -62,7 +64,7 @@ struct Graph {
   std::vector<TensorSpec> inputs;  ///< Without the constants.
   std::vector<TensorSpec> outputs;
   std::map<std::string, Tensor> constants;    ///< Initializers, and the values of Constant nodes.
-  std::map<std::string, TensorSpec> specs;    ///< After `infer_shapes`: every tensor of known type, constants included.
+  NameMap<TensorSpec> specs;                  ///< After `infer_shapes`: every tensor of known type, constants included.
   std::map<std::string, Opaque> other_types;  ///< The ONNX types of sequences, maps and optionals, which have no spec.
 
   [[nodiscard]] const Tensor* constant(const std::string& tensor) const;
@@ -88,15 +90,18 @@ class GraphIndex {
   /// -1 for an input or a constant.
   [[nodiscard]] int producer(const std::string& tensor) const;
   /// In order, each once, captures by sub-graphs included.
-  [[nodiscard]] const std::vector<int>& consumers(const std::string& tensor) const;
+  [[nodiscard]] std::span<const int> consumers(const std::string& tensor) const {
+    return consumers_[tensors_.find(tensor)];
+  }
   [[nodiscard]] bool is_output(const std::string& tensor) const { return outputs_.contains(tensor); }
   /// The only node that reads `tensor`, or -1 if there are several or none, or if it is a graph output.
   [[nodiscard]] int sole_consumer(const std::string& tensor) const;
 
  private:
-  std::unordered_map<std::string, int> producers_;
-  std::unordered_map<std::string, std::vector<int>> consumers_;
-  std::set<std::string> outputs_;
+  NameTable tensors_;
+  ListsByNumber<int> producers_;
+  ListsByNumber<int> consumers_;
+  NameTable outputs_;
 };
 
 /// Hands out node and tensor names that `graph` and its sub-graphs do not use.
@@ -110,7 +115,7 @@ class NameSource {
  private:
   void reserve_names(const Graph& graph);
 
-  std::set<std::string> used_;
+  NameTable used_;
 };
 
 }  // namespace octile

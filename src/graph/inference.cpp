@@ -32,12 +32,10 @@ void require_within_limits(const TensorSpec& spec, const Node* maker) {
 }  // namespace
 
 Inference::Inference(Graph& graph, const std::map<std::string, std::int64_t>& opsets, const Inference* outer)
-    : graph_(graph), opsets_(opsets), outer_(outer) {
-  for (const auto& [name, spec] : graph.specs) declared_types_[name] = spec.type;
+    : graph_(graph), opsets_(opsets), outer_(outer), declared_(std::exchange(graph.specs, {})) {
   for (const TensorSpec& output : graph.outputs) {
-    if (output.type != DataType::Unknown) declared_types_[output.name] = output.type;
+    if (output.type != DataType::Unknown) declared_[output.name].type = output.type;
   }
-  graph.specs.clear();
   for (const TensorSpec& input : graph.inputs) {
     require_within_limits(input, nullptr);
     if (input.type != DataType::Unknown) graph.specs[input.name] = input;
@@ -55,11 +53,10 @@ std::string Inference::infer(const Node& node) {
   if (fault.empty()) fault = reshape_fault(node, *this);
   for (const std::string& output : node.outputs) {
     const TensorSpec* inferred = graph_.spec(output);
-    const auto declared = declared_types_.find(output);
     if (inferred && !fault.empty()) {
       graph_.specs[output] = {.name = output, .type = inferred->type};
-    } else if (!inferred && declared != declared_types_.end()) {
-      graph_.specs[output] = {.name = output, .type = declared->second};
+    } else if (const TensorSpec* declared = inferred ? nullptr : declared_.find(output)) {
+      graph_.specs[output] = {.name = output, .type = declared->type};
     }
   }
   const TensorSpec* result = node.outputs.size() == 1 ? graph_.spec(node.outputs[0]) : nullptr;
@@ -98,8 +95,8 @@ std::optional<Extents> Inference::extents(const std::string& tensor) const {
     for (const std::int64_t number : to_integers(*value)) numbers.push_back({.value = number});
     return numbers;
   }
-  const auto found = extents_.find(tensor);
-  return found != extents_.end() ? found->second : Extents(element_count(own->shape));
+  const Extents* computed = extents_.find(tensor);
+  return computed ? *computed : Extents(element_count(own->shape));
 }
 
 bool is_shape_like(const TensorSpec& spec) {

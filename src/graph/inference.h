@@ -6,7 +6,6 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "graph/graph.h"
@@ -45,8 +44,8 @@ class Inference {
   Graph& graph_;
   const std::map<std::string, std::int64_t>& opsets_;
   const Inference* outer_;
-  std::unordered_map<std::string, DataType> declared_types_;  ///< For the outputs of unknown operators.
-  std::unordered_map<std::string, Extents> extents_;
+  NameMap<TensorSpec> declared_;  ///< Only their types count, for the outputs of unknown operators.
+  NameMap<Extents> extents_;
 };
 
 /// Runs the ONNX library's rule for `node` and stores what it gives in `graph`. Returns its complaint, or "".

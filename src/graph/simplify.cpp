@@ -1,10 +1,7 @@
 #include "graph/simplify.h"
 
 #include <algorithm>
-#include <list>
-#include <memory_resource>
 #include <ranges>
-#include <unordered_set>
 #include <utility>
 
 #include "core/error.h"
@@ -49,11 +46,9 @@ void fix_shape(const Model& model, TensorSpec& input, const Shape& shape) {
 void simplify(Model& model, const Evaluator& evaluate, const SimplifyOptions& options) {
   Graph& graph = model.graph;
   const std::vector<std::function<bool(Graph&)>> passes{
-      remove_identities,
-      fold_weight_layouts,
-      sink_transposes,
-      fold_pads,
-      [&](Graph& edited) { return fold_scales_and_shifts(edited, options.fold_batch_norm); },
+      remove_identities,   expand_einsums,
+      fold_weight_layouts, sink_transposes,
+      fold_pads,           [&](Graph& edited) { return fold_scales_and_shifts(edited, options.fold_batch_norm); },
   };
   const FoldOptions folds = with_room_for_weights(kStoredFolds, graph);
   const auto refresh = [&] {
@@ -116,25 +111,21 @@ void cut_at_outputs(Model& model, const std::vector<std::string>& tensors) {
 }
 
 void remove_dead_nodes(Graph& graph) {
-  // Most stages call this, so it neither copies names nor scatters small blocks over the heap.
-  std::pmr::monotonic_buffer_resource memory;
-  std::pmr::unordered_set<std::string_view> live(2 * graph.nodes.size(), &memory);
-  std::list<std::vector<std::string>> captures;
-  for (const TensorSpec& input : graph.inputs) live.insert(input.name);
-  for (const TensorSpec& output : graph.outputs) live.insert(output.name);
+  NameTable live;
+  for (const TensorSpec& input : graph.inputs) live.add(input.name);
+  for (const TensorSpec& output : graph.outputs) live.add(output.name);
   const auto is_live = [&](const std::string& tensor) { return !tensor.empty() && live.contains(tensor); };
   for (Node& node : std::views::reverse(graph.nodes)) {
     if (std::ranges::none_of(node.outputs, is_live)) {
       node.outputs.clear();
       continue;
     }
-    const std::vector<std::string>& read = has_body(node) ? captures.emplace_back(tensors_read(node)) : node.inputs;
-    live.insert(read.begin(), read.end());
-    live.insert(node.outputs.begin(), node.outputs.end());
+    for (const std::string& tensor : tensors_read(node)) live.add(tensor);
+    for (const std::string& tensor : node.outputs) live.add(tensor);
   }
   const auto is_dead = [&](const auto& entry) { return !is_live(entry.first); };
   std::erase_if(graph.constants, is_dead);
-  std::erase_if(graph.specs, is_dead);
+  graph.specs.keep_only(live);
   std::erase_if(graph.other_types, is_dead);
   std::erase_if(graph.nodes, [](const Node& node) { return node.outputs.empty(); });
 }

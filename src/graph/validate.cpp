@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <functional>
 #include <queue>
-#include <unordered_set>
 #include <utility>
 
 #include "core/error.h"
@@ -23,10 +22,10 @@ std::string describe(const Node& node) {
 }
 
 /// The names that `graph` itself defines.
-std::unordered_set<std::string> definitions(const Model& model, const Graph& graph) {
-  std::unordered_set<std::string> defined;
+NameTable definitions(const Model& model, const Graph& graph) {
+  NameTable defined;
   const auto define = [&](const std::string& tensor) {
-    if (!tensor.empty() && !defined.insert(tensor).second) {
+    if (!tensor.empty() && !defined.insert(tensor)) {
       reject(model, formatted("the tensor '{}' is defined twice", tensor));
     }
   };
@@ -73,7 +72,7 @@ void sort_nodes(const Model& model, Graph& graph) {
 
 void sort_and_validate(Model& model) {
   Graph& graph = model.graph;
-  const std::unordered_set<std::string> defined = definitions(model, graph);
+  const NameTable defined = definitions(model, graph);
   sort_nodes(model, graph);
   for (const Node& node : graph.nodes) {
     for (const std::string& tensor : tensors_read(node)) {

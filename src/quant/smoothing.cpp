@@ -271,7 +271,7 @@ std::vector<SmoothingSite> find_smoothing_sites(const Model& model, const Target
       return false;
     // The moves before it would have to carry floats, which only a recurrence is slow enough to hide.
     if (producer >= 0 && placement.nodes[producer].moves_data && !is_recurrent(reader)) return false;
-    const std::vector<int>& consumers = index.consumers(site.tensor);
+    const std::span<const int> consumers = index.consumers(site.tensor);
     if (reader.is("Conv")) {
       return target.fuses_channel_gains && producer >= 0 && (!is_int8(producer) || is_layer(graph.nodes[producer])) &&
              consumers.size() == site.readers.size();

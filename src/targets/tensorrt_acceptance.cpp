@@ -115,8 +115,8 @@ class Acceptance {
 };
 
 bool has_half_tensor(const Graph& graph) {
-  return std::ranges::any_of(graph.specs, [](const auto& entry) {
-    return entry.second.type == DataType::Float16 || entry.second.type == DataType::BFloat16;
+  return std::ranges::any_of(graph.specs.values(), [](const TensorSpec* spec) {
+    return spec->type == DataType::Float16 || spec->type == DataType::BFloat16;
   });
 }
 

@@ -260,7 +260,7 @@ TEST_P(RealModel, SimplifiesAndSpecializesToTheSameResults) {
   EXPECT_TRUE(outputs_match(expected, run_in_stock_runtime(serialize_model(model), feed), 1e-4));
 
   specialize(model, shapes_of(feed), evaluate_constants);
-  for (const auto& [name, spec] : model.graph.specs) EXPECT_TRUE(is_static(spec)) << name;
+  for (const TensorSpec* spec : model.graph.specs.values()) EXPECT_TRUE(is_static(*spec)) << spec->name;
   EXPECT_TRUE(outputs_match(expected, OrtSession(model, {.threads = 1}).run(feed), 1e-4));
 }
 

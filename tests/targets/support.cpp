@@ -95,6 +95,6 @@ std::string source_of(const Model& model, const Node& node, int input) {
   return producer < 0 ? "" : model.graph.nodes[producer].op;
 }
 
-DataType type_of(const Model& model, const std::string& tensor) { return model.graph.specs.at(tensor).type; }
+DataType type_of(const Model& model, const std::string& tensor) { return model.graph.spec(tensor)->type; }
 
 }  // namespace octile::testing

@@ -76,6 +76,7 @@ PlacedProgram optimize_and_place(Flow flow, const Backend& backend, FloatPrecisi
   recognize_activations(flow, backend);
   shrink_broadcasts(flow);
   share_equal_ops(flow);
+  nest_concatenations(flow);
   fuse(flow, backend);
   absorb_reshapes(flow);
   expand_prelus(flow);

@@ -27,7 +27,7 @@ const Activation* Op::lone_activation() const {
 
 std::string Flow::take_name(const std::string& wanted) {
   std::string name = wanted;
-  for (std::size_t number = names_.size(); !names_.insert(name).second; ++number) {
+  for (std::size_t number = names_.size(); !names_.insert(name); ++number) {
     name = wanted + kCopyMark + std::to_string(number);
   }
   return name;
@@ -130,26 +130,22 @@ void Flow::drop_removed_ops() {
 }
 
 FlowIndex::FlowIndex(const Flow& flow) {
-  writers_.reserve(flow.ops.size());
-  uses_.reserve(flow.ops.size());
+  std::vector<std::pair<int, int>> writes;
+  std::vector<std::pair<int, Use>> reads;
   for (int position = 0; const Op& op : flow.ops) {
     for (int input = 0; input < std::ssize(op.inputs); ++input) {
-      uses_[op.inputs[input].tensor].push_back({position, input});
+      reads.emplace_back(tensors_.add(op.inputs[input].tensor), Use{position, input});
     }
-    for (const Operand& output : op.outputs) writers_[output.tensor] = position;
+    for (const Operand& output : op.outputs) writes.emplace_back(tensors_.add(output.tensor), position);
     ++position;
   }
+  writers_ = {tensors_.size(), writes};
+  uses_ = {tensors_.size(), reads};
 }
 
 int FlowIndex::writer(const std::string& tensor) const {
-  const auto found = writers_.find(tensor);
-  return found == writers_.end() ? -1 : found->second;
-}
-
-const std::vector<FlowIndex::Use>& FlowIndex::uses(const std::string& tensor) const {
-  static const std::vector<Use> kNone;
-  const auto found = uses_.find(tensor);
-  return found == uses_.end() ? kNone : found->second;
+  const std::span<const int> positions = writers_[tensors_.find(tensor)];
+  return positions.empty() ? -1 : positions.back();
 }
 
 std::string model_name(const Operand& x) { return x.tensor.substr(0, x.tensor.find(kCopyMark)); }

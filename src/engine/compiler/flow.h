@@ -6,12 +6,13 @@
 #include <array>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <unordered_map>
-#include <unordered_set>
 #include <variant>
 #include <vector>
 
+#include "core/name_table.h"
 #include "engine/backend.h"
 #include "engine/program.h"
 
@@ -101,7 +102,7 @@ class Flow {
   void drop_removed_ops();
 
  private:
-  std::unordered_set<std::string> names_;
+  NameTable names_;
   std::string op_name_;
   std::vector<std::string> op_nodes_;
   std::string tensor_name_ = "constant";
@@ -119,11 +120,12 @@ class FlowIndex {
 
   /// -1 for an input or a constant.
   [[nodiscard]] int writer(const std::string& tensor) const;
-  [[nodiscard]] const std::vector<Use>& uses(const std::string& tensor) const;
+  [[nodiscard]] std::span<const Use> uses(const std::string& tensor) const { return uses_[tensors_.find(tensor)]; }
 
  private:
-  std::unordered_map<std::string, int> writers_;
-  std::unordered_map<std::string, std::vector<Use>> uses_;
+  NameTable tensors_;
+  ListsByNumber<int> writers_;
+  ListsByNumber<Use> uses_;
 };
 
 /// Whether the same bits mean the same numbers in both.

@@ -7,8 +7,6 @@
 namespace octile::compiler {
 namespace {
 
-using Uses = std::vector<FlowIndex::Use>;
-
 const Activation* lone_clip(const Op& op) {
   const Activation* activation = op.lone_activation();
   return activation && activation->kind == Activation::Kind::Clip ? activation : nullptr;
@@ -35,11 +33,11 @@ bool is_unrounded(const Op& op) {
 /// A format, and the readers that are best served by it.
 struct Demand {
   Operand format;
-  Uses uses;
+  std::vector<FlowIndex::Use> uses;
 };
 
 /// The most popular first. Empty if a reader gives the stored levels a meaning of its own.
-std::vector<Demand> demands_on(const Flow& flow, const Operand& tensor, const Uses& uses) {
+std::vector<Demand> demands_on(const Flow& flow, const Operand& tensor, std::span<const FlowIndex::Use> uses) {
   std::vector<Demand> demands;
   for (const FlowIndex::Use& use : uses) {
     const Op& reader = flow.ops[use.op];

@@ -157,7 +157,7 @@ void fuse(Flow& flow, const Backend& backend) {
   const FlowIndex index(flow);
   for (Op& op : flow.ops) {
     if (op.outputs.size() != 1 || !activation_of(op)) continue;
-    const std::vector<FlowIndex::Use>& uses = index.uses(op.outputs[0].tensor);
+    const std::span<const FlowIndex::Use> uses = index.uses(op.outputs[0].tensor);
     if (uses.size() != 1 || !flow.ops[uses[0].op].elementwise()) continue;
     Op& next = flow.ops[uses[0].op];
     // `next` may itself be a fusion by now, with other inputs.

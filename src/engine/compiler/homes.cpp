@@ -22,9 +22,49 @@ struct Wishes {
   std::vector<Need> needs;
 };
 
+/// The axis along which each tensor's elements will probably be neighbours, where a writer's need lets that be
+/// foreseen.
+class InnermostAxes {
+ public:
+  explicit InnermostAxes(const Flow& flow) {
+    for (const Op& op : flow.ops) {
+      for (const Operand& output : op.outputs) axes_[output.tensor] = of_result(op, output);
+    }
+  }
+
+  /// Axes of length 1 may follow it.
+  [[nodiscard]] bool is_last(const Operand& x) const {
+    return of(x) >= 0 && std::all_of(x.shape.begin() + of(x) + 1, x.shape.end(), [](std::int64_t n) { return n == 1; });
+  }
+
+ private:
+  static int last_axis(const Operand& x) { return static_cast<int>(x.shape.size()) - 1; }
+
+  /// -1 if it is not known.
+  [[nodiscard]] int of(const Operand& x) const {
+    const int* axis = axes_.find(x.tensor);
+    return axis ? *axis : -1;
+  }
+
+  [[nodiscard]] int of_result(const Op& op, const Operand& output) const {
+    if (output_need(op) != Need::Nothing) return needs_rows(output_need(op)) ? last_axis(output) : 1;
+    const Operand& input = op.inputs[0];
+    if (of(input) < 0) return -1;
+    if (const auto* select = std::get_if<Select>(&op.movement)) {
+      const auto axis = std::ranges::find(select->axes, of(input));
+      return axis == select->axes.end() ? -1 : static_cast<int>(axis - select->axes.begin());
+    }
+    const bool keeps_axes = std::holds_alternative<Reshape>(op.movement) ? input.shape == output.shape
+                                                                         : input.shape.size() == output.shape.size();
+    return keeps_axes ? of(input) : is_last(input) ? last_axis(output) : -1;
+  }
+
+  NameMap<int> axes_;
+};
+
 class HomeFinder {
  public:
-  HomeFinder(const Flow& flow, Buffers& buffers) : buffers_(buffers) {
+  HomeFinder(const Flow& flow, Buffers& buffers) : buffers_(buffers), innermost_(flow) {
     for (int buffer = static_cast<int>(flow.inputs.size()); const Operand& output : flow.outputs) {
       const std::int64_t elements = element_count(output.shape);
       offer(output, {{buffer++, 0, dense_strides(output.shape)}, true, elements});
@@ -57,6 +97,8 @@ class HomeFinder {
       if (offer.elements == elements && std::ranges::all_of(wishes.needs, met)) return offer;
     }
     if (wishes.needs.empty() && !always) return std::nullopt;
+    if (wishes.needs.empty() && innermost_.is_last(tensor) && tensor.shape.back() > 1)
+      return Offer{buffers_.add_natural(tensor, Need::Rows), false, elements};
     // The writer's need, if it has one, is the last.
     if (!wishes.needs.empty() && needs_rows(wishes.needs.back()))
       return Offer{buffers_.add_natural(tensor, wishes.needs.back()), false, elements};
@@ -92,6 +134,7 @@ class HomeFinder {
   }
 
   Buffers& buffers_;
+  InnermostAxes innermost_;
   std::unordered_map<std::string, Wishes> wishes_;
   std::unordered_map<std::string, Layout> homes_;
 };

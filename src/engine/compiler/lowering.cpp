@@ -201,9 +201,8 @@ Operand Lowering::first_operand_of(const std::string& tensor) {
 std::vector<std::string> Lowering::claim_nodes(const std::vector<std::string>& tensors) {
   std::vector<std::string> nodes;
   for (const std::string& tensor : tensors) {
-    const auto found = values_.find(tensor);
-    if (found != values_.end())
-      std::ranges::move(std::exchange(found->second.unclaimed_nodes, {}), std::back_inserter(nodes));
+    if (values_.find(tensor))
+      std::ranges::move(std::exchange(values_[tensor].unclaimed_nodes, {}), std::back_inserter(nodes));
   }
   return nodes;
 }

@@ -7,7 +7,6 @@
 #include <map>
 #include <string>
 #include <tuple>
-#include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
@@ -99,7 +98,7 @@ class Lowering {
   const Node* node_ = nullptr;
   std::vector<std::string> nodes_;
   std::size_t first_op_ = 0;
-  std::unordered_map<std::string, Value> values_;
+  NameMap<Value> values_;
   std::map<std::tuple<std::string, float, int, DataType, float, int>, Operand> conversions_;
   std::unordered_set<std::string> large_;
 };

@@ -1,12 +1,13 @@
 #include "engine/compiler/partition.h"
 
 #include <algorithm>
+#include <limits>
 #include <ranges>
-#include <set>
-#include <unordered_set>
 
 namespace octile::compiler {
 namespace {
+
+constexpr int kNoStage = std::numeric_limits<int>::max();
 
 class Partitioner {
  public:
@@ -16,18 +17,19 @@ class Partitioner {
   std::vector<Part> run() {
     std::vector<Part> parts;
     for (const auto& [stage, members] : assign_stages()) parts.push_back(make_part(stage % 2 == 0, members));
-    std::unordered_set<std::string> wanted;
-    for (const TensorSpec& output : graph_.outputs) wanted.insert(output.name);
+    NameTable wanted;
+    for (const TensorSpec& output : graph_.outputs) wanted.add(output.name);
     // From the last part back, so that a tensor is an output only of a part before one that reads it.
     for (Part& part : std::views::reverse(parts)) {
-      const std::unordered_set<std::string> members(part.members.begin(), part.members.end());
+      NameTable members;
+      for (const std::string& member : part.members) members.add(member);
       Graph& graph = part.model.graph;
       for (const Node& node : graph.nodes) {
         for (const std::string& tensor : node.outputs) {
           if (wanted.contains(tensor) && members.contains(node.name)) graph.outputs.push_back(spec_of(tensor));
         }
       }
-      for (const TensorSpec& input : graph.inputs) wanted.insert(input.name);
+      for (const TensorSpec& input : graph.inputs) wanted.add(input.name);
     }
     return parts;
   }
@@ -43,10 +45,16 @@ class Partitioner {
     return spec ? *spec : TensorSpec{.name = tensor};
   }
 
+  void copy_type(const std::string& tensor, Graph& part) const {
+    if (const TensorSpec* spec = graph_.spec(tensor)) part.specs[tensor] = *spec;
+    if (const auto type = graph_.other_types.find(tensor); type != graph_.other_types.end())
+      part.other_types.insert(*type);
+  }
+
   /// Even stages are native. Each node takes the earliest stage of its kind that its inputs allow.
   [[nodiscard]] std::map<int, std::vector<int>> assign_stages() const {
-    std::map<int, std::vector<int>> stages;
     std::vector<int> ready(graph_.nodes.size());
+    std::vector<int> chosen(graph_.nodes.size(), kNoStage);
     for (int position = 0; position < std::ssize(graph_.nodes); ++position) {
       const Node& node = graph_.nodes[position];
       int stage = 0;
@@ -57,9 +65,47 @@ class Partitioner {
       if (is_repeated(position) && !index_.is_output(node.outputs[0])) continue;
       if ((stage % 2 == 1) != fallbacks_.contains(node.name)) ++stage;
       if (!is_repeated(position)) ready[position] = stage;
-      stages[stage].push_back(position);
+      chosen[position] = stage;
+    }
+    if (!fallbacks_.empty()) delay_side_branches(chosen);
+    std::map<int, std::vector<int>> stages;
+    for (int position = 0; position < std::ssize(chosen); ++position) {
+      if (chosen[position] != kNoStage) stages[chosen[position]].push_back(position);
     }
     return stages;
+  }
+
+  /// Whether each node, with the nodes that only it reads, needs nothing but the model's inputs and constants.
+  [[nodiscard]] std::vector<bool> find_side_branches() const {
+    std::vector<bool> is_branch(graph_.nodes.size());
+    for (int position = 0; position < std::ssize(graph_.nodes); ++position) {
+      const auto comes_along = [&](const std::string& tensor) {
+        const int producer = index_.producer(tensor);
+        return producer < 0 || (is_branch[producer] && index_.consumers(tensor).size() == 1);
+      };
+      const Node& node = graph_.nodes[position];
+      is_branch[position] = !fallbacks_.contains(node.name) && node.outputs.size() == 1 &&
+                            !index_.is_output(node.outputs[0]) && std::ranges::all_of(tensors_read(node), comes_along);
+    }
+    return is_branch;
+  }
+
+  /// Moves them to the first stage that reads them, if that is native. Their results, such as the embeddings beside
+  /// positions that a fallback computes, then need not cross.
+  void delay_side_branches(std::vector<int>& stages) const {
+    const std::vector<bool> is_branch = find_side_branches();
+    std::vector<int> needed = stages;  // Also for the repeated nodes.
+    for (int position = static_cast<int>(stages.size()); position-- > 0;) {
+      if (!is_branch[position] && stages[position] != kNoStage) continue;
+      int first = kNoStage;
+      for (const int reader : index_.consumers(graph_.nodes[position].outputs[0]))
+        first = std::min(first, needed[reader]);
+      if (stages[position] == kNoStage) {
+        needed[position] = first;
+      } else if (first != kNoStage && first % 2 == 0) {
+        needed[position] = stages[position] = first;
+      }
+    }
   }
 
   [[nodiscard]] Part make_part(bool native, const std::vector<int>& members) const {
@@ -69,29 +115,30 @@ class Partitioner {
                         .ir_version = model_.ir_version,
                         .metadata = model_.metadata,
                         .source = model_.source}};
-    std::set<int> positions(members.begin(), members.end());
+    std::vector<int> positions = members;
     for (const int position : members) {
       part.members.push_back(graph_.nodes[position].name);
       for (const std::string& tensor : tensors_read(graph_.nodes[position])) {
-        if (is_repeated(index_.producer(tensor))) positions.insert(index_.producer(tensor));
+        if (is_repeated(index_.producer(tensor))) positions.push_back(index_.producer(tensor));
       }
     }
+    std::ranges::sort(positions);
+    positions.erase(std::ranges::unique(positions).begin(), positions.end());
     Graph& graph = part.model.graph;
-    std::unordered_set<std::string> known;
+    graph.nodes.reserve(positions.size());
+    NameTable known;
     for (const int position : positions) {
       const Node& node = graph.nodes.emplace_back(graph_.nodes[position]);
       for (const std::string& tensor : tensors_read(node)) {
-        if (!known.insert(tensor).second) continue;
+        if (!known.insert(tensor)) continue;
+        copy_type(tensor, graph);
         const Tensor* constant = graph_.constant(tensor);
         if (constant) graph.constants[tensor] = *constant;
         if (!constant) graph.inputs.push_back(spec_of(tensor));
       }
-      known.insert(node.outputs.begin(), node.outputs.end());
-    }
-    for (const std::string& tensor : known) {
-      if (const TensorSpec* spec = graph_.spec(tensor)) graph.specs[tensor] = *spec;
-      if (const auto type = graph_.other_types.find(tensor); type != graph_.other_types.end())
-        graph.other_types.insert(*type);
+      for (const std::string& tensor : node.outputs) {
+        if (known.insert(tensor)) copy_type(tensor, graph);
+      }
     }
     return part;
   }

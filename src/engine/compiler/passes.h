@@ -24,6 +24,10 @@ void shrink_broadcasts(Flow& flow);
 /// Keeps one of each set of views or element-wise steps that do the same to the same inputs.
 void share_equal_ops(Flow& flow);
 
+/// Has a Concat that repeats an earlier one and adds to it, as in DenseNet, take that one's result as its first part.
+/// They can then share one buffer.
+void nest_concatenations(Flow& flow);
+
 /// Merges activations, residual additions and per-channel constants into the op before them.
 void fuse(Flow& flow, const Backend& backend);
 

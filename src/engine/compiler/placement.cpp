@@ -155,7 +155,9 @@ class Placer {
   void place_reordering(const Op& op, const Layout& source) {
     const Operand& input = op.inputs[0];
     const Operand& output = op.outputs[0];
-    Layout home = home_of(output, nullptr);
+    // Rows stay rows, or a tensor of rank 4 would be taken for an image and transposed.
+    const bool keeps_rows = !homes_.contains(output.tensor) && input.shape.back() > 1 && source.strides.back() == 1;
+    Layout home = keeps_rows ? buffers_.add_natural(output, Need::Rows) : home_of(output, nullptr);
     if (!reshaped(home, output.shape, input.shape)) home = buffers_.add(output, dense_strides(output.shape));
     layouts_[output.tensor] = home;
     copy(op, at(input, source), at(with_shape(output, input.shape), reshaped(home, output.shape, input.shape).value()),

@@ -2,9 +2,6 @@
 
 #include <algorithm>
 #include <iterator>
-#include <memory_resource>
-#include <string_view>
-#include <unordered_set>
 #include <utility>
 
 #include "core/tensors.h"
@@ -15,15 +12,14 @@ namespace {
 
 /// Whether each of `ops` leads to one of `outputs`.
 std::vector<bool> find_needed(const std::vector<Op>& ops, const std::vector<Operand>& outputs) {
-  std::pmr::monotonic_buffer_resource memory;
-  std::pmr::unordered_set<std::string_view> read(2 * ops.size(), &memory);
-  for (const Operand& output : outputs) read.insert(output.tensor);
+  NameTable read;
+  for (const Operand& output : outputs) read.add(output.tensor);
   std::vector<bool> needed(ops.size());
   for (std::size_t i = ops.size(); i-- > 0;) {
     needed[i] =
         std::ranges::any_of(ops[i].outputs, [&](const Operand& output) { return read.contains(output.tensor); });
     if (!needed[i]) continue;
-    for (const Operand& input : ops[i].inputs) read.insert(input.tensor);
+    for (const Operand& input : ops[i].inputs) read.add(input.tensor);
   }
   return needed;
 }
@@ -104,7 +100,7 @@ void Rewriter::credit_nodes() {
   const FlowIndex kept(flow_);
   for (std::size_t position = 0; position < old_.ops.size(); ++position) {
     Op& op = old_.ops[position];
-    const std::vector<FlowIndex::Use>& uses = index().uses(op.outputs[0].tensor);
+    const std::span<const FlowIndex::Use> uses = index().uses(op.outputs[0].tensor);
     const std::size_t heir = uses.empty() ? position + 1 : uses[0].op;
     if (const int successor = kept.writer(op.outputs[0].tensor); successor >= 0) {
       flow_.ops[successor].nodes = std::move(op.nodes);

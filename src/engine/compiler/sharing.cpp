@@ -1,8 +1,10 @@
-// Exporters expand a padding mask to the size of the scores, and compute it again for each layer. These passes undo
-// both.
+// Exporters expand a padding mask to the size of the scores, compute it again for each layer, and concatenate the same
+// tensors again and again. These passes do such work once.
 
 #include <algorithm>
 #include <bit>
+#include <ranges>
+#include <utility>
 
 #include "core/error.h"
 #include "core/tensors.h"
@@ -102,6 +104,13 @@ std::string fingerprint(const Flow& flow, const Op& op) {
   return text + describe_form(op.outputs[0]);
 }
 
+/// Whether `whole` begins with all the parts of `start`, and keeps them in the same format.
+bool continues(const Op& whole, const Op& start) {
+  return std::get<Concat>(whole.movement).axis == std::get<Concat>(start.movement).axis &&
+         same_format(whole.outputs[0], start.outputs[0]) && whole.inputs.size() > start.inputs.size() &&
+         std::equal(start.inputs.begin(), start.inputs.end(), whole.inputs.begin(), same_value);
+}
+
 }  // namespace
 
 void shrink_broadcasts(Flow& flow) {
@@ -117,6 +126,18 @@ void share_equal_ops(Flow& flow) {
     const auto [known, is_new] = results.try_emplace(std::move(key), op.outputs[0]);
     return is_new ? std::nullopt : std::optional(known->second);
   });
+}
+
+void nest_concatenations(Flow& flow) {
+  std::unordered_map<std::string, Op*> next;  // By its first part.
+  // From the end, so that each is compared with the one before it while that still has all its parts.
+  for (Op& op : std::views::reverse(flow.ops)) {
+    if (!std::holds_alternative<Concat>(op.movement) || op.inputs.size() < 2) continue;
+    Op* later = std::exchange(next[op.inputs[0].tensor], &op);
+    if (!later || !continues(*later, op)) continue;
+    later->inputs.erase(later->inputs.begin() + 1, later->inputs.begin() + std::ssize(op.inputs));
+    later->inputs[0] = op.outputs[0];
+  }
 }
 
 }  // namespace octile::compiler

@@ -110,8 +110,8 @@ class Folder {
 
   /// Whether the evaluator should compute `node`. A DequantizeLinear stays, because it marks weights as INT8.
   [[nodiscard]] bool can_wait(const Node& node) const {
-    const bool random = node.op.starts_with("Random") || is_one_of(node, {"Bernoulli", "Multinomial", "Dropout"});
-    if (!node.domain.empty() || random || node.is("DequantizeLinear") || has_body(node)) return false;
+    if (!node.domain.empty() || is_random(node) || is_one_of(node, {"Dropout", "DequantizeLinear"}) || has_body(node))
+      return false;
     for (const std::string& input : node.inputs) {
       if (!input.empty() && !graph_.constant(input) && !waiting_.contains(input)) return false;
     }

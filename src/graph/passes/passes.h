@@ -24,6 +24,9 @@ void fold_constants(Model& model, const Evaluator& evaluate, const FoldOptions& 
 /// Bypasses the nodes that return their input unchanged. Specs stay valid.
 bool remove_identities(Graph& graph);
 
+/// Turns each Einsum that is a product of matrices into a MatMul, which keeps its name.
+bool expand_einsums(Graph& graph);
+
 /// Moves zero padding into the Conv or pooling that follows it.
 bool fold_pads(Graph& graph);
 

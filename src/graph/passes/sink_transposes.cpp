@@ -234,7 +234,8 @@ void record_vanished(const Graph& before, Graph& after) {
   for (Node& node : after.nodes) survivors[node.name] = &node;
   for (const Node& node : before.nodes) {
     if (!node.is("Transpose") || survivors.contains(node.name)) continue;
-    std::vector<int> neighbours = index.consumers(node.outputs[0]);
+    const std::span<const int> readers = index.consumers(node.outputs[0]);
+    std::vector<int> neighbours(readers.begin(), readers.end());
     neighbours.push_back(index.producer(node.inputs[0]));
     const auto heir = std::ranges::find_if(
         neighbours, [&](int position) { return position >= 0 && survivors.contains(before.nodes[position].name); });

@@ -88,6 +88,35 @@ TEST(Compiler, CopiesOnlyWhereItMust) {
   }
 }
 
+TEST(Compiler, GrowsADenseBlockInOneBuffer) {
+  Net net(None);
+  std::vector<std::string> features{net.layer(net.input("x", {2, 3, 5, 5}), 3, 8, 3)};
+  for (Int channels = 8; channels < 40; channels += 8)
+    features.push_back(net.layer(net.add("Tanh", {net.concat(features)}), channels, 8, 3));
+  // The second only begins like the others.
+  const std::string reordered = net.concat({features[0], features[2], features[1], features[3]});
+  Mocked dense(net.finish({net.layer(net.concat(features), 40, 1, 1)}));
+  expect_same_results(dense, 100);
+  EXPECT_LE(count_copies(dense.layers()), 1) << listing(dense.layers());
+  Mocked mixed(net.finish({net.concat(features), reordered, net.concat(features, 2)}));
+  expect_same_results(mixed, 100);
+}
+
+TEST(Compiler, DoesNotTakeRowsOfRankFourForAnImage) {
+  Net net(None);
+  const auto linear = [&](const std::string& x) { return net.add("MatMul", {x, net.weights({8, 8}, 1)}); };
+  const std::string windows = net.reshape(linear(net.input("x", {4, 9, 8})), {2, 2, 3, 3, 8});
+  const std::string merged = net.reshape(net.transpose(windows, {0, 2, 1, 3, 4}), {1, 6, 6, 8});
+  const auto rows = [&](Int start, Int end) {
+    return net.add("Slice", {merged, net.integers({start}), net.integers({end}), net.integers({1})});
+  };
+  Mocked mocked(net.finish({linear(net.add("Tanh", {net.concat({rows(1, 6), rows(0, 1)})}))}));
+  expect_same_results(mocked, 100);
+  for (const Step& step : steps_of<Elementwise>(mocked)) {
+    EXPECT_TRUE(step.inputs[0].strides.back() == 1 && step.outputs[0].strides.back() == 1) << step.name;
+  }
+}
+
 TEST(Compiler, RecognizesActivationsHoweverTheyAreSpelled) {
   using enum Activation::Kind;
   Net net(Quantization::None);
@@ -102,7 +131,13 @@ TEST(Compiler, RecognizesActivationsHoweverTheyAreSpelled) {
   const auto erf_gate = [&](const std::string& x) {
     return with("Add", net.add("Erf", {with("Div", x, std::sqrt(2.0F))}), 1);
   };
-  std::vector<std::string> x(8);
+  const auto tanh_gate = [&](const std::string& x, const std::string& inner) {
+    return times(with("Mul", x, 0.5F), with("Add", net.add("Tanh", {inner}), 1));
+  };
+  const auto with_power = [&](const std::string& x, float exponent) {
+    return with("Mul", net.add("Add", {x, with("Mul", with("Pow", x, exponent), 0.044715F)}), 0.7978846F);
+  };
+  std::vector<std::string> x(13);
   for (std::string& product : x) product = net.weighted("Gemm", input, {8, 8});
   Mocked mocked(net.finish({
       times(net.add("Sigmoid", {x[0]}), x[0]),
@@ -113,12 +148,18 @@ TEST(Compiler, RecognizesActivationsHoweverTheyAreSpelled) {
       times(with("Mul", x[5], 0.5F), erf_gate(x[5])),
       with("Div", times(x[6], ramp(x[6])), 5),
       times(x[7], net.add("Sigmoid", {with("Mul", x[7], 1.702F)})),
+      tanh_gate(x[8], with_power(x[8], 3)),
+      tanh_gate(x[9], times(with("Mul", x[9], 0.8F), with("Add", times(with("Mul", x[9], 0.04F), x[9]), 1))),
+      tanh_gate(x[10], with_power(x[10], 2)),
+      tanh_gate(x[11], with_power(x[11], 5)),
+      times(x[12], net.add("Sigmoid", {with("Add", x[12], 1)})),
   }));
   expect_same_results(mocked, 100);
   std::multiset<Activation::Kind> kinds;
   for (const Step& step : steps_of<Convolution>(mocked))
     kinds.insert(std::get<Convolution>(step.operation).activation.kind);
-  EXPECT_TRUE(kinds == std::multiset({Silu, HardSwish, HardSwish, HardSwish, Gelu, Gelu, None, None}));
+  EXPECT_TRUE(kinds == std::multiset({Silu, Silu, Silu, Silu, HardSwish, HardSwish, HardSwish, Gelu, Gelu, None, None,
+                                      None, None}));
 }
 
 TEST(Compiler, KeepsEveryRoundingInTheMiddleOfAChain) {

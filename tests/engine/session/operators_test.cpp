@@ -156,6 +156,7 @@ TEST_P(OnDevice, RunsArithmetic) {
         net.add("PRelu", {x, y}),
         net.add("BatchNormalization", {x, per_channel(-2), per_channel(-2), per_channel(-2), per_channel(0.5F)}),
         net.add("Tanh", {"scalar"}),
+        net.add("Gelu", {x}, {{"approximate", std::string("tanh")}}),
     };
     for (const char* op : {"Add", "Sub", "Mul", "Max", "Min"}) outputs.push_back(net.add(op, {y, x}));
     for (const char* op : {"Log", "Sqrt", "Reciprocal"}) outputs.push_back(net.add(op, {positive}));

@@ -100,6 +100,14 @@ TEST_P(OnDevice, RunsShapesThatDependOnTheData) {
   check(net.finish({kept, net.add("Shape", {"x"}), "x"}, DataType::Unknown), true);
 }
 
+TEST_P(OnDevice, CountsTheWorkOfAnEinsumThatFallsBack) {
+  const Model model = model_from_text(
+      R"((float[5,2,3] x, float[2,3,4] z) => (float[5,4] y) { y = Einsum<equation = "bij,ijk->bk">(x, z) })");
+  const std::vector<LayerReport> layers = open(model, true).inspect(random_feed(model.graph));
+  ASSERT_EQ(layers.size(), 1);
+  EXPECT_EQ(layers[0].multiply_adds, 5 * 2 * 3 * 4);
+}
+
 TEST_P(OnDevice, KeepsASequenceInsideOneFallback) {
   Net net(Everywhere);
   const std::string first = net.add("Sin", {net.layer(net.input("x", {1, 8, 4, 4}), 8, 8, 1)});
@@ -216,6 +224,21 @@ TEST(Session, MovesOnlyWhatAFallbackNeeds) {
   EXPECT_EQ(mocked.device->downloads, 2);
   const Program& first = mocked.device->programs.at(0);
   EXPECT_EQ(first.buffers[1].bytes, 16 * 5 * 5) << "The tensor should cross in 8 bits.";
+}
+
+TEST(Session, LooksUpEmbeddingsAfterTheFallbackThatCountsTheirPositions) {
+  Net net(None);
+  const std::string ids = net.input("ids", {1, 4}, DataType::Int64);
+  const auto embed = [&](const std::string& x) { return net.add("Gather", {net.random_constant({9, 8}, -1, 1), x}); };
+  const std::string words = net.add("Tanh", {embed(ids)});
+  const std::string sum = net.add("Add", {words, embed(net.add("CumSum", {ids, net.integers({1})}))});
+  Mocked mocked(net.finish({net.add("MatMul", {sum, net.weights({8, 8}, 1)})}), {});
+  mocked.device->computes = true;
+  const TensorMap feed{{"ids", Tensor::from<std::int64_t>({1, 4}, {3, 0, 1, 2})}};
+  expect_close(reference_outputs(mocked.session.model(), feed), mocked.session.run(feed), 100);
+  ASSERT_EQ(mocked.device->programs.size(), 1);
+  const auto gathers = [](const Step& step) { return std::holds_alternative<Gather>(step.operation); };
+  EXPECT_EQ(std::ranges::count_if(mocked.device->programs[0].steps, gathers), 2);
 }
 
 TEST(Session, PassesTheStreamOnAndCopiesNothing) {
