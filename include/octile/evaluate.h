@@ -30,6 +30,7 @@ RunResult run_model(const std::filesystem::path& model, const std::filesystem::p
 
 struct EvaluateOptions : RunOptions {
   std::filesystem::path reference;  ///< Optional: a model to compare with, usually the float one.
+  std::string pad_mask;             ///< An input that is 0 at padded positions, which then count in no distance.
 };
 
 /// Fractions of the labelled samples.

@@ -105,6 +105,7 @@ class QuantizeOptions(RunOptions, _MethodOptions, total=False):
 
 class EvaluateOptions(RunOptions, total=False):
     reference: Model
+    pad_mask: str
 
 
 class BenchOptions(RunOptions, total=False):

@@ -91,7 +91,7 @@ std::optional<Form> find_separate_form(const std::vector<Tensor>& outputs) {
     const bool by_rows = tensor.size() == count || tensor.size() / tensor.shape().back() == count;
     if (scores < 0 && by_rows && is_float(tensor.type()) && are_scores(to_floats(tensor))) {
       scores = output;
-    } else if (tensor.size() == count) {
+    } else if (labels < 0 && tensor.size() == count) {
       labels = output;
     }
   }

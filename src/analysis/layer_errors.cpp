@@ -122,7 +122,7 @@ std::set<std::string> tensors_around(std::span<const PairedLayer> layers) {
 class Probe {
  public:
   Probe(const PairedModels& models, const Testbed& testbed)
-      : testbed_(testbed), staged_(models.reference, tensors_around(models.layers), testbed.runtime) {
+      : testbed_(testbed), staged_(models.reference, tensors_around(models.layers), testbed) {
     std::vector<std::string> results;
     for (const PairedLayer& layer : models.layers) {
       const auto is_exposed = [&](const std::string& tensor) { return staged_.exposes(tensor); };
@@ -132,8 +132,9 @@ class Probe {
       for (const PairedLayer::Result& result : layer.results) results.push_back(result.quantized);
     }
     together_ = places_per_rerun(models.reference.graph, layers_.size());
-    if (!results.empty())
-      quantized_ = std::make_unique<OrtSession>(with_outputs(models.quantized, results), testbed.runtime);
+    if (results.empty()) return;
+    const Model quantized = with_pinned_inputs(with_outputs(models.quantized, results), testbed.pinned);
+    quantized_ = std::make_unique<OrtSession>(quantized, testbed.runtime);
   }
 
   [[nodiscard]] const std::vector<const PairedLayer*>& layers() const { return layers_; }
@@ -144,7 +145,7 @@ class Probe {
     std::vector<Measures> measures;
     if (layers_.empty()) return measures;
     const TensorMap values = staged_.run(batch.feed);
-    const TensorMap quantized = quantized_->run(batch.feed);
+    const TensorMap quantized = quantized_->run(with_pinned_values(batch.feed, testbed_.pinned, values));
     StagedModel::Edits edits;
     for (std::size_t number = 0; number < layers_.size(); ++number) {
       measures.push_back(measure_layer(number, batch, values, quantized, edits));

@@ -114,7 +114,8 @@ void LossMeter::add_boxes(const TensorMap& reference, const TensorMap& actual) {
   std::vector<Tensor> wanted;
   std::vector<Tensor> got;
   for (const TensorSpec& output : model_.graph.outputs) {
-    if (!reference.contains(output.name)) continue;
+    const bool is_pinned = std::ranges::count(testbed_.pinned, output.name, &TensorSpec::name) > 0;
+    if (is_pinned || !reference.contains(output.name)) continue;
     wanted.push_back(reference.at(output.name));
     got.push_back(actual.at(output.name));
   }

@@ -14,6 +14,8 @@ struct Metric {
   enum class Kind : std::uint8_t { Top1, Agreement, Sqnr, Cosine, Boxes, Custom };
   Kind kind = Kind::Top1;
   float threshold = 0.25F;  ///< Boxes: the score from which one counts.
+
+  [[nodiscard]] bool is_distance() const { return kind == Kind::Sqnr || kind == Kind::Cosine; }
 };
 
 /// Reads "top1", "agreement", "sqnr", "cosine", "boxes" or "boxes:THRESHOLD", and throws for anything else.
@@ -39,6 +41,8 @@ class LossMeter {
 
   /// Throws if the outputs or the labels do not suit the metric.
   void add(const Sample& sample, const TensorMap& reference, const TensorMap& actual);
+  /// For an SQNR or a cosine that was measured elsewhere.
+  void add(const Comparison& comparison) { comparison_.merge(comparison); }
   /// Throws if the samples cannot show a loss: the float model finds no box, or is right only by chance.
   [[nodiscard]] double loss() const;
 

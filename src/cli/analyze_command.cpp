@@ -19,7 +19,7 @@ ExitStatus analyze_command(const Invocation& invocation) {
           required({"FLOAT", "FILE", "The float ONNX model", store(float_model)}),
           required({"QUANTIZED", "FILE", "Its Q/DQ form, from any tool", store(quantized)}),
           {"--plan", "FILE", "The Plan of the quantized model (default: the one beside it)", store(options.plan)},
-          {"--pad-mask", "INPUT", "Leave out the positions where this input is 0", store(options.pad_mask)},
+          pad_mask_flag(options.pad_mask),
       }};
   if (parse_flags(invocation,
                   {own, data_flags(data, DataUse::Required), preprocessing_flags(data.options),

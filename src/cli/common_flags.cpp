@@ -132,6 +132,10 @@ Flag output_flag(std::filesystem::path& output, const std::string& extension, st
 
 Flag batch_flag(std::int64_t& batch) { return {"--batch", "N", "Samples in one run", store_count(batch)}; }
 
+Flag pad_mask_flag(std::string& input) {
+  return {"--pad-mask", "INPUT", "Leave out the positions where this input is 0", store(input)};
+}
+
 DataOptions DataChoice::at_step(int doublings) const {
   const auto size = [&](std::int64_t low, std::int64_t high) {
     return std::min(doublings == 0 ? low : std::max<std::int64_t>(low, 1) << doublings, high);

@@ -33,6 +33,7 @@ Flag model_flag(std::filesystem::path& model);
 /// Warns of a name whose extension is not `extension`, but that of another format.
 Flag output_flag(std::filesystem::path& output, const std::string& extension, std::string help);
 Flag batch_flag(std::int64_t& batch);
+Flag pad_mask_flag(std::string& input);
 
 /// Data options whose sizes may be ranges, such as 1..32. In `options` those dimensions are left free.
 struct DataChoice {

@@ -40,8 +40,7 @@ FlagGroup method_flags(QuantizeOptions& options) {
           {"--statistics", "FILE", "Where statistics are saved and reused (default: beside the output)",
            store(options.statistics)},
           repeated({"--outputs", "TENSOR,...", "Cut the graph at these tensors", add_outputs}),
-          {"--pad-mask", "INPUT", "Leave positions where this input is 0 out of ranges and checks",
-           store(options.pad_mask)},
+          pad_mask_flag(options.pad_mask),
           {"--no-fold-batch-norm", "", "Keep BatchNormalization nodes", assign(options.fold_batch_norm, false)},
       }};
 }

@@ -58,7 +58,7 @@ ExitStatus train_command(const Invocation& invocation) {
           effort_flag(quantizing.effort),
           repeated({"--keep-float", "RULE", "Leave nodes in float", append(quantizing.keep_float)}),
           repeated({"--override", "RULE=SETTING", "As for quantize", append(quantizing.overrides)}),
-          {"--pad-mask", "INPUT", "Leave positions where this input is 0 out of ranges", store(quantizing.pad_mask)},
+          pad_mask_flag(quantizing.pad_mask),
           {"--no-fold-batch-norm", "", "Keep BatchNormalization nodes, with live statistics",
            assign(quantizing.fold_batch_norm, false)},
       }};

@@ -32,8 +32,8 @@ Session open_reference(const EvaluateOptions& options, const Graph& graph) {
 class Scorer {
  public:
   /// `reference` is null if there is none.
-  Scorer(const Model& model, const Model* reference, const Dataset& dataset)
-      : model_(model), dataset_(dataset), inputs_(describe_inputs(model.graph.inputs)) {
+  Scorer(const Model& model, const Model* reference, const Dataset& dataset, const std::string& pad_mask)
+      : model_(model), dataset_(dataset), pad_mask_(pad_mask), inputs_(describe_inputs(model.graph.inputs)) {
     if (reference == nullptr) return;
     reference_names_ = counterparts(model.graph.outputs, reference->graph.outputs);
     similarities_.resize(reference_names_.size());
@@ -51,7 +51,7 @@ class Scorer {
       const Tensor& value = found->second;
       const Tensor* expected =
           compares() && reference.contains(reference_names_[i]) ? &reference.at(reference_names_[i]) : nullptr;
-      if (expected) compare(i, value, *expected);
+      if (expected) compare(i, sample.feed, value, *expected);
       if (scored || !holds_class_scores(value, rows)) continue;
       scored = true;
       if (expected) agreement_.add(*expected, value);
@@ -100,14 +100,14 @@ class Scorer {
  private:
   [[nodiscard]] bool compares() const { return !reference_names_.empty(); }
 
-  void compare(std::size_t output, const Tensor& value, const Tensor& expected) {
+  void compare(std::size_t output, const TensorMap& feed, const Tensor& value, const Tensor& expected) {
     const TensorSpec& spec = model_.graph.outputs[output];
     if (is_static(spec) && value.size() != expected.size()) {
       fail_input(
           "Cannot compare the output '{}': its shape is {}, but the reference's is {}. Compare two forms of one model.",
           spec.name, shape_text(value.shape()), shape_text(expected.shape()));
     }
-    similarities_[output].add(expected, value);
+    similarities_[output].add(without_padding(expected, feed, pad_mask_), without_padding(value, feed, pad_mask_));
   }
 
   void score(const Sample& sample, std::int64_t rows, const Tensor& value, const Tensor* expected) {
@@ -137,6 +137,7 @@ class Scorer {
 
   const Model& model_;
   const Dataset& dataset_;
+  const std::string& pad_mask_;
   std::vector<Input> inputs_;
   std::vector<std::string> reference_names_;  ///< For each of the model's outputs.
   std::vector<Similarity> similarities_;      ///< The same.
@@ -149,6 +150,7 @@ class Scorer {
 
 Evaluation evaluate_in(Session session, const EvaluateOptions& options) {
   const Graph& graph = session.model().graph;
+  check_pad_mask(session.model(), options.pad_mask);
   std::optional<Session> reference;
   if (!options.reference.empty()) reference = open_reference(options, graph);
 
@@ -166,8 +168,8 @@ Evaluation evaluate_in(Session session, const EvaluateOptions& options) {
   BatchRunner runner(session, graph.inputs, options.data);
   std::optional<BatchRunner> reference_runner;
   if (reference) reference_runner.emplace(*reference, graph.inputs, options.data);
-  Scorer scorer(session.model(), reference ? &reference->model() : nullptr, dataset);
-  InputRangeCheck ranges(graph);
+  Scorer scorer(session.model(), reference ? &reference->model() : nullptr, dataset, options.pad_mask);
+  InputRangeCheck ranges(graph, options.pad_mask);
   {
     Progress progress("Evaluating", dataset.size);
     for_each_batch(dataset, graph.inputs, batch_size, options.engine.threads, [&](const Batch& batch) {

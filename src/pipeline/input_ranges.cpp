@@ -1,9 +1,11 @@
 #include "pipeline/input_ranges.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/error.h"
 #include "core/tensors.h"
+#include "quant/calibration_set.h"
 
 namespace octile {
 namespace {
@@ -25,7 +27,7 @@ const Node* quantizer_of(const std::string& tensor, const Graph& graph, const Gr
 
 }  // namespace
 
-InputRangeCheck::InputRangeCheck(const Graph& graph) {
+InputRangeCheck::InputRangeCheck(const Graph& graph, std::string pad_mask) : pad_mask_(std::move(pad_mask)) {
   const GraphIndex index(graph);
   for (const TensorSpec& input : graph.inputs) {
     const Node* node = quantizer_of(input.name, graph, index);
@@ -40,7 +42,7 @@ InputRangeCheck::InputRangeCheck(const Graph& graph) {
 
 void InputRangeCheck::add(const TensorMap& feed) {
   for (Watched& watched : watched_) {
-    const Tensor floats = cast(feed.at(watched.input), DataType::Float32);
+    const Tensor floats = cast(without_padding(feed.at(watched.input), feed, pad_mask_), DataType::Float32);
     const float slack = (watched.high - watched.low) / 255;
     Watched seen = watched;
     for (const float value : floats.values<float>()) {

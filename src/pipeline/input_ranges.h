@@ -13,7 +13,7 @@ namespace octile {
 /// apart, the data was prepared in another way than the calibration data.
 class InputRangeCheck {
  public:
-  explicit InputRangeCheck(const Graph& graph);
+  InputRangeCheck(const Graph& graph, std::string pad_mask);
 
   void add(const TensorMap& feed);
   /// A sentence for each input that is often clipped or uses little of its range.
@@ -30,6 +30,7 @@ class InputRangeCheck {
     std::int64_t clipped = 0;
   };
 
+  std::string pad_mask_;
   std::vector<Watched> watched_;
 };
 

@@ -9,15 +9,19 @@
 
 namespace octile {
 
+void check_pad_mask(const Model& model, const std::string& pad_mask) {
+  if (pad_mask.empty() || std::ranges::count(model.graph.inputs, pad_mask, &TensorSpec::name) > 0) return;
+  fail_input(
+      "Cannot use '{}' as the padding mask: '{}' has no such input. Name an input that is 0 at padded positions.",
+      pad_mask, model.source);
+}
+
 Measuring prepare_measuring(const Model& model, const EngineOptions& engine, const std::string& pad_mask) {
-  if (!pad_mask.empty() && std::ranges::count(model.graph.inputs, pad_mask, &TensorSpec::name) == 0) {
-    fail_input(
-        "Cannot use '{}' as the padding mask: '{}' has no such input. Name an input that is 0 at padded positions.",
-        pad_mask, model.source);
-  }
+  check_pad_mask(model, pad_mask);
   Testbed testbed{.pad_mask = pad_mask, .threads = resolve_threads(engine.threads)};
   testbed.runtime.operator_libraries = engine.operator_libraries;
   MeasurablePart part = measurable_part(model, unknown_operators(model, testbed.runtime));
+  testbed.pinned = std::move(part.pinned);
   testbed.judged = std::move(part.judged);
   const GraphIndex index(part.model.graph);
   for (const std::string& tensor : testbed.judged) {
@@ -25,6 +29,16 @@ Measuring prepare_measuring(const Model& model, const EngineOptions& engine, con
     if (source && (source->is("Softmax") || source->is("Sigmoid"))) testbed.probabilities.insert(tensor);
   }
   return {std::move(part.model), std::move(testbed), std::move(part.notes)};
+}
+
+Comparison measure_in_engine(const Testbed& testbed, const References& references, Session& session) {
+  Comparison total;
+  for (std::size_t i = 0; i < references.batches.size(); ++i) {
+    const Batch& batch = references.batches[i];
+    const TensorMap& exact = references.results[i];
+    total.merge(testbed.compare(batch, exact, session.run(with_pinned_values(batch.feed, testbed.pinned, exact))));
+  }
+  return total;
 }
 
 std::optional<Model> cut_like(Model reference, const Graph& graph) {

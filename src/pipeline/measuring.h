@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "engine/session.h"
 #include "octile/evaluate.h"
 #include "quant/testbed.h"
 
@@ -17,8 +18,14 @@ struct Measuring {
   std::vector<std::string> notes;
 };
 
+/// Throws unless `pad_mask` is empty or an input of `model`.
+void check_pad_mask(const Model& model, const std::string& pad_mask);
+
 /// Decides on which tensors of a float model quantization is judged. `model.graph.specs` must be filled.
 Measuring prepare_measuring(const Model& model, const EngineOptions& engine, const std::string& pad_mask);
+
+/// As `measure`, for a session of a model `with_pinned_inputs`.
+Comparison measure_in_engine(const Testbed& testbed, const References& references, Session& session);
 
 /// `evaluate` for a model that is yet to be saved as `file`.
 Evaluation evaluate_unsaved(Model model, const std::filesystem::path& file, const EvaluateOptions& options);

@@ -38,6 +38,22 @@ std::int64_t size_of(const fs::path& file, const Model& model) {
   return static_cast<std::int64_t>(std::max(fs::file_size(file), constants));
 }
 
+/// Explains an INT8 share that is lower than the Plan suggests.
+void note_fallbacks(QuantizeJob& job) {
+  std::set<std::string> quantized;
+  for (const LayerPlan& layer : job.plan.layers) {
+    if (layer.int8) quantized.insert(layer.name);
+  }
+  std::vector<const LayerReport*> layers;
+  for (const LayerReport& layer : job.kernels) {
+    if (layer.fallback && layer.multiply_adds > 0 && quantized.contains(layer.name)) layers.push_back(&layer);
+  }
+  if (layers.empty()) return;
+  job.result.notes.push_back(
+      formatted("Octile's engine leaves {} to ONNX Runtime, in float and no faster than before. For '{}', {}.",
+                counted(std::ssize(layers), "quantized layer"), layers.front()->name, layers.front()->reason));
+}
+
 void summarize(QuantizeJob& job) {
   const std::set<std::string> weighted{"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU"};
   int widened = 0;
@@ -51,6 +67,7 @@ void summarize(QuantizeJob& job) {
         formatted("Weight scales were widened in {} so that each bias fits INT32; the Plan names them.",
                   counted(widened, "layer")));
   }
+  note_fallbacks(job);
   warn_of_poor_outputs(job);
   const bool has_purpose = job.result.int8_layers > 0 || job.result.tuning;
   if (!has_purpose) {

@@ -13,6 +13,7 @@
 #include "core/progress.h"
 #include "core/text.h"
 #include "graph/onnx_io.h"
+#include "pipeline/measuring.h"
 #include "pipeline/quantize_goals.h"
 #include "pipeline/runner.h"
 #include "quant/layers.h"
@@ -86,7 +87,15 @@ class Examiner {
     Session session(job.measurable, reference_engine(engine_));
     std::size_t bytes = 0;
     for (const auto& [name, value] : session.run(job.references.batches.front().feed)) bytes += value.byte_size();
+    if (pins()) {
+      for (const auto& [name, value] : job.references.batches.front().feed) bytes += value.byte_size();
+    }
     positions_.resize(std::min(positions_.size(), kMostReferenceBytes / (bytes + 1) + 1));
+    if (pins()) {
+      pinned_references_ = run_references(job.testbed, job.measurable,
+                                          read_batches(dataset_, positions_, job.model, job.testbed.threads));
+      return;
+    }
     run(session, "Running the float model", [&](const Sample&, TensorMap outputs) {
       // Copies, because the runtime's tensors would keep its whole arena alive.
       for (auto& [name, value] : outputs) value = value.clone();
@@ -98,8 +107,14 @@ class Examiner {
 
   [[nodiscard]] double loss() const {
     if (metric_.kind == Kind::Custom) return float_score_ - score(quantized_model(job_, job_.model));
-    Session session(quantized_model(job_, job_.measurable), engine_);
+    Model model = quantized_model(job_, job_.measurable);
     LossMeter meter(metric_, job_.measurable, job_.testbed);
+    if (pins()) {
+      Session session(with_pinned_inputs(std::move(model), job_.testbed.pinned), engine_);
+      meter.add(measure_in_engine(job_.testbed, pinned_references_, session));
+      return meter.loss();
+    }
+    Session session(std::move(model), engine_);
     std::size_t next = 0;
     run(session, phase_ == BudgetPhase::Search ? "Searching" : "Confirming",
         [&](const Sample& sample, const TensorMap& outputs) { meter.add(sample, references_[next++], outputs); });
@@ -107,14 +122,16 @@ class Examiner {
   }
 
  private:
+  /// The metrics of a task let the model select for itself.
+  [[nodiscard]] bool pins() const { return metric_.is_distance() && !job_.testbed.pinned.empty(); }
+
   void choose_samples() {
     const CalibrationSet searched = search_samples(job_);
     const std::vector<std::int64_t>& all = job_.samples->calibration;
     if (phase_ == BudgetPhase::Search) {
       positions_ = searched.kept_out;
       positions_.insert(positions_.end(), searched.calibration.begin(), searched.calibration.end());
-      const bool is_distance = metric_.kind == Kind::Sqnr || metric_.kind == Kind::Cosine;
-      positions_.resize(std::min(positions_.size(), is_distance ? kMostDistanceSamples : kMostSearchSamples));
+      positions_.resize(std::min(positions_.size(), metric_.is_distance() ? kMostDistanceSamples : kMostSearchSamples));
     } else if (job_.evaluation) {
       positions_.resize(dataset_.size);
       std::iota(positions_.begin(), positions_.end(), 0);
@@ -149,6 +166,7 @@ class Examiner {
   const Dataset& dataset_;
   std::vector<std::int64_t> positions_;
   std::vector<TensorMap> references_;
+  References pinned_references_;  ///< In their place, by whole batches: a selection's results have no batch axis.
   double float_score_ = 0;
 };
 

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/hash.h"
+#include "core/tensors.h"
 #include "core/text.h"
 #include "graph/edit.h"
 #include "pipeline/quantize_job.h"
@@ -66,7 +67,8 @@ void require_scales(const QuantizeJob& job, const Scales& scales, const std::str
   std::vector<std::string> missing = quantized_tensors(graph, place_chosen(graph, job.target, job.candidate.choices));
   for (const TensorSpec& output : job.model.graph.outputs) {
     const bool is_listed = std::ranges::count(missing, output.name) > 0;
-    if (!is_listed && std::ranges::count(job.testbed.judged, output.name) > 0) missing.push_back(output.name);
+    const bool is_judged = std::ranges::count(job.testbed.judged, output.name) > 0;
+    if (!is_listed && is_judged && is_float(output.type)) missing.push_back(output.name);
   }
   std::erase_if(missing, [&](const std::string& tensor) { return scales.contains(tensor); });
   if (missing.empty()) return;

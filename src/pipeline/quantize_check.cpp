@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "engine/session.h"
 #include "pipeline/input_ranges.h"
+#include "pipeline/measuring.h"
 #include "pipeline/quantize_job.h"
 #include "quant/qdq_writer.h"
 
@@ -40,14 +41,14 @@ Model quantized_model(const QuantizeJob& job, const Model& float_model) {
 }
 
 void check_plan(QuantizeJob& job) {
-  Session session(quantized_model(job, job.measurable), job.options.engine);
-  Comparison total;
-  for (std::size_t i = 0; i < job.references.batches.size(); ++i) {
-    const Batch& batch = job.references.batches[i];
-    total.merge(job.testbed.compare(batch, job.references.results[i], session.run(batch.feed)));
-  }
+  const auto open = [&](const std::vector<TensorSpec>& pinned) {
+    return Session(with_pinned_inputs(quantized_model(job, job.measurable), pinned), job.options.engine);
+  };
+  Session session = open(job.testbed.pinned);
+  const Comparison total = measure_in_engine(job.testbed, job.references, session);
   job.result.outputs = total.qualities();
   job.decisions = total.decisions();
+  if (!job.testbed.pinned.empty()) session = open({});
   job.kernels = session.inspect(job.references.batches.front().feed);
   job.result.int8_mac_share = int8_mac_share(job.kernels);
   job.collapsed.clear();
@@ -60,7 +61,7 @@ void check_on_evaluation_samples(QuantizeJob& job) {
     positions[i] = i * job.evaluation->size / std::ssize(positions);
   job.references = run_references(job.testbed, job.measurable,
                                   read_batches(*job.evaluation, positions, job.model, job.testbed.threads));
-  InputRangeCheck ranges(apply_plan(job.measurable, job.plan, job.target.weights).graph);
+  InputRangeCheck ranges(apply_plan(job.measurable, job.plan, job.target.weights).graph, job.options.pad_mask);
   for (const Batch& batch : job.references.batches) ranges.add(batch.feed);
   append(job.result.warnings, ranges.warnings());
   const std::vector<OutputQuality> collapsed_before = job.collapsed;

@@ -87,6 +87,8 @@ Statistics obtain_statistics(QuantizeJob& job);
 void adopt_candidate(QuantizeJob& job);
 void find_plan(QuantizeJob& job);
 void follow_plan(QuantizeJob& job);
+/// Goes on from `plan`, which another search made for the same model, in place of what this one found.
+void replace_plan(QuantizeJob& job, Plan plan);
 
 // quantize_cache.cpp
 

@@ -41,6 +41,20 @@ void spare_recurrent_layers(QuantizeJob& job) {
   adopt_candidate(job);
 }
 
+/// Gives the candidate the model that `job.plan` refers to.
+void equalize_as_planned(QuantizeJob& job) {
+  job.candidate.model = job.measurable;
+  job.candidate.equalizations = job.plan.equalizations;
+  equalize(job.candidate.model, job.candidate.equalizations);
+}
+
+void gather_again(QuantizeJob& job) {
+  Candidate& candidate = job.candidate;
+  candidate.statistics.tensors =
+      gather_histograms(candidate.model, tensors_to_watch(candidate.model.graph, job.target, candidate.choices),
+                        subset_of(job.samples->dataset, job.samples->calibration), job.gather);
+}
+
 }  // namespace
 
 void adopt_candidate(QuantizeJob& job) {
@@ -93,12 +107,23 @@ void follow_plan(QuantizeJob& job) {
     return;
   }
   add_padded_references(job);
-  if (job.target.finish || job.target.write) {
-    equalize(job.candidate.model, job.plan.equalizations);
-    job.candidate.statistics.tensors =
-        gather_histograms(job.candidate.model, tensors_to_watch(job.candidate.model.graph, job.target, {}),
-                          subset_of(job.samples->dataset, job.samples->calibration), job.gather);
+  equalize_as_planned(job);
+  if (job.target.finish || job.target.write) gather_again(job);
+  check_plan(job);
+}
+
+void replace_plan(QuantizeJob& job, Plan plan) {
+  job.plan = std::move(plan);
+  // What the search measured holds only for its own equalization.
+  Choices& choices = job.candidate.choices;
+  choices.clipping_weights.clear();
+  choices.bias_corrections.clear();
+  for (const LayerPlan& layer : job.plan.layers) {
+    if (layer.int8) choices.float_nodes.erase(layer.name);
+    if (!layer.int8) choices.float_nodes[layer.name] = layer.reason;
   }
+  equalize_as_planned(job);
+  gather_again(job);
   check_plan(job);
 }
 

@@ -5,10 +5,9 @@
 #include <cmath>
 #include <functional>
 
-#include "core/collective.h"
-#include "core/hash.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "pipeline/quantize_checkpoint.h"
 #include "quant/batch_norm.h"
 #include "quant/gptq.h"
 #include "quant/preparation.h"
@@ -29,6 +28,12 @@ constexpr std::array kMethodNames{"", "", "GPTQ", "AdaRound", "BRECQ", "QDrop"};
 bool is_learned(Rounding rounding) { return rounding >= Rounding::AdaRound; }
 Pruning pruning_of(const RefinementOptions& options) { return {options.sparsity, options.two_of_four}; }
 
+bool may_learn(const QuantizeJob& job) {
+  const RefinementOptions& options = job.options.refinement;
+  return is_learned(options.rounding) || (options.rounding == Rounding::Auto && job.options.effort == Effort::Max &&
+                                          job.candidate.choices.has_low_bits() && !pruning_of(options).is_wanted());
+}
+
 /// Not the checkpoint of training, which may follow and must find its own again after a kill.
 std::filesystem::path rounding_checkpoint(const QuantizeJob& job) {
   return std::filesystem::path(job.output).replace_extension(".rounding-checkpoint.npz");
@@ -36,7 +41,10 @@ std::filesystem::path rounding_checkpoint(const QuantizeJob& job) {
 
 class Refiner {
  public:
-  explicit Refiner(QuantizeJob& job) : job_(job), options_(job.options.refinement), first_(job.plan) {}
+  explicit Refiner(QuantizeJob& job) : job_(job), options_(job.options.refinement) {
+    if (may_learn(job)) checkpoint_ = open_checkpoint(job, rounding_checkpoint(job), 0);
+    first_ = job.plan;
+  }
 
   /// Returns whether the Plan has changed.
   bool run() {
@@ -125,14 +133,14 @@ class Refiner {
     const std::string title = kMethodNames.at(static_cast<std::size_t>(method));
     apply(title, is_asked_for, [&] {
       train::Trainer trainer(job_.options.engine);
-      const std::int64_t usual = trainer.device().is_gpu ? kStepsOnGpu : kStepsOnCpu;
-      const train::ReconstructionOptions options{method, options_.steps > 0 ? options_.steps : usual,
+      train::Checkpoint& checkpoint = checkpoint_.value();
+      if (checkpoint.count("steps_per_block") == 0) {
+        const std::int64_t usual = trainer.device().is_gpu ? kStepsOnGpu : kStepsOnCpu;
+        checkpoint.set_count("steps_per_block", options_.steps > 0 ? options_.steps : usual);
+      }
+      const train::ReconstructionOptions options{method, checkpoint.count("steps_per_block"),
                                                  job_.options.data.seed.value_or(0),
                                                  !job_.target.activations.power_of_two, options_.cache_mb << 20};
-      const std::uint64_t key =
-          hash_text(formatted("{} {} {}", title, options.steps, options.seed), hash_of_plan(job_));
-      require_agreement(key, "the Plan");
-      train::Checkpoint checkpoint(rounding_checkpoint(job_), key);
       Plan plan = first_;
       const train::Reconstruction done = train::reconstruct(trainer, start(), options, checkpoint, plan);
       if (done.blocks == 0 && !done.skipped.empty())
@@ -147,6 +155,7 @@ class Refiner {
 
   QuantizeJob& job_;
   const RefinementOptions& options_;
+  std::optional<train::Checkpoint> checkpoint_;
   Plan first_;                  ///< As the search left it: each way of rounding starts there.
   std::optional<double> loss_;  ///< Of the job's Plan.
   bool has_changed_ = false;
@@ -188,23 +197,16 @@ void read_refinement_options(QuantizeJob& job) {
         "Cannot combine --from-cache with other bits, rounding or pruning, which need samples. Use --data instead.");
   }
   if (is_learned(options.rounding)) train::require_trainer();
-  const bool may_learn =
-      is_learned(options.rounding) ||
-      (options.rounding == Rounding::Auto && job.options.effort == Effort::Max && choices.has_low_bits() && !prunes);
-  if (options.steps > 0 && !may_learn) {
+  if (options.steps > 0 && !may_learn(job)) {
     job.result.warnings.emplace_back("--steps had no effect: it is for learned rounding, which --rounding chooses.");
   }
-  if (may_learn) job.checkpoints.push_back(rounding_checkpoint(job));
+  if (may_learn(job)) job.checkpoints.push_back(rounding_checkpoint(job));
 }
 
 void refine_weights(QuantizeJob& job) {
   // A model that was given as a Plan or a cache must stay as it is.
   if (!job.options.plan.empty() || !job.options.from_cache.empty()) return;
   if (Refiner(job).run()) check_plan(job);
-}
-
-std::uint64_t hash_of_plan(const QuantizeJob& job) {
-  return hash_graph(apply_plan(job.measurable, job.plan, job.target.weights).graph, job.samples->hash);
 }
 
 }  // namespace octile

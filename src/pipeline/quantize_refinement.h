@@ -15,9 +15,6 @@ void read_refinement_options(QuantizeJob& job);
 /// Follows the search. Changes only `job.plan`, and checks it again.
 void refine_weights(QuantizeJob& job);
 
-/// Covers the model, the samples and every decision of `job.plan`.
-std::uint64_t hash_of_plan(const QuantizeJob& job);
-
 /// `decide`, with a stage of the caller's that may change `job.plan` before the summary.
 void decide(QuantizeJob& job, const std::function<void()>& last_stage);
 

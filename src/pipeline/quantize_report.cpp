@@ -48,8 +48,8 @@ void time_float_model(const QuantizeJob& job, bool on_gpu, ReportContents& conte
 void evaluate_result(QuantizeJob& job, const Model& quantized) {
   const QuantizeOptions& options = job.options;
   try {
-    job.result.evaluation =
-        evaluate_unsaved(quantized, job.output, {{options.eval_data, options.engine, options.batch}, job.source});
+    job.result.evaluation = evaluate_unsaved(
+        quantized, job.output, {{options.eval_data, options.engine, options.batch}, job.source, options.pad_mask});
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::BadInput) throw;
     job.result.warnings.push_back(formatted("The accuracy was not measured. {}", error.what()));

@@ -11,6 +11,7 @@
 #include "core/tensors.h"
 #include "graph/onnx_io.h"
 #include "graph/simplify.h"
+#include "pipeline/quantize_checkpoint.h"
 #include "pipeline/quantize_refinement.h"
 #include "pipeline/samples.h"
 #include "pipeline/train.h"
@@ -71,22 +72,22 @@ class TrainJob {
     data_.training = subset_of(all_, std::span(order).subspan(kept_out));
   }
 
-  /// Trains `model` as `plan` quantizes it, and returns its outputs on each of `batches`. `origin` stands for the
-  /// two in the checkpoint's key, as the graph that is made of them may change from release to release.
-  std::vector<TensorMap> fit(const Model& model, std::uint64_t origin, const train::ModelTaskOptions& settings,
-                             Plan& plan, std::span<const Batch> batches = {}) {
-    const train::ModelTask task(model, plan, settings);
-    const TrainingRecipe& r = settings.recipe;
+  /// Adds the recipe and the data to a checkpoint's key.
+  [[nodiscard]] std::uint64_t key_of(std::uint64_t origin) const {
+    const TrainingRecipe& r = recipe_;
     const std::string recipe =
         formatted("{} {} {} {} {} {} {} {} {} {} {} {}", r.epochs, r.batch, static_cast<int>(r.optimizer),
                   static_cast<int>(r.schedule), r.rate, *r.weight_decay, r.label_smoothing, r.flip, r.shift, r.seed,
                   r.distill, r.fixed_scales);
-    const std::uint64_t key = hash_of(data_.validation, hash_of(data_.training, hash_text(recipe, origin)));
-    require_agreement(key, "the model, the data or the options");
-    checkpoint_.emplace(train::checkpoint_file(output_), key, options_.checkpoint_seconds);
+    return hash_of(data_.validation, hash_of(data_.training, hash_text(recipe, origin)));
+  }
 
+  /// Trains `model` as `plan` quantizes it, and returns its outputs on each of `batches`.
+  std::vector<TensorMap> fit(const Model& model, const train::ModelTaskOptions& settings, Plan& plan,
+                             std::span<const Batch> batches = {}) {
+    const train::ModelTask task(model, plan, settings);
     train::Trainer trainer(options_.engine);
-    result_ = train::run_epochs(trainer, task, data_, r, *checkpoint_);
+    result_ = train::run_epochs(trainer, task, data_, settings.recipe, *checkpoint_);
     task.adopt(trainer.run({}, task.outcome()), plan);
     std::vector<TensorMap> results;
     for (const Batch& batch : batches) results.push_back(trainer.run(batch.feed, settings.outputs));
@@ -94,15 +95,18 @@ class TrainJob {
   }
 
   void train_in_float() {
-    const std::uint64_t origin =
-        hash_graph(model_.graph, hash_text(formatted("{} {}", options_.fresh, options_.classes)));
+    // Of the model as given, as the graph that is made of it may change from release to release.
+    const std::uint64_t key =
+        key_of(hash_graph(model_.graph, hash_text(formatted("{} {}", options_.fresh, options_.classes))));
+    require_agreement(key, "the model, the data or the options");
+    checkpoint_.emplace(train::checkpoint_file(output_), key, options_.checkpoint_seconds);
     widen_to_float32(model_.graph);
     simplify(model_, evaluate_constants, {.fold_batch_norm = false});
     if (options_.classes > 0) train::replace_classifier(model_, options_.classes, recipe_.seed);
     if (options_.fresh) train::reinitialize(model_.graph, recipe_.seed);
     infer_shapes(model_);
     Plan plan;
-    fit(model_, origin, {recipe_, {model_.graph.outputs.at(0).name}}, plan);
+    fit(model_, {recipe_, {model_.graph.outputs.at(0).name}}, plan);
     if (is_first_rank()) save_model(planned_float_model(model_, plan), output_);
   }
 
@@ -114,11 +118,18 @@ class TrainJob {
     const bool prunes = options.refinement.sparsity > 0 || options.refinement.two_of_four;
     QuantizeJob job = new_job(source_, output_, options);
     decide(job, [&] {
+      if (!job.testbed.pinned.empty()) {
+        fail_input(
+            "Cannot train '{}': the trainer cannot go through '{}', which is selected, drawn or a rounded size. Train "
+            "the parts before and after it as two models.",
+            source_.string(), job.testbed.pinned.front().name);
+      }
+      checkpoint_ = open_checkpoint(job, train::checkpoint_file(output_), key_of(0), options_.checkpoint_seconds);
       train::ModelTaskOptions settings{recipe_, job.testbed.judged, prunes};
       settings.recipe.fixed_scales =
           recipe_.fixed_scales || job.target.activations.power_of_two || job.target.weights.power_of_two;
       // Training moves the model away from the float one, so the check compares with what was trained instead.
-      job.references.results = fit(job.candidate.model, hash_of_plan(job), settings, job.plan, job.references.batches);
+      job.references.results = fit(job.candidate.model, settings, job.plan, job.references.batches);
       job.result.checked_on = "samples, against the model as it was trained";
       check_plan(job);
     });

@@ -116,6 +116,10 @@ Tensor without_padding(const Tensor& tensor, const Tensor& mask) {
   return Tensor::copy_of(tensor.type(), kept_shape, kept);
 }
 
+Tensor without_padding(const Tensor& tensor, const TensorMap& feed, const std::string& pad_mask) {
+  return pad_mask.empty() ? tensor : without_padding(tensor, feed.at(pad_mask));
+}
+
 Tensor counted_part(const Tensor& tensor, const Batch& batch, const std::string& pad_mask) {
   const Tensor real = first_rows(tensor, batch);
   return pad_mask.empty() ? real : without_padding(real, first_rows(batch.feed.at(pad_mask), batch));

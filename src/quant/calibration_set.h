@@ -31,6 +31,8 @@ Dataset own_share_of(const Dataset& dataset, const std::vector<TensorSpec>& inpu
 /// Leaves out of `tensor` the positions at which `mask` (batch x length) is 0. The first axis of that length counts as
 /// the sequence; it and the axes before it become one. A tensor without such an axis comes back as it is.
 Tensor without_padding(const Tensor& tensor, const Tensor& mask);
+/// The same with the mask that `feed` has under the name `pad_mask`. An empty name leaves out nothing.
+Tensor without_padding(const Tensor& tensor, const TensorMap& feed, const std::string& pad_mask);
 
 /// The part of an output or an inner tensor that counts: without rows that only fill the batch, and without padding.
 Tensor counted_part(const Tensor& tensor, const Batch& batch, const std::string& pad_mask);

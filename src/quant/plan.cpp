@@ -20,6 +20,7 @@ using Json =
     nlohmann::basic_json<nlohmann::ordered_map, std::vector, std::string, bool, std::int64_t, std::uint64_t, float>;
 
 constexpr int kVersion = 1;
+constexpr const char* kTextArray = "json";
 constexpr std::string_view kFormat = "octile-plan";
 
 const char* name_of(DataType type) { return type == DataType::Int8 ? "int8" : "uint8"; }
@@ -74,16 +75,14 @@ Json json_of(const LearnedEntry& entry) {
   return {{"node", entry.node}, {"input", entry.input}, {"array", entry.array}};
 }
 
-std::vector<LearnedEntry> save_learned(const LearnedInputs& learned, const std::filesystem::path& path) {
+std::vector<LearnedEntry> add_learned(const LearnedInputs& learned, TensorMap& arrays) {
   std::vector<LearnedEntry> entries;
-  TensorMap arrays;
   for (const auto& [node, inputs] : learned) {
     for (const auto& [input, value] : inputs) {
       entries.push_back({node, input, array_name(value)});
       arrays[entries.back().array] = value;
     }
   }
-  if (!arrays.empty()) save_npz(arrays, path);
   return entries;
 }
 
@@ -99,8 +98,21 @@ std::string list_text(const std::vector<Entry>& entries) {
 
 class Reader {
  public:
-  explicit Reader(std::string file) : file_(std::move(file)) {}
+  /// Without `arrays`, the learned values are in the file beside `file`.
+  explicit Reader(std::string file, std::optional<TensorMap> arrays = {})
+      : file_(std::move(file)), arrays_(std::move(arrays)) {}
 
+  Plan read(std::string_view text) {
+    if (const std::string excess = json_excess(text); !excess.empty()) fail(excess);
+    try {
+      return plan(Json::parse(text));
+    } catch (const Json::exception& failure) {
+      const std::string_view message = failure.what();
+      fail(message.substr(message.find("] ") + 2));
+    }
+  }
+
+ private:
   [[noreturn]] void fail(std::string_view fault) const {
     fail_input("Cannot read the Plan '{}': {}{}. Correct it, or quantize without --plan.", file_,
                entry_.empty() ? "" : formatted("in the entry '{}', ", entry_), fault);
@@ -127,15 +139,14 @@ class Reader {
     return read;
   }
 
- private:
   LearnedInputs learned(const Json& entries) {
     LearnedInputs read;
     if (entries.empty()) return read;
     entry_.clear();
     const std::filesystem::path path = learned_file(file_);
-    if (std::error_code ignored; !std::filesystem::exists(path, ignored))
+    if (std::error_code ignored; !arrays_ && !std::filesystem::exists(path, ignored))
       fail(formatted("its learned values should be beside it, in '{}'", path.string()));
-    const TensorMap arrays = load_npz(path);
+    const TensorMap arrays = arrays_ ? *arrays_ : load_npz(path);
     for (const Json& entry : entries) {
       entry_ = entry.at("node");
       const auto found = arrays.find(entry.at("array"));
@@ -219,16 +230,13 @@ class Reader {
   }
 
   std::string file_;
+  std::optional<TensorMap> arrays_;
   std::string entry_;
 };
 
-}  // namespace
-
-std::filesystem::path learned_file(std::filesystem::path path) { return path.replace_extension(".npz"); }
-
-void save_plan(const Plan& plan, const std::filesystem::path& path) {
-  const std::vector<LearnedEntry> learned = save_learned(plan.learned, learned_file(path));
-  write_file(path, formatted(R"({{
+/// Adds the arrays that the text names to `arrays`.
+std::string plan_text(const Plan& plan, TensorMap& arrays) {
+  return formatted(R"({{
   "format": "{}",
   "version": {},
   "target": {},
@@ -239,20 +247,33 @@ void save_plan(const Plan& plan, const std::filesystem::path& path) {
   "learned": {}
 }}
 )",
-                             kFormat, kVersion, Json(plan.target).dump(), plan.model_hash, list_text(plan.tensors),
-                             list_text(plan.layers), list_text(plan.equalizations), list_text(learned)));
+                   kFormat, kVersion, Json(plan.target).dump(), plan.model_hash, list_text(plan.tensors),
+                   list_text(plan.layers), list_text(plan.equalizations), list_text(add_learned(plan.learned, arrays)));
 }
 
-Plan load_plan(const std::filesystem::path& path) {
-  const MappedFile file = map_file(path, "Plan");
-  Reader reader(path.string());
-  if (const std::string excess = json_excess(file.text()); !excess.empty()) reader.fail(excess);
-  try {
-    return reader.plan(Json::parse(file.text()));
-  } catch (const Json::exception& failure) {
-    const std::string_view message = failure.what();
-    reader.fail(message.substr(message.find("] ") + 2));
-  }
+}  // namespace
+
+std::filesystem::path learned_file(std::filesystem::path path) { return path.replace_extension(".npz"); }
+
+void save_plan(const Plan& plan, const std::filesystem::path& path) {
+  TensorMap arrays;
+  const std::string text = plan_text(plan, arrays);
+  if (!arrays.empty()) save_npz(arrays, learned_file(path));
+  write_file(path, text);
+}
+
+Plan load_plan(const std::filesystem::path& path) { return Reader(path.string()).read(map_file(path, "Plan").text()); }
+
+TensorMap plan_as_arrays(const Plan& plan) {
+  TensorMap arrays;
+  const std::string text = plan_text(plan, arrays);
+  arrays[kTextArray] = Tensor::copy_of(DataType::UInt8, {std::ssize(text)}, std::as_bytes(std::span(text)));
+  return arrays;
+}
+
+Plan plan_from_arrays(const TensorMap& arrays, const std::string& source) {
+  const Tensor text = arrays.contains(kTextArray) ? arrays.at(kTextArray) : Tensor(DataType::UInt8, {0});
+  return Reader(source, arrays).read({static_cast<const char*>(text.data()), text.byte_size()});
 }
 
 }  // namespace octile

@@ -93,4 +93,8 @@ std::filesystem::path learned_file(std::filesystem::path path);
 void save_plan(const Plan& plan, const std::filesystem::path& path);
 Plan load_plan(const std::filesystem::path& path);
 
+/// The content of those two files as arrays, for a file of another kind to hold. `source` names that file.
+TensorMap plan_as_arrays(const Plan& plan);
+Plan plan_from_arrays(const TensorMap& arrays, const std::string& source);
+
 }  // namespace octile

@@ -1,17 +1,14 @@
 #include "quant/preparation.h"
 
 #include <algorithm>
-#include <set>
 #include <span>
 
 #include "core/error.h"
 #include "core/hash.h"
 #include "core/tensors.h"
-#include "core/text.h"
 #include "graph/edit.h"
 #include "graph/quantized.h"
 #include "graph/simplify.h"
-#include "quant/layers.h"
 
 namespace octile {
 namespace {
@@ -51,43 +48,6 @@ Node cast_node(NameSource& names, const std::string& from, const std::string& to
   Node node{.name = names.take(to + "/Cast"), .op = "Cast", .inputs = {from}, .outputs = {to}};
   node.attributes["to"] = static_cast<std::int64_t>(type);
   return node;
-}
-
-bool selects(const Node& node) {
-  return is_one_of(node, {"TopK", "NonMaxSuppression", "ArgMax", "ArgMin", "NonZero", "Unique", "Compress", "Hardmax"});
-}
-
-/// The tensors that some marked node influences.
-template <typename IsMarked>
-std::set<std::string> downstream_of(const Graph& graph, const IsMarked& is_marked) {
-  std::set<std::string> tensors;
-  const auto is_reached = [&](const std::string& tensor) { return tensors.contains(tensor); };
-  for (const Node& node : graph.nodes) {
-    if (is_marked(node) || std::ranges::any_of(tensors_read(node), is_reached)) {
-      tensors.insert(node.outputs.begin(), node.outputs.end());
-    }
-  }
-  return tensors;
-}
-
-void require_only_trailing_custom_nodes(const Model& model, const std::vector<std::string>& unknown_nodes,
-                                        const std::set<std::string>& unreachable) {
-  std::vector<std::string> custom;
-  const Node* layer = nullptr;
-  for (const Node& node : model.graph.nodes) {
-    if (std::ranges::count(unknown_nodes, node.name) > 0)
-      custom.push_back(formatted("'{}' ({}::{})", node.name, node.domain, node.op));
-    if (!layer && is_layer(node) && unreachable.contains(node.outputs[0])) layer = &node;
-  }
-  if (!layer) return;
-  fail_input(
-      "Cannot calibrate '{}': the layer '{}' comes after custom operators: {}. Give their ONNX Runtime library with "
-      "--operator-library, or cut the model before them with --outputs.",
-      model.source, layer->name, joined(custom));
-}
-
-void add_once(std::vector<std::string>& names, const std::string& name) {
-  if (std::ranges::find(names, name) == names.end()) names.push_back(name);
 }
 
 template <typename T>
@@ -170,52 +130,6 @@ const Node* source_of(const Graph& graph, const GraphIndex& index, const std::st
     position = index.producer(node.inputs[0]);
   }
   return nullptr;
-}
-
-MeasurablePart measurable_part(const Model& model, const std::vector<std::string>& unknown_nodes) {
-  const Graph& graph = model.graph;
-  const auto cannot_run = [&](const Node& node) { return std::ranges::count(unknown_nodes, node.name) > 0; };
-  const std::set<std::string> unreachable = downstream_of(graph, cannot_run);
-  require_only_trailing_custom_nodes(model, unknown_nodes, unreachable);
-  const std::set<std::string> inexact = downstream_of(graph, [](const Node& node) { return is_layer(node); });
-  const std::set<std::string> discrete = downstream_of(
-      graph, [&](const Node& node) { return cannot_run(node) || (selects(node) && inexact.contains(node.inputs[0])); });
-
-  MeasurablePart part;
-  std::vector<std::string> outputs;
-  std::vector<std::string> replaced;
-  for (const TensorSpec& output : graph.outputs) {
-    if (!unreachable.contains(output.name)) add_once(outputs, output.name);
-    if (discrete.contains(output.name)) {
-      replaced.push_back(output.name);
-    } else if (element_size(output.type) > 0) {
-      add_once(part.judged, output.name);
-    }
-  }
-  std::vector<std::string> stand_ins;
-  for (const Node& node : graph.nodes) {
-    if (replaced.empty() || node.outputs.empty() || !discrete.contains(node.outputs[0])) continue;
-    for (const std::string& tensor : tensors_read(node)) {
-      const TensorSpec* spec = graph.spec(tensor);
-      if (!inexact.contains(tensor) || unreachable.contains(tensor) || !spec || !is_float(spec->type)) continue;
-      if (cannot_run(node) || unreachable.contains(node.outputs[0]) || !discrete.contains(tensor))
-        add_once(outputs, tensor);
-      if (!discrete.contains(tensor)) add_once(stand_ins, tensor);
-    }
-  }
-  for (const std::string& tensor : stand_ins) add_once(part.judged, tensor);
-  if (!replaced.empty()) {
-    part.notes.push_back(formatted(
-        "'{}' cannot be compared value by value after a selection or a custom operator, so the check used '{}'.",
-        joined(replaced, "', '"), joined(stand_ins, "', '")));
-  }
-  const auto is_unchecked = [&](const Node& node) { return is_layer(node) && discrete.contains(node.outputs[0]); };
-  if (const std::int64_t layers = std::ranges::count_if(graph.nodes, is_unchecked); layers > 0) {
-    part.notes.push_back(formatted("The check does not cover {} after the selection. Measure the task's result.",
-                                   counted(layers, "layer")));
-  }
-  part.model = with_outputs(model, outputs);
-  return part;
 }
 
 std::uint64_t hash_graph(const Graph& graph, std::uint64_t seed) {

@@ -23,18 +23,6 @@ Model with_outputs(Model model, const std::vector<std::string>& tensors);
 /// The node that computes the values of `tensor`, before any that only rearrange them. Null for an input.
 const Node* source_of(const Graph& graph, const GraphIndex& index, const std::string& tensor);
 
-/// The part of a model on which quantization can be measured.
-struct MeasurablePart {
-  Model model;  ///< Without trailing custom operators, and with each of `judged` among its outputs.
-  /// The float outputs. For one that depends on a selection such as TopK or NMS, whose order any rounding upsets, or on
-  /// a custom operator, the tensors that enter that node stand in.
-  std::vector<std::string> judged;
-  std::vector<std::string> notes;
-};
-
-/// `unknown_nodes` are those that nothing can run. Throws, listing them all, if a layer with weights comes after one.
-MeasurablePart measurable_part(const Model& model, const std::vector<std::string>& unknown_nodes);
-
 /// Covers the nodes, their attributes and the constants.
 std::uint64_t hash_graph(const Graph& graph, std::uint64_t seed = 0);
 

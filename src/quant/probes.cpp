@@ -91,7 +91,7 @@ struct Twin {
 class Twins {
  public:
   Twins(const Testbed& testbed, const Model& model, const Plan& plan, const std::vector<int>& positions)
-      : model_(model), index_(model.graph), staged_(model, tensors_around(positions), testbed.runtime) {
+      : model_(model), index_(model.graph), staged_(model, tensors_around(positions), testbed) {
     std::unordered_map<std::string, const TensorPlan*> tensors;
     std::unordered_map<std::string, const LayerPlan*> layers;
     for (const TensorPlan& tensor : plan.tensors) tensors[tensor.name] = &tensor;
@@ -225,7 +225,7 @@ std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, s
     tensors.insert(group.sinks.begin(), group.sinks.end());
   }
 
-  const StagedModel staged(model, tensors, testbed.runtime);
+  const StagedModel staged(model, tensors, testbed);
   const std::size_t together = places_per_rerun(model.graph, probed.size());
   const auto probe = [&](const Batch& batch, const TensorMap& values, std::size_t number) {
     Effect effect;

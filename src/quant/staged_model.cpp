@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+
 #include "graph/parts.h"
 
 namespace octile {
@@ -41,15 +42,18 @@ std::vector<double> shares_of_effect(std::span<const Similarity> own) {
   return shares;
 }
 
-StagedModel::StagedModel(const Model& model, const std::set<std::string>& tensors, const OrtOptions& options) {
+StagedModel::StagedModel(const Model& model, const std::set<std::string>& tensors, const Testbed& testbed) {
   const Graph& graph = model.graph;
+  for (const TensorSpec& tensor : testbed.pinned) pinned_.insert(tensor.name);
   for (const TensorSpec& input : graph.inputs) inputs_.push_back(input.name);
   exposed_.insert(inputs_.begin(), inputs_.end());
   for (const TensorSpec& output : graph.outputs) {
     if (const Tensor* constant = graph.constant(output.name)) constant_outputs_[output.name] = *constant;
   }
 
-  const auto is_wanted = [&](const std::string& tensor) { return tensors.contains(tensor); };
+  const auto is_wanted = [&](const std::string& tensor) {
+    return tensors.contains(tensor) || pinned_.contains(tensor);
+  };
   const auto wants_cut = [&](int, int end) { return std::ranges::any_of(graph.nodes[end - 1].outputs, is_wanted); };
   const auto can_pass = [&](const std::string& tensor) { return graph.spec(tensor) || is_wanted(tensor); };
   for (const Model& part : cut_into_parts(model, wants_cut, can_pass)) {
@@ -57,7 +61,7 @@ StagedModel::StagedModel(const Model& model, const std::set<std::string>& tensor
     for (const TensorSpec& input : part.graph.inputs) stage.inputs.push_back(input.name);
     for (const TensorSpec& output : part.graph.outputs) stage.outputs.push_back(output.name);
     exposed_.insert(stage.outputs.begin(), stage.outputs.end());
-    stage.session = std::make_unique<OrtSession>(part, options);
+    stage.session = std::make_unique<OrtSession>(part, testbed.runtime);
   }
 }
 
@@ -81,8 +85,11 @@ TensorMap StagedModel::rerun(TensorMap values, const Edits& edits) const {
   edit(inputs_);
   for (const Stage& stage : stages_) {
     if (std::ranges::any_of(stage.inputs, [&](const std::string& tensor) { return changed.contains(tensor); })) {
-      for (auto& [tensor, value] : stage.session->run(values)) values[tensor] = std::move(value);
-      changed.insert(stage.outputs.begin(), stage.outputs.end());
+      for (auto& [tensor, value] : stage.session->run(values)) {
+        if (pinned_.contains(tensor)) continue;
+        values[tensor] = std::move(value);
+        changed.insert(tensor);
+      }
     }
     edit(stage.outputs);
   }

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/metrics.h"
-#include "engine/ort/ort_session.h"
+#include "quant/testbed.h"
 
 namespace octile {
 
@@ -20,8 +20,8 @@ class StagedModel {
   using Edits = std::map<std::string, std::function<Tensor(const Tensor&)>>;
 
   /// Ends a stage after the producer of each of `tensors`, unless a value of unknown type would have to cross the cut.
-  /// `model.graph.specs` must be filled.
-  StagedModel(const Model& model, const std::set<std::string>& tensors, const OrtOptions& options);
+  /// `model.graph.specs` must be filled. The testbed's pinned tensors keep their values in a `rerun`.
+  StagedModel(const Model& model, const std::set<std::string>& tensors, const Testbed& testbed);
 
   /// Whether `run` returns the tensor and `rerun` can change it.
   [[nodiscard]] bool exposes(const std::string& tensor) const { return exposed_.contains(tensor); }
@@ -42,6 +42,7 @@ class StagedModel {
   std::vector<std::string> inputs_;
   std::vector<Stage> stages_;
   std::set<std::string> exposed_;
+  std::set<std::string> pinned_;
 };
 
 /// An edit that turns `exact` into `changed`. If earlier edits have moved the tensor, it adds the difference.

@@ -52,6 +52,7 @@ References run_references(const Testbed& testbed, const Model& float_model, std:
     const TensorMap outputs = session.run(batches[batch].feed);
     // Copies, because the runtime's tensors would keep its whole arena alive.
     for (const std::string& name : testbed.judged) results[batch][name] = outputs.at(name).clone();
+    for (const TensorSpec& pin : testbed.pinned) results[batch][pin.name] = outputs.at(pin.name).clone();
   });
   return {std::move(batches), std::move(results)};
 }
@@ -80,11 +81,12 @@ std::vector<Batch> padded_copies(std::span<const Batch> batches, std::span<const
 }
 
 std::vector<Comparison> measure_each(const Testbed& testbed, const References& references, const Model& model) {
-  const OrtSession session(model, testbed.runtime);
+  const OrtSession session(with_pinned_inputs(model, testbed.pinned), testbed.runtime);
   std::vector<Comparison> parts(references.batches.size());
   for_each_in_parallel(std::ssize(parts), testbed.threads, [&](std::int64_t position, int) {
     const Batch& batch = references.batches[position];
-    parts[position] = testbed.compare(batch, references.results[position], session.run(batch.feed));
+    const TensorMap& exact = references.results[position];
+    parts[position] = testbed.compare(batch, exact, session.run(with_pinned_values(batch.feed, testbed.pinned, exact)));
   });
   return parts;
 }

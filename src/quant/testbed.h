@@ -9,6 +9,7 @@
 #include "engine/ort/ort_session.h"
 #include "quant/calibration_set.h"
 #include "quant/comparison.h"
+#include "quant/measurable.h"
 
 namespace octile {
 
@@ -17,6 +18,7 @@ namespace octile {
 struct Testbed {
   std::vector<std::string> judged;      ///< The tensors to compare.
   std::set<std::string> probabilities;  ///< Those of them that a Softmax or a Sigmoid makes.
+  std::vector<TensorSpec> pinned;       ///< What the model under test must take from the float one.
   std::string pad_mask;
   int threads = 1;
   OrtOptions runtime{.threads = 1};
@@ -28,7 +30,7 @@ struct Testbed {
 /// A few samples with the float model's results.
 struct References {
   std::vector<Batch> batches;
-  std::vector<TensorMap> results;
+  std::vector<TensorMap> results;  ///< The judged and the pinned tensors.
 };
 
 /// One batch for each sample, unless the model fixes a larger size.

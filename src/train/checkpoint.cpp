@@ -44,8 +44,7 @@ Checkpoint::Checkpoint(std::filesystem::path path, std::uint64_t key, double int
         if (colon != std::string::npos) sections[name.substr(0, colon)][name.substr(colon + 1)] = array;
       }
     } else if (!arrays.empty() && (version.empty() || version == kVersion)) {
-      warn("Starting afresh: '{}' is from another model, other data, other options or another calibration.",
-           path_.string());
+      warn("Starting afresh: '{}' is from another model, other data or other options.", path_.string());
     }
   } catch (const Error& error) {
     if (error.kind() != Error::Kind::BadInput) throw;

@@ -152,8 +152,9 @@ TEST_F(Program, MemoryDoesNotGrowWithTheSamples) {
   save_model(builder.finish({builder.add("Neg", {builder.input("x", {1, 1 << 16})})}), folder / "negate.onnx");
   put(folder / "zeros.npy", npy_header(DataType::Float32, {256, 1 << 16}));
   std::filesystem::resize_file(folder / "zeros.npy", 128 + (64 << 20));
-  const Outcome few = octile("run negate.onnx --data zeros.npy -o out.npz --threads 1 --samples 32");
-  const Outcome many = octile("run negate.onnx --data zeros.npy -o out.npz --threads 1");
+  const std::string reuse_freed = "ASAN_OPTIONS=$ASAN_OPTIONS:quarantine_size_mb=0";
+  const Outcome few = octile("run negate.onnx --data zeros.npy -o out.npz --threads 1 --samples 32", reuse_freed);
+  const Outcome many = octile("run negate.onnx --data zeros.npy -o out.npz --threads 1", reuse_freed);
   ASSERT_EQ(many.status, 0) << many.err;
   EXPECT_LT(many.peak_kilobytes - few.peak_kilobytes, 16 << 10) << "56 MiB more were read, and as many written";
 }

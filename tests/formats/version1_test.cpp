@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "../data/helpers.h"
+#include "core/log.h"
 #include "engine/ort/ort_session.h"
 #include "graph/onnx_io.h"
 #include "graph/recurrent.h"
@@ -30,11 +31,12 @@ class Version1 : public ::testing::Test {
     return quantize(folder / model, folder / "new.onnx", options);
   }
 
-  TrainResult train(const std::string& output) {
+  TrainResult train(const std::string& output, std::optional<QuantizeOptions> qat = {}) {
     return train_model(folder / "model.onnx", folder / output,
                        {.data = options.data,
                         .engine = options.engine,
                         .recipe = {.epochs = 4, .batch = 4, .rate = 0.01},
+                        .qat = std::move(qat),
                         .checkpoint_seconds = 0});
   }
 
@@ -154,6 +156,34 @@ TEST_F(Version1, TrainingResumesFromTheCheckpoint) {
   EXPECT_NEAR(resumed.epochs.back().validation_loss, whole.epochs.back().validation_loss, 1e-4);
   EXPECT_GT(sqnr_between(output_of("whole.onnx"), output_of("trained.onnx")), 60);
   EXPECT_LT(sqnr_between(output_of("model.onnx"), output_of("trained.onnx")), 40) << "training moved it";
+}
+
+TEST_F(Version1, QatResumesFromTheCheckpoint) {
+  if (train::find_trainer().empty()) GTEST_SKIP() << "This build has no trainer.";
+  options.overrides = {"*=int8"};
+  const TrainResult resumed = train("qat.onnx", options);
+  EXPECT_EQ(resumed.resumed_steps, 5);
+  EXPECT_NEAR(resumed.epochs.at(0).validation_loss, 3.7768145, 1e-6) << "as stored";
+  EXPECT_NEAR(resumed.epochs.back().validation_loss, 3.0514, 0.02) << "as when it was not killed";
+}
+
+TEST_F(Version1, LearnedRoundingResumesFromTheCheckpoint) {
+  if (train::find_trainer().empty()) GTEST_SKIP() << "This build has no trainer.";
+  options.overrides = {"*=int8"};
+  options.refinement = {.rounding = Rounding::AdaRound, .steps = 20};
+  set_verbosity(Verbosity::Notes);
+  ::testing::internal::CaptureStderr();
+  const std::string error = error_of([&] { quantize(folder / "model.onnx", folder / "rounded.onnx", options); });
+  const std::string notes = ::testing::internal::GetCapturedStderr();
+  set_verbosity(Verbosity::Silent);
+  ASSERT_EQ(error, "(no error)");
+  EXPECT_TRUE(contains(notes, "Resuming from")) << notes;
+
+  const Plan plan = load_plan(folder / "rounded.plan.json");
+  EXPECT_EQ(to_integers(plan.learned.at("Conv_0").at(1)),
+            (Numbers{59, 127, 49, -127, 85, 42, -127, 127, 85, 71, 0, 127}));
+  EXPECT_EQ(plan.tensors.at(1).grid.scale, 0.0153514072F);
+  EXPECT_GT(sqnr_between(output_of("model.onnx"), output_of("rounded.onnx")), 25);
 }
 
 TEST_F(Version1, ALaterCheckpointIsNotStartedOver) {

@@ -67,6 +67,7 @@ void running() {
 void evaluating() {
   EvaluateOptions options;
   options.reference = "m.onnx";
+  options.pad_mask = "mask";
   const Evaluation result = evaluate("q.onnx", options);
   use(options.data, options.engine, options.batch, result.samples, result.accuracy, result.reference_accuracy,
       result.top1_difference, result.agreement, result.outputs);

@@ -4,6 +4,7 @@
 
 #include "core/files.h"
 #include "core/metrics.h"
+#include "core/tensors.h"
 #include "data/numpy.h"
 #include "engine/ort/ort_session.h"
 #include "graph/onnx_io.h"
@@ -15,6 +16,14 @@ Sampler uniform(const Shape& shape, float low, float high) {
   return [=](std::uint32_t seed) {
     return TensorMap{{"x", random_tensor(DataType::Float32, shape, seed + 1000, low, high)}};
   };
+}
+
+Tensor uneven_weights(const Shape& shape, int axis, const std::vector<float>& factors) {
+  Tensor weights = random_tensor(DataType::Float32, shape, 77);
+  const std::int64_t run = dense_strides(shape)[axis];
+  for (std::int64_t i = 0; float& value : weights.values<float>())
+    value *= factors[i++ / run % shape[axis] % factors.size()];
+  return weights;
 }
 
 QuantizeJob::QuantizeJob() {
@@ -49,12 +58,12 @@ TensorMap QuantizeJob::outputs_of(const std::filesystem::path& model, const Tens
   return OrtSession(load_model(model), {.threads = 1, .optimize = false}).run(feed);
 }
 
-double QuantizeJob::sqnr(const std::string& output) const {
+double QuantizeJob::sqnr(const std::string& output, std::uint32_t samples) const {
   const OrtOptions plain{.threads = 1, .optimize = false};
   const OrtSession reference(load_model(folder / "float.onnx"), plain);
   const OrtSession quantized(load_model(folder / "q.onnx"), plain);
   Similarity similarity;
-  for (std::uint32_t seed = 500; seed < 506; ++seed) {
+  for (std::uint32_t seed = 500; seed < 500 + samples; ++seed) {
     similarity.add(reference.run(sampler_(seed)).at(output), quantized.run(sampler_(seed)).at(output));
   }
   return similarity.sqnr_db();

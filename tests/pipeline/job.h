@@ -19,6 +19,9 @@ using Sampler = std::function<TensorMap(std::uint32_t)>;
 /// Uniform values for the input "x".
 Sampler uniform(const Shape& shape, float low = -1.0F, float high = 1.0F);
 
+/// Random weights whose slices along `axis` are multiplied by `factors` in turn.
+Tensor uneven_weights(const Shape& shape, int axis, const std::vector<float>& factors);
+
 /// Runs the quantize job on files, and judges what it wrote in ONNX Runtime with optimizations off.
 class QuantizeJob : public ::testing::Test {
  protected:
@@ -32,7 +35,7 @@ class QuantizeJob : public ::testing::Test {
   [[nodiscard]] std::string error();
 
   /// Of the written model against the float one, on samples that the job has not seen.
-  [[nodiscard]] double sqnr(const std::string& output) const;
+  [[nodiscard]] double sqnr(const std::string& output, std::uint32_t samples = 6) const;
   [[nodiscard]] static TensorMap outputs_of(const std::filesystem::path& model, const TensorMap& feed);
 
   [[nodiscard]] Plan plan() const { return load_plan(folder / "q.plan.json"); }

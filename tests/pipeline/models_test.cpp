@@ -17,15 +17,6 @@ constexpr double kSound = 30;
 
 Attribute number(std::int64_t value) { return value; }
 
-/// Random weights whose slices along `axis` are multiplied by `factors` in turn.
-Tensor uneven_weights(const Shape& shape, int axis, const std::vector<float>& factors) {
-  Tensor weights = random_tensor(DataType::Float32, shape, 77);
-  const std::int64_t run = dense_strides(shape)[axis];
-  for (std::int64_t i = 0; float& value : weights.values<float>())
-    value *= factors[i++ / run % shape[axis] % factors.size()];
-  return weights;
-}
-
 struct Form {
   std::string name;
   std::string op;

@@ -7,6 +7,7 @@
 #include "core/files.h"
 #include "graph/onnx_io.h"
 #include "job.h"
+#include "octile/evaluate.h"
 #include "quant/statistics.h"
 
 namespace octile::testing {
@@ -233,6 +234,18 @@ TEST_F(QuantizeJob, PaddingAndTheNanInItCountInNoRange) {
   EXPECT_FALSE(contains(said(), "NaN"));
   EXPECT_LT(grid_of("x").scale, 0.01F);
   EXPECT_GT(result.outputs.at(0).sqnr_db, 35);
+
+  write_samples("evaluation", padded, 8);
+  options.eval_data.path = folder / "evaluation";
+  run();
+  EXPECT_FALSE(contains(said(), "clipped")) << said();
+  EXPECT_GT(result.evaluation.value().outputs.at(0).sqnr_db, 35);
+  EvaluateOptions evaluation{{options.eval_data, options.engine}, folder / "float.onnx"};
+  EXPECT_LT(evaluate(folder / "q.onnx", evaluation).outputs.at(0).sqnr_db, 1);
+  evaluation.pad_mask = "mask";
+  EXPECT_GT(evaluate(folder / "q.onnx", evaluation).outputs.at(0).sqnr_db, 35);
+  evaluation.pad_mask = "absent";
+  EXPECT_THROW(evaluate(folder / "q.onnx", evaluation), Error);
 }
 
 TEST_F(QuantizeJob, AStreamingModelTakesIdsAndRecordedStatesAndReportsItsRecurrentLayer) {

@@ -211,7 +211,7 @@ TEST_F(Planning, AStagedModelGivesWhatTheWholeWouldAfterAnEdit) {
   const auto y = rest(first);
   const auto negated = rest(b.add("Neg", {first}));
   finish({y, negated});
-  const StagedModel staged(model, {first, aside}, {.threads = 1});
+  const StagedModel staged(model, {first, aside}, {});
   const auto negate = [](const Tensor& tensor) {
     Tensor result = tensor.clone();
     for (float& value : result.values<float>()) value = -value;

@@ -29,14 +29,14 @@ class Refining : public QuantizeJob {
   void start(const Model& model, const Sampler& sampler = smooth_image) {
     output_ = model.graph.outputs[0].name;
     quantize_model(model, sampler, 64);
-    first_db_ = sqnr(output_);
+    first_db_ = sqnr(output_, kSamples);
   }
 
   /// In decibels, over the first run.
   double gain_of(Rounding rounding) {
     options.refinement.rounding = rounding;
     run();
-    return sqnr(output_) - first_db_;
+    return sqnr(output_, kSamples) - first_db_;
   }
 
   void expect_plan_reproduces_model() {
@@ -48,6 +48,9 @@ class Refining : public QuantizeJob {
   }
 
  private:
+  /// Another processor learns other roundings, and on a few samples that alone moves the result by decibels.
+  static constexpr std::uint32_t kSamples = 200;
+
   std::string output_;
   double first_db_ = 0;
 };
@@ -260,6 +263,7 @@ TEST_F(Refining, EachWayOfLearningBeatsNearestOnAModelOfFixedBatch) {
   SKIP_WITHOUT_TRAINER();
   options.refinement.activation_bits = 5;
   start(residual_network(1));
+  options.refinement.steps = 200;  // With fewer, chance decides how far the activations' scales have settled.
   const std::vector<Tensor> nearest = stored_weights(load_model(folder / "q.onnx"));
   const Plan calibrated = plan();
   for (const Rounding method : {Rounding::AdaRound, Rounding::Brecq, Rounding::QDrop}) {

@@ -65,6 +65,17 @@ class Training : public ::testing::Test {
   DataOptions unseen;
 };
 
+TEST_F(Training, QatRefusesARoundedSizeBeforeALayer) {
+  const std::string text = R"((float[N,3,8,8] x, float[4,3,1,1] w, float[4,4,1,1] wk) => (float[N,4,?,8] y)
+      <int64[1] zero = {0}, int64[1] two = {2}> {
+      a = Conv(x, w)  peak = ReduceMax<keepdims = 0>(a)  size = Abs(peak)  whole = Ceil(size)
+      count = Cast<to = 7>(whole)  end = Unsqueeze(count, zero)  part = Slice(a, zero, end, two)  y = Conv(part, wk) })";
+  save_model(model_from_text(text), folder / "sized.onnx");
+  options.qat = QuantizeOptions();
+  options.recipe.distill = true;
+  EXPECT_TRUE(contains(error_of([&] { run("sized.onnx", "q.onnx"); }), "cannot go through 'whole'"));
+}
+
 TEST_F(Training, FreshWeightsLearnTheLabelsEvenIfTheModelFixesItsBatch) {
   options.recipe.shift = 1;
   options.recipe.flip = true;

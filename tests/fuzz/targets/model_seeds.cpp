@@ -12,7 +12,7 @@ namespace octile::fuzz {
 namespace {
 
 /// Each with its opset. Between them they reach the rewrites of `simplify` and the families of the compiler's rules.
-constexpr std::array<std::pair<int, const char*>, 14> kModels{{
+constexpr std::array<std::pair<int, const char*>, 15> kModels{{
     {17, R"((float[N,2,5,5] x, float[4,1,3,3] w, float[4] v, float[4,1,1] wk) => (float y)
       <int64[8] pads = {0, 0, 1, 1, 0, 0, 1, 1}> {
       a = Pad(x, pads)  b = Conv<group = 2, strides = [2, 1]>(a, w)  c = BatchNormalization(b, v, v, v, v)
@@ -28,6 +28,9 @@ constexpr std::array<std::pair<int, const char*>, 14> kModels{{
       target = Concat<axis = 0>(front, heads)  r = Reshape(p, target)  q = Transpose<perm = [0, 2, 1, 3]>(r)
       k = Transpose<perm = [0, 2, 3, 1]>(r)  s = MatMul(q, k)  m = Where(mask, s, low)  a = Softmax(m)
       y = MatMul(a, q) })"},
+    {17, R"((float[N,2,4] x, float[4,2,3] w, float[2,3,4] wo) => (float y) {
+      q = Einsum<equation = "...c,cde->...de">(x, w)  s = Einsum<equation = "aecd,abcd->acbe">(q, q)
+      m = Einsum<equation = "acbe,aecd->abcd">(s, q)  y = Einsum<equation = "cde, abcd">(wo, m) })"},
     {17, R"((int8[3,1,2] x, int8[2,8,2] w, float[2,16] wb, int8[1,6,2] wg, int32[1] lengths) => (float y, float g)
       <float s = {0.1}> { a = DequantizeLinear(x, s)  b = DequantizeLinear(w, s)  c = DequantizeLinear(wg, s)
       y, h = LSTM<hidden_size = 2, direction = "bidirectional">(a, b, b, wb, lengths)

@@ -27,7 +27,7 @@ bool is_quick(const TensorSpec& spec) {
 
 bool is_quick(Model model) {
   infer_shapes(model);
-  return std::ranges::all_of(model.graph.specs, [](const auto& entry) { return is_quick(entry.second); });
+  return std::ranges::all_of(model.graph.specs.values(), [](const TensorSpec* spec) { return is_quick(*spec); });
 }
 
 /// Stands in for ONNX Runtime, which is not the code under test. Every element is 1.

@@ -71,7 +71,7 @@ void read_plan(std::string_view input, const Folder& folder) {
 Seeds plan_seeds(const Folder& folder) {
   const Graph& graph = planned_model().graph;
   Statistics statistics;
-  for (const auto& [name, spec] : graph.specs) statistics.tensors[name] = histogram_of({-1, 2});
+  for (const TensorSpec* spec : graph.specs.values()) statistics.tensors[spec->name] = histogram_of({-1, 2});
   Plan plan = make_plan(graph, default_target(), statistics, {.int8_nodes = {"lstm"}, .balanced_rounding = true});
   Seeds seeds{plan_text(plan, folder), "# Rules\nconv..pool=float\nop:Gemm=range:0:6\n",
               "p*t=percentile:99.9\r\nu?=per-tensor\r\nlstm=int8"};
