@@ -5,6 +5,7 @@ beside the best of quantize_static's calibrators. Exits with 1 if a command fail
 """
 
 import argparse
+import dataclasses
 import shutil
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import peer
-from measure import Tensors, joined, octile, print_heading, print_row, run_onnxruntime, sqnr_db
+from measure import Array, Tensors, joined, octile, print_heading, print_row, run_onnxruntime, sqnr_db
 from tasks import TASKS, Task
 
 
@@ -22,6 +23,19 @@ def write_feeds(feeds: list[Tensors], folder: Path) -> Path:
     for index, feed in enumerate(feeds):
         np.savez(folder / f"{index:05}.npz", allow_pickle=False, **feed)
     return folder
+
+
+def redrawn(task: Task, seed: int) -> Task:
+    """Moves the calibration values by a millionth. Octile picks samples by their hash, so it then keeps out others."""
+    rng = np.random.default_rng(seed)
+
+    def nudged(value: Array) -> Array:
+        if value.dtype != np.float32:
+            return value
+        return np.asarray(value * (1 + 1e-6 * rng.standard_normal(value.shape)), np.float32)
+
+    calibration = [{name: nudged(value) for name, value in feed.items()} for feed in task.calibration]
+    return dataclasses.replace(task, calibration=calibration)
 
 
 class Trial:
@@ -89,12 +103,16 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=TASKS, default=TASKS, metavar="MODEL")
     parser.add_argument("--work", type=Path, default=Path("out/accuracy"), help="keeps the samples and the models")
     parser.add_argument("--no-peer", action="store_true", help="leave quantize_static out")
+    parser.add_argument("--redraw", type=int, metavar="SEED", help="have Octile keep out other calibration samples")
     args = parser.parse_args()
 
     print_heading("Model", "Quantizer", "Output SQNR, dB", "INT8 share", "Task result", "Holds")
     all_hold = True
     for name in args.only:
-        trial = Trial(args.data / "models" / name / "model.onnx", TASKS[name](args.data), args.work / name)
+        task = TASKS[name](args.data)
+        if args.redraw is not None:
+            task = redrawn(task, args.redraw)
+        trial = Trial(args.data / "models" / name / "model.onnx", task, args.work / name)
         try:
             all_hold &= trial.report_octile()
             if trial.task.calibration and not args.no_peer:
