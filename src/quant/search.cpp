@@ -44,29 +44,6 @@ double total_harm(const std::vector<Sensitivity>& nodes) {
   return total;
 }
 
-/// The first nodes of `ranking` that are worth their cost and fit the budget, until they promise `aim_db`.
-std::vector<Sensitivity> choose_float_nodes(const std::vector<Sensitivity>& ranking, double start_db, double aim_db) {
-  const double total = total_harm(ranking);
-  const double enough = total * std::pow(10.0, (start_db - aim_db) / 10);
-  const bool is_poor = start_db < kPoorDb;
-  const double usual_budget = is_poor ? kPoorFloatBudget : kFloatBudget;
-  double left = total;
-  double spent = 0;
-  std::vector<Sensitivity> chosen;
-  for (const Sensitivity& node : ranking) {
-    if (left <= enough) break;
-    // No choice within the budget can make up for a node that causes most of the error.
-    const double budget = node.harm > left / 2 ? kLargestFloatShare : usual_budget;
-    if (spent + node.multiply_adds > budget || node.harm < left * cost_of(node, ranking.size())) continue;
-    chosen.push_back(node);
-    left -= node.harm;
-    spent += node.multiply_adds;
-  }
-  // A tolerable error that is spread too evenly to be halved is not worth any speed.
-  if (left > total / 2 && !is_poor) chosen.clear();
-  return chosen;
-}
-
 /// The histogram of an equalized tensor comes from some samples, but its extremes are known for all.
 void restore_extremes(Histogram& histogram, const Histogram& before, const std::vector<float>& factors) {
   if (before.channel_max.size() != factors.size()) return;
@@ -353,6 +330,38 @@ std::vector<Sensitivity> rank_for_float(const SearchContext& context, const Cand
   std::ranges::stable_sort(nodes, std::greater{},
                            [&](const Sensitivity& node) { return node.harm / cost_of(node, nodes.size()); });
   return nodes;
+}
+
+std::vector<Sensitivity> choose_float_nodes(const std::vector<Sensitivity>& ranking, double start_db, double aim_db) {
+  const double total = total_harm(ranking);
+  const double enough = total * std::pow(10.0, (start_db - aim_db) / 10);
+  const bool is_poor = start_db < kPoorDb;
+  const double usual_budget = is_poor ? kPoorFloatBudget : kFloatBudget;
+  double left = total;
+  double spent = 0;
+  std::vector<Sensitivity> chosen;
+  // No choice within the budget can make up for a node that causes most of the error.
+  const auto dominates = [&](const Sensitivity& node) { return node.harm > left / 2; };
+  const auto choose = [&](const Sensitivity& node) {
+    const bool fits = spent + node.multiply_adds <= (dominates(node) ? kLargestFloatShare : usual_budget);
+    if (left <= enough || !fits || node.harm < left * cost_of(node, ranking.size())) return false;
+    chosen.push_back(node);
+    left -= node.harm;
+    spent += node.multiply_adds;
+    return true;
+  };
+  std::vector<Sensitivity> passed_over;
+  for (const Sensitivity& node : ranking) {
+    if (!choose(node)) passed_over.push_back(node);
+  }
+  // One of these may dominate only now that later ones are gone.
+  std::ranges::stable_sort(passed_over, std::greater{}, &Sensitivity::harm);
+  for (const Sensitivity& node : passed_over) {
+    if (dominates(node)) choose(node);
+  }
+  // A tolerable error that is spread too evenly to be halved is not worth any speed.
+  if (left > total / 2 && !is_poor) chosen.clear();
+  return chosen;
 }
 
 std::vector<std::string> refine(const SearchContext& context, Candidate& candidate) {

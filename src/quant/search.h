@@ -47,6 +47,9 @@ std::vector<std::string> refine(const SearchContext& context, Candidate& candida
 /// The nodes that may go to float, those first that do the most harm for what they cost.
 std::vector<Sensitivity> rank_for_float(const SearchContext& context, const Candidate& candidate);
 
+/// The first nodes of `ranking` that are worth their cost and fit the budget, until they promise `aim_db`.
+std::vector<Sensitivity> choose_float_nodes(const std::vector<Sensitivity>& ranking, double start_db, double aim_db);
+
 /// Keeps the most harmful layers in float, as many as it takes until no output has collapsed.
 std::vector<std::string> repair(const SearchContext& context, Candidate& candidate);
 

@@ -1,0 +1,45 @@
+// Which nodes go to float, given their measured harm and their cost.
+
+#include "quant/search.h"
+
+#include <gtest/gtest.h>
+
+#include <set>
+
+namespace octile::testing {
+namespace {
+
+using Names = std::set<std::string>;
+
+Sensitivity layer(const std::string& name, double harm, double share) {
+  return {.node = name, .harm = harm, .multiply_adds = share, .elements = share};
+}
+
+Names chosen_from(const std::vector<Sensitivity>& ranking, double start_db, double aim_db = 30) {
+  Names names;
+  for (const Sensitivity& node : choose_float_nodes(ranking, start_db, aim_db)) names.insert(node.node);
+  return names;
+}
+
+TEST(FloatNodes, TwoLargeLayersThatShareTheErrorAreChosenInEitherOrder) {
+  const Sensitivity lesser = layer("lesser", 0.41, 0.25);
+  const Sensitivity greater = layer("greater", 0.58, 0.4);
+  const Sensitivity rest = layer("rest", 0.01, 0.35);
+  EXPECT_EQ(chosen_from({greater, lesser, rest}, 15), (Names{"greater", "lesser"}));
+  EXPECT_EQ(chosen_from({lesser, greater, rest}, 15), (Names{"greater", "lesser"}));
+}
+
+TEST(FloatNodes, ALayerThatWasPassedOverIsNotChosenOnceTheAimIsMet) {
+  const std::vector ranking{layer("lesser", 0.41, 0.25), layer("greater", 0.58, 0.4), layer("rest", 0.01, 0.35)};
+  EXPECT_EQ(chosen_from(ranking, 22, 25), Names{"greater"});
+}
+
+TEST(FloatNodes, LayersOverTheBudgetStayInt8WhileNoneCausesMostOfTheError) {
+  const std::vector ranking{layer("small", 0.3, 0.05), layer("a", 0.3, 0.3), layer("b", 0.2, 0.3),
+                            layer("c", 0.2, 0.35)};
+  EXPECT_EQ(chosen_from(ranking, 15), Names{"small"});
+  EXPECT_EQ(chosen_from(ranking, 22), Names{});
+}
+
+}  // namespace
+}  // namespace octile::testing
