@@ -18,4 +18,9 @@ std::uint64_t hash_tensor(const Tensor& tensor, std::uint64_t seed) {
   return hash_bytes({static_cast<const std::byte*>(tensor.data()), tensor.byte_size()}, seed);
 }
 
+std::uint64_t hash_tensors(const TensorMap& tensors, std::uint64_t seed) {
+  for (const auto& [name, tensor] : tensors) seed = hash_tensor(tensor, seed);
+  return seed;
+}
+
 }  // namespace octile

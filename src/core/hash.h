@@ -14,5 +14,7 @@ std::uint64_t hash_bytes(std::span<const std::byte> bytes, std::uint64_t seed = 
 std::uint64_t hash_text(std::string_view text, std::uint64_t seed = 0);
 /// Covers type, shape and elements.
 std::uint64_t hash_tensor(const Tensor& tensor, std::uint64_t seed = 0);
+/// Covers the tensors in the order of their names, but not the names.
+std::uint64_t hash_tensors(const TensorMap& tensors, std::uint64_t seed = 0);
 
 }  // namespace octile

@@ -27,9 +27,8 @@ OrtOptions ort_options(const EngineOptions& options) {
 
 std::uint64_t hash_model(const Model& model, std::uint64_t seed) {
   TensorMap weights;
-  std::uint64_t hash = hash_text(serialize_without_weights(model, weights), seed);
-  for (const auto& [name, value] : weights) hash = hash_tensor(value, hash);
-  return hash;
+  seed = hash_text(serialize_without_weights(model, weights), seed);
+  return hash_tensors(weights, seed);
 }
 
 void forget_dimensions(Graph& graph) {

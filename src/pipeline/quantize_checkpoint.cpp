@@ -32,12 +32,6 @@ std::uint64_t hash_of_request(const QuantizeJob& job, std::uint64_t seed) {
   return hash_text(text, seed);
 }
 
-std::uint64_t hash_of(const TensorMap& arrays) {
-  std::uint64_t hash = 0;
-  for (const auto& [name, array] : arrays) hash = hash_tensor(array, hash);
-  return hash;
-}
-
 }  // namespace
 
 train::Checkpoint open_checkpoint(QuantizeJob& job, const std::filesystem::path& path, std::uint64_t key,
@@ -47,8 +41,9 @@ train::Checkpoint open_checkpoint(QuantizeJob& job, const std::filesystem::path&
   train::Checkpoint checkpoint(path, key, interval_seconds);
   const TensorMap found = plan_as_arrays(job.plan);
   const TensorMap& stored = checkpoint.sections.emplace(kPlanSection, found).first->second;
-  require_agreement(hash_of(found), "the Plan");
-  if (hash_of(stored) != hash_of(found)) {
+  const std::uint64_t found_hash = hash_tensors(found);
+  require_agreement(found_hash, "the Plan");
+  if (hash_tensors(stored) != found_hash) {
     replace_plan(job, plan_from_arrays(stored, path.string()));
     job.result.notes.push_back(
         formatted("The ranges are those that '{}' began with. Calibrating again gave others, which were dropped.",

@@ -34,8 +34,7 @@ std::uint64_t hash_of(const Dataset& dataset, std::uint64_t seed) {
   std::uint64_t hash = train::seed_for(seed, dataset.size);
   for (std::int64_t i = 0; i < std::min(kRead, dataset.size); ++i) {
     const Sample sample = dataset.read(i * dataset.size / std::min(kRead, dataset.size));
-    for (const auto& [name, tensor] : sample.feed) hash = hash_tensor(tensor, hash);
-    hash = hash_bytes(std::as_bytes(std::span(sample.labels)), hash);
+    hash = hash_bytes(std::as_bytes(std::span(sample.labels)), hash_tensors(sample.feed, hash));
   }
   return hash;
 }

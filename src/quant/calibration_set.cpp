@@ -26,9 +26,7 @@ Tensor first_rows(const Tensor& tensor, const Batch& batch) {
 
 /// The hash of each input of each sample, sample by sample. Each process reads its share.
 std::vector<std::uint64_t> hash_inputs(const Dataset& dataset, const TensorMap& first, int threads) {
-  auto seen = static_cast<std::uint64_t>(dataset.size);
-  for (const auto& [name, tensor] : first) seen = hash_tensor(tensor, seen);
-  require_agreement(seen, "their samples");
+  require_agreement(hash_tensors(first, static_cast<std::uint64_t>(dataset.size)), "their samples");
 
   const Share share = own_share(dataset.size);
   std::vector<std::uint64_t> hashes((share.end - share.begin) * first.size());
