@@ -28,6 +28,7 @@ class Page:
     file: Path
     blocks: list[Block] = field(default_factory=list)
     spans: list[str] = field(default_factory=list)
+    sections: dict[str, list[str]] = field(default_factory=dict)  # The spans under each second-level heading.
     links: list[str] = field(default_factory=list)
     anchors: set[str] = field(default_factory=set)
 
@@ -47,6 +48,7 @@ def anchors_of(headings):
 def read_page(file):
     page = Page(file)
     headings = []
+    section = ""
     tokens = MarkdownIt("commonmark").enable("table").parse(file.read_text(encoding="utf-8"))
     for before, token in zip([tokens[0], *tokens], tokens, strict=False):
         if token.type == "fence":
@@ -54,10 +56,13 @@ def read_page(file):
             page.blocks.append(Block(file, token.map[0] + 1, token.info, token.content, marker[1] if marker else None))
         if token.type != "inline":
             continue
-        page.spans += [child.content for child in token.children if child.type == "code_inline"]
         page.links += [target for child in token.children for key in ("href", "src") if (target := child.attrGet(key))]
         if before.type == "heading_open":
             headings.append("".join(child.content for child in token.children))
+            section = headings[-1] if before.tag == "h2" else section
+        spans = [child.content for child in token.children if child.type == "code_inline"]
+        page.spans += spans
+        page.sections.setdefault(section, []).extend(spans)
     page.anchors = anchors_of(headings)
     return page
 

@@ -1,4 +1,13 @@
-"""Tiny models and data under the file names that the manual uses. docs/testing.md lists them."""
+"""Tiny models and data under the file names that the manual uses.
+
+model.onnx                                    A float classifier from x (batch x 3 x 224 x 224) to logits
+images/, val.txt, photo.jpg                   Images in class folders; a list of others with their labels; one more
+samples.npz, workdir/                         Preprocessed samples, as arrays and in Dipoorlet's layout
+int8.onnx, other.onnx                         The model as quantized by Octile, and by ONNX Runtime
+stream.onnx, frames.npz, other-frames.npz     A model with a state, and two streams
+calibration.cache, layers.json, profile.json  TensorRT's files
+score.py                                      A metric of the reader's own
+"""
 
 import shutil
 import subprocess
@@ -80,6 +89,7 @@ def write_images(folder, rng):
     for index in range(SAMPLES):
         write(folder / "images" / str(index % CLASSES) / f"{index}.jpg")
         write(folder / "val" / f"{index}.jpg")
+    write(folder / "photo.jpg")
     (folder / "val.txt").write_text("".join(f"{index}.jpg {CLASSES - 1}\n" for index in range(SAMPLES)))
 
 

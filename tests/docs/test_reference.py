@@ -9,7 +9,7 @@ import pytest
 from manual import PAGES, ROOT
 
 FLAG = re.compile(r"(?<![\w-])--?[A-Za-z][\w-]*")
-REFERENCE_PAGES = ["commands.md", "data.md", "training.md"]
+REFERENCE = PAGES[ROOT / "docs" / "commands.md"]
 # Between them, these fill every optional part of each command's JSON.
 JSON_COMMANDS = [
     "quantize model.onnx --data images --preprocess unit --eval-data val.txt --max-drop 1 --tune-for cpu -o q.onnx",
@@ -39,8 +39,8 @@ def flags(program):
     return {command: set(FLAG.findall(" ".join(names.findall(help_of(command))))) for command in commands}
 
 
-def code_spans(names):
-    return " ".join(span for name in names for span in PAGES[ROOT / "docs" / name].spans)
+def reference_spans(without=None):
+    return " ".join(span for section, spans in REFERENCE.sections.items() if section != without for span in spans)
 
 
 def calls_in(script, commands):
@@ -71,8 +71,9 @@ def test_a_wrong_flag_would_be_noticed(flags):
 
 
 def test_every_flag_in_the_help_is_documented(flags):
-    common = set(FLAG.findall(code_spans(REFERENCE_PAGES)))
-    documented = dict.fromkeys(flags, common) | {"dipoorlet": common | set(FLAG.findall(code_spans(["dipoorlet.md"])))}
+    """Dipoorlet's flags count for no other command."""
+    common = set(FLAG.findall(reference_spans(without="dipoorlet")))
+    documented = dict.fromkeys(flags, common) | {"dipoorlet": set(FLAG.findall(reference_spans()))}
     assert not {command: missing for command in flags if (missing := flags[command] - documented[command])}
 
 
@@ -97,11 +98,11 @@ def test_every_flag_in_the_script_exists(script, flags):
 def test_every_json_key_is_documented(command, run):
     keys = keys_of(json.loads(run("octile", *command.split(), "--json")))
     assert keys
-    assert not keys - NAMES_IN_JSON - set(re.findall(r"\w+", code_spans(REFERENCE_PAGES)))
+    assert not keys - NAMES_IN_JSON - set(re.findall(r"\w+", reference_spans(without="dipoorlet")))
 
 
 def test_every_environment_variable_is_documented():
     sources = "".join(file.read_text(encoding="utf-8") for file in ROOT.glob("src/**/*.cpp"))
     variables = set(re.findall(r'"(OCTILE_[A-Z_]+)[="]', sources))
     assert variables
-    assert not variables - set(re.findall(r"\w+", code_spans(["commands.md"])))
+    assert not variables - set(re.findall(r"\w+", reference_spans()))
