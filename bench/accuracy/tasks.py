@@ -18,6 +18,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 class Verdict:
     text: str
     holds: bool
+    harmed: bool = False  # Clearly so: by more than rounding alone does to results that were close.
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Task:
     judge: Callable[[Tensors, Tensors], Verdict]  # Takes the original's outputs, then the quantized model's.
     min_int8_share: float = 0.0
     states: Mapping[str, str] = field(default_factory=dict)  # Outputs that are the next sample's inputs.
+    like_calibration: list[Tensors] = field(default_factory=list)  # Other samples, if `evaluation` is of another kind.
 
 
 def feeds(name: str, samples: Iterable[Array]) -> list[Tensors]:
@@ -51,7 +53,9 @@ def read_records(path: Path, shape: tuple[int, ...]) -> tuple[Array, Array]:
 
 def judge_classes(labels: Array, allowed_points: float, reference: Tensors, actual: Tensors) -> Verdict:
     before, after = top1(only(reference), labels), top1(only(actual), labels)
-    return Verdict(f"top-1 {after:.2%} (was {before:.2%})", round(100 * abs(before - after), 6) <= allowed_points)
+    points = round(100 * (before - after), 6)
+    harmed = points > max(2 * allowed_points, 150 / len(labels))
+    return Verdict(f"top-1 {after:.2%} (was {before:.2%})", abs(points) <= allowed_points, harmed)
 
 
 def judge_boxes(
@@ -62,7 +66,8 @@ def judge_boxes(
     lost, added = detections.unmatched(before, after), detections.unmatched(after, before)
     clear = sum(detection.score >= threshold + 0.1 for detection in lost + added)
     total = sum(map(len, before))
-    return Verdict(f"{total - len(lost)} of {total} boxes, {len(added)} new; {clear} clear changes", clear == 0)
+    text = f"{total - len(lost)} of {total} boxes, {len(added)} new; {clear} clear changes"
+    return Verdict(text, clear == 0, clear > 0.03 * total)
 
 
 def detector_inputs(
@@ -108,7 +113,7 @@ def espcn_x3(data: Path) -> Task:
 
     def judge(reference: Tensors, actual: Tensors) -> Verdict:
         before, after = psnr(reference), psnr(actual)
-        return Verdict(f"PSNR {after:.2f} dB (was {before:.2f})", after >= before - 0.2)
+        return Verdict(f"PSNR {after:.2f} dB (was {before:.2f})", after >= before - 0.2, after < before - 0.4)
 
     return Task(shrunk(mosaics("calib", 48)), shrunk(truths), judge, min_int8_share=0.8)
 
@@ -132,7 +137,7 @@ def ppocr_rec_en(data: Path) -> Task:
     lines = [render_line(text, rng) for text in texts]
     truths = texts[256:]
     width = max(line.shape[-1] for line in lines)
-    padded = (np.pad(line, ((0, 0), (0, 0), (0, width - line.shape[-1]))) for line in lines[256:])
+    padded = [np.pad(line, ((0, 0), (0, 0), (0, width - line.shape[-1]))) for line in lines[256:]]
     alphabet = ["", *(data / "models/ppocr_rec_en/en_dict.txt").read_text().splitlines(), " "]
 
     def read(outputs: Tensors) -> Array:
@@ -143,9 +148,9 @@ def ppocr_rec_en(data: Path) -> Task:
         before, after = read(reference), read(actual)
         same, right, was_right = (int(np.sum(a == b)) for a, b in ((after, before), (after, truths), (before, truths)))
         text = f"{same} of {len(truths)} lines the same; {right} right (was {was_right})"
-        return Verdict(text, same >= 0.98 * len(truths))
+        return Verdict(text, same >= 0.98 * len(truths), same < 0.96 * len(truths))
 
-    return Task(feeds("x", lines[:256]), feeds("x", padded), judge)
+    return Task(feeds("x", lines[:256]), feeds("x", padded), judge, like_calibration=feeds("x", lines[256:] + padded))
 
 
 def speech_segments(probabilities: Array) -> Array:
@@ -174,7 +179,7 @@ def silero_vad_16k(data: Path) -> Task:
     def judge(reference: Tensors, actual: Tensors) -> Verdict:
         before, after = speech_segments(reference["output"]), speech_segments(actual["output"])
         if len(before) != len(after):
-            return Verdict(f"{(len(after) + 1) // 2} segments (was {(len(before) + 1) // 2})", holds=False)
+            return Verdict(f"{(len(after) + 1) // 2} segments (was {(len(before) + 1) // 2})", holds=False, harmed=True)
         shift = int(np.abs(before - after).max())
         return Verdict(f"the same {(len(after) + 1) // 2} segments, within {32 * shift} ms", shift <= 1)
 
@@ -198,8 +203,9 @@ def mnist_cntk(data: Path) -> Task:
         return np.asarray(image.rotate(rng.uniform(-20, 20), Image.Resampling.BILINEAR))[None] / 255
 
     images, labels = read_records(data / "models/mnist_cntk/test.bin", (1, 28, 28))
-    printed = (render_digit(i % 10) for i in range(200))
-    return Task(feeds("Input3", printed), feeds("Input3", images / 255), partial(judge_classes, labels, 0.5))
+    printed = feeds("Input3", (render_digit(i % 10) for i in range(700)))
+    judge = partial(judge_classes, labels, 0.5)
+    return Task(printed[:200], feeds("Input3", images / 255), judge, like_calibration=printed[200:])
 
 
 def kws_dscnn_qdq(data: Path) -> Task:
