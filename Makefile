@@ -27,6 +27,8 @@ TOOLCHAIN := $(CURDIR)/.env/build
 PLUGINS := $(CURDIR)/.env/plugins
 LINTERS := $(CURDIR)/.env/lint
 TEST_PYTHON := $(CURDIR)/.env/python
+CONFIGURE = "$(TOOLCHAIN)/bin/cmake" -S . -G Ninja -DOCTILE_ENVIRONMENT="$(TOOLCHAIN)" \
+  -DOCTILE_PLUGIN_PREFIX="$(PLUGINS)" -DOCTILE_CUDA=$(CUDA) $(CMAKE_ARGS)
 CXX_SOURCES = $(shell find $(wildcard include src tests bench examples python) -regex '.*\.\(h\|cpp\|cu\|cuh\)')
 
 export PATH := $(TOOLCHAIN)/bin:$(PATH)
@@ -75,13 +77,14 @@ test-python: python-libraries plugins library
 	  --force-reinstall --root-user-action ignore .
 	CXX="$(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++" "$(TEST_PYTHON)/bin/python" -m pytest $(PYTEST_ARGS)
 
-lint: linters plugin-libraries python-libraries configure
+lint: toolchain linters plugin-libraries python-libraries
+	@$(CONFIGURE) -B build/lint -DOCTILE_UNITY=OFF
 	@"$(LINTERS)/bin/clang-format" --dry-run --Werror $(CXX_SOURCES)
 	"$(LINTERS)/bin/ruff" check
 	"$(LINTERS)/bin/ruff" format --diff
 	"$(LINTERS)/bin/mypy"
 	PATH="$(LINTERS)/bin:$$PATH" scripts/tidy.sh $(JOBS) $(CLANG_FLAGS) -isystem "$(TOOLCHAIN)/include"
-	"$(LINTERS)/bin/clang-tidy" -quiet -p build python/extension/*.cpp --extra-arg=-I"$(CURDIR)/src" \
+	"$(LINTERS)/bin/clang-tidy" -quiet -p build/lint python/extension/*.cpp --extra-arg=-I"$(CURDIR)/src" \
 	  $(foreach folder,include/python3.12 lib/python3.12/site-packages/nanobind/include,--extra-arg=-isystem"$(TEST_PYTHON)/$(folder)")
 
 format: linters
@@ -90,8 +93,7 @@ format: linters
 	"$(LINTERS)/bin/ruff" format
 
 configure: toolchain
-	@"$(TOOLCHAIN)/bin/cmake" -S . -B build -G Ninja -DOCTILE_ENVIRONMENT="$(TOOLCHAIN)" \
-	  -DOCTILE_PLUGIN_PREFIX="$(PLUGINS)" -DOCTILE_CUDA=$(CUDA) $(CMAKE_ARGS)
+	@$(CONFIGURE) -B build
 
 toolchain:
 	@scripts/create-toolchain.sh "$(TOOLCHAIN)"

@@ -24,6 +24,11 @@ if(NOT CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${OCTILE_WARNINGS};-fno-semantic-interposition>")
 
+# Most of the compiler's time goes into the standard library's templates, which files that are compiled together share.
+# So the names that a layer's files keep to themselves must differ. Lint sees each file alone.
+option(OCTILE_UNITY "Compile each layer's files in groups" ON)
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 12)
+
 # Each optional plug-in that can be built adds itself to this target.
 add_custom_target(octile_plugins)
 
@@ -31,6 +36,7 @@ add_custom_target(octile_plugins)
 function(octile_layer name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "USES;PRIVATE")
   add_library(octile_${name} STATIC ${arg_UNPARSED_ARGUMENTS})
+  set_target_properties(octile_${name} PROPERTIES UNITY_BUILD ${OCTILE_UNITY})
   target_include_directories(octile_${name} PUBLIC ${OCTILE_ROOT}/include ${OCTILE_ROOT}/src)
   list(TRANSFORM arg_USES PREPEND octile_)
   target_link_libraries(octile_${name} PUBLIC ${arg_USES} PRIVATE ${arg_PRIVATE})

@@ -45,7 +45,7 @@ def in_openvino(model: Path, feeds: list[Tensors]) -> Array:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds sst2/ and imagenet/, as docs/accuracy.md describes")
+    parser.add_argument("data", type=Path, help="holds sst2/ and imagenet/, as docs/results.md describes")
     parser.add_argument("--work", type=Path, default=Path("out/accuracy/default-file"), help="keeps the models")
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)

@@ -49,7 +49,9 @@ def draw(trial: Trial, task: Task, seed: int) -> Draw:
     intervals = {name: summary["outputs"][name]["sqnr_interval"] for name in truths}
     verdict = task.judge(trial.reference, outputs)
     for name, (low, high) in intervals.items():
-        print(f"{trial.folder.name} {seed} {name}: {truths[name]:.1f} dB, told {low:.1f} to {high:.1f}", file=sys.stderr)
+        print(
+            f"{trial.folder.name} {seed} {name}: {truths[name]:.1f} dB, told {low:.1f} to {high:.1f}", file=sys.stderr
+        )
     covered = [low <= truths[name] <= high for name, (low, high) in intervals.items()]
     return Draw(min(trial.sqnrs(outputs)), summary["int8_mac_share"], verdict, bool(summary["warnings"]), covered)
 

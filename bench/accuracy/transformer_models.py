@@ -127,7 +127,7 @@ MODELS: dict[str, Callable[[Path, Path], Result]] = {
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds sst2/ and imagenet/, as docs/accuracy.md describes")
+    parser.add_argument("data", type=Path, help="holds sst2/ and imagenet/, as docs/results.md describes")
     parser.add_argument("--only", nargs="+", choices=MODELS, default=MODELS, metavar="MODEL")
     parser.add_argument("--work", type=Path, default=Path("out/accuracy/transformers"), help="keeps the models")
     args = parser.parse_args()

@@ -90,7 +90,7 @@ def faults(target: str, quantized: Path) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path, help="from examples/resnet18/export.py")
-    parser.add_argument("data", type=Path, help="holds models/, imagenet/ and cifar10/, as docs/accuracy.md describes")
+    parser.add_argument("data", type=Path, help="holds models/, imagenet/ and cifar10/, as docs/results.md describes")
     parser.add_argument("--work", type=Path, default=Path("out/accuracy/vendors"), help="keeps the files")
     parser.add_argument("--only", nargs="+", choices=FORMATS, default=FORMATS, metavar="TARGET")
     parser.add_argument("--effort", default="fast")

@@ -99,7 +99,7 @@ class Trial:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds models/, imagenet/ and cifar10/, as docs/accuracy.md describes")
+    parser.add_argument("data", type=Path, help="holds models/, imagenet/ and cifar10/, as docs/results.md describes")
     parser.add_argument("--only", nargs="+", choices=TASKS, default=TASKS, metavar="MODEL")
     parser.add_argument("--work", type=Path, default=Path("out/accuracy"), help="keeps the samples and the models")
     parser.add_argument("--no-peer", action="store_true", help="leave quantize_static out")

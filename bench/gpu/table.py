@@ -1,4 +1,4 @@
-"""Time Octile beside the FP16 baselines on this GPU, and print the GPU tables of docs/performance.md.
+"""Time Octile beside the FP16 baselines on this GPU, and print the GPU tables of docs/results.md.
 
     table.py [CASE ...] [--quick] [--baselines FILE] [--work DIR]
 

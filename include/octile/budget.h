@@ -10,7 +10,7 @@ namespace octile {
 /// A search chooses on one set of samples, and what it chose is confirmed on another.
 enum class BudgetPhase : std::uint8_t { Search, Confirm };
 
-/// How much accuracy `quantize` may lose. docs/accuracy-dropped.md explains the metrics and the search.
+/// How much accuracy `quantize` may lose. docs/troubleshooting.md explains the metrics and the search.
 struct Budget {
   /// The largest loss, in the metric's unit. For "sqnr", whose float score is infinite, the lowest SQNR in dB.
   double max_drop = 0;

@@ -4,7 +4,7 @@
 
 namespace octile {
 
-/// How each weight gets its level. docs/low-bits.md compares them.
+/// How each weight gets its level. docs/training.md compares them.
 enum class Rounding : std::uint8_t {
   Auto,     ///< By the effort and the bits. A method is kept only if the error on the kept-out samples falls.
   Nearest,  ///< Also the balanced rounding of the default effort.

@@ -23,7 +23,7 @@ enum class Schedule : std::uint8_t {
   Constant,
 };
 
-/// docs/training.md explains these, and lists what 0 chooses.
+/// docs/commands.md explains these, and lists what 0 chooses.
 struct TrainingRecipe {
   std::int64_t epochs = 0;
   std::int64_t batch = 64;

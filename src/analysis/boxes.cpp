@@ -18,7 +18,7 @@ constexpr float kSameObject = 0.5F;  // Intersection over union.
 constexpr float kSlack = 0.02F;
 
 /// One row for each candidate box.
-struct Rows {
+struct BoxRows {
   std::vector<float> values;
   std::int64_t width = 1;
 
@@ -51,20 +51,20 @@ struct Box {
   std::int64_t label = 0;
 };
 
-Rows joined_rows(const std::vector<Tensor>& outputs, const Form& form) {
+BoxRows joined_rows(const std::vector<Tensor>& outputs, const Form& form) {
   Tensor first = outputs[form.outputs[0]];
   const Shape shape = first.shape();
   if (shape.size() < 2 || first.size() == 0) return {};
   if (form.transposed) first = transposed(first.reshaped({first.size() / shape.back(), shape.back()}), {1, 0});
   const std::int64_t count = first.size() / first.shape().back();
-  std::vector<Rows> parts;
+  std::vector<BoxRows> parts;
   for (const int output : form.outputs) {
     const Tensor& tensor = parts.empty() ? first : outputs[output];
     parts.push_back({to_floats(tensor), tensor.size() / count});
   }
-  Rows rows;
+  BoxRows rows;
   for (std::int64_t row = 0; row < count; ++row) {
-    for (const Rows& part : parts) std::ranges::copy(part.at(row), std::back_inserter(rows.values));
+    for (const BoxRows& part : parts) std::ranges::copy(part.at(row), std::back_inserter(rows.values));
   }
   rows.width = std::ssize(rows.values) / count;
   return rows;
@@ -101,7 +101,7 @@ std::optional<Form> find_separate_form(const std::vector<Tensor>& outputs) {
     form.outputs.push_back(labels);
     form.label = 5;
   }
-  const Rows rows = joined_rows(outputs, form);
+  const BoxRows rows = joined_rows(outputs, form);
   // Scores that add up to 1 come from a Softmax, whose first class is the background.
   const auto adds_up = [](auto row) { return std::abs(std::reduce(row.begin() + 4, row.end()) - 1) < kSlack; };
   if (form.label < 0 && rows.width > 5 && rows.all(adds_up)) form.first_score = 5;
@@ -122,7 +122,7 @@ std::optional<Form> find_joint_form(const std::vector<Tensor>& outputs) {
   }
   form.centred = true;
   form.transposed = shape[shape.size() - 2] < shape.back();
-  const Rows rows = joined_rows(outputs, form);
+  const BoxRows rows = joined_rows(outputs, form);
   if (rows.width < 5 || !rows.all([](auto row) { return are_scores(row.subspan(4)); })) return std::nullopt;
   if (!form.transposed && rows.width > 5) {
     form.objectness = 4;
@@ -132,7 +132,7 @@ std::optional<Form> find_joint_form(const std::vector<Tensor>& outputs) {
 }
 
 std::vector<Box> decode(const std::vector<Tensor>& outputs, const Form& form, float threshold) {
-  const Rows rows = joined_rows(outputs, form);
+  const BoxRows rows = joined_rows(outputs, form);
   std::vector<Box> boxes;
   for (std::int64_t number = 0; number < rows.size(); ++number) {
     const std::span<const float> row = rows.at(number);

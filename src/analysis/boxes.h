@@ -17,7 +17,7 @@ struct BoxMatches {
 };
 
 /// `reference` and `actual` are two models' outputs for one image, in the model's order. Nothing if they have none of
-/// the forms that docs/accuracy-dropped.md lists.
+/// the forms that docs/troubleshooting.md lists.
 std::optional<BoxMatches> match_boxes(const std::vector<Tensor>& reference, const std::vector<Tensor>& actual,
                                       float threshold);
 

@@ -10,9 +10,9 @@
 #include "core/parallel.h"
 #include "core/progress.h"
 #include "core/text.h"
-#include "quant/layers.h"
-#include "quant/preparation.h"
-#include "quant/staged_model.h"
+#include "quant/measuring/staged_model.h"
+#include "quant/model/layers.h"
+#include "quant/model/preparation.h"
 
 namespace octile {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "analysis/pairing.h"
 #include "octile/analyze.h"
-#include "quant/testbed.h"
+#include "quant/measuring/testbed.h"
 
 namespace octile {
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "analysis/boxes.h"
-#include "quant/testbed.h"
+#include "quant/measuring/testbed.h"
 
 namespace octile {
 

@@ -11,7 +11,7 @@
 #include "graph/onnx_io.h"
 #include "graph/parts.h"
 #include "graph/qlinear.h"
-#include "quant/layers.h"
+#include "quant/model/layers.h"
 #include "targets/unquantize.h"
 
 namespace octile {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "quant/grids.h"
+#include "quant/plan/grids.h"
 
 namespace octile {
 

@@ -7,10 +7,10 @@
 #include <set>
 #include <unordered_map>
 
+#include "analysis/overview.h"
 #include "analysis/report/page.h"
-#include "analysis/verdict.h"
 #include "core/metrics.h"
-#include "quant/grids.h"
+#include "quant/plan/grids.h"
 
 namespace octile {
 namespace {
@@ -30,7 +30,7 @@ double brief(double value) {
 Json tensor_json(const TensorPlan& tensor, const Statistics& statistics) {
   const Range range = range_of(tensor.grid);
   Json json{{"name", tensor.name},
-            {"type", (tensor.grid.type == DataType::Int8 ? "int" : "uint") + std::to_string(tensor.grid.bits)},
+            {"type", tensor.grid.format.name()},
             {"scale", brief(tensor.grid.scale)},
             {"range", {brief(range.low), brief(range.high)}},
             {"clipped", brief(tensor.clipped_share)},
@@ -164,7 +164,7 @@ class Rows {
 
 Json data_json(const ReportContents& contents) {
   const QuantizeResult& result = contents.result;
-  const Verdict verdict = judge(contents);
+  const Overview overview = overview_of(contents);
   std::vector<std::string> goals;
   if (result.budget) goals.push_back("Accuracy budget. " + result.budget->summary);
   if (result.tuning) goals.push_back(result.tuning->summary);
@@ -173,17 +173,17 @@ Json data_json(const ReportContents& contents) {
             {"target", contents.plan.target},
             {"device", contents.device},
             {"ms", contents.device.empty() ? 0 : brief(total_ms(contents.kernels))},
-            {"grade", verdict.grade},
-            {"headline", verdict.headline},
+            {"grade", overview.grade},
+            {"headline", overview.headline},
             {"goals", goals},
             {"warnings", result.warnings},
             {"notes", result.notes},
             {"samples", result.samples},
             {"errorSamples", contents.analysis ? contents.analysis->samples : 0}};
   for (const char* list : {"figures", "steps", "tensors", "rows"}) json[list] = Json::array();
-  for (const Verdict::Figure& figure : verdict.figures)
+  for (const Overview::Figure& figure : overview.figures)
     json["figures"].push_back({{"title", figure.title}, {"value", figure.value}, {"detail", figure.detail}});
-  for (const Verdict::Step& step : verdict.steps)
+  for (const Overview::Step& step : overview.steps)
     json["steps"].push_back({{"text", step.text}, {"command", step.command}});
   for (const TensorPlan& tensor : contents.plan.tensors)
     json["tensors"].push_back(tensor_json(tensor, contents.statistics));

@@ -12,7 +12,7 @@
 #include "octile/analyze.h"
 #include "octile/quantize.h"
 #include "quant/plan.h"
-#include "quant/statistics.h"
+#include "quant/statistics/statistics.h"
 
 namespace octile {
 

@@ -12,7 +12,7 @@ namespace octile::cli {
 namespace {
 
 /// What `run` and `eval` have in common.
-struct Request {
+struct DataRequest {
   std::filesystem::path model;
   bool json = false;
 
@@ -33,7 +33,7 @@ struct Request {
 }  // namespace
 
 ExitStatus run_command(const Invocation& invocation) {
-  Request request;
+  DataRequest request;
   RunOptions options;
   std::filesystem::path output;
   if (request.parse(invocation, {output_flag(output, ".npz", "The .npz file for the outputs")}, options)) {
@@ -43,7 +43,7 @@ ExitStatus run_command(const Invocation& invocation) {
 }
 
 ExitStatus eval_command(const Invocation& invocation) {
-  Request request;
+  DataRequest request;
   EvaluateOptions options;
   const Flag reference{"--reference", "FILE", "A model to compare with, usually the float one",
                        store(options.reference)};

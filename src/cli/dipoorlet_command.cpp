@@ -10,7 +10,7 @@
 #include "core/log.h"
 #include "core/tensors.h"
 #include "core/text.h"
-#include "pipeline/dipoorlet.h"
+#include "pipeline/dipoorlet/dipoorlet.h"
 
 namespace octile::cli {
 namespace {

@@ -24,7 +24,7 @@ namespace octile::cli {
 namespace {
 
 /// What `build`, `bench` and `inspect` have in common.
-struct Request {
+struct EngineRequest {
   std::filesystem::path model;
   DataChoice data;
   EngineOptions engine;
@@ -82,7 +82,7 @@ std::string confirm_precision(const Session& session, const std::string& asked) 
 }
 
 /// Runs the shapes that were asked for. A range is covered by doubling from its low end.
-std::vector<Shapes> tune(Session& session, const Request& request) {
+std::vector<Shapes> tune(Session& session, const EngineRequest& request) {
   const DataChoice& data = request.data;
   const DataOptions last = data.options.path.empty() ? data.at_highest() : data.options;
   std::vector<DataOptions> steps;
@@ -105,7 +105,7 @@ std::vector<Shapes> tune(Session& session, const Request& request) {
 }
 
 /// Sizes that nobody gave are guesses, which the model need not accept. Its engine then tunes when it first runs.
-std::vector<Shapes> tune_if_possible(Session& session, const Request& request) {
+std::vector<Shapes> tune_if_possible(Session& session, const EngineRequest& request) {
   const std::vector<Input> inputs = describe_inputs(session.model().graph.inputs, request.data.at_highest());
   const bool sizes_are_open = std::ranges::any_of(inputs, [](Input input) {
     if (input.spec.has_rank && input.batch_axis >= 0) input.spec.shape[input.batch_axis] = 1;
@@ -121,7 +121,7 @@ std::vector<Shapes> tune_if_possible(Session& session, const Request& request) {
   }
 }
 
-InspectReport inspect_model(const Request& request) {
+InspectReport inspect_model(const EngineRequest& request) {
   Session session = request.open();
   const TensorMap feed = request.feed(session);
   InspectReport report{session.device_description(), shapes_of(feed), session.inspect(feed)};
@@ -142,7 +142,7 @@ InspectReport inspect_tensorrt(const std::filesystem::path& layers, const std::f
 }  // namespace
 
 ExitStatus build_command(const Invocation& invocation) {
-  Request request;
+  EngineRequest request;
   std::filesystem::path output;
   std::string precision;
   const auto set_precision = [&](const std::string& value) {
@@ -175,7 +175,7 @@ ExitStatus build_command(const Invocation& invocation) {
 }
 
 ExitStatus bench_command(const Invocation& invocation) {
-  Request request;
+  EngineRequest request;
   double seconds = 2;
   const auto set_seconds = [&](const std::string& value) {
     seconds = parse_number(value).value_or(0);
@@ -192,7 +192,7 @@ ExitStatus bench_command(const Invocation& invocation) {
 }
 
 ExitStatus inspect_command(const Invocation& invocation) {
-  Request request;
+  EngineRequest request;
   std::filesystem::path trace;
   std::filesystem::path profile;
   if (!request.parse(invocation, {{"--trace", "FILE", "Also write the layers as a Chrome trace", store(trace)},

@@ -5,7 +5,7 @@
 #include "cli/results.h"
 #include "core/error.h"
 #include "core/log.h"
-#include "pipeline/lint.h"
+#include "pipeline/commands/lint.h"
 
 namespace octile::cli {
 

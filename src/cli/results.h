@@ -13,7 +13,7 @@
 #include "octile/analyze.h"
 #include "octile/evaluate.h"
 #include "octile/quantize.h"
-#include "pipeline/lint.h"
+#include "pipeline/commands/lint.h"
 
 namespace octile::cli {
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "octile/train.h"
-#include "pipeline/compare.h"
+#include "pipeline/commands/compare.h"
 
 namespace octile::cli {
 

@@ -178,7 +178,7 @@ void join_launched_processes(bool is_asked_for) {
   if (!launch) return note_unused_launcher(variable);
   const Plugin plugin = plugin_for(launch->transport);
   if (find_plugin(plugin.file).empty()) {
-    warn("Each of the {} processes does the whole job: this Octile has no {}. docs/clusters.md shows how to add it.",
+    warn("Each of the {} processes does the whole job: this Octile has no {}. docs/training.md shows how to add it.",
          launch->size, plugin.file);
     return;
   }

@@ -18,17 +18,17 @@ class Alone final : public Collective {
 };
 
 /// Not destroyed at exit: a process that fails must not wait there for the others.
-Collective* joined = nullptr;
+Collective* joined_world = nullptr;
 
 }  // namespace
 
 Collective& world() {
   static Alone alone;
-  return joined ? *joined : alone;
+  return joined_world ? *joined_world : alone;
 }
 
 void set_world(std::unique_ptr<Collective> processes) {
-  const std::unique_ptr<Collective> left(std::exchange(joined, processes.release()));
+  const std::unique_ptr<Collective> left(std::exchange(joined_world, processes.release()));
 }
 
 Share share_of(std::int64_t count, int rank, int size) {

@@ -5,7 +5,7 @@
 
 namespace octile {
 
-/// Which limit of docs/limits.md a JSON text passes, as in "it is nested too deeply"; empty if none. Ask before
+/// Which limit of docs/formats.md a JSON text passes, as in "it is nested too deeply"; empty if none. Ask before
 /// parsing: the library copies values by recursion, and searches ordered keys one by one.
 std::string json_excess(std::string_view text);
 

@@ -2,14 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "core/tensors.h"
 
 namespace octile {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 double share(std::int64_t part, std::int64_t whole) { return static_cast<double>(part) / static_cast<double>(whole); }
 
@@ -40,7 +37,7 @@ void Similarity::add(std::span<const float> reference, std::span<const float> ac
       sums.product += wanted * got;
       sums.noise += (wanted - got) * (wanted - got);
     } else {
-      sums.noise = kInfinity;
+      sums.noise = HUGE_VAL;
     }
   }
   if (sums.count == 0) return;
@@ -73,7 +70,7 @@ double Similarity::signal() const {
   return deviations > kRounding * kRounding * power() ? deviations : power();
 }
 
-double Similarity::sqnr_db() const { return noise == 0 ? kInfinity : 10 * std::log10(signal() / noise); }
+double Similarity::sqnr_db() const { return noise == 0 ? HUGE_VAL : 10 * std::log10(signal() / noise); }
 
 double Similarity::cosine() const {
   if (noise == 0) return 1;

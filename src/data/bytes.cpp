@@ -19,6 +19,8 @@ namespace {
 
 std::string last_system_error() { return std::generic_category().message(errno); }
 
+}  // namespace
+
 class Descriptor {
  public:
   Descriptor(int number, std::string name) : number_(number), name_(std::move(name)) {}
@@ -53,6 +55,8 @@ class Descriptor {
   int number_;
   std::string name_;
 };
+
+namespace {
 
 std::unique_ptr<Descriptor> open_temporary() {
   std::error_code error;

@@ -19,15 +19,15 @@ namespace {
 constexpr int kExifMarker = JPEG_APP0 + 1;
 
 /// libjpeg reports an error by a long jump, so each of its steps runs inside `attempt`.
-class Decoder {
+class JpegDecoder {
  public:
   jpeg_decompress_struct jpeg{};
   jpeg_progress_mgr scan_limit{.progress_monitor = [](j_common_ptr common) {
-    auto& decoder = *static_cast<Decoder*>(common->client_data);
+    auto& decoder = *static_cast<JpegDecoder*>(common->client_data);
     if (decoder.jpeg.input_scan_number > kMaxJpegScans) std::longjmp(decoder.on_error_, 1);
   }};
 
-  explicit Decoder(std::string name) : name_(std::move(name)) {
+  explicit JpegDecoder(std::string name) : name_(std::move(name)) {
     jpeg.err = jpeg_std_error(&errors_);
     jpeg.client_data = this;
     errors_.error_exit = give_up;
@@ -39,9 +39,9 @@ class Decoder {
       if (level < 0 && pixels_lost) give_up(common);
     };
   }
-  Decoder(const Decoder&) = delete;
-  Decoder& operator=(const Decoder&) = delete;
-  ~Decoder() { jpeg_destroy_decompress(&jpeg); }
+  JpegDecoder(const JpegDecoder&) = delete;
+  JpegDecoder& operator=(const JpegDecoder&) = delete;
+  ~JpegDecoder() { jpeg_destroy_decompress(&jpeg); }
 
   /// `step` must hold nothing that has a destructor.
   template <typename Step>
@@ -55,7 +55,7 @@ class Decoder {
 
  private:
   [[noreturn]] static void give_up(j_common_ptr common) {
-    auto& decoder = *static_cast<Decoder*>(common->client_data);
+    auto& decoder = *static_cast<JpegDecoder*>(common->client_data);
     common->err->format_message(common, decoder.message_.data());
     std::longjmp(decoder.on_error_, 1);
   }
@@ -91,7 +91,7 @@ Image rgb_from_cmyk(Image image) {
 }  // namespace
 
 Image decode_jpeg(std::span<const std::byte> bytes, const std::string& name) {
-  Decoder decoder(name);
+  JpegDecoder decoder(name);
   jpeg_decompress_struct& jpeg = decoder.jpeg;
   decoder.attempt([&] {
     jpeg_create_decompress(&jpeg);

@@ -11,20 +11,20 @@ namespace octile {
 namespace {
 
 /// libpng reports an error by a long jump, so each of its steps runs inside `attempt`.
-class Decoder {
+class PngDecoder {
  public:
   png_structp png = nullptr;
   png_infop info = nullptr;
 
-  Decoder(std::span<const std::byte> bytes, std::string name) : rest_(bytes), name_(std::move(name)) {
+  PngDecoder(std::span<const std::byte> bytes, std::string name) : rest_(bytes), name_(std::move(name)) {
     png = png_create_read_struct(PNG_LIBPNG_VER_STRING, this, give_up, [](png_structp, png_const_charp) {});
     if (png == nullptr) throw std::bad_alloc();
     info = png_create_info_struct(png);
     png_set_read_fn(png, this, read_bytes);
   }
-  Decoder(const Decoder&) = delete;
-  Decoder& operator=(const Decoder&) = delete;
-  ~Decoder() { png_destroy_read_struct(&png, &info, nullptr); }
+  PngDecoder(const PngDecoder&) = delete;
+  PngDecoder& operator=(const PngDecoder&) = delete;
+  ~PngDecoder() { png_destroy_read_struct(&png, &info, nullptr); }
 
   /// `step` must hold nothing that has a destructor.
   template <typename Step>
@@ -35,12 +35,12 @@ class Decoder {
 
  private:
   [[noreturn]] static void give_up(png_structp reader, png_const_charp message) {
-    static_cast<Decoder*>(png_get_error_ptr(reader))->message_ = message;
+    static_cast<PngDecoder*>(png_get_error_ptr(reader))->message_ = message;
     png_longjmp(reader, 1);
   }
 
   static void read_bytes(png_structp reader, png_bytep into, std::size_t count) {
-    std::span<const std::byte>& rest = static_cast<Decoder*>(png_get_io_ptr(reader))->rest_;
+    std::span<const std::byte>& rest = static_cast<PngDecoder*>(png_get_io_ptr(reader))->rest_;
     if (count > rest.size()) png_error(reader, "it is truncated");
     std::copy_n(rest.data(), count, reinterpret_cast<std::byte*>(into));
     rest = rest.subspan(count);
@@ -54,7 +54,7 @@ class Decoder {
 }  // namespace
 
 AnyImage decode_png(std::span<const std::byte> bytes, const std::string& name) {
-  Decoder decoder(bytes, name);
+  PngDecoder decoder(bytes, name);
   png_structp png = decoder.png;
   png_infop info = decoder.info;
   decoder.attempt([&] { png_read_info(png, info); });

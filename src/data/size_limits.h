@@ -1,6 +1,6 @@
 #pragma once
 
-// Sizes above which a file is refused before memory is set aside for it. docs/limits.md states them.
+// Sizes above which a file is refused before memory is set aside for it. docs/formats.md states them.
 
 #include <cstdint>
 

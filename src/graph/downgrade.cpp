@@ -14,7 +14,7 @@
 namespace octile {
 namespace {
 
-[[noreturn]] void refuse(const Site& site, std::string_view what) {
+[[noreturn]] void refuse_downgrade(const Site& site, std::string_view what) {
   fail_input("Cannot read the model '{}': node '{}' ({}) {}, which Octile does not have yet. Export it with opset {}.",
              site.model.source, site.node.name, site.node.op, what, newest_opset());
 }
@@ -32,27 +32,29 @@ void space_to_depth_28(Site& site) {
 
 void gemm_29(Site& site) {
   const TensorSpec* left = site.known.spec(site.node.inputs[0]);
-  if (left && left->has_rank && left->shape.size() != 2) refuse(site, "multiplies a tensor that is no matrix");
+  if (left && left->has_rank && left->shape.size() != 2)
+    refuse_downgrade(site, "multiplies a tensor that is no matrix");
 }
 
 void bit_shift_28(Site& site) {
   using enum DataType;
   const TensorSpec* left = site.known.spec(site.node.inputs[0]);
   if (left && std::ranges::count(std::array{Int8, Int16, Int32, Int64}, left->type) > 0)
-    refuse(site, "shifts signed integers");
+    refuse_downgrade(site, "shifts signed integers");
 }
 
 void mod_28(Site& site) {
   const TensorSpec* left = site.known.spec(site.node.inputs[0]);
-  if (left && is_float(left->type) && site.node.integer("fmod", 0) == 0) refuse(site, "rounds a float quotient down");
+  if (left && is_float(left->type) && site.node.integer("fmod", 0) == 0)
+    refuse_downgrade(site, "rounds a float quotient down");
 }
 
-constexpr std::array kRules{
+constexpr std::array kDowngrades{
     OpsetRule{28, "BitShift", bit_shift_28},
     OpsetRule{28, "Mod", mod_28},
     OpsetRule{28, "SpaceToDepth", space_to_depth_28},
     OpsetRule{29, "Gemm", gemm_29},
-    OpsetRule{29, "HammingWindow", [](Site& site) { refuse(site, "has the coefficients of opset 29"); }},
+    OpsetRule{29, "HammingWindow", [](Site& site) { refuse_downgrade(site, "has the coefficients of opset 29"); }},
 };
 
 }  // namespace
@@ -63,8 +65,8 @@ void downgrade_opset(Model& model) {
   rewrite_nodes(model, [&](Site& site) {
     if (!site.node.domain.empty()) return;
     if (operator_version(site.node.op, newest_opset()) == 0)
-      refuse(site, formatted("is an operator of opset {}", from));
-    apply_rules_between(kRules, newest_opset(), from, site);
+      refuse_downgrade(site, formatted("is an operator of opset {}", from));
+    apply_rules_between(kDowngrades, newest_opset(), from, site);
   });
   model.opsets[""] = newest_opset();
   lower_opset(model);

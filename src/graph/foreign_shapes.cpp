@@ -112,7 +112,7 @@ struct Rule {
   void (*infer)(const Call&);
 };
 
-constexpr std::array kRules{
+constexpr std::array kShapeRules{
     Rule{"Attention", projecting_attention},
     Rule{"BiasAdd", same},
     Rule{"BiasGelu", same},
@@ -147,9 +147,9 @@ constexpr std::array kRules{
 
 void infer_foreign_shapes(const Node& node, const Inference& known, Graph& graph) {
   if (node.domain != "com.microsoft" && !node.is("SimplifiedLayerNormalization")) return;
-  const auto* rule = std::ranges::find(kRules, node.op, &Rule::op);
+  const auto* rule = std::ranges::find(kShapeRules, node.op, &Rule::op);
   const TensorSpec* first = node.has_input(0) ? known.spec(node.inputs[0]) : nullptr;
-  if (rule != kRules.end() && first && is_static(*first) && !node.outputs.empty())
+  if (rule != kShapeRules.end() && first && is_static(*first) && !node.outputs.empty())
     rule->infer({node, known, graph, *first});
 }
 

@@ -208,7 +208,7 @@ void dft_20(Site& site) {
   site.node.attributes.erase("axis");
 }
 
-constexpr std::array kRules{
+constexpr std::array kUpgrades{
     OpsetRule{9, "BatchNormalization", batch_norm_9},
     OpsetRule{9, "Scan", scan_9},
     OpsetRule{9, "Upsample", upsample_9},
@@ -253,7 +253,7 @@ void upgrade_node(Site& site, std::int64_t from, std::int64_t to) {
   if (!site.node.domain.empty()) return;
   constexpr std::int64_t kOldestOpset = 7;
   if (from < kOldestOpset && operator_version(site.node.op, kOldestOpset) > from) refuse(site);
-  apply_rules_between(kRules, from, to, site);
+  apply_rules_between(kUpgrades, from, to, site);
 }
 
 }  // namespace

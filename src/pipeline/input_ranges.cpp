@@ -7,7 +7,7 @@
 #include "core/error.h"
 #include "core/tensors.h"
 #include "pipeline/records.h"
-#include "quant/calibration_set.h"
+#include "quant/statistics/calibration_set.h"
 
 namespace octile {
 namespace {

@@ -6,7 +6,7 @@
 #include "graph/simplify.h"
 #include "pipeline/class_scores.h"
 #include "pipeline/records.h"
-#include "quant/preparation.h"
+#include "quant/model/preparation.h"
 
 namespace octile {
 

@@ -8,7 +8,7 @@
 
 #include "engine/session.h"
 #include "octile/evaluate.h"
-#include "quant/testbed.h"
+#include "quant/measuring/testbed.h"
 
 namespace octile {
 

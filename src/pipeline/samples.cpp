@@ -15,16 +15,15 @@
 #include "graph/recurrent.h"
 #include "pipeline/folder_labels.h"
 #include "pipeline/runner.h"
-#include "quant/layers.h"
+#include "quant/model/layers.h"
+#include "quant/model/operator_traits.h"
 
 namespace octile {
 namespace {
 
 /// Whether an output may have a row for each thing found, which cannot be told from a row for each sample.
 bool has_data_dependent_rows(const Graph& graph) {
-  return std::ranges::any_of(graph.nodes, [](const Node& node) {
-    return node.is("NonMaxSuppression") || node.is("NonZero") || node.is("Compress") || node.is("Unique");
-  });
+  return std::ranges::any_of(graph.nodes, [](const Node& node) { return has_trait(node, Trait::RowsFromData); });
 }
 
 /// Whether the node, or one in its sub-graphs, looks for NaN or infinity.

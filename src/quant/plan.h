@@ -10,18 +10,16 @@
 #include <vector>
 
 #include "octile/tensor.h"
+#include "quant/plan/format.h"
 
 namespace octile {
 
 /// real = scale * (stored - zero_point).
 struct QuantGrid {
-  DataType type = DataType::Int8;  ///< Int8 or UInt8.
+  Format format;  ///< If it is narrowed, a Clip keeps the stored values within its levels.
   float scale = 1.0F;
   int zero_point = 0;
-  int bits = 8;  ///< With fewer, a Clip keeps the stored values within `lowest` and `highest`.
 
-  [[nodiscard]] int lowest() const { return type == DataType::Int8 ? -(1 << (bits - 1)) : 0; }
-  [[nodiscard]] int highest() const { return lowest() + (1 << bits) - 1; }
   bool operator==(const QuantGrid&) const = default;
 };
 
@@ -39,12 +37,11 @@ struct TensorPlan {
 struct WeightPlan {
   int input = 1;  ///< Which input of the node they are.
   int axis = -1;  ///< The axis with one scale for each index; -1 for a single scale.
-  DataType type = DataType::Int8;
-  int limit = 127;        ///< Int8 weights are clamped to [-limit, limit].
+  Format format;
+  int limit = 127;        ///< Signed weights are clamped to [-limit, limit].
   bool balanced = false;  ///< Rounds so that the errors within each convolution kernel cancel, instead of to nearest.
   std::vector<float> scales;
   std::vector<int> zero_points;  ///< One for each scale; empty if all are 0.
-  int bits = 8;                  ///< With fewer, the stored values are also within the range of so many.
 
   bool operator==(const WeightPlan&) const = default;
 };
@@ -98,7 +95,7 @@ struct Plan {
 /// The file beside the Plan at `path` that holds what was learned, if anything was: Q.plan.npz for Q.plan.json.
 std::filesystem::path learned_file(std::filesystem::path path);
 
-/// Versioned JSON; docs/plan.md describes it.
+/// Versioned JSON; docs/formats.md describes it.
 void save_plan(const Plan& plan, const std::filesystem::path& path);
 Plan load_plan(const std::filesystem::path& path);
 

@@ -12,7 +12,7 @@
 
 #include "graph/graph.h"
 #include "quant/plan.h"
-#include "quant/statistics.h"
+#include "quant/statistics/statistics.h"
 
 namespace octile {
 

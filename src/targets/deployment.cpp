@@ -7,9 +7,9 @@
 #include "graph/edit.h"
 #include "graph/onnx_io.h"
 #include "graph/simplify.h"
-#include "quant/calibrators.h"
-#include "quant/layers.h"
-#include "quant/weights.h"
+#include "quant/model/layers.h"
+#include "quant/plan/weights.h"
+#include "quant/statistics/calibrators.h"
 #include "targets/calibration_cache.h"
 
 namespace octile {
@@ -25,11 +25,11 @@ Range clamped(Range range, Range limits) {
 /// clipped, shared, trained or edited is still what the vendor's tool derives.
 Range range_leading_to(const QuantGrid& grid, Range observed, ActivationFormat format, float smallest_scale) {
   Range ends = range_of(grid);
-  if (grid.type == DataType::Int8) ends.low = -ends.high;
+  if (grid.format.is_signed()) ends.low = -ends.high;
   for (const Range range : {observed, clamped(observed, ends)}) {
     const QuantGrid derived = grid_for(range, format, smallest_scale);
     const bool same_step = std::abs(derived.scale - grid.scale) <= 2e-7F * grid.scale;
-    if (same_step && derived.type == grid.type && derived.zero_point == grid.zero_point) return range;
+    if (same_step && derived.format == grid.format && derived.zero_point == grid.zero_point) return range;
   }
   return ends;
 }
@@ -107,7 +107,7 @@ std::optional<RangedWeights> ranged_weights(const Graph& graph, const Node& node
                         node.inputs[layout->data_input()]};
   if (const WeightPlan& plan = weights.plan; plan.axis < 0) {
     using Kind = ActivationFormat::Kind;
-    const QuantGrid grid{plan.type, plan.scales[0], plan.zero_points.empty() ? 0 : plan.zero_points[0]};
+    const QuantGrid grid{plan.format, plan.scales[0], plan.zero_points.empty() ? 0 : plan.zero_points[0]};
     weights.range =
         range_leading_to(grid, weights.range, {format.symmetric ? Kind::Signed : Kind::Asymmetric, format.power_of_two},
                          target.smallest_scale);

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "quant/grids.h"
+#include "quant/plan/grids.h"
 
 namespace octile {
 

@@ -15,7 +15,7 @@ enum class Severity : std::uint8_t {
 inline const char* severity_name(Severity severity) { return severity == Severity::Error ? "error" : "warning"; }
 
 struct Finding {
-  std::string rule;  ///< A name from the table in docs/lint.md.
+  std::string rule;  ///< A name from the table in docs/targets.md.
   Severity severity = Severity::Warning;
   std::string node;     ///< Empty if it is about the whole model.
   std::string message;  ///< The fault, its consequence and the remedy.

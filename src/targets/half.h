@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "graph/graph.h"
-#include "quant/statistics.h"
+#include "quant/statistics/statistics.h"
 
 namespace octile {
 

@@ -9,7 +9,7 @@
 
 #include "core/magnitude.h"
 #include "core/tensors.h"
-#include "quant/layers.h"
+#include "quant/model/layers.h"
 #include "targets/half.h"
 #include "targets/qdq.h"
 
@@ -111,7 +111,8 @@ class HalfSafety {
 
   static double grid_bound(const Grids& grids) {
     const QuantGrid grid = grids.first();
-    return std::ranges::max(grids.scales) * std::max(grid.zero_point - grid.lowest(), grid.highest() - grid.zero_point);
+    return std::ranges::max(grids.scales) *
+           std::max(grid.zero_point - grid.format.lowest(), grid.format.highest() - grid.zero_point);
   }
 
   [[nodiscard]] double weighted_bound(const Node& node) const {

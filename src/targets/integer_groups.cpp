@@ -29,9 +29,9 @@ bool saturation_covers(const Graph& graph, const Node& activation, const QuantGr
     if (!limit || limit->size() != 1) return std::numeric_limits<float>::quiet_NaN();
     return std::nearbyint(to_floats(*limit)[0] / grid.scale) + static_cast<float>(grid.zero_point);
   };
-  const auto lowest = static_cast<float>(grid.lowest());
-  const auto highest = static_cast<float>(grid.highest());
-  if (activation.is("Relu")) return grid.zero_point == grid.lowest();
+  const auto lowest = static_cast<float>(grid.format.lowest());
+  const auto highest = static_cast<float>(grid.format.highest());
+  if (activation.is("Relu")) return grid.zero_point == grid.format.lowest();
   return level(1, lowest) <= lowest && level(2, highest) >= highest;
 }
 

@@ -13,7 +13,7 @@
 #include "graph/edit.h"
 #include "graph/quantized.h"
 #include "graph/recurrent.h"
-#include "quant/layers.h"
+#include "quant/model/layers.h"
 #include "targets/targets.h"
 
 namespace octile {
@@ -153,7 +153,8 @@ class PlacementCheck {
       warn("float-result", producer.name,
            "Its result does not go to a Q alone, so the runtime computes the whole layer in float. Put a Q/DQ pair "
            "directly after it.");
-    } else if (const QuantGrid& grid = pairs->second.front().grid; is_activation && grid.zero_point != grid.lowest()) {
+    } else if (const QuantGrid& grid = pairs->second.front().grid;
+               is_activation && grid.zero_point != grid.format.lowest()) {
       warn("float-result", producer.name,
            "The Q after it admits negative values, so the runtime cannot drop this activation and computes the layer "
            "before it in float. Use a grid that starts at 0.");

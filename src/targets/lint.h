@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "quant/planner.h"
+#include "quant/planner/planner.h"
 #include "quant/target.h"
 #include "targets/finding.h"
 #include "targets/unquantize.h"

@@ -7,7 +7,7 @@
 namespace octile {
 namespace {
 
-std::string declines(const Graph& /*graph*/, const Node& node) {
+std::string ort_declines(const Graph& /*graph*/, const Node& node) {
   if (node.is("Gemm") && node.has_input(2) &&
       (node.attribute("alpha", 1.0F) != 1 || node.attribute("beta", 1.0F) != 1)) {
     return "ONNX Runtime has no integer Gemm with a bias and a factor";
@@ -24,7 +24,7 @@ Target ort_target(const std::string& variant) {
                 .activations = {.kind = ActivationFormat::Kind::Asymmetric},
                 .weights = {.int32_bias = true},
                 .fused_functions = {"Clip", "Relu"},
-                .declines = declines};
+                .declines = ort_declines};
   limit_weights_for_x86(target, "ort", words.contains("vnni"));
 
   using Role = OperatorRule::Role;

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "core/tensors.h"
-#include "quant/layers.h"
+#include "quant/model/layers.h"
 
 namespace octile {
 namespace {
@@ -76,7 +76,7 @@ std::optional<Tensor> dequantized_constant(const Graph& graph, const GraphIndex&
   if (const Node* quantize = made_by(graph, index, dequantize.inputs[0], "QuantizeLinear")) {
     const std::optional<Grids> rounding = grids_of(graph, *quantize);
     if (!rounding) return std::nullopt;
-    const auto lowest = static_cast<float>(rounding->first().lowest());
+    const auto lowest = static_cast<float>(rounding->first().format.lowest());
     apply_grids(values, stored->shape(), *rounding, [&](float value, float scale, float zero) {
       return std::clamp(std::nearbyint(value / scale) + zero, lowest, lowest + 255);
     });

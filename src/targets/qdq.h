@@ -21,7 +21,9 @@ struct Grids {
   std::vector<int> zero_points;  ///< One for each scale.
   int axis = -1;                 ///< -1 for a single grid.
 
-  [[nodiscard]] QuantGrid first() const { return {type, scales.front(), zero_points.front()}; }
+  [[nodiscard]] QuantGrid first() const {
+    return {format_for(type == DataType::Int8), scales.front(), zero_points.front()};
+  }
 };
 
 /// Nothing unless they are constants that fit the node's input, unblocked, and for 8-bit or 32-bit integers.

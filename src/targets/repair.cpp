@@ -5,9 +5,9 @@
 #include <map>
 
 #include "graph/recurrent.h"
-#include "quant/layers.h"
-#include "quant/qdq_writer.h"
-#include "quant/recurrent.h"
+#include "quant/model/layers.h"
+#include "quant/model/recurrent.h"
+#include "quant/plan/qdq_writer.h"
 #include "targets/lint.h"
 
 namespace octile {
@@ -55,13 +55,13 @@ GridMap inherited_grids(const Unquantized& original) {
 /// The same levels in the target's format, if it has them.
 std::optional<QuantGrid> equivalent_grid(const QuantGrid& grid, const Target& target) {
   using Kind = ActivationFormat::Kind;
-  const int levels_below_zero = grid.zero_point - grid.lowest();
+  const int levels_below_zero = grid.zero_point - grid.format.lowest();
   const Kind kind = target.activations.kind;
   if (grid.scale < target.smallest_scale) return std::nullopt;
   if (kind == Kind::Asymmetric || (kind == Kind::SignedOrUnsigned && levels_below_zero == 0)) {
-    return QuantGrid{DataType::UInt8, grid.scale, levels_below_zero};
+    return QuantGrid{{DataType::UInt8}, grid.scale, levels_below_zero};
   }
-  if (levels_below_zero == 128) return QuantGrid{DataType::Int8, grid.scale, 0};
+  if (levels_below_zero == 128) return QuantGrid{{DataType::Int8}, grid.scale, 0};
   return std::nullopt;
 }
 
@@ -79,7 +79,7 @@ void keep_weight_scales(WeightPlan& plan, const Grids& trained, const Target& ta
   const bool stays_unsigned = trained.type == DataType::UInt8 && target.weights.limit < 127;
   if (!(symmetric || stays_unsigned) || (trained.axis >= 0 && trained.axis != plan.axis)) return;
   if (!std::ranges::all_of(trained.scales, [](float scale) { return scale >= 0; })) return;
-  plan.type = stays_unsigned ? DataType::UInt8 : DataType::Int8;
+  plan.format = format_for(!stays_unsigned);
   plan.zero_points = stays_unsigned ? trained.zero_points : std::vector<int>{};
   plan.axis = trained.axis;
   plan.scales = trained.scales;

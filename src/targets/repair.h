@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "quant/statistics.h"
+#include "quant/statistics/statistics.h"
 #include "quant/target.h"
 #include "targets/finding.h"
 #include "targets/unquantize.h"

@@ -9,7 +9,7 @@
 #include "core/error.h"
 #include "core/files.h"
 #include "graph/onnx_io.h"
-#include "quant/layers.h"
+#include "quant/model/layers.h"
 #include "targets/half.h"
 #include "targets/qdq.h"
 #include "targets/rows.h"

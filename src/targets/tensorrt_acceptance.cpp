@@ -5,7 +5,7 @@
 
 #include "core/error.h"
 #include "core/tensors.h"
-#include "quant/layers.h"
+#include "quant/model/layers.h"
 #include "targets/qdq.h"
 #include "targets/tensorrt.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/error.h"
-#include "quant/layers.h"
+#include "quant/model/layers.h"
 #include "targets/tensorrt.h"
 
 namespace octile::tensorrt {

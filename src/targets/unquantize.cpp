@@ -12,8 +12,8 @@
 #include "graph/qlinear.h"
 #include "graph/simplify.h"
 #include "graph/widening.h"
-#include "quant/grids.h"
-#include "quant/preparation.h"
+#include "quant/model/preparation.h"
+#include "quant/plan/grids.h"
 
 namespace octile {
 namespace {
@@ -118,7 +118,7 @@ class Unquantizer {
   /// Quantizers drop a Relu or a Relu6 whose work the Q's saturation does. Another grid would not do it.
   std::string with_implied_activation(const Node& quantize, const QuantGrid& grid) {
     const std::string& source = real(quantize.inputs[0]);
-    if (grid.zero_point != grid.lowest()) return source;
+    if (grid.zero_point != grid.format.lowest()) return source;
     if (index_.producer(source) < 0) non_negative_.insert(source);
     if (non_negative_.contains(source)) return source;
 

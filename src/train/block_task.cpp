@@ -6,9 +6,9 @@
 
 #include "graph/edit.h"
 #include "graph/parts.h"
-#include "quant/layers.h"
-#include "quant/learned.h"
-#include "quant/weights.h"
+#include "quant/model/layers.h"
+#include "quant/plan/learned.h"
+#include "quant/plan/weights.h"
 
 namespace octile::train {
 namespace {

@@ -9,8 +9,8 @@
 #include <vector>
 
 #include "octile/refinement.h"
-#include "quant/blocks.h"
-#include "quant/walk.h"
+#include "quant/measuring/walk.h"
+#include "quant/model/blocks.h"
 #include "train/protocol.h"
 #include "train/simulation.h"
 

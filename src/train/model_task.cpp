@@ -5,14 +5,14 @@
 
 #include "core/tensors.h"
 #include "graph/edit.h"
-#include "quant/learned.h"
-#include "quant/preparation.h"
-#include "quant/weights.h"
+#include "quant/model/preparation.h"
+#include "quant/plan/learned.h"
+#include "quant/plan/weights.h"
 
 namespace octile::train {
 namespace {
 
-enum Group : std::uint8_t { Decaying, Others, Scales };
+enum ParameterGroup : std::uint8_t { Decaying, Others, ScaleGroup };
 
 /// Of the logarithm of a scale, with Adam. It takes the place of LSQ's scaled gradient.
 constexpr double kScaleRate = 1e-3;
@@ -42,7 +42,7 @@ ModelTask::ModelTask(const Model& model, const Plan& plan, const ModelTaskOption
   Simulation simulation(editor, plan, families_, {.learns_scales = !recipe.fixed_scales});
   for (const Node& node : graph.nodes) simulation.append(node);
   scales_ = simulation.learned_scales();
-  for (const auto& [family, scale] : scales_) task_.groups[Scales].constants.push_back(scale.exponent);
+  for (const auto& [family, scale] : scales_) task_.groups[ScaleGroup].constants.push_back(scale.exponent);
 
   scores_ = scores_of(graph, options.outputs.at(0));
   labels_ = editor.name("labels");
@@ -74,7 +74,7 @@ void ModelTask::add_parameter(GraphEditor& editor, Node& node, const Parameter& 
     learned.scales = editor.constant(name + "/scale", first);
   } else {
     const LearnedScale scale = add_learned_scale(editor, name, first);
-    task_.groups[Scales].constants.push_back(scale.exponent);
+    task_.groups[ScaleGroup].constants.push_back(scale.exponent);
     learned.scales = scale.value;
   }
   std::vector<std::string> inputs{name, learned.scales};

@@ -9,10 +9,10 @@
 #include "graph/onnx_io.h"
 #include "graph/recurrent.h"
 #include "graph/simplify.h"
-#include "quant/batch_norm.h"
-#include "quant/blocks.h"
-#include "quant/layers.h"
-#include "quant/preparation.h"
+#include "quant/methods/batch_norm.h"
+#include "quant/model/blocks.h"
+#include "quant/model/layers.h"
+#include "quant/model/preparation.h"
 
 namespace octile::train {
 namespace {

@@ -8,7 +8,7 @@
 #include "core/error.h"
 #include "core/metrics.h"
 #include "core/progress.h"
-#include "quant/learned.h"
+#include "quant/plan/learned.h"
 #include "train/block_task.h"
 
 namespace octile::train {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "octile/refinement.h"
-#include "quant/walk.h"
+#include "quant/measuring/walk.h"
 #include "train/checkpoint.h"
 #include "train/trainer.h"
 

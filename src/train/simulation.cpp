@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "quant/disjoint_sets.h"
-#include "quant/learned.h"
+#include "quant/model/disjoint_sets.h"
+#include "quant/plan/learned.h"
 
 namespace octile::train {
 
@@ -39,7 +39,8 @@ Simulation::Simulation(GraphEditor& editor, const Plan& plan, const GridFamilies
 
 const TensorPlan* Simulation::simulated(const std::string& tensor) const {
   const auto found = std::ranges::find(plan_.tensors, tensor, &TensorPlan::name);
-  return found == plan_.tensors.end() || (options_.skips_8_bits && found->grid.bits == 8) ? nullptr : &*found;
+  return found == plan_.tensors.end() || (options_.skips_8_bits && !found->grid.format.is_narrowed()) ? nullptr
+                                                                                                      : &*found;
 }
 
 std::string Simulation::rounded(const TensorPlan& tensor, const std::string& input) {
@@ -49,9 +50,10 @@ std::string Simulation::rounded(const TensorPlan& tensor, const std::string& inp
   const bool learns = options_.learns_scales && !options_.settled.contains(family);
   if (learns && !learned_.contains(family)) learned_[family] = add_learned_scale(editor_, family, first);
   const std::string scale = learns ? learned_[family].value : editor_.constant(family + "/scale", first);
-  const std::string snapped = editor_.add_training("Snap", {input, scale},
-                                                   {{"low", static_cast<float>(grid.lowest() - grid.zero_point)},
-                                                    {"high", static_cast<float>(grid.highest() - grid.zero_point)}});
+  const std::string snapped =
+      editor_.add_training("Snap", {input, scale},
+                           {{"low", static_cast<float>(grid.format.lowest() - grid.zero_point)},
+                            {"high", static_cast<float>(grid.format.highest() - grid.zero_point)}});
   return options_.drops ? editor_.add_training("Mix", {snapped, input}) : snapped;
 }
 

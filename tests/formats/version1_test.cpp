@@ -9,7 +9,7 @@
 #include "graph/recurrent.h"
 #include "octile/train.h"
 #include "quant/plan.h"
-#include "quant/statistics.h"
+#include "quant/statistics/statistics.h"
 #include "targets/calibration_cache.h"
 #include "train/checkpoint.h"
 #include "train/trainer.h"
@@ -63,7 +63,7 @@ class Version1 : public ::testing::Test {
 TEST_F(Version1, ThePlanGivesTheModelThatItGaveThen) {
   const Plan plan = load_plan(options.plan = folder / "q.plan.json");
   EXPECT_EQ(plan.model_hash, 0xbdef51211893b401);
-  EXPECT_EQ(plan.tensors.at(1).grid, (QuantGrid{DataType::UInt8, 0.015351407F}));
+  EXPECT_EQ(plan.tensors.at(1).grid, (QuantGrid{{DataType::UInt8}, 0.015351407F}));
   EXPECT_EQ(
       plan.layers.at(0).weights,
       (WeightPlan{.axis = 0, .balanced = true, .scales = {0.003198803F, 0.00182692F, 0.0062636784F, 0.0022145559F}}));
@@ -81,9 +81,9 @@ TEST_F(Version1, EveryOtherKeyOfAPlanIsRead) {
   const Plan plan = load_plan(folder / "other_keys.plan.json");
   EXPECT_EQ(plan.target, "ort:vnni");
   const TensorPlan& tensor = plan.tensors.at(0);
-  EXPECT_EQ(tensor.grid, (QuantGrid{DataType::UInt8, 0.5F, 3, 4}));
+  EXPECT_EQ(tensor.grid, (QuantGrid{{DataType::UInt8, 4}, 0.5F, 3}));
   EXPECT_TRUE(tensor.name == "a" && tensor.for_all_readers && tensor.clipped_share == 0.25 && tensor.reason == "why");
-  EXPECT_EQ(plan.layers.at(0).weights, (WeightPlan{1, 1, DataType::UInt8, 64, false, {0.25F, 2}, {5, 9}, 6}));
+  EXPECT_EQ(plan.layers.at(0).weights, (WeightPlan{1, 1, {DataType::UInt8, 6}, 64, false, {0.25F, 2}, {5, 9}}));
   EXPECT_EQ(plan.layers.at(0).bias_correction, (Floats{-0.5F, 0.125F}));
   EXPECT_EQ(plan.layers.at(1).quantized_inputs, std::vector{0});
   EXPECT_EQ(plan.layers.at(1).recurrence.value().weights, (WeightPlan{.input = 2, .scales = {4}}));

@@ -11,7 +11,7 @@
 #include "data/recipe.h"
 #include "fuzz/targets/inputs.h"
 #include "fuzz/targets/targets.h"
-#include "quant/statistics.h"
+#include "quant/statistics/statistics.h"
 #include "train/checkpoint.h"
 
 namespace octile::fuzz {

@@ -9,7 +9,7 @@ folder=$2/$4
 seconds=$3
 target=$4
 
-# Allocations above the limits in docs/limits.md are findings. The timeout allows for a busy machine.
+# Allocations above the limits in docs/formats.md are findings. The timeout allows for a busy machine.
 flags=(-max_len=8192 -malloc_limit_mb=1100 -rss_limit_mb=4096 -timeout=60 -reload=0 -print_final_stats=1
   "-dict=$(realpath "$(dirname "$0")")/words.dict")
 if ((seconds == 0)); then
@@ -22,7 +22,7 @@ fi
 mkdir -p "$folder"
 if ! "$program" "$target" "$folder" "$seconds" "${flags[@]}" corpus >"$folder/log" 2>&1; then
   tail -n 60 "$folder/log"
-  echo "The target '$target' has a finding. Its input is in $folder, and docs/testing.md says how to repeat it."
+  echo "The target '$target' has a finding. Its input is in $folder, and docs/architecture.md says how to repeat it."
   exit 1
 fi
 echo "$target: no finding in $(sed -n 's/^stat::number_of_executed_units: *//p' "$folder/log") inputs," \

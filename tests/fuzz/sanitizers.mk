@@ -1,4 +1,4 @@
-# `make fuzz` and `make sanitize`, which docs/testing.md describes. They compile with the linters' Clang, into
+# `make fuzz` and `make sanitize`, which docs/architecture.md describes. They compile with the linters' Clang, into
 # build-address/ and build-thread/.
 
 # Of processor time for each target. 0: the same few inputs every time.

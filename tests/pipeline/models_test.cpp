@@ -83,8 +83,8 @@ TEST_F(QuantizeJob, AResidualNetworkRunsWhollyInInt8AndShrinks) {
   EXPECT_EQ(result.int8_layers, 4);
   EXPECT_EQ(result.int8_mac_share, 1);
   EXPECT_LT(result.quantized_bytes, result.float_bytes / 2);
-  EXPECT_EQ(grid_of("x").type, DataType::Int8);
-  EXPECT_EQ(grid_of(stem).type, DataType::UInt8);
+  EXPECT_EQ(grid_of("x").format.type, DataType::Int8);
+  EXPECT_EQ(grid_of(stem).format.type, DataType::UInt8);
   EXPECT_EQ(grid_of(stem), grid_of(pooled));
 }
 

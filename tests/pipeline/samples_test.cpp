@@ -8,7 +8,7 @@
 #include "graph/onnx_io.h"
 #include "job.h"
 #include "octile/evaluate.h"
-#include "quant/statistics.h"
+#include "quant/statistics/statistics.h"
 
 namespace octile::testing {
 namespace {

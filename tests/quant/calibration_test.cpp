@@ -9,17 +9,17 @@
 
 #include "core/files.h"
 #include "core/tensors.h"
-#include "quant/calibration_set.h"
-#include "quant/calibrators.h"
-#include "quant/comparison.h"
-#include "quant/statistics.h"
-#include "quant/testbed.h"
+#include "quant/measuring/comparison.h"
+#include "quant/measuring/testbed.h"
+#include "quant/statistics/calibration_set.h"
+#include "quant/statistics/calibrators.h"
+#include "quant/statistics/statistics.h"
 #include "support/fixtures.h"
 
 namespace octile::testing {
 namespace {
 
-using Format = ActivationFormat::Kind;
+using Kind = ActivationFormat::Kind;
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 Tensor vector_of(const std::vector<float>& values) { return Tensor::from({std::ssize(values)}, values); }
@@ -38,7 +38,7 @@ std::vector<float> heavy_tailed(int count, bool is_signed) {
   return values;
 }
 
-Range range_by(const std::string& calibrator, const std::vector<float>& values, Format format = Format::Signed) {
+Range range_by(const std::string& calibrator, const std::vector<float>& values, Kind format = Kind::Signed) {
   return calibrate(summary_of(values), parse_calibrator(calibrator).value(), {format});
 }
 
@@ -100,13 +100,13 @@ TEST(Histogram, MergesToTheSameWhateverTheOrder) {
 }
 
 TEST(Grids, FollowTheFormat) {
-  EXPECT_EQ(grid_for({0.5F, 255}, {Format::SignedOrUnsigned}), (QuantGrid{DataType::UInt8, 1, 0}));
-  EXPECT_EQ(grid_for({-254, 3}, {Format::SignedOrUnsigned}), (QuantGrid{DataType::Int8, 2, 0}));
-  EXPECT_EQ(grid_for({0, 127}, {Format::Signed}), (QuantGrid{DataType::Int8, 1, 0}));
-  EXPECT_EQ(grid_for({-10, 500}, {Format::Asymmetric}), (QuantGrid{DataType::UInt8, 2, 5}));
-  EXPECT_EQ(grid_for({-3, 1}, {.kind = Format::Signed, .power_of_two = true}).scale, 1.0F / 32);
+  EXPECT_EQ(grid_for({0.5F, 255}, {Kind::SignedOrUnsigned}), (QuantGrid{{DataType::UInt8}, 1, 0}));
+  EXPECT_EQ(grid_for({-254, 3}, {Kind::SignedOrUnsigned}), (QuantGrid{{DataType::Int8}, 2, 0}));
+  EXPECT_EQ(grid_for({0, 127}, {Kind::Signed}), (QuantGrid{{DataType::Int8}, 1, 0}));
+  EXPECT_EQ(grid_for({-10, 500}, {Kind::Asymmetric}), (QuantGrid{{DataType::UInt8}, 2, 5}));
+  EXPECT_EQ(grid_for({-3, 1}, {.kind = Kind::Signed, .power_of_two = true}).scale, 1.0F / 32);
   EXPECT_EQ(grid_for({0, 1e-9F}, {}, 1e-7F).scale, 1e-7F);
-  const QuantGrid unit{DataType::Int8, 1, 0};
+  const QuantGrid unit{{DataType::Int8}, 1, 0};
   EXPECT_EQ((std::vector{snap(2.5F, unit), snap(-3.5F, unit), snap(-1e9F, unit)}), (std::vector<float>{2, -4, -128}));
 }
 
@@ -179,7 +179,7 @@ TEST(Calibrators, NoneErasesASparseOrConstantTensor) {
 TEST(Calibrators, AutoKeepsPixelsExact) {
   std::vector<float> pixels(20000, 255);
   for (int i = 1; i < 20000; ++i) pixels[i] = static_cast<float>(i % 200);
-  EXPECT_EQ(range_by("auto", pixels, Format::SignedOrUnsigned).high, 255);
+  EXPECT_EQ(range_by("auto", pixels, Kind::SignedOrUnsigned).high, 255);
 }
 
 TEST(Calibrators, ReportTheClippedShareAndRefuseBadNumbers) {

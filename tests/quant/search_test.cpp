@@ -1,6 +1,6 @@
 // Which nodes go to float, given their measured harm and their cost.
 
-#include "quant/search.h"
+#include "quant/methods/search.h"
 
 #include <gtest/gtest.h>
 

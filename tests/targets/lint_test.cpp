@@ -9,7 +9,7 @@
 #include "core/text.h"
 #include "data/numpy.h"
 #include "graph/onnx_io.h"
-#include "pipeline/lint.h"
+#include "pipeline/commands/lint.h"
 #include "support.h"
 #include "support/fixtures.h"
 #include "support/reference/reference.h"

@@ -7,8 +7,8 @@
 #include "engine/ort/ort_session.h"
 #include "graph/onnx_io.h"
 #include "graph/widening.h"
-#include "quant/preparation.h"
-#include "quant/qdq_writer.h"
+#include "quant/model/preparation.h"
+#include "quant/plan/qdq_writer.h"
 #include "support/fixtures.h"
 #include "support/reference/reference.h"
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "quant/planner.h"
+#include "quant/planner/planner.h"
 #include "support/model_builder.h"
 #include "targets/targets.h"
 

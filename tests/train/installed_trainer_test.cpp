@@ -8,7 +8,7 @@
 #include "core/tensors.h"
 #include "data/numpy.h"
 #include "graph/onnx_io.h"
-#include "pipeline/compare.h"
+#include "pipeline/commands/compare.h"
 #include "support.h"
 #include "support/reference/reference.h"
 

@@ -4,7 +4,7 @@
 #include "core/files.h"
 #include "data/numpy.h"
 #include "octile/train.h"
-#include "quant/statistics.h"
+#include "quant/statistics/statistics.h"
 #include "support.h"
 
 namespace octile::testing {

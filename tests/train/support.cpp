@@ -1,6 +1,6 @@
 #include "support.h"
 
-#include "quant/layers.h"
+#include "quant/model/layers.h"
 
 namespace octile::testing {
 

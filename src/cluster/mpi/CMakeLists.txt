@@ -1,4 +1,5 @@
-# The MPI plug-in. It needs only two of Octile's headers, so it also builds alone, against any MPI: see docs/clusters.md.
+# The MPI plug-in. It needs only two of Octile's headers, so it also builds alone, against any MPI. See
+# docs/training.md.
 cmake_minimum_required(VERSION 3.21)
 project(octile_mpi LANGUAGES CXX)
 

@@ -52,9 +52,9 @@ std::optional<Cubic> combined(const Op& op, const Cubic& a, const Cubic& b) {
 }
 
 /// Reads the expression behind one op, through results that nothing else uses.
-class Matcher {
+class ActivationMatcher {
  public:
-  Matcher(const Flow& flow, const FlowIndex& index) : flow_(flow), index_(index) {}
+  ActivationMatcher(const Flow& flow, const FlowIndex& index) : flow_(flow), index_(index) {}
 
   /// The op that does the same as `last` and the ops in `covered`.
   std::optional<Op> match(const Op& last) {
@@ -192,7 +192,7 @@ class Matcher {
 void recognize_activations(Flow& flow, const Backend& backend) {
   const FlowIndex index(flow);
   for (Op& last : flow.ops) {
-    Matcher matcher(flow, index);
+    ActivationMatcher matcher(flow, index);
     std::optional<Op> op = matcher.match(last);
     if (!op || backend.refusal(as_step(*op))) continue;
     for (const int position : matcher.covered()) {

@@ -100,9 +100,9 @@ std::optional<Operand> distinct_heads(const Rewriter& rewriter, const Operand& x
   return flow.move(Reshape{}, {flow.move(*broadcast, repeat->inputs, like(source, shape))}, with_heads(shape[1]));
 }
 
-class Matcher {
+class AttentionMatcher {
  public:
-  explicit Matcher(const Rewriter& rewriter) : rewriter_(rewriter), flow_(rewriter.flow()) {}
+  explicit AttentionMatcher(const Rewriter& rewriter) : rewriter_(rewriter), flow_(rewriter.flow()) {}
 
   /// Adds the Attention whose second product is `last`, if there is one.
   std::optional<Operand> add_attention(const Op& last, bool halves) {
@@ -274,7 +274,7 @@ class Matcher {
 void recognize_attention(Flow& flow, const Backend& backend, bool halves) {
   Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
     if (!std::holds_alternative<MatrixProduct>(op.operation)) return std::nullopt;
-    std::optional<Operand> result = Matcher(rewriter).add_attention(op, halves);
+    std::optional<Operand> result = AttentionMatcher(rewriter).add_attention(op, halves);
     return result && backend.refusal(as_step(flow.ops.back())) ? std::nullopt : result;
   });
 }

@@ -20,9 +20,9 @@ struct Match {
   Normalization normalization;
 };
 
-class Matcher {
+class NormalizationMatcher {
  public:
-  explicit Matcher(const Rewriter& rewriter) : rewriter_(rewriter), flow_(rewriter.flow()) {}
+  explicit NormalizationMatcher(const Rewriter& rewriter) : rewriter_(rewriter), flow_(rewriter.flow()) {}
 
   [[nodiscard]] std::optional<Match> match(const Op& op, int affine_ops = 0) const {
     if (is_arithmetic(op, Div)) return match_quotient(op.inputs[0], radicand(op.inputs[1]));
@@ -132,7 +132,7 @@ Operand swap_with_last_axis(Flow& flow, const Operand& x, int axis) {
 
 void recognize_normalizations(Flow& flow, const Backend& backend) {
   Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
-    std::optional<Match> found = Matcher(rewriter).match(op);
+    std::optional<Match> found = NormalizationMatcher(rewriter).match(op);
     if (!found || found->input.shape != op.outputs[0].shape) return std::nullopt;
     const Operand rows = swap_with_last_axis(flow, found->input, found->axis);
     const Operand result = flow.add(std::move(found->normalization), {rows}, like(op.outputs[0], rows.shape));

@@ -170,7 +170,7 @@ void lower_dequantize(Lowering& lowering) {
   lowering.define(x);
 }
 
-constexpr std::array kRules{
+constexpr std::array kArithmeticRules{
     Rule{"Abs", lower_function<Kind::Abs>},
     Rule{"Add", lower_combination<Add>},
     Rule{"BatchNormalization", lower_batch_normalization},
@@ -203,6 +203,6 @@ constexpr std::array kRules{
 
 }  // namespace
 
-std::span<const Rule> arithmetic_rules() { return kRules; }
+std::span<const Rule> arithmetic_rules() { return kArithmeticRules; }
 
 }  // namespace octile::compiler

@@ -90,7 +90,7 @@ void lower_attention(Lowering& lowering) {
   lowering.define(flow.reshape(flow.permute(result, {0, 2, 1, 3}), {shape[0], shape[2], shape[1] * shape[3]}));
 }
 
-constexpr std::array kRules{Rule{"Attention", lower_attention}};
+constexpr std::array kAttentionRules{Rule{"Attention", lower_attention}};
 
 }  // namespace
 
@@ -107,6 +107,6 @@ Operand multiply_matrices(Flow& flow, const Operand& left, const Operand& right,
   return flow.reshape(product, shape.value());
 }
 
-std::span<const Rule> attention_rules() { return kRules; }
+std::span<const Rule> attention_rules() { return kAttentionRules; }
 
 }  // namespace octile::compiler

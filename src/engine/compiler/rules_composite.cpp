@@ -157,7 +157,7 @@ void lower_softplus(Lowering& lowering) {
   lowering.define(flow.combine(Max, x, flow.activate(sum, {Kind::Log}, kInner), lowering.float_type()));
 }
 
-constexpr std::array kRules{
+constexpr std::array kCompositeRules{
     Rule{"GroupNormalization", lower_group_normalization},
     Rule{"InstanceNormalization", lower_instance_normalization},
     Rule{"LayerNormalization", lower_layer_normalization<true>},
@@ -168,6 +168,6 @@ constexpr std::array kRules{
 
 }  // namespace
 
-std::span<const Rule> composite_rules() { return kRules; }
+std::span<const Rule> composite_rules() { return kCompositeRules; }
 
 }  // namespace octile::compiler

@@ -80,7 +80,7 @@ void lower_cast(Lowering& lowering) {
   lowering.define(is_8bit(x.type) || stays_wide ? x : lowering.converted(x, type));
 }
 
-constexpr std::array kRules{
+constexpr std::array kLogicRules{
     Rule{"And", lower_connective<Min>},
     Rule{"Cast", lower_cast},
     Rule{"Equal", lower_comparison<false, true>},
@@ -96,6 +96,6 @@ constexpr std::array kRules{
 
 }  // namespace
 
-std::span<const Rule> logic_rules() { return kRules; }
+std::span<const Rule> logic_rules() { return kLogicRules; }
 
 }  // namespace octile::compiler

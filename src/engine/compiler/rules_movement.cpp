@@ -254,7 +254,7 @@ void lower_space_to_depth(Lowering& lowering) {
   define_shuffled(lowering, x, split, {0, 3, 5, 1, 2, 4});
 }
 
-constexpr std::array kRules{
+constexpr std::array kMovementRules{
     Rule{"Concat", lower_concat},
     Rule{"DepthToSpace", lower_depth_to_space},
     Rule{"Expand", lower_expand},
@@ -274,6 +274,6 @@ constexpr std::array kRules{
 
 }  // namespace
 
-std::span<const Rule> movement_rules() { return kRules; }
+std::span<const Rule> movement_rules() { return kMovementRules; }
 
 }  // namespace octile::compiler

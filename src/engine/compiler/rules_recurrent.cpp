@@ -177,13 +177,13 @@ void lower_recurrent(Lowering& lowering) {
   }
 }
 
-constexpr std::array kRules{
+constexpr std::array kRecurrentRules{
     Rule{"GRU", lower_recurrent},
     Rule{"LSTM", lower_recurrent},
 };
 
 }  // namespace
 
-std::span<const Rule> recurrent_rules() { return kRules; }
+std::span<const Rule> recurrent_rules() { return kRecurrentRules; }
 
 }  // namespace octile::compiler

@@ -318,7 +318,7 @@ void lower_gemm(Lowering& lowering) {
   lowering.define(result);
 }
 
-constexpr std::array kRules{
+constexpr std::array kWeightedRules{
     Rule{"Conv", lower_conv},
     Rule{"ConvTranspose", lower_conv_transpose},
     Rule{"Gemm", lower_gemm},
@@ -346,6 +346,6 @@ Operand multiply(Lowering& lowering, const Operand& input, const StoredConstant&
   return add_convolution(lowering, factors, std::move(convolution), {.matrix = true}, output);
 }
 
-std::span<const Rule> weighted_rules() { return kRules; }
+std::span<const Rule> weighted_rules() { return kWeightedRules; }
 
 }  // namespace octile::compiler

@@ -260,7 +260,7 @@ void lower_resize(Lowering& lowering) {
   lowering.define(flow.reshape(channels_last ? flow.permute(x, {0, 2, 3, 1}) : x, declared));
 }
 
-constexpr std::array kRules{
+constexpr std::array kWindowRules{
     Rule{"AveragePool", lower_pool<Pooling::Kind::Average>},
     Rule{"GlobalAveragePool", lower_global_pool<Reduction::Op::Mean>},
     Rule{"GlobalMaxPool", lower_global_pool<Reduction::Op::Max>},
@@ -273,7 +273,7 @@ constexpr std::array kRules{
 
 }  // namespace
 
-std::span<const Rule> window_rules() { return kRules; }
+std::span<const Rule> window_rules() { return kWindowRules; }
 
 std::array<int, 2> read_pair(const Node& node, std::string_view key, std::size_t spatial_axes, int otherwise) {
   const std::vector<std::int64_t> values = node.integers(key);

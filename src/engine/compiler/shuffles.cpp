@@ -21,7 +21,7 @@ struct Factor {
 };
 
 /// Those of a tensor in row-major order, and the number of them in each of its axes.
-struct Factors {
+struct AxisFactors {
   std::vector<Factor> all;
   std::vector<std::ptrdiff_t> counts;
 };
@@ -43,8 +43,8 @@ bool only_shuffles(const Op& op) {
 }
 
 /// Nothing if an axis of `shape` would end inside a factor without dividing it.
-std::optional<Factors> regrouped(std::vector<Factor> all, const Shape& shape) {
-  Factors result;
+std::optional<AxisFactors> regrouped(std::vector<Factor> all, const Shape& shape) {
+  AxisFactors result;
   auto next = all.begin();
   for (std::int64_t left : shape) {
     for (result.counts.push_back(0); left > 1; ++result.counts.back()) {
@@ -59,8 +59,8 @@ std::optional<Factors> regrouped(std::vector<Factor> all, const Shape& shape) {
   return result;
 }
 
-Factors transposed(const Factors& factors, const std::vector<int>& order) {
-  Factors result;
+AxisFactors transposed(const AxisFactors& factors, const std::vector<int>& order) {
+  AxisFactors result;
   for (const int axis : order) {
     const auto first = factors.all.begin() + std::reduce(factors.counts.begin(), factors.counts.begin() + axis);
     result.all.insert(result.all.end(), first, first + factors.counts[axis]);
@@ -72,7 +72,7 @@ Factors transposed(const Factors& factors, const std::vector<int>& order) {
 /// `movements` run from the last to the first.
 std::optional<Operand> shuffle_at_once(Flow& flow, const std::vector<const Op*>& movements) {
   const Operand& x = movements.back()->inputs[0];
-  std::optional<Factors> factors = regrouped({{element_count(x.shape), 1}}, x.shape);
+  std::optional<AxisFactors> factors = regrouped({{element_count(x.shape), 1}}, x.shape);
   for (const Op* op : std::views::reverse(movements)) {
     if (!factors) return std::nullopt;
     const Select* select = as_transposition(*op);

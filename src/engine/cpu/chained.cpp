@@ -18,9 +18,9 @@ namespace {
 
 constexpr int kLongestChain = 3;  ///< Weights are too large to fill longer ones.
 constexpr std::int64_t kPrefetchBytes = 1024;
-constexpr std::int64_t kSliceWords = 80;
-constexpr std::int64_t kBlockFilters = 32;
-constexpr std::int64_t kBandBytes = 64 << 10;
+constexpr std::int64_t kChainSliceWords = 80;
+constexpr std::int64_t kChainFilters = 32;
+constexpr std::int64_t kChainBandBytes = 64 << 10;
 
 /// Sorts the words of one slice of one filter into chains.
 class ChainPacker {
@@ -102,9 +102,9 @@ class ChainPacker {
   std::vector<Chain> chains_;
 };
 
-Geometry geometry_for(const Layer& layer) { return {layer, Element::Byte, kChainLanes, 1}; }
+Geometry chain_geometry(const Layer& layer) { return {layer, Element::Byte, kChainLanes, 1}; }
 
-std::int64_t slice_words(const Geometry& shape) { return piece_length(shape.words(), kSliceWords); }
+std::int64_t slice_words(const Geometry& shape) { return piece_length(shape.words(), kChainSliceWords); }
 
 std::span<const std::int8_t> slice_of(const std::vector<std::int8_t>& row, std::int64_t first, std::int64_t words) {
   return std::span(row).subspan(first * kWordBytes, std::min(words * kWordBytes, std::ssize(row) - first * kWordBytes));
@@ -152,7 +152,7 @@ Fit fit_of(const Layer& layer, const Geometry& shape) {
 
 /// Where each block of filters starts, then the chains by group, block, slice and filter.
 Tensor pack_chains(const Tensor& weights, const Geometry& shape, int length) {
-  const std::int64_t blocks = ceil_div(shape.filters, kBlockFilters);
+  const std::int64_t blocks = ceil_div(shape.filters, kChainFilters);
   std::vector<std::byte> stream(shape.groups * blocks * sizeof(std::int64_t));
   stream.reserve(2 * weights.byte_size());
   ChainPacker packer(length);
@@ -160,8 +160,8 @@ Tensor pack_chains(const Tensor& weights, const Geometry& shape, int length) {
   for (std::int64_t block = 0; block < shape.groups * blocks; ++block) {
     const std::int64_t start = std::ssize(stream);
     std::memcpy(&stream[block * sizeof start], &start, sizeof start);
-    const std::int64_t local = block % blocks * kBlockFilters;
-    rows.resize(std::min(kBlockFilters, shape.filters - local));
+    const std::int64_t local = block % blocks * kChainFilters;
+    rows.resize(std::min(kChainFilters, shape.filters - local));
     std::int64_t filter = block / blocks * shape.filters + local;
     for (std::vector<std::int8_t>& row : rows) shape.order_weights<std::int8_t>(weights, filter++, row);
     for (std::int64_t first = 0; first < shape.words(); first += slice_words(shape)) {
@@ -174,11 +174,12 @@ Tensor pack_chains(const Tensor& weights, const Geometry& shape, int length) {
 }
 
 /// A band is one tile, unless it is worth sharing staged rows or whole rows would leave tiles half empty.
-std::int64_t bands_per_image(const Geometry& shape, int threads) {
+std::int64_t chain_bands(const Geometry& shape, int threads) {
   const std::int64_t pixels = shape.height * shape.width;
-  const std::int64_t limit = shape.height == 1 && shape.window.kernel[0] == 1
-                                 ? kChainPixels
-                                 : std::clamp<std::int64_t>(kBandBytes / shape.window_bytes(), 4 * kChainPixels, 1024);
+  const std::int64_t limit =
+      shape.height == 1 && shape.window.kernel[0] == 1
+          ? kChainPixels
+          : std::clamp<std::int64_t>(kChainBandBytes / shape.window_bytes(), 4 * kChainPixels, 1024);
   const std::int64_t bands = ceil_div(pixels, limit);
   return bands >= threads && shape.groups * shape.input.images < threads ? round_up(bands, threads) : bands;
 }
@@ -187,8 +188,8 @@ class ChainedConvolution {
  public:
   explicit ChainedConvolution(const Layer& layer)
       : kernels_(layer.machine.set.chains),
-        shape_(geometry_for(layer)),
-        bands_(layer, shape_, bands_per_image(shape_, useful_threads(layer)), kChainLanes),
+        shape_(chain_geometry(layer)),
+        bands_(layer, shape_, chain_bands(shape_, useful_threads(layer)), kChainLanes),
         length_(fit_of(layer, shape_).length),
         slice_words_(slice_words(shape_)),
         weights_(layer.cache.get(layer.convolution, formatted("chains {}", shape_.runs),
@@ -196,7 +197,7 @@ class ChainedConvolution {
         epilogue_(layer.convolution, layer.step, *layer.machine.set.vectors, false),
         tiles_per_band_(ceil_div(bands_.at(0).windows, kChainPixels)),
         task_filters_(
-            filters_per_task(shape_.filters, kBlockFilters, bands_.count() * tiles_per_band_, useful_threads(layer))),
+            filters_per_task(shape_.filters, kChainFilters, bands_.count() * tiles_per_band_, useful_threads(layer))),
         tasks_per_tile_(ceil_div(shape_.filters, task_filters_)) {}
 
   Kernel kernel() && {
@@ -206,7 +207,7 @@ class ChainedConvolution {
   }
 
  private:
-  static constexpr std::int64_t kSumsBytes = kBlockFilters * kChainPixels * kWordBytes;
+  static constexpr std::int64_t kSumsBytes = kChainFilters * kChainPixels * kWordBytes;
 
   [[nodiscard]] std::int64_t tile_bytes() const { return round_up(shape_.words() + 3, 2) * kChainPixels * kWordBytes; }
 
@@ -228,11 +229,11 @@ class ChainedConvolution {
     }
     const std::int64_t begin = task % tasks_per_tile_ * task_filters_;
     const std::int64_t end = std::min(shape_.filters, begin + task_filters_);
-    for (std::int64_t filter = begin; filter < end; filter += kBlockFilters) {
-      const auto filters = static_cast<int>(std::min(kBlockFilters, end - filter));
+    for (std::int64_t filter = begin; filter < end; filter += kChainFilters) {
+      const auto filters = static_cast<int>(std::min(kChainFilters, end - filter));
       const std::int32_t* sums = multiply(band.group, filter, filters, static_cast<int>(pixels), workspace);
       epilogue_.finish(
-          {sums, kBlockFilters, band.first_pixel + first, pixels, band.group * shape_.filters + filter, filters},
+          {sums, kChainFilters, band.first_pixel + first, pixels, band.group * shape_.filters + filter, filters},
           workspace);
     }
   }
@@ -240,7 +241,7 @@ class ChainedConvolution {
   /// The sums of the transposed tile and one block of filters, by pixel.
   const std::int32_t* multiply(std::int64_t group, std::int64_t filter, int filters, int pixels,
                                const Workspace& workspace) const {
-    const std::int64_t block = group * ceil_div(shape_.filters, kBlockFilters) + filter / kBlockFilters;
+    const std::int64_t block = group * ceil_div(shape_.filters, kChainFilters) + filter / kChainFilters;
     auto* const by_pixel = reinterpret_cast<std::int32_t*>(workspace.scratch + kSumsBytes);
     ChainedProduct product{.tile = workspace.scratch + 2 * kSumsBytes,
                            .pixels = pixels,
@@ -257,7 +258,7 @@ class ChainedConvolution {
       product.tile += slice_words_ * kChainPixels * kWordBytes;
       product.initial = nullptr;
     }
-    kernels_->transpose_sums(product, by_pixel, kBlockFilters);
+    kernels_->transpose_sums(product, by_pixel, kChainFilters);
     return by_pixel;
   }
 
@@ -278,11 +279,11 @@ class ChainedConvolution {
 std::optional<double> chained_cycles(const Layer& layer) {
   if (layer.machine.set.chains == nullptr || layer.convolution.weights.type() != DataType::Int8) return std::nullopt;
   constexpr double kTransposeCycles = 2;
-  const Geometry shape = geometry_for(layer);
+  const Geometry shape = chain_geometry(layer);
   const Fit fit = fit_of(layer, shape);
   const auto vectors = static_cast<double>(shape.input.images * ceil_div(shape.height * shape.width, kChainLanes));
   const auto filters = static_cast<double>(shape.groups * shape.filters);
-  const auto slices = static_cast<double>(ceil_div(shape.words(), kSliceWords));
+  const auto slices = static_cast<double>(ceil_div(shape.words(), kChainSliceWords));
   // Fetching a link costs as much as using it on one more vector.
   const double passes = std::max(vectors, 0.8 * vectors + 1);
   return overlapped_cycles(passes * filters * (fit.cycles + slices), filters * fit.links * kLinkBytes) +

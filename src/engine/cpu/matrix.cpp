@@ -12,7 +12,7 @@ namespace octile::cpu {
 namespace {
 
 constexpr std::int64_t kPanel = InputChains::kPanel;
-constexpr std::int64_t kSumsBytes = InputChains::kMostRows * kPanel * kWordBytes;
+constexpr std::int64_t kPanelSumsBytes = InputChains::kMostRows * kPanel * kWordBytes;
 constexpr std::int64_t kChainsBytes = 256 << 10;  ///< Stays in the second-level cache.
 constexpr std::int64_t kLeastSharedRows = 24;     ///< Fewer would wait for their weights.
 
@@ -68,19 +68,20 @@ Kernel matrix_kernel(const Layer& layer) {
     const std::int64_t rows = (block + 1) * matrix.rows / matrix.blocks - first;
     auto* const sums = reinterpret_cast<std::int32_t*>(workspace.scratch);
     if (std::exchange(workspace.staged, block) != block) {
-      chains.make(input.block(workspace, first * pitch, rows, pitch, matrix.depth), workspace.scratch + kSumsBytes);
+      chains.make(input.block(workspace, first * pitch, rows, pitch, matrix.depth),
+                  workspace.scratch + kPanelSumsBytes);
     }
     const std::int64_t begin = task % tasks_per_block * task_filters;
     for (std::int64_t filter = begin; filter < std::min(matrix.filters, begin + task_filters); filter += kPanel) {
       const auto filters = static_cast<int>(std::min(kPanel, matrix.filters - filter));
       const Sums result{sums, kPanel, first, rows, filter, filters};
-      chains.multiply(workspace.scratch + kSumsBytes, *weights, filter / kPanel, filters, sums, kPanel,
+      chains.multiply(workspace.scratch + kPanelSumsBytes, *weights, filter / kPanel, filters, sums, kPanel,
                       epilogue.destination(result, workspace));
       epilogue.finish(result, workspace);
     }
   };
   return {"input chains", matrix.blocks * tasks_per_block,
-          kSumsBytes + chains.bytes(ceil_div(matrix.rows, matrix.blocks)), weights, run};
+          kPanelSumsBytes + chains.bytes(ceil_div(matrix.rows, matrix.blocks)), weights, run};
 }
 
 }  // namespace octile::cpu

@@ -21,7 +21,7 @@ namespace {
 
 constexpr std::int64_t kBlockUnits = 64;    ///< A cache line of the Int8 state.
 constexpr std::int64_t kBlockSamples = 48;  ///< Whole tiles for every multiplier.
-constexpr std::int64_t kSumsBytes = kBlockSamples * 4 * kBlockUnits * kWordBytes;
+constexpr std::int64_t kGateSumsBytes = kBlockSamples * 4 * kBlockUnits * kWordBytes;
 constexpr int kByteShift = 128;  ///< Makes a signed byte unsigned.
 
 const Multiplier& choose_multiplier(const KernelSet& set, std::int64_t samples) {
@@ -114,7 +114,7 @@ class RecurrentLayer {
 
   /// The sums, then the state as chains, or as rows and a spare one.
   [[nodiscard]] std::int64_t scratch_bytes() const {
-    return kSumsBytes +
+    return kGateSumsBytes +
            (chains_ ? chains_->bytes(std::min(samples_, kBlockSamples)) : (kBlockSamples + 1) * row_bytes());
   }
 
@@ -192,7 +192,7 @@ class RecurrentLayer {
   /// Brings all the units that `round` wrote for the item's samples into the multiplier's form.
   void stage(std::int64_t round, const Item& item, const Workspace& workspace) {
     const Block block = levels(round, {item.first_sample, item.samples, 0, units_});
-    std::byte* const rows = workspace.scratch + kSumsBytes;
+    std::byte* const rows = workspace.scratch + kGateSumsBytes;
     if (chains_) return chains_->make(block, rows);
     vectors_->stage(block, multiplier_->element, rows, row_bytes() / static_cast<int>(multiplier_->element));
   }
@@ -206,12 +206,16 @@ class RecurrentLayer {
         const std::int64_t first = projections_.element(position, item.first_sample, gate * units_ + item.first_unit);
         const Upcoming projections{projections_.address(workspace, first), projections_.bytes(projections_.strides[1]),
                                    projections_.bytes(item.units)};
-        chains_->multiply(workspace.scratch + kSumsBytes, *weights_, item.first_unit / block_units_ * gates_ + gate,
+        chains_->multiply(workspace.scratch + kGateSumsBytes, *weights_, item.first_unit / block_units_ * gates_ + gate,
                           static_cast<int>(block_units_), sums + gate * block_units_, block_filters(), projections);
       }
       return;
     }
-    const Rows rows{workspace.scratch + kSumsBytes, row_offsets_.data(), static_cast<int>(item.samples), &kOneRun, 1,
+    const Rows rows{workspace.scratch + kGateSumsBytes,
+                    row_offsets_.data(),
+                    static_cast<int>(item.samples),
+                    &kOneRun,
+                    1,
                     static_cast<int>(words_)};
     for (std::int64_t done = 0; done < block_filters(); done += multiplier_->panel) {
       const std::int64_t filter = item.first_unit * gates_ + done;

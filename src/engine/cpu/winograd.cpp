@@ -20,7 +20,7 @@ namespace octile::cpu {
 namespace {
 
 constexpr int kMaxPositions = 36;
-constexpr std::int64_t kBandBytes = 256 << 10;
+constexpr std::int64_t kWinogradBandBytes = 256 << 10;
 
 using WeightTransform = std::vector<std::array<int, 3>>;
 
@@ -125,7 +125,7 @@ class WinogradConvolution {
 
   void split(int threads) {
     const std::int64_t limit =
-        std::clamp<std::int64_t>(kBandBytes / (positions_ * tile_pitch_ * 2), 3 * multiplier_.tile_rows, 30);
+        std::clamp<std::int64_t>(kWinogradBandBytes / (positions_ * tile_pitch_ * 2), 3 * multiplier_.tile_rows, 30);
     std::int64_t bands = ceil_div(tiles_, limit);
     if (bands >= threads) bands = round_up(bands, threads);
     band_ = ceil_div(tiles_, bands);

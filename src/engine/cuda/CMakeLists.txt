@@ -1,5 +1,7 @@
 file(GLOB plan_sources CONFIGURE_DEPENDS plan/*.cpp)
 octile_layer(cuda_plan ${plan_sources} USES program)
+# Each kernel's planner has its own Layout, lay_out and bind.
+set_target_properties(octile_cuda_plan PROPERTIES UNITY_BUILD OFF)
 
 # Sets `architectures` to the compute capabilities to build for; empty if the plug-in is not wanted.
 set(OCTILE_CUDA_ARCHITECTURES "" CACHE STRING "Such as 86 or 75;80;90. Empty: the GPUs present, or all with OCTILE_CUDA=on")

@@ -94,7 +94,7 @@ class Backends : public ::testing::Environment {
 // GoogleTest takes ownership.
 auto* const kBackends = static_cast<Backends*>(::testing::AddGlobalTestEnvironment(new Backends));
 
-/// The refusals that docs/cpu.md and docs/cuda.md state.
+/// The refusals that docs/engine.md states.
 bool may_be_refused(const Step& step, const Target& target) {
   const Operand& input = step.inputs[0];
   if (target.device == "cpu")

@@ -26,7 +26,7 @@ std::span<const FuzzTarget> fuzz_targets() { return kTargets; }
 
 const FuzzTarget& fuzz_target(std::string_view name) {
   const auto* const found = std::ranges::find(kTargets, name, &FuzzTarget::name);
-  if (found == kTargets.end()) fail_input("There is no fuzz target '{}'. docs/testing.md lists them.", name);
+  if (found == kTargets.end()) fail_input("There is no fuzz target '{}'. docs/architecture.md lists them.", name);
   return *found;
 }
 

@@ -1,0 +1,213 @@
+// The stage of the quantize job that times INT8 against float on a device, and keeps what is faster.
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <set>
+
+#include "analysis/speed.h"
+#include "core/error.h"
+#include "core/log.h"
+#include "core/text.h"
+#include "engine/devices.h"
+#include "pipeline/quantize/goals.h"
+#include "pipeline/samples.h"
+#include "quant/model/layers.h"
+
+namespace octile {
+namespace {
+
+using Names = std::set<std::string>;
+
+/// A change must save this share of the time, or it may be only noise.
+constexpr double kLeastGain = 0.02;
+/// Layers are tried in float together if they take at least so many times as long in INT8. The last is under 1, because
+/// float layers in a row also save each other's conversions.
+constexpr std::array kSlowdowns{1.3, 1.0, 0.8};
+constexpr std::size_t kMostSingleTrials = 4;
+
+EngineOptions tuned_engine(const QuantizeJob& job) {
+  EngineOptions engine = job.options.engine;
+  engine.device = job.options.tune_for;
+  return engine;
+}
+
+/// Those that are in INT8 now.
+Names int8_layers(const QuantizeJob& job) {
+  Names layers;
+  for (const Node& node : job.candidate.model.graph.nodes) {
+    if (is_layer(node)) layers.insert(node.name);
+  }
+  Names int8;
+  for (const LayerPlan& layer : job.plan.layers) {
+    if (layer.int8 && layers.contains(layer.name)) int8.insert(layer.name);
+  }
+  return int8;
+}
+
+class Tuner {
+ public:
+  explicit Tuner(QuantizeJob& job)
+      : job_(job),
+        engine_(tuned_engine(job)),
+        feed_(example_feed(job.options.data, job.original, job.options.batch)),
+        floats_(open_float_engines(job.measurable, engine_, feed_)),
+        layers_(int8_layers(job)) {
+    engine_.float_precision = floats_.back().session.options().float_precision;
+    all_int8_ = open_plan();
+    int8_kernels_ = all_int8_->inspect(feed_);
+  }
+
+  [[nodiscard]] const EngineOptions& engine() const { return engine_; }
+
+  /// Profiles only suggest which layers to try. Each trial is timed as a whole model, with its conversions.
+  void spare_slow_layers() {
+    const std::map<std::string, double> int8_ms = time_by_layer(int8_kernels_, layers_);
+    std::map<std::string, double> float_ms = time_by_layer(floats_.back().session.inspect(feed_), layers_);
+    std::vector<std::string> suspects;
+    for (const auto& [layer, ms] : int8_ms) {
+      if (ms > kSlowdowns.back() * float_ms[layer] && !job_.candidate.choices.int8_nodes.contains(layer))
+        suspects.push_back(layer);
+    }
+    best_ = all_int8_;
+    for (const double slowdown : kSlowdowns) {
+      Names group;
+      for (const std::string& layer : suspects) {
+        if (int8_ms.at(layer) > slowdown * float_ms[layer]) group.insert(layer);
+      }
+      try_in_float(group);
+    }
+    std::ranges::sort(suspects, {}, [&](const std::string& layer) { return float_ms[layer] - int8_ms.at(layer); });
+    std::erase_if(suspects, [&](const std::string& layer) { return spared_.contains(layer); });
+    suspects.resize(std::min(suspects.size(), kMostSingleTrials));
+    for (const std::string& layer : suspects) try_in_float({layer});
+  }
+
+  /// Times the job's Plan against the float engines, and gives it up unless it is faster. Returns whether it was kept.
+  bool settle() {
+    const std::shared_ptr<Session> chosen = int8_layers(job_) == layers_ ? all_int8_ : open_plan();
+    std::vector<Session*> sessions;
+    sessions.reserve(floats_.size() + 2);
+    for (FloatEngine& engine : floats_) sessions.push_back(&engine.session);
+    sessions.push_back(all_int8_.get());
+    if (chosen != all_int8_) sessions.push_back(chosen.get());
+    const std::vector<double> times = race(sessions, feed_);
+    const auto fastest = std::min_element(times.begin(), times.begin() + std::ssize(floats_));
+    const FloatEngine& rival = floats_[fastest - times.begin()];
+
+    TuningResult& result = job_.result.tuning.emplace(chosen->device_description(), rival.name, *fastest,
+                                                      times[floats_.size()], times.back());
+    const bool pays = result.chosen_ms < (1 - kLeastGain) * result.float_ms;
+    const bool is_forced = !job_.candidate.choices.int8_nodes.empty();
+    if (pays || is_forced) {
+      if (chosen->on_gpu()) result.flags = floats_.back().flags;
+      result.summary = pays ? gain_text(result) : loss_text(result) + " It is kept because a rule asks for INT8.";
+    } else {
+      result.summary = loss_text(result) + " The model is written in float.";
+      result.chosen_ms = result.float_ms;
+      result.flags = rival.flags;
+      keep_in_float(layers_, "INT8 does not make this model faster on " + result.device);
+    }
+    if (!result.flags.empty()) result.summary += formatted(" Run it with {}.", result.flags);
+    return pays || is_forced;
+  }
+
+ private:
+  [[nodiscard]] std::shared_ptr<Session> open_plan() const {
+    return std::make_shared<Session>(quantized_model(job_, job_.measurable), engine_);
+  }
+
+  void keep_in_float(const Names& layers, const std::string& reason) {
+    for (const std::string& layer : layers) job_.candidate.choices.float_nodes[layer] = reason;
+    adopt_float_nodes(job_, Plan(job_.plan));
+  }
+
+  void try_in_float(Names layers) {
+    std::erase_if(layers, [&](const std::string& layer) { return spared_.contains(layer); });
+    if (layers.empty() || layers.size() + spared_.size() == layers_.size() || !tried_.insert(layers).second) return;
+    const auto before = job_.candidate.choices.float_nodes;
+    const Plan plan_before = job_.plan;
+    keep_in_float(layers, "with its conversions it is slower in INT8 on " + best_->device_description());
+    std::shared_ptr<Session> trial = open_plan();
+    const std::vector<double> times = race({best_.get(), trial.get()}, feed_);
+    note("With {} in float: {:.4g} ms against {:.4g} ms", counted(std::ssize(layers), "more layer"), times[1],
+         times[0]);
+    if (times[1] < (1 - kLeastGain) * times[0]) {
+      best_ = std::move(trial);
+      spared_.merge(layers);
+    } else {
+      job_.candidate.choices.float_nodes = before;
+      adopt_float_nodes(job_, plan_before);
+    }
+  }
+
+  [[nodiscard]] std::string gain_text(const TuningResult& result) const {
+    std::string gain = formatted("INT8 pays on {}: {:.3g} ms against {:.3g} ms for {}.", result.device,
+                                 result.chosen_ms, result.float_ms, result.float_engine);
+    if (spared_.empty()) return gain;
+    return formatted("{} Keeping {} in float for speed helped: with all in INT8 it takes {:.3g} ms.", gain,
+                     counted(std::ssize(spared_), "layer"), result.int8_ms);
+  }
+
+  /// Says where the time of the INT8 model goes.
+  [[nodiscard]] std::string loss_text(const TuningResult& result) const {
+    double multiplying = 0;
+    for (const LayerReport& kernel : int8_kernels_)
+      multiplying += kernel.precision == "int8" && kernel.multiply_adds > 0 ? kernel.ms : 0;
+    const double percent = 100 / total_ms(int8_kernels_);
+    const double converting = percent * conversion_ms(int8_kernels_);
+    multiplying *= percent;
+    const char* cause = result.int8_ms < (1 - kLeastGain) * result.float_ms
+                            ? "the float layers of the budget use up the gain"
+                        : multiplying < 50 ? "too little of the work is in layers that INT8 can speed up"
+                                           : "its layers are too thin or too small to gain from INT8";
+    return formatted(
+        "INT8 does not pay on {}: {:.3g} ms against {:.3g} ms for {}, because {}. INT8 layers take {:.0f}% of the "
+        "time, conversions {:.0f}% and other work {:.0f}%.",
+        result.device, result.chosen_ms, result.float_ms, result.float_engine, cause, multiplying, converting,
+        std::max(100 - multiplying - converting, 0.0));
+  }
+
+  QuantizeJob& job_;
+  EngineOptions engine_;
+  TensorMap feed_;
+  std::vector<FloatEngine> floats_;
+  Names layers_;
+  std::shared_ptr<Session> all_int8_;
+  std::vector<LayerReport> int8_kernels_;
+  std::shared_ptr<Session> best_;
+  Names spared_;
+  std::set<Names> tried_;
+};
+
+}  // namespace
+
+void check_goals(const QuantizeJob& job) {
+  const QuantizeOptions& options = job.options;
+  if (!options.budget && options.tune_for.empty()) return;
+  if (!options.plan.empty() || !options.from_cache.empty() || !job.samples) {
+    fail_input("--max-drop and --tune-for choose by calibrating and measuring. Give --data, and no Plan or cache.");
+  }
+  if (options.budget) check_budget(job);
+  if (options.tune_for.empty()) return;
+  if (job.target.name != QuantizeOptions().target) {
+    fail_input("Cannot tune for the target '{}': only Octile's own engine can be timed. Drop --tune-for or --target.",
+               job.target.name);
+  }
+  open_backend(tuned_engine(job));
+  example_feed(options.data, job.original, options.batch);
+}
+
+void pursue_goals(QuantizeJob& job) {
+  if (job.options.tune_for.empty() || int8_layers(job).empty()) {
+    if (job.options.budget) meet_budget(job, job.options.engine);
+    return;
+  }
+  Tuner tuner(job);
+  tuner.spare_slow_layers();
+  if (job.options.budget) meet_budget(job, tuner.engine());
+  // The budget's figure must be that of the model that is written.
+  if (!tuner.settle() && job.options.budget) meet_budget(job, tuner.engine());
+}
+
+}  // namespace octile

@@ -1,0 +1,234 @@
+#include "quant/methods/gptq.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "core/progress.h"
+#include "graph/edit.h"
+#include "quant/methods/moments.h"
+#include "quant/model/blocks.h"
+#include "quant/model/layers.h"
+#include "quant/plan/learned.h"
+#include "quant/plan/weights.h"
+
+namespace octile {
+namespace {
+
+/// The moments of a longer row would take over a gigabyte.
+constexpr std::int64_t kLongestRow = 16384;
+
+/// One group of a layer.
+struct Problem {
+  Matrix weights;  ///< A row for each output channel.
+  InputMoments moments;
+  std::vector<float> scales;  ///< For each row,
+  std::vector<Range> limits;  ///< in multiples of that.
+  std::vector<bool> pruned;   ///< Like `weights`; empty if none is.
+};
+
+std::vector<std::int64_t> numbers(std::int64_t count, std::int64_t first = 0, std::int64_t step = 1) {
+  std::vector<std::int64_t> all(count);
+  for (std::int64_t i = 0; i < count; ++i) all[i] = first + i * step;
+  return all;
+}
+
+/// Marks the weights that add the least to the result: their magnitude times that of their input, which unlike the
+/// magnitude alone does not depend on how channels happen to be scaled.
+std::vector<bool> choose_pruned(const Problem& problem, const Pruning& pruning, std::int64_t taps) {
+  const std::int64_t width = problem.weights.columns();
+  std::vector<bool> pruned(problem.weights.rows() * width);
+  for (std::int64_t row = 0; row < problem.weights.rows(); ++row) {
+    const float* weights = problem.weights[row];
+    const auto prune = [&](std::vector<std::int64_t> among, std::int64_t count) {
+      std::ranges::stable_sort(among, {},
+                               [&](std::int64_t i) { return weights[i] * weights[i] * problem.moments.gram[i][i]; });
+      for (const std::int64_t i : std::span(among).first(count)) pruned[row * width + i] = true;
+    };
+    if (!pruning.two_of_four) prune(numbers(width), std::llround(pruning.share * static_cast<double>(width)));
+    for (std::int64_t i = 0; pruning.two_of_four && i < width / 4; ++i)
+      prune(numbers(4, i / taps * 4 * taps + i % taps, taps), 2);
+  }
+  return pruned;
+}
+
+/// With a bias to take the mean error, only deviations from the mean matter.
+void centre(const InputMoments& moments) {
+  const float* mean = moments.mean_input[0];
+  for (std::int64_t j = 0; j < moments.gram.columns(); ++j) {
+    for (std::int64_t i = 0; i <= j; ++i) moments.gram[j][i] -= mean[i] * mean[j];
+  }
+  for (std::int64_t row = 0; row < moments.cross.rows(); ++row) {
+    for (std::int64_t i = 0; i < moments.cross.columns(); ++i)
+      moments.cross[row][i] -= moments.mean_drift[0][row] * mean[i];
+  }
+}
+
+/// With gram = L Lᵀ and z = L⁻¹ cross, the squared error of a row whose weights are off by e is |Lᵀ e + z|² plus a
+/// constant. Returns L above the rows of z, with the inputs in `order`.
+Matrix factored(const Algebra& algebra, const InputMoments& moments, const std::vector<std::int64_t>& order) {
+  const std::int64_t width = std::ssize(order);
+  const Matrix panel(width + moments.cross.rows(), width);
+  double trace = 0;
+  for (std::int64_t i = 0; i < width; ++i) trace += moments.gram[i][i];
+  // The fewer vectors there are for each weight, the less their chance correlations may be trusted.
+  const double share = 0.01 + 0.1 * static_cast<double>(width) / static_cast<double>(moments.count + 1);
+  const float damping = std::max(static_cast<float>(share * trace / static_cast<double>(width)), 1e-30F);
+  for (std::int64_t i = 0; i < width; ++i) {
+    for (std::int64_t j = 0; j <= i; ++j)
+      panel[i][j] = moments.gram[std::max(order[i], order[j])][std::min(order[i], order[j])];
+    panel[i][i] += damping;
+  }
+  for (std::int64_t row = 0; row < moments.cross.rows(); ++row) {
+    for (std::int64_t j = 0; j < width; ++j) panel[width + row][j] = moments.cross[row][order[j]];
+  }
+  algebra.factor(panel, damping);
+  return panel;
+}
+
+/// Returns weights on the grid. Term j of the error depends only on the weights from j on, so they are rounded from the
+/// last, which has the strongest input, and each is chosen to cancel its own term.
+Matrix solve(const Algebra& algebra, const Problem& problem) {
+  constexpr std::int64_t kBand = 64;
+  const std::int64_t rows = problem.weights.rows();
+  const std::int64_t width = problem.weights.columns();
+  std::vector<std::int64_t> order = numbers(width);
+  std::ranges::stable_sort(order, {}, [&](std::int64_t i) { return problem.moments.gram[i][i]; });
+  const Matrix panel = factored(algebra, problem.moments, order);
+
+  Matrix rounded(rows, width);
+  for (std::int64_t end = width; end > 0; end -= kBand) {
+    const std::int64_t first = std::max<std::int64_t>(end - kBand, 0);
+    const Matrix errors(end - first, rows);
+    for (std::int64_t row = 0; row < rows; ++row) {
+      float* terms = panel[width + row];
+      for (std::int64_t j = end - 1; j >= first; --j) {
+        const float weight = problem.weights[row][order[j]];
+        const float level = (weight + terms[j] / panel[j][j]) / problem.scales[row];
+        const bool is_zero = !problem.pruned.empty() && problem.pruned[row * width + order[j]];
+        const Range limits = problem.limits[row];
+        const float chosen =
+            is_zero ? 0 : round_to_even(std::clamp(level, limits.low, limits.high)) * problem.scales[row];
+        rounded[row][order[j]] = chosen;
+        const float error = errors[j - first][row] = weight - chosen;
+        for (std::int64_t i = first; i < j; ++i) terms[i] += error * panel[j][i];
+      }
+    }
+    if (first > 0) panel.add(width, 0, algebra.by_columns(errors, panel.block(first, 0, end - first, first)));
+  }
+  return rounded;
+}
+
+/// The mean of the float result minus the quantized one, for each row.
+std::vector<float> mean_errors(const Problem& problem, const Matrix& rounded) {
+  std::vector<float> errors;
+  for (std::int64_t row = 0; row < rounded.rows(); ++row) {
+    double error = problem.moments.mean_drift[0][row];
+    for (std::int64_t i = 0; i < rounded.columns(); ++i) {
+      error += (problem.weights[row][i] - rounded[row][i]) * problem.moments.mean_input[0][i];
+    }
+    errors.push_back(static_cast<float>(error));
+  }
+  return errors;
+}
+
+bool is_finite(const InputMoments& moments) {
+  return moments.count > 0 && are_usable_weights(moments.gram.tensor()) && are_usable_weights(moments.cross.tensor());
+}
+
+bool suits_gptq(const Graph& graph, const Node& node, const Plan& plan) {
+  const LayerPlan* layer = find_int8_layer(plan, node.name);
+  const auto layout = weight_layout(graph, node);
+  if (!layer || !layer->weights || !layout || layout->input != 1 || layout->axis < 0) return false;
+  const Tensor& weights = *constant_input(graph, node, 1);
+  return !node.is("ConvTranspose") && node.integer("transA", 0) == 0 &&
+         weights.size() / weights.shape()[layout->axis] <= kLongestRow;
+}
+
+class Rounder {
+ public:
+  Rounder(Walk start, Plan& plan)
+      : graph_(start.model().graph),
+        index_(graph_),
+        algebra_(start.testbed().threads),
+        exact_(start),
+        rounded_(std::move(start)),
+        plan_(plan) {}
+
+  /// Returns whether it was pruned.
+  bool round_layer(int position, const Pruning& pruning) {
+    exact_.advance(position, {});
+    rounded_.advance(position, plan_);
+    const Node& node = graph_.nodes[position];
+    const WeightPlan& grid = *find_int8_layer(plan_, node.name)->weights;
+    const bool is_transposed = weight_layout(graph_, node)->axis == 1;
+    const Tensor& given = *constant_input(graph_, node, 1);
+    const Tensor by_output = is_transposed ? transposed(given, {1, 0}) : given;
+    const Shape& shape = by_output.shape();
+    const Matrix weights(by_output.reshaped({shape[0], given.size() / shape[0]}));
+    const QuantGrid& input = std::ranges::find(plan_.tensors, node.inputs[0], &TensorPlan::name)->grid;
+    const std::vector<InputMoments> moments = measure_moments(algebra_, node, weights, input, exact_, rounded_);
+    if (!std::ranges::all_of(moments, is_finite)) return false;
+
+    const bool prunes = pruning.is_wanted() && (pruning.two_of_four ? shape[1] % 4 == 0 : shape[1] > 1);
+    const auto slot = bias_slot(graph_, index_, position);
+    const Matrix result(weights.rows(), weights.columns());
+    std::vector<float> shifts;
+    for (const InputMoments& group : moments) {
+      const std::int64_t first = std::ssize(shifts);
+      Problem problem{weights.block(first, 0, group.cross.rows(), weights.columns()), group};
+      for (const std::int64_t row : numbers(group.cross.rows(), first)) {
+        problem.scales.push_back(grid.scales[grid.axis < 0 ? 0 : row]);
+        problem.limits.push_back(level_limits(grid, grid.axis < 0 ? 0 : row));
+      }
+      if (slot) centre(group);
+      if (prunes) problem.pruned = choose_pruned(problem, pruning, weights.columns() / shape[1]);
+      const Matrix part = solve(algebra_, problem);
+      result.add(first, 0, part);
+      for (const float error : mean_errors(problem, part)) shifts.push_back(error * node.attribute("alpha", 1.0F));
+    }
+    const Tensor on_grid = is_transposed ? transposed(result.tensor(), {1, 0}) : result.tensor().reshaped(shape);
+    plan_.learned[node.name][1] = quantize_weights(on_grid, grid);
+    if (slot) set_bias(*slot, shifts);
+    return prunes;
+  }
+
+ private:
+  void set_bias(const BiasSlot& slot, std::vector<float> shifts) {
+    const Node& holder = graph_.nodes[slot.node];
+    const Tensor* bias = constant_input(graph_, holder, slot.input);
+    for (std::int64_t channel = 0; bias && channel < slot.channels; ++channel)
+      shifts[channel] += bias->values<float>()[channel];
+    plan_.learned[holder.name][slot.input] = Tensor::from(bias ? bias->shape() : Shape{slot.channels}, shifts);
+  }
+
+  const Graph& graph_;
+  GraphIndex index_;
+  Algebra algebra_;
+  Walk exact_;
+  Walk rounded_;
+  Plan& plan_;
+};
+
+}  // namespace
+
+GptqCounts round_by_gptq(Walk start, const Pruning& pruning, Plan& plan) {
+  const Graph& graph = start.model().graph;
+  absorb_bias_corrections(graph, plan);
+  std::vector<int> positions;
+  for (int position = 0; position < std::ssize(graph.nodes); ++position) {
+    if (suits_gptq(graph, graph.nodes[position], plan)) positions.push_back(position);
+  }
+  const std::set<std::string> inner = inner_layers(graph);
+  Rounder rounder(std::move(start), plan);
+  GptqCounts counts{.layers = std::ssize(positions)};
+  Progress progress("Rounding", counts.layers);
+  for (const int position : positions) {
+    const bool may_prune = inner.contains(graph.nodes[position].name);
+    counts.pruned_layers += rounder.round_layer(position, may_prune ? pruning : Pruning{}) ? 1 : 0;
+    progress.advance();
+  }
+  return counts;
+}
+
+}  // namespace octile

@@ -1,0 +1,29 @@
+#pragma once
+
+// Rounding and pruning in closed form (Frantar et al., arXiv 2210.17323). The weights of an output channel are rounded
+// one by one, and those still to come make up for each error, and for the error that the layer inherits.
+
+#include <cstdint>
+
+#include "quant/measuring/walk.h"
+
+namespace octile {
+
+/// Applies to the inner layers that read more than one channel in a group.
+struct Pruning {
+  double share = 0;  ///< Of each output channel's weights.
+  bool two_of_four =
+      false;  ///< Instead, of every four input channels. A layer whose channels do not divide stays dense.
+
+  [[nodiscard]] bool is_wanted() const { return share > 0 || two_of_four; }
+};
+
+struct GptqCounts {
+  std::int64_t layers = 0;
+  std::int64_t pruned_layers = 0;
+};
+
+/// Sets the learned weights and biases of each INT8 Conv, Gemm and MatMul of `plan`. `start` is before the first node.
+GptqCounts round_by_gptq(Walk start, const Pruning& pruning, Plan& plan);
+
+}  // namespace octile

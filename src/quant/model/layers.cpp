@@ -1,0 +1,50 @@
+#include "quant/model/layers.h"
+
+#include "graph/recurrent.h"
+#include "quant/model/operator_traits.h"
+
+namespace octile {
+
+bool is_weighted(const Node& node) { return has_trait(node, Trait::Weighted) && node.has_input(1); }
+
+bool is_layer(const Node& node) { return is_weighted(node) || is_recurrent(node); }
+
+std::optional<WeightLayout> weight_layout(const Graph& graph, const Node& node) {
+  if (!is_weighted(node)) return std::nullopt;
+  const Tensor* left = graph.constant(node.inputs[0]);
+  const Tensor* right = graph.constant(node.inputs[1]);
+  if ((left == nullptr) == (right == nullptr)) return std::nullopt;
+
+  if (node.is("Gemm")) {
+    if (right) return WeightLayout{.input = 1, .axis = node.integer("transB", 0) != 0 ? 0 : 1, .result_axis = 1};
+    return WeightLayout{.input = 0, .axis = node.integer("transA", 0) != 0 ? 1 : 0, .result_axis = 0};
+  }
+  if (node.is("MatMul")) {
+    if (right) return WeightLayout{.input = 1, .axis = right->shape().size() == 2 ? 1 : -1, .result_axis = -1};
+    return WeightLayout{.input = 0, .axis = left->shape().size() == 2 ? 0 : -1, .result_axis = -2};
+  }
+  if (left) return std::nullopt;
+  // ConvTranspose weights are input x (output / groups), so with groups each scale serves one channel of every group.
+  return WeightLayout{.input = 1, .axis = node.is("Conv") ? 0 : 1, .result_axis = 1};
+}
+
+std::optional<BiasSlot> bias_slot(const Graph& graph, const GraphIndex& index, int position) {
+  const Node& node = graph.nodes[position];
+  const auto layout = weight_layout(graph, node);
+  if (!layout || layout->axis < 0 || layout->input != 1 || node.attribute("beta", 1.0F) != 1.0F) return std::nullopt;
+  BiasSlot slot{position, 2, graph.constant(node.inputs[1])->shape()[layout->axis]};
+  if (node.is("ConvTranspose")) slot.channels *= node.integer("group", 1);
+  if (node.is("MatMul")) {
+    slot.node = index.sole_consumer(node.outputs[0]);
+    if (slot.node < 0 || !graph.nodes[slot.node].is("Add")) return std::nullopt;
+    slot.input = graph.nodes[slot.node].inputs[0] == node.outputs[0] ? 1 : 0;
+  }
+  const Node& holder = graph.nodes[slot.node];
+  if (!holder.has_input(slot.input)) return slot;
+  const Tensor* bias = graph.constant(holder.inputs[slot.input]);
+  const bool fits =
+      bias && bias->size() == slot.channels && (slot.channels == 1 || bias->shape().back() == slot.channels);
+  return fits ? std::optional(slot) : std::nullopt;
+}
+
+}  // namespace octile

@@ -1,0 +1,54 @@
+#pragma once
+
+// How the levels of a grid are stored.
+
+#include <array>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+
+#include "octile/tensor.h"
+
+namespace octile {
+
+struct Storage {
+  DataType type = DataType::Int8;
+  std::string_view name;  ///< In a Plan.
+  int bits = 8;
+  bool is_signed = true;
+};
+
+/// The narrowest first.
+inline constexpr std::array kStorages{
+    Storage{DataType::Int8, "int8", 8, true},
+    Storage{DataType::UInt8, "uint8", 8, false},
+};
+
+struct Format {
+  DataType type = DataType::Int8;  ///< One of `kStorages`.
+  int bits = 8;                    ///< With fewer than the type has, only the levels of so many are used.
+
+  [[nodiscard]] constexpr const Storage& storage() const {
+    for (const Storage& row : kStorages) {
+      if (row.type == type) return row;
+    }
+    throw std::logic_error("a grid has a type that stores no levels");
+  }
+  [[nodiscard]] constexpr bool is_signed() const { return storage().is_signed; }
+  [[nodiscard]] constexpr bool is_narrowed() const { return bits < storage().bits; }
+  [[nodiscard]] constexpr int lowest() const { return is_signed() ? -(1 << (bits - 1)) : 0; }
+  [[nodiscard]] constexpr int highest() const { return lowest() + (1 << bits) - 1; }
+  /// "int8", or "uint4" for a narrowed one.
+  [[nodiscard]] std::string name() const { return (is_signed() ? "int" : "uint") + std::to_string(bits); }
+  bool operator==(const Format&) const = default;
+};
+
+/// In the narrowest type that holds so many bits.
+constexpr Format format_for(bool is_signed, int bits = 8) {
+  for (const Storage& row : kStorages) {
+    if (row.is_signed == is_signed && row.bits >= bits) return {row.type, bits};
+  }
+  throw std::logic_error("no type stores so many bits");
+}
+
+}  // namespace octile

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "octile/tensor.h"
+#include "quant/plan.h"
+#include "quant/target.h"
+
+namespace octile {
+
+struct Range {
+  float low = 0;
+  float high = 0;
+};
+
+/// The finest grid of this format that holds `range` and zero. Its scale is at least `smallest_scale`.
+QuantGrid grid_for(Range range, ActivationFormat format, float smallest_scale = 1e-30F);
+
+/// The values that the lowest and the highest level stand for.
+Range range_of(const QuantGrid& grid);
+
+float power_of_two_above(float scale);
+
+/// The nearest whole number, ties to even, for magnitudes under 2^22. Unlike std::nearbyint it needs no call.
+inline float round_to_even(float value) {
+  constexpr float kShift = 12582912.0F;  // 1.5 * 2^23: the sum has no bits left for a fraction.
+  return (value + kShift) - kShift;
+}
+
+/// QuantizeLinear, then DequantizeLinear.
+inline float snap(float value, const QuantGrid& grid) {
+  const auto lowest = static_cast<float>(grid.format.lowest() - grid.zero_point);
+  const auto highest = static_cast<float>(grid.format.highest() - grid.zero_point);
+  return round_to_even(std::clamp(value / grid.scale, lowest, highest)) * grid.scale;
+}
+
+}  // namespace octile

@@ -1,0 +1,240 @@
+#include "quant/plan/qdq_writer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <set>
+#include <unordered_map>
+#include <utility>
+
+#include "core/error.h"
+#include "core/tensors.h"
+#include "graph/edit.h"
+#include "graph/fp16_verdicts.h"
+#include "graph/quantized.h"
+#include "graph/recurrent.h"
+#include "graph/simplify.h"
+#include "quant/methods/equalization.h"
+#include "quant/model/operator_traits.h"
+#include "quant/plan/grids.h"
+#include "quant/plan/learned.h"
+#include "quant/plan/weights.h"
+
+namespace octile {
+namespace {
+
+/// A scalar, or a vector for an axis.
+Tensor parameter_tensor(const std::vector<float>& values, int axis, DataType type) {
+  return cast(Tensor::from(axis < 0 ? Shape{} : Shape{std::ssize(values)}, values), type);
+}
+
+class Writer {
+ public:
+  Writer(Graph& graph, const Plan& plan, const WeightFormat& format) : graph_(graph), format_(format), names_(graph) {
+    for (const TensorPlan& tensor : plan.tensors) tensors_[tensor.name] = &tensor;
+    for (const LayerPlan& layer : plan.layers) layers_[layer.name] = &layer;
+  }
+
+  void run() {
+    check_names();
+    for (Node& node : std::exchange(graph_.nodes, {})) {
+      if (const LayerPlan* layer = int8_layer(node)) {
+        note_moved_grid(node, *layer);
+        quantize_inputs(node, *layer);
+      }
+      append_with_results(std::move(node));
+    }
+    graph_.specs.clear();
+    remove_dead_nodes(graph_);
+  }
+
+ private:
+  /// The inputs and attribute that a Q node and its DQ node have in common.
+  struct Parameters {
+    std::string scale;
+    std::string zero_point;
+    int axis = -1;
+  };
+
+  const LayerPlan* int8_layer(const Node& node) const {
+    const auto found = layers_.find(node.name);
+    return found != layers_.end() && found->second->int8 ? found->second : nullptr;
+  }
+
+  void check_names() const {
+    auto tensors = tensors_;
+    auto layers = layers_;
+    for (const TensorSpec& input : graph_.inputs) tensors.erase(input.name);
+    for (const Node& node : graph_.nodes) {
+      layers.erase(node.name);
+      for (const std::string& output : node.outputs) tensors.erase(output);
+    }
+    if (!tensors.empty()) fail_plan_entry(tensors.begin()->first, "the model computes no such tensor");
+    if (!layers.empty()) fail_plan_entry(layers.begin()->first, "the model has no such node");
+  }
+
+  Parameters add_parameters(const std::string& tensor, const std::vector<float>& scales,
+                            const std::vector<int>& zero_points, DataType type, int axis) {
+    std::vector<float> zeros(zero_points.begin(), zero_points.end());
+    zeros.resize(scales.size());
+    return {add_constant(graph_, names_, tensor + "_scale", parameter_tensor(scales, axis, DataType::Float32)),
+            add_constant(graph_, names_, tensor + "_zero_point", parameter_tensor(zeros, axis, type)), axis};
+  }
+
+  std::string append(const std::string& op, const std::string& input, const Parameters& parameters,
+                     std::string output) {
+    Node node{.name = names_.take(output + "/" + op), .op = op};
+    node.inputs = {input, parameters.scale, parameters.zero_point};
+    node.outputs = {output};
+    if (parameters.axis >= 0) node.attributes["axis"] = std::int64_t{parameters.axis};
+    graph_.nodes.push_back(std::move(node));
+    return output;
+  }
+
+  /// A node that only moves values which are already on the grid of its result needs no Clip after it.
+  void note_moved_grid(const Node& node, const LayerPlan& layer) {
+    const auto result = tensors_.find(node.outputs[0]);
+    if (result == tensors_.end() || !result->second->grid.format.is_narrowed() || layer.quantized_inputs.empty())
+      return;
+    const auto is_on_grid = [&](int input) {
+      const auto found = input >= 0 && node.has_input(input) ? tensors_.find(node.inputs[input]) : tensors_.end();
+      return found != tensors_.end() && found->second->grid == result->second->grid;
+    };
+    const bool moves =
+        has_trait(node, Trait::KeepsGrid) || (node.is("Concat") && layer.quantized_inputs.size() == node.inputs.size());
+    if (moves && std::ranges::all_of(layer.quantized_inputs, is_on_grid)) within_range_.insert(result->first);
+  }
+
+  std::string append_clip(const TensorPlan& tensor, const std::string& input) {
+    const Range range = range_of(tensor.grid);
+    const std::string output = names_.take(tensor.name + "_clipped");
+    Node node{.name = names_.take(output + "/Clip"), .op = "Clip", .outputs = {output}};
+    node.inputs = {input, add_constant(graph_, names_, tensor.name + "_low", Tensor::from<float>({}, {range.low})),
+                   add_constant(graph_, names_, tensor.name + "_high", Tensor::from<float>({}, {range.high}))};
+    graph_.nodes.push_back(std::move(node));
+    return output;
+  }
+
+  void append_pair(const TensorPlan& tensor, std::string input, const std::string& output) {
+    const QuantGrid& grid = tensor.grid;
+    if (grid.format.is_narrowed() && !within_range_.contains(tensor.name)) input = append_clip(tensor, input);
+    const Parameters parameters = add_parameters(tensor.name, {grid.scale}, {grid.zero_point}, grid.format.type, -1);
+    const std::string integers = append("QuantizeLinear", input, parameters, names_.take(tensor.name + "_quantized"));
+    dequantized_[tensor.name] = append("DequantizeLinear", integers, parameters, output);
+  }
+
+  /// A result that all readers see quantized passes its name on to the DQ node, so that graph outputs keep theirs.
+  void append_with_results(Node node) {
+    std::vector<std::pair<const TensorPlan*, std::string>> renamed;
+    for (std::string& output : node.outputs) {
+      const auto found = tensors_.find(output);
+      if (found == tensors_.end() || !found->second->for_all_readers) continue;
+      output = names_.take(formatted("{}_float", output));
+      renamed.emplace_back(found->second, output);
+    }
+    graph_.nodes.push_back(std::move(node));
+    for (const auto& [tensor, real] : renamed) append_pair(*tensor, real, tensor->name);
+  }
+
+  void quantize_inputs(Node& node, const LayerPlan& layer) {
+    check_layer_plan(graph_, node, layer);
+    if (layer.weights) {
+      if (format_.int32_bias) quantize_bias(node, *layer.weights);
+      node.inputs[layer.weights->input] = dequantized_weights(node.inputs[layer.weights->input], *layer.weights);
+    }
+    if (layer.recurrence) {
+      const WeightPlan& weights = layer.recurrence->weights;
+      node.inputs[weights.input] = dequantized_weights(node.inputs[weights.input], weights);
+    }
+    for (const int input : layer.quantized_inputs) {
+      const auto found = input >= 0 && node.has_input(input) ? tensors_.find(node.inputs[input]) : tensors_.end();
+      if (found == tensors_.end())
+        fail_plan_entry(node.name, formatted("its input {} has no entry in \"tensors\"", input));
+      const std::string& tensor = found->first;
+      if (!dequantized_.contains(tensor)) append_pair(*found->second, tensor, names_.take(tensor + "_dequantized"));
+      node.inputs[input] = dequantized_.at(tensor);
+    }
+  }
+
+  std::string dequantized_weights(const std::string& name, const WeightPlan& plan) {
+    for (const auto& [other, result] : written_weights_[name]) {
+      if (*other == plan) return result;
+    }
+    Tensor integers = quantize_weights(*graph_.constant(name), plan);
+    std::vector<int> zero_points = plan.zero_points;
+    if (format_.stored_unsigned && plan.format.is_signed()) {
+      integers = shifted_to_unsigned(integers);
+      zero_points.resize(plan.scales.size());
+      for (int& zero_point : zero_points) zero_point += kUnsignedShift;
+    }
+    const Parameters parameters = add_parameters(name, plan.scales, zero_points, integers.type(), plan.axis);
+    const std::string stored = names_.take(name + "_quantized");
+    if (format_.stored_as_float) {
+      // Already on the grid, so that the runtime's own rounding arrives at the same integers.
+      const std::string rounded = add_constant(graph_, names_, name + "_rounded", dequantize_weights(integers, plan));
+      append("QuantizeLinear", rounded, parameters, stored);
+    } else {
+      graph_.constants[stored] = integers;
+    }
+    const std::string result = append("DequantizeLinear", stored, parameters, names_.take(name + "_dequantized"));
+    written_weights_[name].emplace_back(&plan, result);
+    return result;
+  }
+
+  void quantize_bias(Node& node, const WeightPlan& weights) {
+    const Tensor* bias = constant_input(graph_, node, 2);
+    const auto input = tensors_.find(node.inputs[0]);
+    const bool is_plain = node.attribute("alpha", 1.0F) == 1.0F && node.attribute("beta", 1.0F) == 1.0F;
+    if (!bias || input == tensors_.end() || weights.input != 1 || !is_plain) return;
+    if (bias->shape().size() != 1 || bias->size() % std::ssize(weights.scales) != 0) return;
+
+    std::vector<float> scales;
+    std::vector<double> levels;
+    for (const float value : bias->values<float>()) {
+      const float scale = input->second->grid.scale * weights.scales[levels.size() % weights.scales.size()];
+      scales.push_back(std::max(scale, std::numeric_limits<float>::min()));
+      levels.push_back(std::nearbyint(static_cast<double>(value) / scales.back()));
+      if (!(std::abs(levels.back()) < std::numeric_limits<std::int32_t>::max())) return;
+    }
+    const int axis = weights.axis < 0 ? -1 : 0;
+    if (axis < 0) scales.resize(1);
+    const std::string name = node.inputs[2];
+    const Tensor integers = cast(Tensor::from(bias->shape(), levels), DataType::Int32);
+    const std::string stored = add_constant(graph_, names_, name + "_quantized", integers);
+    const Parameters parameters = add_parameters(name, scales, {}, DataType::Int32, axis);
+    node.inputs[2] = append("DequantizeLinear", stored, parameters, names_.take(name + "_dequantized"));
+  }
+
+  Graph& graph_;
+  const WeightFormat& format_;
+  NameSource names_;
+  std::unordered_map<std::string, const TensorPlan*> tensors_;
+  std::unordered_map<std::string, const LayerPlan*> layers_;
+  std::unordered_map<std::string, std::string> dequantized_;
+  std::set<std::string> within_range_;
+  std::unordered_map<std::string, std::vector<std::pair<const WeightPlan*, std::string>>> written_weights_;
+};
+
+}  // namespace
+
+Model planned_float_model(Model model, const Plan& plan) {
+  equalize(model, plan.equalizations);
+  apply_learned(model.graph, plan);
+  remove_dead_nodes(model.graph);
+  return model;
+}
+
+Model apply_plan(const Model& float_model, const Plan& plan, const WeightFormat& format) {
+  Model model = float_model;
+  equalize(model, plan.equalizations);
+  apply_learned(model.graph, plan);
+  Writer(model.graph, plan, format).run();
+  forget_fp16_verdicts(model);
+  for (const LayerPlan& layer : plan.layers) {
+    if (!layer.int8 && layer.fp16) set_fp16_verdict(model, layer.name, *layer.fp16);
+    if (layer.int8 && layer.recurrence) set_hidden_scale(model, layer.name, layer.recurrence->hidden_scale);
+  }
+  return model;
+}
+
+}  // namespace octile

@@ -1,0 +1,236 @@
+#include "quant/planner/planner.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "graph/edit.h"
+#include "graph/recurrent.h"
+#include "quant/model/blocks.h"
+#include "quant/model/layers.h"
+#include "quant/model/operator_traits.h"
+#include "quant/model/preparation.h"
+#include "quant/model/recurrent.h"
+#include "quant/plan/weights.h"
+#include "quant/planner/fp16.h"
+
+namespace octile {
+namespace {
+
+/// So few levels cannot afford the room for rare peaks that 8 bits leave.
+constexpr double kLowBitClippingWeight = 2;
+
+using Grids = std::unordered_map<std::string, TensorPlan>;
+
+/// A single weighted sum of a Softmax is an expected value, such as a box edge in pixels, which a detector needs whole.
+bool decodes_distribution(const Graph& graph, const GraphIndex& index, const Node& node, const WeightLayout& layout) {
+  const Shape& shape = graph.constant(node.inputs[layout.input])->shape();
+  if (layout.axis < 0 ? shape.size() != 1 : shape[layout.axis] != 1) return false;
+  const Node* source = source_of(graph, index, node.inputs[layout.data_input()]);
+  return source && source->is("Softmax");
+}
+
+/// Why a node that `place` does not consider still multiplies in float, or "".
+std::string other_float_reason(const Node& node) {
+  if (has_trait(node, Trait::FloatProduct)) return node.op + " is not quantized";
+  int layers = 0;
+  for_each_body(node, [&](const Graph& body) {
+    for_each_node(body, [&](const Node& inner) { layers += is_layer(inner) ? 1 : 0; });
+  });
+  return layers == 0
+             ? ""
+             : formatted("sub-graphs are not quantized, and this {} holds {}", node.op, counted(layers, "layer"));
+}
+
+/// Which layers' weights, and which tensors, have fewer than 8 bits.
+struct LowBits {
+  std::set<std::string> layers;
+  std::set<std::string> tensors;  ///< What those layers read,
+  std::set<std::string> spared;   ///< and what the others do.
+};
+
+LowBits find_low_bits(const Graph& graph, const Placement& placement, const Choices& choices) {
+  LowBits low;
+  if (!choices.has_low_bits()) return low;
+  const std::set<std::string> inner = inner_layers(graph);
+  for (std::size_t position = 0; position < graph.nodes.size(); ++position) {
+    const Node& node = graph.nodes[position];
+    const bool is_low = inner.contains(node.name) && !choices.int8_nodes.contains(node.name);
+    if (is_low) low.layers.insert(node.name);
+    if (!is_layer(node)) continue;
+    for (const int input : placement.nodes[position].quantized_inputs) {
+      (is_low ? low.tensors : low.spared).insert(node.inputs[input]);
+    }
+  }
+  return low;
+}
+
+bool includes_any(const std::set<std::string>& set, const std::vector<std::string>& names) {
+  return std::ranges::any_of(names, [&](const std::string& name) { return set.contains(name); });
+}
+
+/// The calibrators that rules gave to nodes, by the tensors that those read.
+std::map<std::string, Calibrator> calibrators_by_tensor(const Graph& graph, const Placement& placement,
+                                                        const Choices& choices) {
+  std::map<std::string, Calibrator> calibrators;
+  for (std::size_t position = 0; position < graph.nodes.size(); ++position) {
+    const Node& node = graph.nodes[position];
+    const auto found = choices.input_calibrators.find(node.name);
+    if (found == choices.input_calibrators.end()) continue;
+    for (const int input : placement.nodes[position].quantized_inputs) calibrators[node.inputs[input]] = found->second;
+  }
+  return calibrators;
+}
+
+Grids plan_grids(const Graph& graph, const Target& target, const Statistics& statistics, const Choices& choices,
+                 const Arrangement& arrangement, const LowBits& low) {
+  const auto by_rule = calibrators_by_tensor(graph, arrangement.placement, choices);
+  Grids grids;
+  for (const GridGroup& group : arrangement.groups) {
+    const Histogram histogram = histogram_of(group, statistics);
+    if (!has_range(histogram)) continue;
+    Calibrator calibrator = choices.calibrator;
+    ActivationFormat format = target.activations;
+    if (includes_any(low.tensors, group.members) && !includes_any(low.spared, group.members))
+      format.bits = choices.activation_bits;
+    double measured = 0;
+    for (const std::string& member : group.members) {
+      if (by_rule.contains(member)) calibrator = by_rule.at(member);
+      if (choices.clipping_weights.contains(member)) measured = std::max(measured, choices.clipping_weights.at(member));
+    }
+    std::string reason =
+        formatted("{} on values in [{:.4g}, {:.4g}]", calibrator_name(calibrator), histogram.min, histogram.max);
+    if (format.bits < 8) {
+      calibrator.clipping_weight = kLowBitClippingWeight;
+    } else if (measured > 0 && calibrator.kind == Calibrator::Kind::Auto) {
+      calibrator.clipping_weight = measured;
+      reason += formatted(", where clipping harms the outputs {:.3g} times as much as rounding", measured);
+    }
+    const Range range = calibrate(histogram, calibrator, format);
+    const QuantGrid grid = grid_for(range, format, target.smallest_scale);
+    const double clipped = clipped_share(histogram, grid);
+    for (const std::string& member : group.members) {
+      const std::string& first = group.members.front();
+      grids[member] = {member, grid, arrangement.placement.for_all_readers.contains(member), clipped,
+                       member == first ? reason : formatted("shares the grid of '{}'", first)};
+    }
+  }
+  return grids;
+}
+
+void add_weights(LayerPlan& layer, const Graph& graph, const GraphIndex& index, int position, const Target& target,
+                 const Choices& choices, const Grids& grids, int bits) {
+  const Node& node = graph.nodes[position];
+  const auto layout = weight_layout(graph, node);
+  if (!layout) return;
+  const bool per_channel = target.weights.per_channel && !target.operators.at(node.op).per_tensor_weights &&
+                           !choices.per_tensor_nodes.contains(node.name);
+  WeightPlan weights = plan_weights(*graph.constant(node.inputs[layout->input]), per_channel ? layout->axis : -1,
+                                    target.weights, target.smallest_scale, bits);
+  weights.input = layout->input;
+  weights.balanced = choices.balanced_rounding && has_trait(node, Trait::Convolves);
+
+  // Also for a target with float biases: runtimes turn them into INT32 when they fuse.
+  const auto slot = bias_slot(graph, index, position);
+  if (const Tensor* bias = slot ? constant_input(graph, graph.nodes[slot->node], slot->input) : nullptr) {
+    const float input_scale = grids.at(node.inputs[0]).grid.scale;
+    const int widened = make_room_for_bias(weights, *bias, input_scale, target.weights.power_of_two);
+    if (widened > 0) layer.reason += formatted("; {} widened so that the bias fits INT32", counted(widened, "scale"));
+  }
+  layer.weights = std::move(weights);
+  if (choices.bias_corrections.contains(node.name)) layer.bias_correction = choices.bias_corrections.at(node.name);
+}
+
+/// Adds to the float nodes each recurrent layer whose hidden state fits no grid.
+void spare_unruly_states(const Graph& graph, const Target& target, const Statistics& statistics, Choices& choices) {
+  for (const Node& node : graph.nodes) {
+    if (!is_recurrent(node) || !target.operators.contains(node.op) || !recurrent_obstacle(graph, node).empty())
+      continue;
+    const std::string reason = hidden_state_obstacle(graph, node, statistics, choices.int8_nodes.contains(node.name));
+    if (!reason.empty()) choices.float_nodes.emplace(node.name, reason);
+  }
+}
+
+}  // namespace
+
+Placement place_chosen(const Graph& graph, const Target& target, const Choices& choices) {
+  const GraphIndex index(graph);
+  std::map<std::string, std::string> float_nodes = choices.float_nodes;
+  for (const Node& node : graph.nodes) {
+    const auto layout = weight_layout(graph, node);
+    if (!layout) continue;
+    if (!are_usable_weights(*graph.constant(node.inputs[layout->input]))) {
+      float_nodes.emplace(node.name, "its weights are empty or not finite");
+    } else if (!choices.int8_nodes.contains(node.name) && decodes_distribution(graph, index, node, *layout)) {
+      float_nodes.emplace(node.name, "it decodes a coordinate from a distribution");
+    }
+  }
+  Target lenient = target;
+  if (target.declines) {
+    lenient.declines = [&](const Graph& whole, const Node& node) {
+      return choices.int8_nodes.contains(node.name) ? "" : target.declines(whole, node);
+    };
+  }
+  return place(graph, lenient, float_nodes);
+}
+
+Arrangement arrange(const Graph& graph, const Target& target, const Statistics& statistics, Choices choices) {
+  const GraphIndex index(graph);
+  spare_unruly_states(graph, target, statistics, choices);
+  Arrangement arrangement;
+  for (bool settled = false; !settled;) {
+    settled = true;
+    arrangement.placement = place_chosen(graph, target, choices);
+    arrangement.groups = share_grids(graph, arrangement.placement, statistics, target.activations);
+    for (const GridGroup& group : arrangement.groups) {
+      const auto is_seen = [&](const std::string& sink) { return statistics.tensors.contains(sink); };
+      const auto fires = [&](const std::string& sink) { return has_range(statistics.tensors.at(sink)); };
+      const bool seen = std::ranges::all_of(group.sinks, is_seen);
+      if (seen && std::ranges::any_of(group.sinks, fires)) continue;
+      for (const std::string& tensor : group.members) {
+        const std::string reason =
+            formatted("its input '{}' {}", tensor, seen ? "was never other than zero" : "has no statistics");
+        bool is_new = false;
+        for (const int reader : index.consumers(tensor)) {
+          if (arrangement.placement.nodes[reader].quantized_inputs.empty()) continue;
+          is_new = choices.float_nodes.emplace(graph.nodes[reader].name, reason).second || is_new;
+        }
+        if (is_new && seen) arrangement.dead_tensors.push_back(tensor);
+        settled = settled && !is_new;
+      }
+    }
+  }
+  return arrangement;
+}
+
+Plan make_plan(const Graph& graph, const Target& target, const Statistics& statistics, const Choices& choices) {
+  const Arrangement arrangement = arrange(graph, target, statistics, choices);
+  const LowBits low = find_low_bits(graph, arrangement.placement, choices);
+  const Grids grids = plan_grids(graph, target, statistics, choices, arrangement, low);
+  Plan plan{.target = target.name};
+  for (const std::string& tensor : quantized_tensors(graph, arrangement.placement)) {
+    if (grids.contains(tensor)) plan.tensors.push_back(grids.at(tensor));
+  }
+
+  const GraphIndex index(graph);
+  for (int position = 0; position < std::ssize(graph.nodes); ++position) {
+    const Node& node = graph.nodes[position];
+    const NodePlacement& placed = arrangement.placement.nodes[position];
+    LayerPlan layer{.name = node.name,
+                    .op = node.op,
+                    .int8 = !placed.quantized_inputs.empty(),
+                    .quantized_inputs = placed.quantized_inputs,
+                    .reason = placed.reason.empty() ? other_float_reason(node) : placed.reason};
+    const int bits = low.layers.contains(node.name) ? choices.weight_bits : 8;
+    if (layer.int8) add_weights(layer, graph, index, position, target, choices, grids, bits);
+    if (!layer.int8) layer.fp16 = suits_fp16(graph, node, statistics);
+    if (layer.int8 && is_recurrent(node)) {
+      plan_recurrence(layer, graph, node, statistics, target, !choices.per_tensor_nodes.contains(node.name));
+    }
+    if (!layer.reason.empty()) plan.layers.push_back(std::move(layer));
+  }
+  return plan;
+}
+
+}  // namespace octile

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "quant/planner/placement.h"
+#include "quant/statistics/statistics.h"
+
+namespace octile {
+
+/// Tensors with one grid, so that the nodes between them only move bytes.
+struct GridGroup {
+  std::vector<std::string> members;  ///< In graph order.
+  /// The members that something computes with. They alone decide the range: what a MaxPool or a Slice drops on the way
+  /// to them may be clipped at no cost.
+  std::vector<std::string> sinks;
+};
+
+/// Puts each quantized tensor in one group. An input of a Concat that is also used elsewhere joins only if no sink's
+/// step grows by more than half.
+std::vector<GridGroup> share_grids(const Graph& graph, const Placement& placement, const Statistics& statistics,
+                                   ActivationFormat format);
+
+/// The values of the group's sinks. Empty if one of them was not observed.
+Histogram histogram_of(const GridGroup& group, const Statistics& statistics);
+
+}  // namespace octile
