@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <limits>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,7 +25,7 @@ enum class Effort : std::uint8_t {
 
 /// docs/quantization.md explains calibrators and rules.
 struct QuantizeOptions {
-  DataOptions data;       ///< Calibration samples. A few are kept out of calibration, for the final check.
+  DataOptions data;       ///< Calibration samples. A few are kept out, to judge choices and for the final check.
   DataOptions eval_data;  ///< Optional: other samples, on which the written model is measured and nothing is chosen.
   EngineOptions engine;   ///< Where calibration and the check run.
   std::string target = "octile";
@@ -56,6 +57,19 @@ struct OutputQuality {
   std::string worst_slice;  ///< Such as "index 4 of axis 1"; empty if the output has no slices to compare.
   double worst_slice_sqnr_db = 0;
   bool collapsed = false;
+  /// Where the SQNR on many more samples of the same kind is expected. Unbounded if only one was checked.
+  double lowest_sqnr_db = -std::numeric_limits<double>::infinity();
+  double highest_sqnr_db = std::numeric_limits<double>::infinity();
+};
+
+/// What becomes of the task's result, where the form of the outputs shows the task.
+struct TaskResult {
+  std::string kind;  ///< "classes", "tokens", "boxes" or "embeddings".
+  std::string output;
+  std::int64_t count = 0;          ///< Of those things in the samples of the check.
+  double agreement = 1;            ///< The share of them that is as in the float model; of embeddings, the mean cosine.
+  std::int64_t clear_changes = 0;  ///< Classes, tokens or boxes that changed although they had not been close.
+  std::string summary;             ///< That in words.
 };
 
 struct FloatLayer {
@@ -82,6 +96,7 @@ struct QuantizeResult {
   std::vector<std::filesystem::path> files;
   std::vector<std::string> notes;  ///< Sentences for the summary: input ranges, the effect of each rule, next steps.
   std::vector<std::string> warnings;
+  std::vector<TaskResult> tasks;  ///< On the same samples as `outputs`.
 };
 
 /// Quantizes the float ONNX file `model` and writes the Q/DQ model `output`, with its Plan (Q.plan.json for Q.onnx)

@@ -24,6 +24,16 @@ class OutputQuality(Distance):
     worst_slice: str
     worst_slice_sqnr_db: float | None
     collapsed: bool
+    sqnr_interval: list[float]
+
+
+class TaskResult(TypedDict):
+    kind: str
+    output: str
+    count: int
+    agreement: float
+    clear_changes: int
+    summary: str
 
 
 class FloatLayer(TypedDict):
@@ -56,6 +66,7 @@ class Quantization(TypedDict):
     samples: int
     int8_mac_share: float
     outputs: dict[str, OutputQuality]
+    tasks: list[TaskResult]
     check_samples: int
     checked_on: str
     evaluation: Evaluation | None

@@ -8,9 +8,6 @@
 namespace octile {
 namespace {
 
-/// A choice that only just meets the budget on one set of samples would miss it on every second other.
-constexpr double kAim = 0.85;
-
 Spared first_nodes(int count) {
   Spared nodes(count);
   std::iota(nodes.begin(), nodes.end(), 0);
@@ -57,7 +54,7 @@ class BudgetSearch {
 
   /// Of the harm that a failed attempt left. Only a first, narrow miss gets a smaller step than a half.
   [[nodiscard]] double next_share() const {
-    return confirmed_.size() > 1 ? 0.5 : std::max(kAim * problem_.allowed / confirmed_.back().loss, 0.5);
+    return confirmed_.size() > 1 ? 0.5 : std::max(problem_.aim / confirmed_.back().loss, 0.5);
   }
 
   [[nodiscard]] double harm_left(const Spared& spared) const {
@@ -73,10 +70,11 @@ class BudgetSearch {
       if (std::ssize(searched_) == kMostSearchEvaluations) return otherwise;
       searched_[spared] = problem_.loss(spared, BudgetPhase::Search);
     }
-    return searched_.at(spared) <= kAim * problem_.allowed;
+    return searched_.at(spared) <= problem_.aim;
   }
 
   Spared propose() {
+    if (!passes(first_nodes(count_), true)) return first_nodes(count_);
     int fewest = 0;
     while (fewest < count_ && harm_left(first_nodes(fewest)) >= harm_limit_) ++fewest;
     const int count = least_passing(fewest, count_, [&](int nodes) { return passes(first_nodes(nodes), true); });

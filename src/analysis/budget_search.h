@@ -17,6 +17,7 @@ using Spared = std::vector<int>;
 
 struct BudgetProblem {
   double allowed = 0;
+  double aim = 0;  ///< What the search holds a choice to: less, so that it also passes on the confirming samples.
   /// The harm of each node that may stay in float, those first that do the most for the time that INT8 saves in them.
   /// It is asked at most once, and only if some node has to.
   std::function<std::vector<double>()> rank;
@@ -33,7 +34,7 @@ struct BudgetChoice {
   int confirmations = 0;  ///< Those of them that were on the confirming samples.
 };
 
-/// Bisects for the shortest start of the ranking that meets the budget with a margin, and drops from it the nodes that
+/// Bisects for the shortest start of the ranking that reaches the aim, and drops from it the nodes that
 /// are not needed. If the confirmation fails, it starts again and leaves less harm, usually half. The last attempt
 /// spares every node.
 BudgetChoice search_budget(const BudgetProblem& problem);

@@ -1,18 +1,20 @@
 #include "analysis/layer_errors.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
-#include <memory>
+#include <mutex>
 #include <set>
 
 #include "analysis/wording.h"
 #include "core/error.h"
 #include "core/parallel.h"
-#include "core/progress.h"
 #include "core/text.h"
 #include "quant/measuring/staged_model.h"
 #include "quant/model/layers.h"
+#include "quant/model/measurable.h"
 #include "quant/model/preparation.h"
+#include "quant/statistics/sample_sets.h"
 
 namespace octile {
 namespace {
@@ -121,47 +123,59 @@ std::set<std::string> tensors_around(std::span<const PairedLayer> layers) {
 /// Runs the float model in stages, each layer's twin on its values, and the quantized model.
 class Probe {
  public:
-  Probe(const PairedModels& models, const Testbed& testbed)
-      : testbed_(testbed), staged_(models.reference, tensors_around(models.layers), testbed) {
+  Probe(const PairedModels& models, const Testbed& testbed, bool with_effects)
+      : testbed_(testbed), staged_(models.reference, tensors_around(models.layers), testbed, with_effects) {
     std::vector<std::string> results;
     for (const PairedLayer& layer : models.layers) {
       const auto is_exposed = [&](const std::string& tensor) { return staged_.exposes(tensor); };
       if (layer.results.empty() || !std::ranges::all_of(tensors_around({&layer, 1}), is_exposed)) continue;
       layers_.push_back(&layer);
-      twins_.push_back(std::make_unique<OrtSession>(layer.twin, testbed.runtime));
       for (const PairedLayer::Result& result : layer.results) results.push_back(result.quantized);
     }
+    twins_.resize(layers_.size());
+    for_each_in_parallel(std::ssize(layers_), testbed.threads,
+                         [&](std::int64_t layer, int) { twins_[layer] = open_exact(testbed, layers_[layer]->twin); });
     together_ = places_per_rerun(models.reference.graph, layers_.size());
-    if (results.empty()) return;
-    const Model quantized = with_pinned_inputs(with_outputs(models.quantized, results), testbed.pinned);
-    quantized_ = std::make_unique<OrtSession>(quantized, testbed.runtime);
+    if (!results.empty())
+      quantized_ = open_exact(testbed, with_pinned_inputs(with_outputs(models.quantized, results), testbed.pinned));
   }
 
   [[nodiscard]] const std::vector<const PairedLayer*>& layers() const { return layers_; }
   /// So many neighbours have their effect measured at once. The last of them holds it.
   [[nodiscard]] std::size_t together() const { return together_; }
 
-  [[nodiscard]] std::vector<Measures> measure(const Batch& batch, bool with_effects, Progress& progress) const {
-    std::vector<Measures> measures;
-    if (layers_.empty()) return measures;
-    const TensorMap values = staged_.run(batch.feed);
-    const TensorMap quantized = quantized_->run(with_pinned_values(batch.feed, testbed_.pinned, values));
-    StagedModel::Edits edits;
-    for (std::size_t number = 0; number < layers_.size(); ++number) {
-      measures.push_back(measure_layer(number, batch, values, quantized, edits));
-      if ((number + 1) % together() == 0 || number + 1 == layers_.size()) {
-        if (with_effects) measures.back().effect = testbed_.compare(batch, values, staged_.rerun(values, edits));
-        edits.clear();
-      }
-      progress.advance();
-    }
+  /// For each batch and each layer.
+  [[nodiscard]] std::vector<std::vector<Measures>> measure(std::span<const Batch> batches,
+                                                           std::size_t effect_batches) const {
+    struct Quantized {
+      std::once_flag once;
+      TensorMap values;
+      std::atomic<std::size_t> readers = 0;
+    };
+    std::vector<Quantized> quantized(batches.size());
+    std::vector<std::vector<Measures>> measures(batches.size(), std::vector<Measures>(layers_.size()));
+    const std::size_t groups = (layers_.size() + together_ - 1) / together_;
+    staged_.for_each_probe(
+        "Analyzing", batches, groups, [&](std::size_t batch, const TensorMap& values, std::size_t group) {
+          Quantized& own = quantized[batch];
+          std::call_once(own.once, [&] {
+            own.values = quantized_(with_pinned_values(batches[batch].feed, testbed_.pinned, values));
+          });
+          TensorMap edits;
+          const std::size_t end = std::min((group + 1) * together_, layers_.size());
+          for (std::size_t number = group * together_; number < end; ++number)
+            measures[batch][number] = measure_layer(number, batches[batch], values, own.values, edits);
+          if (++own.readers == groups) own.values.clear();
+          if (batch < effect_batches)
+            measures[batch][end - 1].effect = testbed_.compare(batches[batch], values, staged_.rerun(values, edits));
+        });
     return measures;
   }
 
  private:
   /// Adds to `edits` what the layer does to the float model.
   [[nodiscard]] Measures measure_layer(std::size_t number, const Batch& batch, const TensorMap& values,
-                                       const TensorMap& quantized, StagedModel::Edits& edits) const {
+                                       const TensorMap& quantized, TensorMap& edits) const {
     const PairedLayer& layer = *layers_[number];
     const auto counted = [&](const Tensor& tensor) { return counted_part(tensor, batch, testbed_.pad_mask); };
     Measures measures;
@@ -177,14 +191,14 @@ class Probe {
       }
       measures.inputs.add(counted(value), input);
     }
-    const TensorMap own = twins_[number]->run(rounded_feed);
-    const TensorMap by_weights = layer.twin.graph.constants.empty() ? TensorMap() : twins_[number]->run(exact_feed);
+    const TensorMap own = twins_[number](rounded_feed);
+    const TensorMap by_weights = layer.twin.graph.constants.empty() ? TensorMap() : twins_[number](exact_feed);
     for (const PairedLayer::Result& result : layer.results) {
       const Tensor wanted = counted(values.at(result.reference));
       measures.own.add(wanted, counted(own.at(result.own)));
       measures.weights.add(wanted, by_weights.empty() ? wanted : counted(by_weights.at(result.own)));
       measures.total.add(wanted, counted(quantized.at(result.quantized)));
-      edits[result.reference] = change_between(values.at(result.reference), own.at(result.own));
+      edits[result.reference] = own.at(result.own);
     }
     return measures;
   }
@@ -192,8 +206,8 @@ class Probe {
   const Testbed& testbed_;
   StagedModel staged_;
   std::vector<const PairedLayer*> layers_;
-  std::vector<std::unique_ptr<OrtSession>> twins_;
-  std::unique_ptr<OrtSession> quantized_;
+  std::vector<Runnable> twins_;
+  Runnable quantized_;
   std::size_t together_ = 1;
 };
 
@@ -254,14 +268,8 @@ std::vector<LayerEffect> effects_of(std::span<const Measures> layers, std::size_
 
 Analysis measure_layer_errors(const PairedModels& models, const Testbed& testbed, std::span<const Batch> batches,
                               std::int64_t effect_batches) {
-  const Probe probe(models, testbed);
-  std::vector<std::vector<Measures>> by_batch(batches.size());
-  {
-    Progress progress("Analyzing", std::ssize(batches) * std::ssize(probe.layers()));
-    for_each_in_parallel(std::ssize(batches), testbed.threads, [&](std::int64_t batch, int) {
-      by_batch[batch] = probe.measure(batches[batch], batch < effect_batches, progress);
-    });
-  }
+  const Probe probe(models, testbed, effect_batches > 0);
+  const std::vector<std::vector<Measures>> by_batch = probe.measure(batches, effect_batches);
 
   Analysis analysis{.notes = models.notes};
   std::vector<Measures> totals(probe.layers().size());

@@ -13,7 +13,7 @@ namespace octile {
 /// them. A batch costs four passes through the model, and its effects half a pass more for each layer, or for each
 /// group of them that `places_per_rerun` allows.
 ///
-/// Everything runs in ONNX Runtime by the ONNX definition, where looking at a tensor changes no fusion and no value.
+/// Everything runs by the ONNX definition, so looking at a tensor changes no value.
 Analysis measure_layer_errors(const PairedModels& models, const Testbed& testbed, std::span<const Batch> batches,
                               std::int64_t effect_batches);
 

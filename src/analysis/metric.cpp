@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numeric>
 
 #include "core/error.h"
 #include "core/tensors.h"
@@ -23,11 +22,9 @@ double expected_loss(std::span<const float> scores, std::int64_t other_class) {
   const std::int64_t best = top_class(scores);
   if (best == other_class) return 0;
   if (best < 0 || other_class < 0) return 1;
-  const double sum = std::accumulate(scores.begin(), scores.end(), 0.0);
-  if (std::ranges::min(scores) >= 0 && std::abs(sum - 1) < 0.01) return scores[best] - scores[other_class];
-  double total = 0;
-  for (const float score : scores) total += std::exp(score - scores[best]);
-  return (1 - std::exp(scores[other_class] - scores[best])) / total;
+  std::vector<float> chances(scores.begin(), scores.end());
+  if (!is_distribution(scores)) apply_softmax(chances);
+  return chances[best] - chances[other_class];
 }
 
 }  // namespace
@@ -72,6 +69,19 @@ bool holds_class_scores(const Tensor& value, std::int64_t rows) {
   return (is_float(value.type()) || is_8bit(value.type())) && classes > 1 && value.size() == rows * classes;
 }
 
+std::optional<BoxMatches> match_output_boxes(const Model& model, const Testbed& testbed, const TensorMap& reference,
+                                             const TensorMap& actual, float threshold) {
+  std::vector<Tensor> wanted;
+  std::vector<Tensor> got;
+  for (const TensorSpec& output : model.graph.outputs) {
+    const bool is_pinned = std::ranges::count(testbed.pinned, output.name, &TensorSpec::name) > 0;
+    if (is_pinned || !reference.contains(output.name) || output.type == DataType::String) continue;
+    wanted.push_back(reference.at(output.name));
+    got.push_back(actual.at(output.name));
+  }
+  return wanted.empty() ? std::nullopt : match_boxes(wanted, got, threshold);
+}
+
 void LossMeter::add(const Sample& sample, const TensorMap& reference, const TensorMap& actual) {
   const std::int64_t rows = rows_in(sample.feed, describe_inputs(model_.graph.inputs));
   if (metric_.kind == Kind::Top1 || metric_.kind == Kind::Agreement) {
@@ -111,15 +121,7 @@ void LossMeter::add_classes(const Sample& sample, std::int64_t rows, const Tenso
 }
 
 void LossMeter::add_boxes(const TensorMap& reference, const TensorMap& actual) {
-  std::vector<Tensor> wanted;
-  std::vector<Tensor> got;
-  for (const TensorSpec& output : model_.graph.outputs) {
-    const bool is_pinned = std::ranges::count(testbed_.pinned, output.name, &TensorSpec::name) > 0;
-    if (is_pinned || !reference.contains(output.name)) continue;
-    wanted.push_back(reference.at(output.name));
-    got.push_back(actual.at(output.name));
-  }
-  const std::optional<BoxMatches> matches = wanted.empty() ? std::nullopt : match_boxes(wanted, got, metric_.threshold);
+  const std::optional<BoxMatches> matches = match_output_boxes(model_, testbed_, reference, actual, metric_.threshold);
   if (!matches) {
     fail_input("Cannot read boxes and scores from the outputs of '{}', {}. Decode them in a --metric-cmd.",
                model_.source, specs_text(model_.graph.outputs));

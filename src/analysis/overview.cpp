@@ -6,12 +6,11 @@
 #include "analysis/wording.h"
 #include "core/error.h"
 #include "core/text.h"
+#include "quant/thresholds.h"
 
 namespace octile {
 namespace {
 
-/// Above this SQNR no layer is worth any speed.
-constexpr double kAmpleDb = 30;
 constexpr double kLargeShare = 0.25;
 /// Times from a few runs that are closer than this ratio are not told apart.
 constexpr double kTimingNoise = 1.05;
@@ -29,8 +28,12 @@ Overview::Figure accuracy_figure(const QuantizeResult& result) {
       std::isinf(worst->sqnr_db) && worst->sqnr_db > 0 ? "No error" : formatted("{:.1f} dB", worst->sqnr_db);
   if (!has_measured_top1(result)) {
     return {"Accuracy", sqnr,
-            formatted("SQNR of '{}' against float, on {} {}. Cosine {:.5f}.", worst->name, result.check_samples,
-                      result.checked_on, worst->cosine)};
+            formatted("SQNR of '{}' against float{}, on {} {}. Cosine {:.5f}{}.", worst->name,
+                      std::isfinite(worst->highest_sqnr_db)
+                          ? formatted(" (likely {:.1f} to {:.1f})", worst->lowest_sqnr_db, worst->highest_sqnr_db)
+                          : "",
+                      result.check_samples, result.checked_on, worst->cosine,
+                      result.tasks.empty() ? "" : "; " + result.tasks.back().summary)};
   }
   const Evaluation& evaluation = *result.evaluation;
   const Estimate& difference = *evaluation.top1_difference;
@@ -89,7 +92,7 @@ void add_accuracy_steps(const ReportContents& contents, std::vector<Overview::St
                      suggestions.eval});
   }
   const OutputQuality* worst = worst_output(result);
-  const bool is_settled = result.budget ? result.budget->met : !worst || worst->sqnr_db >= kAmpleDb;
+  const bool is_settled = result.budget ? result.budget->met : !worst || worst->sqnr_db >= kAimDb;
   if (result.passed && is_settled && !loses_top1(result)) return;
   const LayerAnalysis* first =
       contents.analysis && !contents.analysis->layers.empty() ? &contents.analysis->layers.front() : nullptr;

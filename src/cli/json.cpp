@@ -98,6 +98,16 @@ std::string as_json(const QuantizeResult& result) {
     entry["worst_slice"] = output.worst_slice;
     entry["worst_slice_sqnr_db"] = output.worst_slice.empty() ? Json() : Json(finite_db(output.worst_slice_sqnr_db));
     entry["collapsed"] = output.collapsed;
+    entry["sqnr_interval"] = {finite_db(output.lowest_sqnr_db), finite_db(output.highest_sqnr_db)};
+  }
+  Json tasks = Json::array();
+  for (const TaskResult& task : result.tasks) {
+    tasks.push_back({{"kind", task.kind},
+                     {"output", task.output},
+                     {"count", task.count},
+                     {"agreement", task.agreement},
+                     {"clear_changes", task.clear_changes},
+                     {"summary", task.summary}});
   }
   Json float_layers = Json::array();
   for (const FloatLayer& layer : result.float_layers)
@@ -106,6 +116,7 @@ std::string as_json(const QuantizeResult& result) {
                  {"samples", result.samples},
                  {"int8_mac_share", result.int8_mac_share},
                  {"outputs", outputs},
+                 {"tasks", tasks},
                  {"check_samples", result.check_samples},
                  {"checked_on", result.checked_on},
                  {"evaluation", result.evaluation ? evaluation_json(*result.evaluation) : Json()},

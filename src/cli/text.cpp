@@ -14,9 +14,9 @@ namespace octile::cli {
 namespace {
 
 template <typename Output>
-std::string distance_text(const Output& output) {
+std::string distance_text(const Output& output, const std::string& interval) {
   if (output.sqnr_db == INFINITY) return output.name + ": identical";
-  return formatted("{}: SQNR {:.1f} dB, cosine {:.5f}", output.name, output.sqnr_db, output.cosine);
+  return formatted("{}: SQNR {:.1f} dB{}, cosine {:.5f}", output.name, output.sqnr_db, interval, output.cosine);
 }
 
 void add_accuracy(std::vector<Row>& rows, const Evaluation& evaluation, const std::string& reference_name) {
@@ -33,10 +33,18 @@ void add_accuracy(std::vector<Row>& rows, const Evaluation& evaluation, const st
   if (evaluation.agreement) rows.push_back({"Agreement", percent(*evaluation.agreement)});
 }
 
-std::vector<std::string> quality_lines(const QuantizeResult& result) {
+/// A line for each group of like outputs, about its worst.
+std::vector<std::string> quality_lines(const std::vector<OutputQuality>& outputs) {
+  std::vector<std::string> names(outputs.size());
+  std::ranges::transform(outputs, names.begin(), &OutputQuality::name);
   std::vector<std::string> lines;
-  for (const OutputQuality& output : result.outputs) {
-    std::string& line = lines.emplace_back(distance_text(output));
+  for (const std::vector<std::size_t>& group : like_names(names)) {
+    const OutputQuality& output = outputs[std::ranges::min(
+        group, {}, [&](std::size_t i) { return std::pair(!outputs[i].collapsed, outputs[i].sqnr_db); })];
+    const bool is_bounded = std::isfinite(output.highest_sqnr_db);
+    std::string& line = lines.emplace_back(distance_text(
+        output, is_bounded ? formatted(" ({:.1f} to {:.1f})", output.lowest_sqnr_db, output.highest_sqnr_db) : ""));
+    if (group.size() > 1) line += formatted("; the worst of {} like it", group.size());
     if (!output.worst_slice.empty() && output.sqnr_db != INFINITY) {
       line += formatted("; worst slice {:.1f} dB ({})", output.worst_slice_sqnr_db, output.worst_slice);
     }
@@ -83,7 +91,11 @@ std::string as_text(const QuantizeResult& result) {
                   : result.check_samples == 1
                       ? formatted("{}; checked on one of the {}", result.samples, result.checked_on)
                       : formatted("{}; checked on {} {}", result.samples, result.check_samples, result.checked_on)}};
-  add_list(rows, "Outputs", quality_lines(result));
+  add_list(rows, "Outputs", quality_lines(result.outputs));
+  std::vector<std::string> tasks(result.tasks.size());
+  std::ranges::transform(result.tasks, tasks.begin(),
+                         [](const TaskResult& task) { return task.output + ": " + task.summary; });
+  add_list(rows, "Task", tasks, 3);
   if (result.evaluation && (result.evaluation->accuracy || result.evaluation->agreement)) {
     rows.push_back({"Evaluated", counted(result.evaluation->samples, "sample")});
     add_accuracy(rows, *result.evaluation, "float");
@@ -121,7 +133,8 @@ std::string as_text(const Evaluation& evaluation) {
   std::vector<Row> rows{{"Samples", std::to_string(evaluation.samples)}};
   add_accuracy(rows, evaluation, "reference");
   std::vector<std::string> distances(evaluation.outputs.size());
-  std::ranges::transform(evaluation.outputs, distances.begin(), distance_text<OutputDistance>);
+  std::ranges::transform(evaluation.outputs, distances.begin(),
+                         [](const OutputDistance& output) { return distance_text(output, ""); });
   add_list(rows, "Outputs", distances, distances.size());
   return table(rows);
 }

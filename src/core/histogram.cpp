@@ -22,31 +22,10 @@ constexpr std::uint32_t kExponentMask = 0xFF;
 using Lanes = float __attribute__((vector_size(16)));
 constexpr std::size_t kLanes = sizeof(Lanes) / sizeof(float);
 
-void widen_to(float value, float& low, float& high) {
+void widen_to_one(float value, float& low, float& high) {
   const bool finite = std::abs(value) <= kLargest;
   low = finite && value < low ? value : low;
   high = finite && value > high ? value : high;
-}
-
-/// Widens [low, high] to hold every finite value.
-void widen_to(std::span<const float> values, float& low, float& high) {
-  std::size_t done = 0;
-  if (values.size() >= 2 * kLanes) {
-    Lanes lows = Lanes{} + low;
-    Lanes highs = Lanes{} + high;
-    for (; done + kLanes <= values.size(); done += kLanes) {
-      Lanes x;
-      std::memcpy(&x, &values[done], sizeof x);
-      x += x * 0.0F;  // Turns an infinity into NaN, which loses both comparisons.
-      lows = x < lows ? x : lows;
-      highs = x > highs ? x : highs;
-    }
-    for (std::size_t lane = 0; lane < kLanes; ++lane) {
-      low = std::min(low, lows[lane]);
-      high = std::max(high, highs[lane]);
-    }
-  }
-  for (const float value : values.subspan(done)) widen_to(value, low, high);
 }
 
 void count_values(Histogram& histogram, std::span<const float> values) {
@@ -72,6 +51,8 @@ void count_values(Histogram& histogram, std::span<const float> values) {
           continue;
         }
         pages[page] = histogram.pages[static_cast<int>(page)].data();
+        // A pass of the model has pushed the page out of the cache, and it comes back faster in order than at random.
+        for (int bin = 0; bin < Histogram::kBinsPerPage; bin += 8) __builtin_prefetch(pages[page] + bin, 1, 2);
       }
       ++pages[page][(bits >> Histogram::kBinShift) % Histogram::kBinsPerPage];
     }
@@ -123,6 +104,26 @@ Histogram extremes_of(std::span<const float> values, const Shape& shape, int cha
 }
 
 }  // namespace
+
+void widen_to(std::span<const float> values, float& low, float& high) {
+  std::size_t done = 0;
+  if (values.size() >= 2 * kLanes) {
+    Lanes lows = Lanes{} + low;
+    Lanes highs = Lanes{} + high;
+    for (; done + kLanes <= values.size(); done += kLanes) {
+      Lanes x;
+      std::memcpy(&x, &values[done], sizeof x);
+      x += x * 0.0F;  // Turns an infinity into NaN, which loses both comparisons.
+      lows = x < lows ? x : lows;
+      highs = x > highs ? x : highs;
+    }
+    for (std::size_t lane = 0; lane < kLanes; ++lane) {
+      low = std::min(low, lows[lane]);
+      high = std::max(high, highs[lane]);
+    }
+  }
+  for (const float value : values.subspan(done)) widen_to_one(value, low, high);
+}
 
 void add_to_histogram(Histogram& histogram, const Tensor& tensor, int channel_axis) {
   if (tensor.size() == 0) return;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 #include <map>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -33,6 +34,9 @@ struct Observer {
   std::string tensor;
   int channel_axis = -1;  ///< -1: no per-channel ranges.
 };
+
+/// Widens [low, high] to hold every finite value.
+void widen_to(std::span<const float> values, float& low, float& high);
 
 /// Adds every element of a float tensor.
 void add_to_histogram(Histogram& histogram, const Tensor& tensor, int channel_axis);

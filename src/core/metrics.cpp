@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
+#include <numeric>
 
 #include "core/tensors.h"
 
@@ -12,35 +14,31 @@ double share(std::int64_t part, std::int64_t whole) { return static_cast<double>
 
 }  // namespace
 
-bool is_masked(float reference, float actual) {
-  constexpr float kMildestMask = -1e4F;  // What FP16 models fill masked scores with.
-  return !std::isfinite(reference) || (reference <= kMildestMask && actual == reference);
-}
-
 void Similarity::add(std::span<const float> reference, std::span<const float> actual) {
+  if (reference.size() != actual.size()) {
+    std::vector<float> padded(std::max(reference.size(), actual.size()));
+    std::ranges::copy(reference.size() < actual.size() ? reference : actual, padded.begin());
+    return reference.size() < actual.size() ? add(padded, actual) : add(reference, padded);
+  }
   Similarity sums;
   // Sums around the first value lose nothing to a large offset.
   double origin = 0;
   double total = 0;
-  for (std::size_t i = 0; i < std::max(reference.size(), actual.size()); ++i) {
-    const float expected = i < reference.size() ? reference[i] : 0.0F;
-    const float value = i < actual.size() ? actual[i] : 0.0F;
-    if (is_masked(expected, value)) continue;
-    const double wanted = expected;
-    const double got = value;
-    if (sums.count == 0) origin = wanted;
-    ++sums.count;
+  std::int64_t values = 0;
+  for (std::size_t i = 0; i < reference.size(); ++i) {
+    if (is_masked(reference[i], actual[i])) continue;
+    const double wanted = reference[i];
+    const double got = actual[i];
+    if (values++ == 0) origin = wanted;
     total += wanted - origin;
     sums.deviations += (wanted - origin) * (wanted - origin);
-    if (std::isfinite(got)) {
-      sums.energy += got * got;
-      sums.product += wanted * got;
-      sums.noise += (wanted - got) * (wanted - got);
-    } else {
-      sums.noise = HUGE_VAL;
-    }
+    sums.energy += got * got;
+    sums.product += wanted * got;
+    sums.noise += (wanted - got) * (wanted - got);
   }
-  if (sums.count == 0) return;
+  if (values == 0) return;
+  if (!std::isfinite(sums.noise)) sums = {.deviations = sums.deviations, .noise = HUGE_VAL};
+  sums.count = static_cast<double>(values);
   sums.mean = origin + total / sums.count;
   sums.deviations = std::max(sums.deviations - total * total / sums.count, 0.0);
   merge(sums);
@@ -84,6 +82,18 @@ std::int64_t top_class(std::span<const float> scores) {
     if (best < 0 ? !std::isnan(scores[i]) : scores[i] > scores[best]) best = i;
   }
   return best;
+}
+
+bool is_distribution(std::span<const float> scores) {
+  return scores.size() > 1 && std::ranges::min(scores) >= 0 &&
+         std::abs(std::accumulate(scores.begin(), scores.end(), 0.0) - 1) < 0.01;
+}
+
+void apply_softmax(std::span<float> scores) {
+  const float peak = std::ranges::max(scores);
+  for (float& score : scores) score = std::exp(score - peak);
+  const float total = std::accumulate(scores.begin(), scores.end(), 0.0F);
+  for (float& score : scores) score /= total;
 }
 
 void Accuracy::add(std::span<const float> scores, std::int64_t label) {

@@ -2,6 +2,7 @@
 
 // Measures of accuracy that are gathered sample by sample, in constant memory.
 
+#include <cmath>
 #include <cstdint>
 #include <span>
 #include <utility>
@@ -12,7 +13,10 @@ namespace octile {
 
 /// Whether a place holds no measurement: its reference is not finite, or both hold the same stand-in for minus
 /// infinity.
-[[nodiscard]] bool is_masked(float reference, float actual);
+[[nodiscard]] inline bool is_masked(float reference, float actual) {
+  constexpr float kMildestMask = -1e4F;  // What FP16 models fill masked scores with.
+  return !std::isfinite(reference) || (reference <= kMildestMask && actual == reference);
+}
 
 /// How close a stream of values is to a reference stream. Sums are kept in double.
 struct Similarity {
@@ -42,6 +46,10 @@ struct Similarity {
 
 /// The position of the largest score, the first among equals. NaN never wins; -1 if there is no other score.
 [[nodiscard]] std::int64_t top_class(std::span<const float> scores);
+
+/// Whether the scores add up to 1, as those of a Softmax do.
+[[nodiscard]] bool is_distribution(std::span<const float> scores);
+void apply_softmax(std::span<float> scores);
 
 /// Top-1 and top-5 accuracy of class scores against labels.
 struct Accuracy {

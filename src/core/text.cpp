@@ -1,7 +1,9 @@
 #include "core/text.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
+#include <map>
 #include <memory>
 
 #include "core/error.h"
@@ -57,6 +59,26 @@ std::optional<std::int64_t> parse_integer(std::string_view text) { return parse_
 std::optional<double> parse_number(std::string_view text) {
   const std::optional<double> value = parse_whole_text<double>(text);
   return value && std::isfinite(*value) ? value : std::nullopt;
+}
+
+std::vector<std::vector<std::size_t>> like_names(const std::vector<std::string>& names) {
+  constexpr std::size_t kFewestInGroup = 4;
+  std::map<std::string, std::vector<std::size_t>> by_pattern;
+  for (std::size_t position = 0; std::string pattern : names) {
+    std::erase_if(pattern, [](char c) { return c >= '0' && c <= '9'; });
+    by_pattern[pattern].push_back(position++);
+  }
+  std::vector<std::vector<std::size_t>> groups;
+  for (const auto& [pattern, members] : by_pattern) {
+    if (members.size() >= kFewestInGroup) groups.push_back(members);
+    for (std::size_t i = 0; members.size() < kFewestInGroup && i < members.size(); ++i) groups.push_back({members[i]});
+  }
+  std::ranges::sort(groups);
+  return groups;
+}
+
+std::string name_of_group(const std::string& name, std::size_t members) {
+  return "'" + name + "'" + (members > 1 ? " (and " + std::to_string(members - 1) + " like it)" : "");
 }
 
 std::string counted(std::int64_t count, std::string_view noun) {

@@ -21,6 +21,11 @@ std::optional<std::int64_t> parse_integer(std::string_view text);
 /// The same for a finite real number.
 std::optional<double> parse_number(std::string_view text);
 
+/// The positions of `names`, in groups. Four or more that differ only in their numbers share one.
+std::vector<std::vector<std::size_t>> like_names(const std::vector<std::string>& names);
+/// "'x'", or "'x' (and 59 like it)" for the one that stands for a group of 60.
+std::string name_of_group(const std::string& name, std::size_t members);
+
 /// "1 sample", "2 samples".
 std::string counted(std::int64_t count, std::string_view noun);
 

@@ -68,6 +68,9 @@ class Backend {
   /// different executables may run at the same time.
   virtual std::unique_ptr<Executable> compile(const Program& program, KernelChoices& choices) = 0;
 
+  /// Has `compile` take the first kernel that runs, in place of timing them all.
+  virtual void stop_tuning() {}
+
   [[nodiscard]] virtual bool uses_host_memory() const { return true; }
   virtual std::shared_ptr<void> allocate(std::size_t bytes);
   /// Both wait for the work on the null stream and for the copy itself.

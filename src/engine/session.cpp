@@ -101,6 +101,19 @@ struct Observation {
 
 }  // namespace
 
+const Tensor& Relay::on_host(const std::string& tensor) {
+  if (const auto found = host.find(tensor); found != host.end()) return found->second;
+  const Remote& source = remote.at(tensor);
+  Tensor& copy = host[tensor] = Tensor(source.spec.type, source.spec.shape);
+  source.backend->download(copy.data(), source.address, copy.byte_size());
+  return copy;
+}
+
+void Relay::erase(const std::string& tensor) {
+  host.erase(tensor);
+  remote.erase(tensor);
+}
+
 struct Session::State {
   std::shared_ptr<Builder> builder;
   std::list<std::pair<InputShapes, Runner>> runners;  ///< The most recent first.
@@ -179,6 +192,33 @@ std::string Session::device() const {
 }
 
 TensorMap Session::run(const TensorMap& feed) { return observe(feed, {}); }
+
+void Session::relay(Relay& tensors) {
+  InputShapes shapes;
+  for (const TensorSpec& input : model().graph.inputs) {
+    const auto remote = tensors.remote.find(input.name);
+    shapes[input.name] =
+        remote != tensors.remote.end() ? remote->second.spec.shape : tensors.host.at(input.name).shape();
+  }
+  Runner& runner = state_->runner_for(std::move(shapes));
+  Values values;
+  for (const TensorSpec& input : model().graph.inputs) {
+    if (tensors.remote.contains(input.name) && runner.device_spec(input.name)) {
+      values.device[input.name] = tensors.remote.at(input.name).address;
+    } else {
+      values.host[input.name] = tensors.on_host(input.name);
+    }
+  }
+  runner.run(values);
+  for (const TensorSpec& output : model().graph.outputs) {
+    tensors.erase(output.name);
+    if (values.host.contains(output.name)) {
+      tensors.host[output.name] = values.host.at(output.name);
+    } else {
+      tensors.remote[output.name] = {*runner.device_spec(output.name), values.device.at(output.name), backend().get()};
+    }
+  }
+}
 
 std::optional<ShapeMap> Session::output_shapes(const ShapeMap& input_shapes) {
   const Graph& graph = model().graph;

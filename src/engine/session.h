@@ -42,6 +42,20 @@ struct Timing {
   int runs = 0;
 };
 
+/// Tensors on their way from one session to the next. Each is on the host, where a GPU has left it, or both.
+struct Relay {
+  struct Remote {
+    TensorSpec spec;
+    void* address = nullptr;  ///< Holds until the session that wrote there runs again.
+    Backend* backend = nullptr;
+  };
+  TensorMap host;
+  std::map<std::string, Remote> remote;
+
+  const Tensor& on_host(const std::string& tensor);
+  void erase(const std::string& tensor);
+};
+
 /// The engine as the rest of the library sees it; `Engine` is its public face. One thread uses a Session at a time.
 class Session {
  public:
@@ -69,6 +83,8 @@ class Session {
 
   /// Checks the feed against the model's inputs, compiles for its shapes if they are new, and returns every output.
   TensorMap run(const TensorMap& feed);
+  /// Takes the inputs from `tensors` and adds the outputs, with no more copies to and from a GPU than it must.
+  void relay(Relay& tensors);
   std::optional<ShapeMap> output_shapes(const ShapeMap& input_shapes);
   void enqueue(const DeviceTensorMap& inputs, const DeviceTensorMap& outputs, void* stream);
 

@@ -7,6 +7,7 @@
 #include "core/text.h"
 #include "data/recipe.h"
 #include "graph/edit.h"
+#include "quant/model/preparation.h"
 
 namespace octile {
 namespace {
@@ -72,6 +73,12 @@ ScoresClasses scores_classes(const Model& model, const std::string& output, std:
   }
   // A last linear layer over images or tokens is nearly always a classifier; over measurements it is as often not.
   return takes_images_or_tokens(model) || has_word(output, {"score"}) ? ScoresClasses::Yes : ScoresClasses::Perhaps;
+}
+
+bool is_embedding(const Model& model, const std::string& output) {
+  const Node* source = source_of(model.graph, GraphIndex(model.graph), output);
+  return has_word(output, {"embed", "feat", "hidden", "pool"}) ||
+         (source && is_one_of(*source, {"LpNormalization", "LayerNormalization", "RMSNormalization"}));
 }
 
 }  // namespace octile

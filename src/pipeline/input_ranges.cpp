@@ -7,7 +7,7 @@
 #include "core/error.h"
 #include "core/tensors.h"
 #include "pipeline/records.h"
-#include "quant/statistics/calibration_set.h"
+#include "quant/statistics/sample_sets.h"
 
 namespace octile {
 namespace {

@@ -6,7 +6,9 @@
 #include "graph/simplify.h"
 #include "pipeline/class_scores.h"
 #include "pipeline/records.h"
+#include "quant/model/measurable.h"
 #include "quant/model/preparation.h"
+#include "quant/thresholds.h"
 
 namespace octile {
 
@@ -16,8 +18,6 @@ Measuring prepare_measuring(const Model& model, const EngineOptions& engine, con
   MeasurablePart part = measurable_part(model, unknown_operators(model, testbed.runtime));
   testbed.pinned = std::move(part.pinned);
   testbed.judged = std::move(part.judged);
-  // Of so many scores nearly all are far from the top, where they vary little and decide nothing.
-  constexpr std::int64_t kManyClasses = 10;
   const GraphIndex index(part.model.graph);
   for (const std::string& tensor : testbed.judged) {
     const Node* source = source_of(part.model.graph, index, tensor);
@@ -30,16 +30,6 @@ Measuring prepare_measuring(const Model& model, const EngineOptions& engine, con
     }
   }
   return {std::move(part.model), std::move(testbed), std::move(part.notes)};
-}
-
-Comparison measure_in_engine(const Testbed& testbed, const References& references, Session& session) {
-  Comparison total;
-  for (std::size_t i = 0; i < references.batches.size(); ++i) {
-    const Batch& batch = references.batches[i];
-    const TensorMap& exact = references.results[i];
-    total.merge(testbed.compare(batch, exact, session.run(with_pinned_values(batch.feed, testbed.pinned, exact))));
-  }
-  return total;
 }
 
 std::optional<Model> cut_like(Model reference, const Graph& graph) {

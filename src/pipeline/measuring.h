@@ -22,9 +22,6 @@ struct Measuring {
 /// `pad_mask` stands for the one that the model records.
 Measuring prepare_measuring(const Model& model, const EngineOptions& engine, const std::string& pad_mask);
 
-/// As `measure`, for a session of a model `with_pinned_inputs`.
-Comparison measure_in_engine(const Testbed& testbed, const References& references, Session& session);
-
 /// `evaluate` for a model that is yet to be saved as `file`.
 Evaluation evaluate_unsaved(Model model, const std::filesystem::path& file, const EvaluateOptions& options);
 

@@ -64,7 +64,8 @@ struct LayerPlan {
   std::string reason;
   std::optional<RecurrencePlan> recurrence;
   std::optional<bool>
-      fp16;  ///< For a float layer whose input was observed: whether a GPU may round that input to FP16.
+      fp16;                ///< For a float layer whose input was observed: whether a GPU may round that input to FP16.
+  int widened_scales = 0;  ///< Of its weights, so that its bias fits INT32.
 };
 
 /// Channel i of `tensor` is multiplied by `factors[i]` in the layer that makes it, and divided in those that read it.

@@ -23,7 +23,7 @@ BudgetChoice search(const std::vector<double>& harms, double allowed, double pes
     for (const int node : spared) left -= harms.at(node);
     return std::max(left, 1e-9) * (phase == BudgetPhase::Confirm ? pessimism : 1);
   };
-  const BudgetChoice choice = search_budget({allowed, [&] { return harms; }, loss});
+  const BudgetChoice choice = search_budget({allowed, 0.85 * allowed, [&] { return harms; }, loss});
   EXPECT_EQ(choice.evaluations, std::ssize(asked));
   return choice;
 }

@@ -3,7 +3,12 @@
 #include <algorithm>
 #include <iterator>
 
+#include "core/metrics.h"
+#include "data/numpy.h"
+#include "engine/ort/ort_session.h"
+#include "graph/onnx_io.h"
 #include "job.h"
+#include "quant/statistics/sample_sets.h"
 #include "support/reference/reference.h"
 
 namespace octile::testing {
@@ -88,6 +93,105 @@ TEST_F(QuantizeJob, ClearDecisionsThatChangeAreAWarningHoweverGoodTheSqnr) {
   run();
   EXPECT_GT(result.outputs.at(0).sqnr_db, 22);
   EXPECT_TRUE(contains(said(), "in 3 of 2400 decisions, and 3 of those had been clear")) << said();
+}
+
+TEST_F(QuantizeJob, TheSamplesOfTheCheckSteerNothing) {
+  const auto hidden = b.add("Relu", {b.conv(b.input("x", {1, 4, 8, 8}), {8, 4, 3, 3})});
+  const Model model = b.finish({b.conv(hidden, {4, 8, 1, 1})});
+  quantize_model(model, uniform({1, 4, 8, 8}), 32);
+  const std::string before = bytes_of("q.onnx");
+  const double sqnr_before = result.outputs.at(0).sqnr_db;
+
+  // Put another sample in the place of one that is checked, until the new one is checked too.
+  const auto sets = [&] { return survey_samples(open_dataset(options.data, model.graph.inputs, {}), 1); };
+  const std::int64_t position = sets().certifying.at(0);
+  for (std::uint32_t seed = 100; seed == 100 || std::ranges::count(sets().certifying, position) == 0; ++seed)
+    save_npz(uniform({1, 4, 8, 8}, -1.3F, 1.3F)(seed), folder / "samples" / (std::to_string(1000 + position) + ".npz"));
+  run();
+  EXPECT_EQ(bytes_of("q.onnx"), before);
+  EXPECT_LT(result.outputs.at(0).sqnr_db, sqnr_before - 3);
+}
+
+TEST_F(QuantizeJob, AStreamIsCheckedWithTheModelsOwnStates) {
+  // The state decays slowly, so it gathers the rounding errors of many steps.
+  const auto state = b.input("state", {1, 32});
+  const auto drive = b.add("MatMul", {b.input("x", {1, 32}), b.random_constant({32, 32}, -0.05F, 0.05F)});
+  std::vector<float> decay(std::size_t{32} * 32);
+  for (std::size_t i = 0; i < decay.size(); i += 33) decay[i] = 0.97F;
+  const auto next = b.add("Add", {b.add("MatMul", {state, b.constant(Tensor::from({32, 32}, decay))}), drive});
+  const Model model = b.finish({next});
+  const auto stream_of = [&](const Model& form) {
+    const OrtSession session(form, {.threads = 1, .optimize = false});
+    std::vector<TensorMap> feeds;
+    Tensor carried(DataType::Float32, {1, 32});
+    for (std::uint32_t step = 0; step < 200; ++step) {
+      (feeds.emplace_back(uniform({1, 32})(step)))["state"] = carried;
+      carried = session.run(feeds.back()).at(next);
+    }
+    return feeds;
+  };
+  const std::vector<TensorMap> exact = stream_of(model);
+  options.overrides = {"*=int8"};
+  quantize_model(model, [&](std::uint32_t step) { return exact.at(step % 200); }, 200);
+  Similarity streamed;
+  for (std::size_t step = 0; const TensorMap& feed : stream_of(load_model(folder / "q.onnx")))
+    streamed.add(exact[step++].at("state"), feed.at("state"));
+  EXPECT_TRUE(contains(said(), "steps of a stream")) << said();
+  EXPECT_GT(sqnr(next, 50), streamed.sqnr_db() + 8) << "one step at a time flatters it";
+  EXPECT_NEAR(result.outputs.at(0).sqnr_db, streamed.sqnr_db(), 2);
+}
+
+TEST_F(QuantizeJob, TheSummaryGivesTheResultOfEachTaskThatTheOutputsShow) {
+  const auto table = b.random_constant({50, 32});
+  const auto tokens = b.add("Gather", {table, b.input("ids", {1, 6}, DataType::Int64)});
+  const auto hidden = b.add("LayerNormalization",
+                            {b.add("MatMul", {tokens, b.random_constant({32, 32})}), b.random_constant({32}, 1, 2)});
+  const auto scores = b.add("Softmax", {b.add("MatMul", {hidden, b.random_constant({32, 50})})});
+  const Sampler ids = [](std::uint32_t seed) {
+    return TensorMap{{"ids", random_tensor(DataType::Int64, {1, 6}, seed, 0, 49)}};
+  };
+  options.eval_data = options.data;
+  quantize_model(b.finish({hidden, scores}), ids);
+
+  Agreement agreement;
+  for (std::uint32_t seed = 0; seed < 24; ++seed)
+    agreement.add(outputs_of(folder / "float.onnx", ids(seed)).at(scores),
+                  outputs_of(folder / "q.onnx", ids(seed)).at(scores));
+  ASSERT_EQ(result.tasks.size(), 2);
+  EXPECT_EQ(result.tasks[0].kind, "embeddings");
+  EXPECT_NEAR(result.tasks[0].agreement, result.outputs.at(0).cosine, 1e-4);
+  EXPECT_EQ(result.tasks[1].kind, "tokens");
+  EXPECT_EQ(result.tasks[1].count, 24 * 6);
+  EXPECT_NEAR(result.tasks[1].agreement, agreement.fraction(), 0.01);
+}
+
+TEST_F(QuantizeJob, SureBoxesThatAreLostAreAWarning) {
+  const auto x = b.input("x", {1, 20, 4});
+  const auto corners =
+      b.add("Add", {b.add("Mul", {x, b.scalar(1000)}), b.constant(Tensor::from<float>({4}, {0, 0, 2000, 2000}))});
+  const auto scores = b.add("Sigmoid", {b.add("MatMul", {x, b.random_constant({4, 3}, -4, 4)})});
+  quantize_model(b.finish({corners, scores}), uniform({1, 20, 4}));
+  ASSERT_EQ(result.tasks.size(), 1);
+  EXPECT_EQ(result.tasks[0].kind, "boxes");
+  EXPECT_FALSE(contains(said(), "loses or adds")) << said();
+
+  options.overrides = {"op:MatMul=int8", "op:MatMul=range:-0.01:0.01"};
+  run();
+  EXPECT_TRUE(contains(said(), "loses or adds")) << said();
+}
+
+TEST_F(QuantizeJob, LikeInputsShareOneLine) {
+  std::vector<std::string> inputs;
+  inputs.reserve(60);
+  for (int i = 0; i < 60; ++i) inputs.push_back(b.input("past." + std::to_string(i) + ".key", {1, 2}));
+  const auto y = b.add("MatMul", {b.add("Concat", inputs, {{"axis", std::int64_t{1}}}), b.random_constant({120, 8})});
+  quantize_model(b.finish({y}), [&](std::uint32_t seed) {
+    TensorMap feed;
+    for (const std::string& input : inputs) feed[input] = uniform({1, 2})(seed * 60 + feed.size()).at("x");
+    return feed;
+  });
+  EXPECT_TRUE(contains(said(), "'past.0.key' (and 59 like it) ranged")) << said();
+  EXPECT_LT(result.notes.size(), 5) << said();
 }
 
 }  // namespace

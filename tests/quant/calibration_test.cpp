@@ -10,9 +10,9 @@
 #include "core/files.h"
 #include "core/tensors.h"
 #include "quant/measuring/comparison.h"
-#include "quant/measuring/testbed.h"
-#include "quant/statistics/calibration_set.h"
+#include "quant/measuring/references.h"
 #include "quant/statistics/calibrators.h"
+#include "quant/statistics/sample_sets.h"
 #include "quant/statistics/statistics.h"
 #include "support/fixtures.h"
 
@@ -281,28 +281,66 @@ TEST(Comparison, NoisyClassScoresHaveCollapsedOnlyIfTheyDecideOtherwise) {
     const Tensor actual = Tensor::from<float>({1, 4}, {9, second, -4, 0});
     Comparison comparison;
     comparison.add("y", expected, actual);
-    EXPECT_TRUE(comparison.has_collapsed());
+    EXPECT_LT(comparison.margin_db(), 0);
     comparison.add_class_scores(expected, actual);
-    EXPECT_EQ(comparison.has_collapsed(), collapsed);
+    EXPECT_EQ(comparison.margin_db() < 0, collapsed);
   }
 }
 
-TEST(Comparison, CountsOneChangedDecisionWithoutCallingItsClassCollapsed) {
+TEST(Comparison, OneChangedDecisionDoesNotMakeItsClassCollapsed) {
   std::vector<float> expected;
   for (int row = 0; row < 100; ++row) expected.insert(expected.end(), {row > 0 ? 1.0F : 0.0F, row > 0 ? 0.0F : 1.0F});
   std::vector<float> actual = expected;
   std::swap(actual[0], actual[1]);
   Comparison comparison;
   comparison.add("y", Tensor::from({100, 2}, expected), Tensor::from({100, 2}, actual), true);
-  EXPECT_FALSE(comparison.has_collapsed());
-  EXPECT_EQ(comparison.decisions().at("y").count, 100);
-  EXPECT_EQ(comparison.decisions().at("y").clear_changed, 1);
+  EXPECT_GT(comparison.margin_db(), 0);
+}
+
+TEST(Comparison, TheTrueSqnrLiesInTheIntervalEvenIfErrorsHaveALongTail) {
+  std::mt19937 random(1);
+  std::normal_distribution<float> normal;
+  for (const auto& [count, spread] : {std::pair{3, 0.1F}, std::pair{8, 0.5F}, std::pair{32, 1.0F}}) {
+    // Each sample's errors have a size of their own, whose logarithm is normal.
+    const double truth = 40 - 10 * std::log10(std::exp(2 * spread * spread));
+    int inside = 0;
+    double widths = 0;
+    for (int draw = 0; draw < 200; ++draw) {
+      std::vector<Comparison> samples(count);
+      for (Comparison& sample : samples) {
+        const float size = 0.01F * std::exp(spread * normal(random));
+        std::vector<float> exact(16);
+        std::vector<float> noisy;
+        for (float& value : exact) noisy.push_back((value = normal(random)) + size * normal(random));
+        sample.add("y", vector_of(exact), vector_of(noisy));
+      }
+      const OutputQuality quality = qualities_of(samples).at(0);
+      inside += quality.lowest_sqnr_db <= truth && truth <= quality.highest_sqnr_db ? 1 : 0;
+      widths += quality.highest_sqnr_db - quality.lowest_sqnr_db;
+    }
+    EXPECT_GE(inside, 180) << count;
+    EXPECT_LT(widths / 200, 18) << count;
+  }
+}
+
+TEST(Comparison, ProbabilitiesFarFromATieLeaveRoomForOnesThatAreNear) {
+  const auto chance = [](float odds) { return vector_of({1 / (1 + std::exp(-odds))}); };
+  std::vector<Comparison> samples(32);
+  Similarity all;
+  for (std::size_t i = 0; i <= samples.size(); ++i) {
+    const float odds = i == samples.size() ? 0.0F : i % 2 == 0 ? 7.0F : -7.0F;
+    all.add(chance(odds), chance(odds + 0.1F));
+    if (i < samples.size()) samples[i].add("p", chance(odds), chance(odds + 0.1F), true);
+  }
+  const OutputQuality quality = qualities_of(samples).at(0);
+  EXPECT_GT(quality.sqnr_db, all.sqnr_db() + 25);
+  EXPECT_LT(quality.lowest_sqnr_db, all.sqnr_db());
 }
 
 TEST(Comparison, IgnoresAClassThatNeverComesUp) {
   Comparison comparison;
   for (int i = 0; i < 32; ++i) comparison.add("p", vector_of({0.999F, 0.001F}), vector_of({0.995F, 0.005F}));
-  EXPECT_FALSE(comparison.has_collapsed());
+  EXPECT_GT(comparison.margin_db(), 0);
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "graph/onnx_io.h"
 #include "quant/measuring/staged_model.h"
 #include "quant/methods/equalization.h"
+#include "quant/model/preparation.h"
 #include "quant/plan/weights.h"
 #include "quant/planner/rules.h"
 #include "support/fixtures.h"
@@ -204,20 +205,35 @@ TEST_F(Equalizing, FollowsChannelsThroughResidualsConcatsAndShuffles) {
   EXPECT_EQ(equalized_among(tensors, b.add("Gemm", {flat, b.random_constant({16, 3})})), tensors);
 }
 
-TEST_F(Planning, AStagedModelGivesWhatTheWholeWouldAfterAnEdit) {
-  const auto first = conv(x);
+TEST_F(Planning, AStagedModelGivesWhatTheWholeWouldAfterAnyEdit) {
+  // Each tensor that is edited is a layer's result plus an input of zeros, through which the whole model gets the edit.
+  std::vector<std::string> sums;
+  std::string last = x;
   const auto aside = conv(x);
-  const auto rest = [&](const std::string& input) { return b.add("Add", {relu(input), aside}); };
-  const auto y = rest(first);
-  const auto negated = rest(b.add("Neg", {first}));
-  finish({y, negated});
-  const StagedModel staged(model, {first, aside}, {});
-  const auto negate = [](const Tensor& tensor) {
-    Tensor result = tensor.clone();
-    for (float& value : result.values<float>()) value = -value;
-    return result;
+  for (int i = 0; i < 9; ++i) {
+    sums.push_back(b.add("Add", {conv(last), b.input("edit" + std::to_string(i), {-1, -1, -1, -1})}));
+    last = b.add("Tanh", {i % 4 == 3 ? b.add("Add", {sums.back(), aside}) : sums.back()});
+  }
+  finish({last});
+  const auto feed_with_edits = [&](const Shape& of) {
+    TensorMap all = feed;
+    for (int i = 0; i < 9; ++i) all["edit" + std::to_string(i)] = Tensor(DataType::Float32, of);
+    return all;
   };
-  EXPECT_GT(sqnr_between(run(model).at(negated), staged.rerun(staged.run(feed), {{first, negate}}).at(y)), 100);
+  const Shape shape = OrtSession(with_outputs(model, {aside})).run(feed_with_edits({1, 1, 1, 1})).at(aside).shape();
+  const TensorMap plain = feed_with_edits(shape);
+  const StagedModel staged(model, {sums.begin(), sums.end()}, {}, true);
+  const TensorMap values = staged.run(plain);
+  for (const std::vector<int>& places : std::vector<std::vector<int>>{{0}, {2}, {4}, {8}, {1, 2}, {0, 7}}) {
+    TensorMap edits;
+    TensorMap edited = plain;
+    for (const int place : places) {
+      const Tensor& change = edited["edit" + std::to_string(place)] = random_tensor(DataType::Float32, shape, place);
+      Tensor& sum = edits[sums[place]] = values.at(sums[place]).clone();
+      std::ranges::transform(sum.values<float>(), change.values<float>(), sum.values<float>().begin(), std::plus{});
+    }
+    EXPECT_GT(sqnr_between(OrtSession(model).run(edited).at(last), staged.rerun(values, edits).at(last)), 80);
+  }
 }
 
 TEST(Weights, RoundToWithinHalfAStepInEveryFormat) {

@@ -51,20 +51,22 @@ class CpuExecutable : public Executable {
 
   /// Times whole runs, so that each kernel finds the caches as it would in one.
   std::vector<double> profile(std::span<void* const> io) override {
-    constexpr int kRuns = 9;
+    constexpr int kFewestRuns = 2;
+    constexpr int kMostRuns = 9;
     bind(io);
-    std::vector<std::array<double, kRuns>> times(kernels_.size());
-    for (int run = 0; run < kRuns; ++run) {
+    std::vector<std::vector<double>> times(kernels_.size());
+    const auto end = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+    for (int run = 0; run < kFewestRuns || (run < kMostRuns && std::chrono::steady_clock::now() < end); ++run) {
       for (std::size_t i = 0; i < kernels_.size(); ++i) {
         const auto start = std::chrono::steady_clock::now();
         launch(kernels_[i]);
-        times[i][run] = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
+        times[i].push_back(std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());
       }
     }
     std::vector<double> medians;
     for (auto& runs : times) {
       std::ranges::sort(runs);
-      medians.push_back(runs[kRuns / 2]);
+      medians.push_back(runs[(runs.size() - 1) / 2]);
     }
     return medians;
   }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <new>
 #include <ranges>
 #include <set>
 #include <string_view>
@@ -26,6 +27,22 @@
 namespace octile {
 namespace {
 
+/// The program's own `new`, for the sessions without an arena.
+OrtAllocator* plain_allocator() {
+  static constexpr std::align_val_t kAlignment{64};
+  static OrtAllocator allocator{
+      .version = ORT_API_VERSION,
+      // Its kernels may read a little beyond the end.
+      .Alloc = [](OrtAllocator*, std::size_t size) { return ::operator new(size + 64, kAlignment); },
+      .Free = [](OrtAllocator*, void* block) { ::operator delete(block, kAlignment); },
+      .Info = [](const OrtAllocator*) -> const OrtMemoryInfo* {
+        static const auto* const kHost =
+            new Ort::MemoryInfo(Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault));
+        return *kHost;
+      }};
+  return &allocator;
+}
+
 /// Never destroyed: sessions and their outputs may live in other static objects.
 Ort::Env& environment() {
   static auto* const kEnvironment = [] {
@@ -33,6 +50,7 @@ Ort::Env& environment() {
     setenv("ORT_DISABLE_TELEMETRY", "1", /*overwrite=*/1);
     auto* created = new Ort::Env(ORT_LOGGING_LEVEL_FATAL, "octile");
     created->DisableTelemetryEvents();
+    created->RegisterAllocator(plain_allocator());
     return created;
   }();
   return *kEnvironment;
@@ -150,7 +168,10 @@ Ort::SessionOptions session_options(const OrtOptions& options) {
     session.AddConfigEntry("optimization.disable_specified_optimizers", kDistrustedRewrites);
   }
   // An output would keep the whole arena alive, which only pays for a session that runs often.
-  if (!options.optimize) session.DisableCpuMemArena();
+  if (!options.optimize || !options.arena) {
+    session.DisableCpuMemArena();
+    session.AddConfigEntry("session.use_env_allocators", "1");
+  }
   for (const std::filesystem::path& library : options.operator_libraries) {
     try {
       session.RegisterCustomOpsLibrary(std::filesystem::absolute(library).c_str());

@@ -15,6 +15,7 @@ struct OrtOptions {
   std::vector<std::filesystem::path> operator_libraries;
   bool containers = false;  ///< Whether sequences and optionals may be outputs; see containers.h.
   bool stock = false;       ///< As a user would run the model's file: unchanged, with ONNX Runtime's default rewrites.
+  bool arena = true;  ///< Keeps its working memory from run to run, which does not pay for one of many small sessions.
 };
 
 /// A model running in ONNX Runtime on the CPU: the engine's fallback and, with `optimize` off, the tests' oracle.

@@ -16,6 +16,7 @@
 #include "pipeline/measuring.h"
 #include "pipeline/runner.h"
 #include "pipeline/samples.h"
+#include "quant/measuring/references.h"
 #include "quant/methods/equalization.h"
 #include "quant/model/preparation.h"
 #include "targets/unquantize.h"

@@ -6,7 +6,7 @@
 #include "core/log.h"
 #include "graph/onnx_io.h"
 #include "pipeline/commands/train.h"
-#include "pipeline/quantize/job.h"
+#include "pipeline/quantize/stages.h"
 #include "pipeline/samples.h"
 #include "quant/model/preparation.h"
 #include "train/trainer.h"
@@ -63,7 +63,7 @@ class CompareJob {
   void check_files() const {
     for (const char* stem : {"implicit", "ptq", "qat"}) {
       for (const bool keeps_norms : {false, true}) {
-        check_outputs(outputs_of(new_job(source_, file_for(stem, keeps_norms), {})),
+        check_outputs(outputs_of(parse_request(source_, file_for(stem, keeps_norms), {})),
                       {source_, options_.engine, {options_.data, options_.eval_data}});
       }
     }

@@ -22,6 +22,7 @@
 #include "pipeline/records.h"
 #include "pipeline/runner.h"
 #include "pipeline/samples.h"
+#include "quant/statistics/sample_sets.h"
 
 namespace octile {
 namespace {

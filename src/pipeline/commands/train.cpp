@@ -21,8 +21,8 @@
 #include "graph/widening.h"
 #include "pipeline/commands/train.h"
 #include "pipeline/publication.h"
-#include "pipeline/quantize/checkpoint.h"
-#include "pipeline/quantize/refinement.h"
+#include "pipeline/quantize/refinements.h"
+#include "pipeline/quantize/stages.h"
 #include "pipeline/samples.h"
 #include "quant/model/preparation.h"
 #include "quant/plan/qdq_writer.h"
@@ -81,8 +81,8 @@ class TrainJob {
     data_hash_ = hash_of_all(data_, resolve_threads(options.engine.threads));
   }
 
-  TrainResult run() && {
-    options_.qat ? train_quantized() : train_in_float();
+  TrainResult run(const std::optional<Request>& qat) && {
+    qat ? train_quantized(*qat) : train_in_float();
     checkpoint_->remove();
     return std::move(result_);
   }
@@ -144,32 +144,29 @@ class TrainJob {
       warn("{}", warning);
   }
 
-  void train_quantized() {
-    QuantizeOptions options = *options_.qat;
-    options.engine = options_.engine;
-    options.data = calibration_part(options_.data);
-    options.eval_data = {};
-    const bool prunes = options.refinement.sparsity > 0 || options.refinement.two_of_four;
-    QuantizeJob job = new_job(source_, output_, options);
-    decide(job, [&] {
-      if (!job.testbed.pinned.empty()) {
-        fail_input(
-            "Cannot train '{}': the trainer cannot go through '{}', which is selected, drawn or a rounded size. Train "
-            "the parts before and after it as two models.",
-            source_.string(), job.testbed.pinned.front().name);
-      }
-      checkpoint_ =
-          open_checkpoint(job, train::checkpoint_file(output_), key_of(0), options_.checkpoint_seconds, data_hash_);
-      train::ModelTaskOptions settings{recipe_, job.testbed.judged, prunes};
-      settings.recipe.fixed_scales =
-          recipe_.fixed_scales || job.target.activations.power_of_two || job.target.weights.power_of_two;
-      // Training moves the model away from the float one, so the check compares with what was trained instead.
-      job.references.results = fit(job.candidate.model, settings, job.plan, job.references.batches);
-      job.result.checked_on = "samples, against the model as it was trained";
-      check_plan(job);
-    });
-    if (is_first_rank()) write_files(job);
-    result_.quantized = std::move(job.result);
+  void train_quantized(const Request& request) {
+    Workbench bench = prepare(request);
+    if (!bench.testbed.pinned.empty()) {
+      fail_input(
+          "Cannot train '{}': the trainer cannot go through '{}', which is selected, drawn or a rounded size. Train "
+          "the parts before and after it as two models.",
+          source_.string(), bench.testbed.pinned.front().name);
+    }
+    auto [checkpoint, candidate] =
+        open_checkpoint(request, bench, search(request, bench), train::checkpoint_file(output_), key_of(0),
+                        options_.checkpoint_seconds, data_hash_);
+    checkpoint_ = std::move(checkpoint);
+    train::ModelTaskOptions settings{recipe_, bench.testbed.judged, request.prunes()};
+    settings.recipe.fixed_scales =
+        recipe_.fixed_scales || bench.target.activations.power_of_two || bench.target.weights.power_of_two;
+    // Training moves the model away from the float one, so the check compares with what was trained instead.
+    References& references = bench.examination.references;
+    references.results = fit(candidate.basis->model, settings, candidate.plan, references.batches);
+    references.stream.reset();
+    bench.examination.kind = "samples, against the model as it was trained";
+    candidate.judged.clear();
+    candidate = with_records(request, bench, meet_users_goals(request, bench, std::move(candidate)));
+    result_.quantized = publish(request, bench, candidate, check(request, bench, candidate));
   }
 
   fs::path source_;
@@ -196,11 +193,20 @@ DataOptions calibration_part(DataOptions data) {
 TrainResult train_model(const fs::path& model, const fs::path& output, const TrainOptions& options) {
   train::require_trainer();
   require_agreement(hash_text(fs::absolute(output).string()), "their output");
-  const QuantizeJob job = new_job(model, output, options.qat.value_or(QuantizeOptions{}));
-  std::vector<fs::path> outputs = options.qat ? outputs_of(job) : with_external_data(output);
+  std::optional<Request> qat;
+  if (options.qat) {
+    QuantizeOptions quantizing = *options.qat;
+    quantizing.engine = options.engine;
+    quantizing.data = calibration_part(options.data);
+    quantizing.eval_data = {};
+    qat = parse_request(model, output, quantizing);
+  }
+  std::vector<fs::path> outputs = qat ? outputs_of(*qat) : with_external_data(output);
   outputs.push_back(train::checkpoint_file(output));
-  check_outputs(outputs, {model, options.engine, {options.data, options.validation_data}, inputs_of(job).files});
-  return TrainJob(model, output, options).run();
+  JobInputs inputs{model, options.engine, {options.data, options.validation_data}};
+  if (qat) inputs.files = inputs_of(*qat).files;
+  check_outputs(outputs, inputs);
+  return TrainJob(model, output, options).run(qat);
 }
 
 }  // namespace octile

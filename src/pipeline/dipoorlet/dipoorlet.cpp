@@ -17,7 +17,7 @@
 #include "graph/model_files.h"
 #include "graph/onnx_io.h"
 #include "pipeline/dipoorlet/profile.h"
-#include "pipeline/publication.h"
+#include "pipeline/quantize/stages.h"
 #include "quant/model/layers.h"
 #include "quant/plan/qdq_writer.h"
 #include "targets/targets.h"
@@ -141,30 +141,38 @@ std::string log_name() {
           std::strftime(name.data(), name.size(), "log-%Y-%m-%d-%H:%M:%S.txt", ::localtime_r(&now, &local))};
 }
 
-fs::path float_output_file(const DipoorletOptions& options, const std::string& tensor, std::int64_t position) {
-  fs::path folder = options.folder / "output";
+fs::path float_output_file(fs::path folder, const std::string& tensor, std::int64_t position) {
+  folder /= "output";
   // A name from a model must not lead out of the output folder.
   for (const fs::path& part : fs::path(tensor).relative_path()) folder /= part == ".." ? "__" : part;
   return folder / formatted("onnx-output-{}.bin", position);
 }
 
 /// Their names are known only once the model and the samples are.
-void check_float_outputs(const QuantizeJob& job, const DipoorletOptions& options) {
+void check_float_outputs(const Request& request, const Workbench& bench) {
   std::vector<fs::path> files;
-  for (const TensorSpec& output : job.model.graph.outputs) {
-    for (std::int64_t i = 0; i < job.result.samples; ++i) files.push_back(float_output_file(options, output.name, i));
+  for (const TensorSpec& output : bench.model.graph.outputs) {
+    for (std::int64_t i = 0; i < bench.samples.value().dataset.size; ++i)
+      files.push_back(float_output_file(request.output.parent_path(), output.name, i));
   }
-  refuse_overwriting(files, model_files(job.source));
-  refuse_overwriting(files, data_files(job.options.data));
+  refuse_overwriting(files, model_files(request.source));
+  refuse_overwriting(files, data_files(request.options.data));
 }
 
 /// Writes what Dipoorlet does beside the Q/DQ model and the target's files.
 class FolderWriter {
  public:
-  FolderWriter(QuantizeJob& job, const DipoorletOptions& options)
-      : job_(job),
+  FolderWriter(const Request& request, const Workbench& bench, const Candidate& candidate,
+               const DipoorletOptions& options)
+      : folder_(request.output.parent_path()),
+        bench_(bench),
+        candidate_(candidate),
         options_(options),
-        deployment_(deployment_of(export_of(job, planned_float_model(job.model, job.plan), {}), job.target)) {}
+        deployment_(deployment_of(
+            export_of(request, bench, candidate, planned_float_model(bench.model, candidate.plan), {}), bench.target)) {
+  }
+
+  [[nodiscard]] const std::vector<fs::path>& files() const { return files_; }
 
   void write_ranges() {
     write(kActivationRangesName, activation_ranges(deployment_).json());
@@ -192,9 +200,8 @@ class FolderWriter {
     for (const std::string& name : step_model_names(options_)) save_model(deployment_.model, listed(name));
     if (!options_.writes_operator_form) return;
     const Target target = find_target("ort:qlinear");
-    const Statistics& statistics = job_.candidate.statistics;
-    const Choices choices{.calibrator = job_.candidate.choices.calibrator,
-                          .float_nodes = job_.candidate.choices.float_nodes};
+    const Statistics& statistics = candidate_.basis->statistics;
+    const Choices choices{.calibrator = candidate_.choices.calibrator, .float_nodes = candidate_.choices.float_nodes};
     Model model =
         apply_plan(deployment_.model, make_plan(deployment_.model.graph, target, statistics, choices), target.weights);
     target.finish(model, statistics);
@@ -202,23 +209,23 @@ class FolderWriter {
   }
 
   void write_float_outputs() const {
-    Session session(job_.measurable, job_.options.engine);
+    Session session(bench_.measurable, bench_.gather.engine);
     std::int64_t position = 0;
-    for_each_batch(job_.samples->dataset, job_.measurable.graph.inputs, 1, job_.testbed.threads,
+    for_each_batch(bench_.samples.value().dataset, bench_.measurable.graph.inputs, 1, bench_.testbed.threads,
                    [&](const Batch& batch) {
                      const TensorMap results = session.run(batch.feed);
-                     for (const TensorSpec& output : job_.model.graph.outputs) {
+                     for (const TensorSpec& output : bench_.model.graph.outputs) {
                        if (!results.contains(output.name)) continue;
-                       const fs::path file = float_output_file(options_, output.name, position);
+                       const fs::path file = float_output_file(folder_, output.name, position);
                        fs::create_directories(file.parent_path());
                        const Tensor values = cast(results.at(output.name), DataType::Float32);
                        write_file(file, {static_cast<const char*>(values.data()), values.byte_size()});
                      }
                      ++position;
                    });
-    for (const TensorSpec& output : job_.model.graph.outputs) {
+    for (const TensorSpec& output : bench_.model.graph.outputs) {
       // An earlier job may have had more samples.
-      for (std::int64_t i = position; fs::remove(float_output_file(options_, output.name, i));) ++i;
+      for (std::int64_t i = position; fs::remove(float_output_file(folder_, output.name, i));) ++i;
     }
   }
 
@@ -229,17 +236,20 @@ class FolderWriter {
     }
     append(lines, result.layer_lines);
     append(lines, result.output_lines);
-    if (!job_.target.weights.per_channel) append(lines, channel_shares(deployment_));
-    append(lines, job_.result.notes);
-    for (const std::string& warning : job_.result.warnings) lines.push_back("warning: " + warning);
+    if (!bench_.target.weights.per_channel) append(lines, channel_shares(deployment_));
+    append(lines, result.quantized.notes);
+    for (const std::string& warning : result.quantized.warnings) lines.push_back("warning: " + warning);
     write(log_name(), joined(lines, "\n") + '\n');
   }
 
  private:
-  const fs::path& listed(const std::string& name) { return job_.result.files.emplace_back(options_.folder / name); }
+  const fs::path& listed(const std::string& name) { return files_.emplace_back(folder_ / name); }
   void write(const std::string& name, const std::string& text) { write_file(listed(name), text); }
 
-  QuantizeJob& job_;
+  fs::path folder_;
+  std::vector<fs::path> files_;
+  const Workbench& bench_;
+  const Candidate& candidate_;
   const DipoorletOptions& options_;
   Deployment deployment_;
 };
@@ -256,12 +266,6 @@ std::vector<fs::path> other_outputs(const DipoorletOptions& options) {
   return files;
 }
 
-void use_folder(QuantizeJob& job, const DipoorletOptions& options) {
-  fs::create_directories(options.folder);
-  job.file_prefix = (options.folder / "").string();
-  job.other_outputs = other_outputs(options);
-}
-
 /// A set keeps each of its files open, and there are four for each process.
 void allow_many_open_files() {
   rlimit limit{};
@@ -270,47 +274,42 @@ void allow_many_open_files() {
   ::setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-QuantizeJob job_for(const DipoorletOptions& options) {
-  QuantizeJob job = new_job(options.model, options.folder / kModelName, options.quantize);
-  use_folder(job, options);
-  job.calibrates_on_all_samples = true;
-  std::set<Refinement>& steps = job.candidate.refinements.emplace();
-  if (options.equalizes) steps.insert(Refinement::Equalization);
-  if (options.corrects_biases) steps.insert(Refinement::BiasCorrection);
-  return job;
+Request request_for(const DipoorletOptions& options) {
+  fs::create_directories(options.folder);
+  Imitation imitation{options.folder, other_outputs(options)};
+  if (options.equalizes) imitation.methods.insert(Method::Equalization);
+  if (options.corrects_biases) imitation.methods.insert(Method::BiasCorrection);
+  return parse_request(options.model, options.folder / kModelName, options.quantize, std::move(imitation));
 }
 
 }  // namespace
 
-DipoorletResult run_dipoorlet(DipoorletOptions options) {
-  QuantizeJob job = job_for(options);
-  decide(job);
-  if (const std::int64_t wanted = options.quantize.data.max_samples; job.result.samples < wanted) {
-    job.result.warnings.push_back(formatted("-N asks for {} samples, but '{}' has only {}.", wanted,
-                                            options.quantize.data.path.string(), job.result.samples));
+DipoorletResult run_dipoorlet(const DipoorletOptions& options) {
+  const Request request = request_for(options);
+  const Workbench bench = prepare(request);
+  const Candidate candidate = with_records(request, bench, search(request, bench));
+  Verdict verdict = check(request, bench, candidate);
+  if (const std::int64_t wanted = options.quantize.data.max_samples; verdict.result.samples < wanted) {
+    verdict.result.warnings.push_back(formatted("-N asks for {} samples, but '{}' has only {}.", wanted,
+                                                options.quantize.data.path.string(), verdict.result.samples));
   }
-  const std::vector<RankProfile> profiles = profile_ranks(job);
+  const std::vector<RankProfile> profiles = profile_ranks(bench, candidate);
   DipoorletResult result;
-  if (is_first_rank()) {
-    describe_profile(profiles.front(), result);
-    if (!job.result.passed && holds_good_model(job.output)) {
-      options.folder /= "rejected";
-      use_folder(job, options);
-      divert(job, options.folder / kModelName);
-    }
-    if (options.saves_float_outputs) check_float_outputs(job, options);
-    allow_many_open_files();
-    FolderWriter writer(job, options);
-    write_files(job, [&](const Model&) {
-      writer.write_ranges();
-      writer.write_models();
-      writer.write_rank_files(profiles);
-    });
-    // These may be too many for a set. Nothing is deployed from them.
-    if (options.saves_float_outputs) writer.write_float_outputs();
-    writer.write_log(result);
-  }
-  result.quantized = std::move(job.result);
+  std::optional<FolderWriter> writer;
+  allow_many_open_files();
+  result.quantized = publish(request, bench, candidate, verdict, [&](const Request& to, const Model&, QuantizeResult&) {
+    if (options.saves_float_outputs) check_float_outputs(to, bench);
+    writer.emplace(to, bench, candidate, options);
+    writer->write_ranges();
+    writer->write_models();
+    writer->write_rank_files(profiles);
+  });
+  if (!writer) return result;
+  describe_profile(profiles.front(), result);
+  // These may be too many for a set. Nothing is deployed from them.
+  if (options.saves_float_outputs) writer->write_float_outputs();
+  writer->write_log(result);
+  std::ranges::copy(writer->files(), std::back_inserter(result.quantized.files));
   return result;
 }
 

@@ -29,6 +29,6 @@ struct DipoorletResult {
 };
 
 /// Several processes must all call it. Only the first one writes.
-DipoorletResult run_dipoorlet(DipoorletOptions options);
+DipoorletResult run_dipoorlet(const DipoorletOptions& options);
 
 }  // namespace octile

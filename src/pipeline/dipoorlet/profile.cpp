@@ -9,7 +9,6 @@
 #include "core/tensors.h"
 #include "engine/session.h"
 #include "graph/onnx_io.h"
-#include "quant/methods/equalization.h"
 #include "quant/model/preparation.h"
 
 namespace octile {
@@ -36,9 +35,9 @@ struct Tally {
   }
 };
 
-std::vector<std::string> quantized_results(const QuantizeJob& job, const Graph& graph) {
+std::vector<std::string> quantized_results(const Plan& plan, const Graph& graph) {
   std::set<std::string> quantized;
-  for (const LayerPlan& layer : job.plan.layers) {
+  for (const LayerPlan& layer : plan.layers) {
     if (layer.int8) quantized.insert(layer.name);
   }
   std::vector<std::string> tensors;
@@ -48,17 +47,18 @@ std::vector<std::string> quantized_results(const QuantizeJob& job, const Graph& 
   return tensors;
 }
 
-std::map<std::string, Tally> compare(const QuantizeJob& job, const Model& reference,
+std::map<std::string, Tally> compare(const Workbench& bench, const Candidate& candidate,
                                      const std::set<std::string>& watched, const Dataset& samples) {
   const auto open = [&](Model model) {
     infer_shapes(model);
-    return Session(with_outputs(std::move(model), {watched.begin(), watched.end()}), job.options.engine);
+    return Session(with_outputs(std::move(model), {watched.begin(), watched.end()}), bench.gather.engine);
   };
+  const Model& reference = candidate.basis->model;
   Session exact = open(reference);
-  Session simulated = open(quantized_model(job, job.measurable));
+  Session simulated = open(quantized_model(bench, candidate, bench.measurable));
   std::map<std::string, Tally> tallies;
   Progress progress("Profiling", samples.size);
-  for_each_batch(samples, reference.graph.inputs, 1, job.testbed.threads, [&](const Batch& batch) {
+  for_each_batch(samples, reference.graph.inputs, 1, bench.testbed.threads, [&](const Batch& batch) {
     const TensorMap actual = simulated.run(batch.feed);
     for (const auto& [name, values] : exact.run(batch.feed)) tallies[name].add(values, actual.at(name));
     progress.advance(std::ssize(batch.samples));
@@ -68,17 +68,16 @@ std::map<std::string, Tally> compare(const QuantizeJob& job, const Model& refere
 
 }  // namespace
 
-std::vector<RankProfile> profile_ranks(const QuantizeJob& job) {
-  Model reference = job.measurable;
-  equalize(reference, job.plan.equalizations);
-  const std::vector<std::string> layers = quantized_results(job, reference.graph);
-  const std::vector<std::string>& outputs = job.testbed.judged;
+std::vector<RankProfile> profile_ranks(const Workbench& bench, const Candidate& candidate) {
+  const Model& reference = candidate.basis->model;
+  const std::vector<std::string> layers = quantized_results(candidate.plan, reference.graph);
+  const std::vector<std::string>& outputs = bench.testbed.judged;
 
   std::vector<float> own;  // The mean and the least of each layer, then of each output.
-  if (const Dataset samples = own_share_of(job.samples->dataset, reference.graph.inputs); samples.size > 0) {
+  if (const Dataset samples = own_share_of(bench.samples.value().dataset, reference.graph.inputs); samples.size > 0) {
     std::set<std::string> watched(layers.begin(), layers.end());
     watched.insert(outputs.begin(), outputs.end());
-    const std::map<std::string, Tally> tallies = compare(job, reference, watched, samples);
+    const std::map<std::string, Tally> tallies = compare(bench, candidate, watched, samples);
     for (const auto* tensors : {&layers, &outputs}) {
       for (const std::string& tensor : *tensors) {
         const Tally& tally = tallies.at(tensor);

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "pipeline/quantize/job.h"
+#include "pipeline/quantize/candidate.h"
 
 namespace octile {
 
@@ -22,6 +22,6 @@ struct RankProfile {
 };
 
 /// Compares the Q/DQ model with the float one on every sample. All processes call it, and get the profile of each.
-std::vector<RankProfile> profile_ranks(const QuantizeJob& job);
+std::vector<RankProfile> profile_ranks(const Workbench& bench, const Candidate& candidate);
 
 }  // namespace octile

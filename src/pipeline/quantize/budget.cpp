@@ -1,11 +1,10 @@
-// The stage of the quantize job that keeps as few layers in float as an accuracy budget needs.
+// An accuracy budget as a goal for the choice of precisions.
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <random>
 
-#include "analysis/budget_search.h"
 #include "analysis/metric.h"
 #include "core/error.h"
 #include "core/interruption.h"
@@ -15,9 +14,9 @@
 #include "graph/onnx_io.h"
 #include "pipeline/class_scores.h"
 #include "pipeline/measuring.h"
-#include "pipeline/quantize/goals.h"
+#include "pipeline/quantize/precisions.h"
 #include "pipeline/runner.h"
-#include "quant/model/layers.h"
+#include "quant/model/measurable.h"
 
 namespace octile {
 namespace {
@@ -25,21 +24,22 @@ namespace {
 namespace fs = std::filesystem;
 using Kind = Metric::Kind;
 
+/// A choice that only just meets the budget on one set of samples would miss it on every second other.
+constexpr double kBudgetAim = 0.85;
 constexpr std::size_t kMostSearchSamples = 512;
 /// An SQNR or a cosine sums over so many values that few samples settle it.
 constexpr std::size_t kMostDistanceSamples = 96;
 /// The float model's outputs are kept, so large ones limit the number of samples.
 constexpr std::size_t kMostReferenceBytes = std::size_t{1} << 30;
 
-const Dataset& confirming_data(const QuantizeJob& job) {
-  return job.evaluation ? *job.evaluation : job.samples->dataset;
+const Dataset& confirming_data(const Workbench& bench) {
+  return bench.evaluation ? *bench.evaluation : bench.samples.value().dataset;
 }
 
-Metric metric_of(const QuantizeJob& job) {
-  const Budget& budget = *job.options.budget;
+Metric metric_of(const Budget& budget, const Workbench& bench) {
   if (budget.score) return {Kind::Custom};
   if (!budget.metric.empty()) return parse_metric(budget.metric);
-  return {confirming_data(job).read(0).labels.empty() ? Kind::Agreement : Kind::Top1};
+  return {confirming_data(bench).read(0).labels.empty() ? Kind::Agreement : Kind::Top1};
 }
 
 EngineOptions reference_engine(EngineOptions engine) {
@@ -48,11 +48,23 @@ EngineOptions reference_engine(EngineOptions engine) {
   return engine;
 }
 
-/// The job's samples without those that will confirm the budget: the later half, unless there is evaluation data.
-CalibrationSet search_samples(const QuantizeJob& job) {
-  CalibrationSet samples = *job.samples;
-  if (!job.evaluation) samples.calibration.resize(samples.dataset.size / 2 - samples.kept_out.size());
-  return samples;
+/// Half of the job's samples confirm the budget, unless there is evaluation data.
+std::vector<std::int64_t> positions_for(BudgetPhase phase, const Metric& metric, const Workbench& bench) {
+  const SampleSets& samples = bench.samples.value();
+  const auto confirming = samples.fitting.end() - (bench.evaluation ? 0 : (samples.dataset.size + 1) / 2);
+  std::vector<std::int64_t> positions;
+  if (phase == BudgetPhase::Search) {
+    if (samples.keeps_any_out()) positions = samples.judging;
+    positions.insert(positions.end(), samples.fitting.begin(), confirming);
+    positions.resize(std::min(positions.size(), metric.is_distance() ? kMostDistanceSamples : kMostSearchSamples));
+  } else if (bench.evaluation) {
+    positions.resize(bench.evaluation->size);
+    std::iota(positions.begin(), positions.end(), 0);
+    std::ranges::shuffle(positions, std::mt19937_64());  // Files are often sorted by class, and the end may be cut.
+  } else {
+    positions.assign(confirming, samples.fitting.end());
+  }
+  return positions;
 }
 
 /// A file beside the output for `Budget::score` to read. It is gone afterwards, and its name needs no quotes.
@@ -71,32 +83,31 @@ class CandidateFile {
   TemporaryName data_;
 };
 
-/// Measures the loss of the job's Plan on the samples of one phase.
+/// Measures the loss of candidates on the samples of one phase.
 class Examiner {
  public:
-  Examiner(const QuantizeJob& job, EngineOptions engine, BudgetPhase phase)
-      : job_(job),
+  Examiner(const Request& request, const Workbench& bench, EngineOptions engine, BudgetPhase phase)
+      : request_(request),
+        bench_(bench),
         engine_(std::move(engine)),
         phase_(phase),
-        metric_(metric_of(job)),
-        dataset_(phase == BudgetPhase::Search ? job.samples->dataset : confirming_data(job)) {
+        metric_(metric_of(request.options.budget.value(), bench)),
+        dataset_(phase == BudgetPhase::Search ? bench.samples.value().dataset : confirming_data(bench)) {
     if (metric_.kind == Kind::Custom) {
-      float_score_ = score(job.model);
+      float_score_ = score(bench.model);
       return;
     }
-    choose_samples();
-    Session session(job.measurable, reference_engine(engine_));
+    positions_ = positions_for(phase, metric_, bench);
     std::size_t bytes = 0;
-    for (const auto& [name, value] : session.run(job.references.batches.front().feed)) bytes += value.byte_size();
-    if (pins()) {
-      for (const auto& [name, value] : job.references.batches.front().feed) bytes += value.byte_size();
-    }
+    for (const auto& [name, value] : bench.judging.results.front()) bytes += value.byte_size();
+    for (const auto& [name, value] : bench.judging.batches.front().feed) bytes += pins() ? value.byte_size() : 0;
     positions_.resize(std::min(positions_.size(), kMostReferenceBytes / (bytes + 1) + 1));
     if (pins()) {
-      pinned_references_ = run_references(job.testbed, job.measurable,
-                                          read_batches(dataset_, positions_, job.model, job.testbed.threads));
+      pinned_references_ = run_references(bench.testbed, open_exact(bench.testbed, bench.measurable),
+                                          read_batches(dataset_, positions_, bench.model, bench.testbed.threads));
       return;
     }
+    Session session(bench.measurable, reference_engine(engine_));
     run(session, "Running the float model", [&](const Sample&, TensorMap outputs) {
       // Copies, because the runtime's tensors would keep its whole arena alive.
       for (auto& [name, value] : outputs) value = value.clone();
@@ -106,13 +117,14 @@ class Examiner {
 
   [[nodiscard]] std::int64_t samples() const { return std::ssize(positions_); }
 
-  [[nodiscard]] double loss() const {
-    if (metric_.kind == Kind::Custom) return float_score_ - score(quantized_model(job_, job_.model));
-    Model model = quantized_model(job_, job_.measurable);
-    LossMeter meter(metric_, job_.measurable, job_.testbed);
+  [[nodiscard]] double loss(const Candidate& candidate) const {
+    if (metric_.kind == Kind::Custom) return float_score_ - score(quantized_model(bench_, candidate, bench_.model));
+    Model model = quantized_model(bench_, candidate, bench_.measurable);
+    LossMeter meter(metric_, bench_.measurable, bench_.testbed);
     if (pins()) {
-      Session session(with_pinned_inputs(std::move(model), job_.testbed.pinned), engine_);
-      meter.add(measure_in_engine(job_.testbed, pinned_references_, session));
+      const auto session =
+          std::make_shared<Session>(with_pinned_inputs(std::move(model), bench_.testbed.pinned), engine_);
+      meter.add(merged(measure_each(bench_.testbed, pinned_references_, share_session(session))));
       return meter.loss();
     }
     Session session(std::move(model), engine_);
@@ -124,28 +136,12 @@ class Examiner {
 
  private:
   /// The metrics of a task let the model select for itself.
-  [[nodiscard]] bool pins() const { return metric_.is_distance() && !job_.testbed.pinned.empty(); }
-
-  void choose_samples() {
-    const CalibrationSet searched = search_samples(job_);
-    const std::vector<std::int64_t>& all = job_.samples->calibration;
-    if (phase_ == BudgetPhase::Search) {
-      positions_ = searched.kept_out;
-      positions_.insert(positions_.end(), searched.calibration.begin(), searched.calibration.end());
-      positions_.resize(std::min(positions_.size(), metric_.is_distance() ? kMostDistanceSamples : kMostSearchSamples));
-    } else if (job_.evaluation) {
-      positions_.resize(dataset_.size);
-      std::iota(positions_.begin(), positions_.end(), 0);
-      std::ranges::shuffle(positions_, std::mt19937_64());  // Files are often sorted by class, and the end may be cut.
-    } else {
-      positions_.assign(all.begin() + std::ssize(searched.calibration), all.end());
-    }
-  }
+  [[nodiscard]] bool pins() const { return metric_.is_distance() && !bench_.testbed.pinned.empty(); }
 
   void run(Session& session, const char* title, const std::function<void(const Sample&, TensorMap)>& consume) const {
     const Dataset samples = subset_of(dataset_, positions_);
-    const std::vector<TensorSpec>& inputs = job_.measurable.graph.inputs;
-    const std::int64_t batch_size = choose_batch(session, samples, {}, job_.options.batch);
+    const std::vector<TensorSpec>& inputs = bench_.measurable.graph.inputs;
+    const std::int64_t batch_size = choose_batch(session, samples, {}, request_.options.batch);
     BatchRunner runner(session, inputs, {});
     Progress progress(title, samples.size);
     for_each_batch(samples, inputs, batch_size, engine_.threads, [&](const Batch& batch) {
@@ -155,12 +151,13 @@ class Examiner {
   }
 
   [[nodiscard]] double score(const Model& model) const {
-    const double value = job_.options.budget->score(CandidateFile(model, job_.output).path(), phase_);
+    const double value = request_.options.budget.value().score(CandidateFile(model, request_.output).path(), phase_);
     if (!std::isfinite(value)) fail_input("The metric gave {} for '{}'. Give a finite score.", value, model.source);
     return value;
   }
 
-  const QuantizeJob& job_;
+  const Request& request_;
+  const Workbench& bench_;
   EngineOptions engine_;
   BudgetPhase phase_;
   Metric metric_;
@@ -171,132 +168,87 @@ class Examiner {
   double float_score_ = 0;
 };
 
-/// The nodes that may stay in float. One layer is always left in INT8, or the model would not be quantized at all.
-std::vector<Sensitivity> rank_nodes(const QuantizeJob& job) {
-  if (job.target.integer_only) return {};
-  const CalibrationSet samples = search_samples(job);
-  std::vector<Sensitivity> ranking =
-      rank_for_float({job.target, job.testbed, job.references, samples, job.gather}, job.candidate);
-  const auto last = std::ranges::find_if(ranking.rbegin(), ranking.rend(),
+/// One layer is always left in INT8, or the model would not be quantized at all.
+Ladder all_but_one_layer(Ladder ladder) {
+  const auto last = std::ranges::find_if(ladder.rbegin(), ladder.rend(),
                                          [](const Sensitivity& node) { return node.multiply_adds > 0; });
-  if (last != ranking.rend()) ranking.erase(std::prev(last.base()));
-  return ranking;
+  if (last != ladder.rend()) ladder.erase(std::prev(last.base()));
+  return ladder;
 }
 
-class BudgetStage {
- public:
-  BudgetStage(QuantizeJob& job, const EngineOptions& engine)
-      : job_(job),
-        engine_(engine),
-        metric_(metric_of(job)),
-        start_(job.candidate.choices.float_nodes),
-        first_plan_(job.plan) {}
-
-  BudgetResult run() && {
-    const double max_drop = job_.options.budget->max_drop;
-    const double allowed = loss_of(metric_, max_drop);
-    const BudgetChoice choice =
-        search_budget({.allowed = allowed,
-                       .rank = [&] { return rank(); },
-                       .loss = [&](const Spared& nodes, BudgetPhase phase) { return loss(nodes, phase); },
-                       .confirm_first = job_.evaluation.has_value()});
-    adopt(choice.spared);
-    BudgetResult result{.met = choice.loss <= allowed,
-                        .metric = metric_name(metric_),
-                        .max_drop = max_drop,
-                        .drop = figure_of(metric_, choice.loss),
-                        .samples = examiners_.at(BudgetPhase::Confirm).samples(),
-                        .evaluations = choice.evaluations};
-    result.summary = summary(result, choice);
-    return result;
-  }
-
- private:
-  std::vector<double> rank() {
-    ranking_ = rank_nodes(job_);
-    std::vector<double> harms(ranking_.size());
-    std::ranges::transform(ranking_, harms.begin(), &Sensitivity::harm);
-    return harms;
-  }
-
-  void adopt(const Spared& nodes) {
-    if (nodes == adopted_) return;
-    adopted_ = nodes;
-    job_.candidate.choices.float_nodes = start_;
-    for (const int node : nodes)
-      job_.candidate.choices.float_nodes[ranking_[node].node] = "the accuracy budget needs it";
-    adopt_float_nodes(job_, first_plan_);
-  }
-
-  double loss(const Spared& nodes, BudgetPhase phase) {
-    adopt(nodes);
-    const double value = examiners_.try_emplace(phase, job_, engine_, phase).first->second.loss();
-    note("With {} in float: {}", counted(std::ssize(nodes), "more node"),
-         figure_text(metric_, figure_of(metric_, value)));
-    return value;
-  }
-
-  [[nodiscard]] std::string summary(const BudgetResult& result, const BudgetChoice& choice) const {
-    const std::string samples = result.samples == 0 ? "in the confirming phase"
-                                : job_.evaluation
-                                    ? "on " + counted(result.samples, "evaluation sample")
-                                    : formatted("on {} that the search did not use", counted(result.samples, "sample"));
-    return formatted("{}: {} {}, against a budget of {:g}, with {} kept in float for it. It took {}{}.",
-                     result.met ? "Met" : "Missed", figure_text(metric_, result.drop), samples, result.max_drop,
-                     counted(std::ssize(choice.spared), "node"), counted(choice.evaluations, "evaluation"),
-                     choice.confirmations > 1 ? formatted(", {} of them to confirm", choice.confirmations) : "");
-  }
-
-  QuantizeJob& job_;
-  const EngineOptions& engine_;
-  Metric metric_;
-  std::map<std::string, std::string> start_;
-  Plan first_plan_;
-  std::vector<Sensitivity> ranking_;
-  Spared adopted_;
-  std::map<BudgetPhase, Examiner> examiners_;
-};
+std::string budget_summary(const BudgetResult& result, const Metric& metric, const BudgetChoice& choice,
+                           bool evaluated) {
+  const std::string samples = result.samples == 0 ? "in the confirming phase"
+                              : evaluated
+                                  ? "on " + counted(result.samples, "evaluation sample")
+                                  : formatted("on {} that the search did not use", counted(result.samples, "sample"));
+  return formatted("{}: {} {}, against a budget of {:g}, with {} kept in float for it. It took {}{}.",
+                   result.met ? "Met" : "Missed", figure_text(metric, result.drop), samples, result.max_drop,
+                   counted(std::ssize(choice.spared), "node"), counted(choice.evaluations, "evaluation"),
+                   choice.confirmations > 1 ? formatted(", {} of them to confirm", choice.confirmations) : "");
+}
 
 }  // namespace
 
-void adopt_float_nodes(QuantizeJob& job, const Plan& refined) {
-  if (refined.learned.empty()) return adopt_candidate(job);
-  place_again(job, refined);
-  check_plan(job);
-}
-
-void check_budget(const QuantizeJob& job) {
-  const Budget& budget = *job.options.budget;
+void require_usable_budget(const Request& request, const Workbench& bench) {
+  const Budget& budget = request.options.budget.value();
   if (!std::isfinite(budget.max_drop) || budget.max_drop < 0)
     fail_input("Cannot use a budget of {}. Give --max-drop a number that is not negative.", budget.max_drop);
   if (budget.score && !budget.metric.empty()) fail_input("Give either --metric or --metric-cmd, not both.");
-  if (!job.evaluation && job.samples->kept_out.empty()) {
+  if (!bench.evaluation && !bench.samples.value().keeps_any_out()) {
     fail_input("Cannot confirm a budget with only {}. Give a few hundred, or --eval-data.",
-               counted(job.samples->dataset.size, "sample"));
+               counted(bench.samples.value().dataset.size, "sample"));
   }
-  const Metric metric = metric_of(job);
+  const Metric metric = metric_of(budget, bench);
   if (metric.kind == Kind::Custom) return;
-  const Sample sample = confirming_data(job).read(0);
+  const Sample sample = confirming_data(bench).read(0);
   if (metric.kind == Kind::Top1 && sample.labels.empty()) {
-    const std::string& why = confirming_data(job).why_unlabelled;
+    const std::string& why = confirming_data(bench).why_unlabelled;
     fail_input("Cannot set a budget on top-1: '{}' has no labels. {}Give some, or --metric agreement.",
-               confirming_data(job).source, why.empty() ? "" : why + ' ');
+               confirming_data(bench).source, why.empty() ? "" : why + ' ');
   }
-  Session session(job.measurable, reference_engine(job.options.engine));
-  const std::vector<TensorSpec>& inputs = job.measurable.graph.inputs;
+  Session session(bench.measurable, reference_engine(request.options.engine));
+  const std::vector<TensorSpec>& inputs = bench.measurable.graph.inputs;
   const TensorMap outputs = BatchRunner(session, inputs, {}).run(stack_samples({sample}, inputs)).front();
-  LossMeter(metric, job.measurable, job.testbed).add(sample, outputs, outputs);
+  LossMeter(metric, bench.measurable, bench.testbed).add(sample, outputs, outputs);
   const auto may_be_scores = [&](const auto& output) {
-    return scores_classes(job.measurable, output.first, class_count(output.second.shape())) != ScoresClasses::No;
+    return scores_classes(bench.measurable, output.first, class_count(output.second.shape())) != ScoresClasses::No;
   };
   if (budget.metric.empty() && metric.kind == Kind::Agreement && std::ranges::none_of(outputs, may_be_scores)) {
     fail_input(
         "Cannot set a budget on agreement for '{}': none of its outputs, {}, seems to score classes. Give --metric "
         "sqnr or cosine; or --metric agreement if one does.",
-        job.source.string(), specs_text(job.measurable.graph.outputs));
+        request.source.string(), specs_text(bench.measurable.graph.outputs));
   }
 }
 
-void meet_budget(QuantizeJob& job, const EngineOptions& engine) { job.result.budget = BudgetStage(job, engine).run(); }
+Candidate meet_budget(const Request& request, const Workbench& bench, const EngineOptions& engine,
+                      const Candidate& candidate) {
+  const Budget& budget = request.options.budget.value();
+  const Metric metric = metric_of(budget, bench);
+  std::map<BudgetPhase, Examiner> examiners;
+  const auto loss = [&](Candidate& tried, BudgetPhase phase) {
+    const double value = examiners.try_emplace(phase, request, bench, engine, phase).first->second.loss(tried);
+    note("With {} in float: {}",
+         counted(std::ssize(tried.choices.float_nodes) - std::ssize(candidate.choices.float_nodes), "more node"),
+         figure_text(metric, figure_of(metric, value)));
+    return value;
+  };
+  const double allowed = loss_of(metric, budget.max_drop);
+  const Goal goal{
+      .loss = loss,
+      .allowed = allowed,
+      .aim = kBudgetAim * allowed,
+      .affordable =
+          [&](Ladder ladder) { return bench.target.integer_only ? Ladder{} : all_but_one_layer(std::move(ladder)); },
+      .reason = "the accuracy budget needs it",
+      .confirms_first = bench.evaluation.has_value()};
+  auto [chosen, choice] = choose_precisions(goal, bench, candidate);
+  BudgetResult& result = chosen.budget.emplace(choice.loss <= allowed, metric_name(metric), budget.max_drop,
+                                               figure_of(metric, choice.loss),
+                                               examiners.at(BudgetPhase::Confirm).samples(), choice.evaluations);
+  result.summary = budget_summary(result, metric, choice, bench.evaluation.has_value());
+  return std::move(chosen);
+}
 
 }  // namespace octile

@@ -1,101 +1,259 @@
-// The stage of the quantize job that measures the model that will be written.
+// The stage of the quantize job that measures the model that will be written, and sums up.
 
 #include <algorithm>
+#include <set>
 
+#include "core/collective.h"
 #include "core/error.h"
+#include "core/hash.h"
 #include "core/text.h"
-#include "engine/session.h"
 #include "pipeline/input_ranges.h"
-#include "pipeline/measuring.h"
-#include "pipeline/quantize/job.h"
-#include "quant/plan/qdq_writer.h"
-#include "targets/stock_guards.h"
+#include "pipeline/quantize/stages.h"
+#include "pipeline/quantize/tasks.h"
+#include "pipeline/samples.h"
+#include "quant/model/measurable.h"
+#include "quant/model/operator_traits.h"
+#include "quant/statistics/diagnosis.h"
+#include "quant/thresholds.h"
 
 namespace octile {
 namespace {
 
-constexpr std::int64_t kMostEvaluationSamples = 128;
-constexpr double kDoubtfulDb = 22;
-constexpr double kDoubtfulSliceDb = 10;
+std::string collapse_warning(const OutputQuality& output, const std::string& name) {
+  const bool in_slice = !output.worst_slice.empty() && output.worst_slice_sqnr_db < output.sqnr_db;
+  return formatted(
+      "The output {} has collapsed: its SQNR is {:.1f} dB{}. Do not deploy this model. Check that the samples are like "
+      "those in use, and relax any rule or Plan entry that forces INT8.",
+      name, output.sqnr_db,
+      in_slice ? formatted(", and {:.1f} dB at {}", output.worst_slice_sqnr_db, output.worst_slice) : "");
+}
 
-/// Any rounding turns some decisions that were close. A clear one turns only if the model is harmed, which an SQNR of
-/// probabilities hides: most of them are pinned to 0 or 1.
-void report_decisions(const std::string& output, const Decisions& decisions, QuantizeResult& result) {
-  constexpr std::int64_t kTolerated = 1000;  // One clear change in so many.
-  const std::string changes = formatted("The output '{}' picks another class than the float model in {} of {}", output,
-                                        decisions.changed, counted(decisions.count, "decision"));
-  if (decisions.clear_changed * kTolerated > decisions.count) {
-    result.warnings.push_back(
-        formatted("{}, and {} of those had been clear. Measure the task before deploying, and add --keep-float rules "
-                  "if it suffers.",
-                  changes, decisions.clear_changed));
-  } else if (decisions.changed > 0) {
-    result.notes.push_back(changes + ".");
+/// "" if the output is good. Where the samples leave doubt, it counts as one standard error worse than they show.
+std::string doubt_about(const OutputQuality& output, double standard_error_db, const std::string& name) {
+  std::string level;
+  if (output.sqnr_db < kDoubtfulDb) {
+    level = formatted("keeps only {:.1f} dB", output.sqnr_db);
+  } else if (!output.worst_slice.empty() && output.worst_slice_sqnr_db < kCollapsedDb) {
+    // Columns with offsets of their own hide one another's noise in the whole.
+    level = formatted("keeps only {:.1f} dB in {}", output.worst_slice_sqnr_db, output.worst_slice);
+  } else if (output.sqnr_db - standard_error_db < kDoubtfulDb) {
+    level = formatted("may keep only {:.1f} dB", output.sqnr_db - standard_error_db);
+  } else {
+    return "";
   }
+  return formatted(
+      "The output {} {}, at which some results change. Measure the task before deploying, and add --keep-float rules "
+      "if it suffers.",
+      name, level);
+}
+
+/// One for each group of like outputs, about its worst.
+std::vector<std::string> warnings_of_outputs(const std::vector<OutputQuality>& outputs,
+                                             std::span<const double> errors_db) {
+  std::vector<std::size_t> poor;
+  std::vector<std::string> names;
+  for (std::size_t i = 0; i < outputs.size(); ++i) {
+    if (!outputs[i].collapsed && doubt_about(outputs[i], errors_db[i], "").empty()) continue;
+    poor.push_back(i);
+    names.push_back(outputs[i].name);
+  }
+  std::vector<std::string> warnings;
+  for (const std::vector<std::size_t>& group : like_names(names)) {
+    const std::size_t worst = poor[std::ranges::min(
+        group, {}, [&](std::size_t i) { return std::pair(!outputs[poor[i]].collapsed, outputs[poor[i]].sqnr_db); })];
+    const OutputQuality& output = outputs[worst];
+    const std::string name = name_of_group(output.name, group.size());
+    warnings.push_back(output.collapsed ? collapse_warning(output, name) : doubt_about(output, errors_db[worst], name));
+  }
+  return warnings;
+}
+
+/// An SQNR of probabilities hides these, since most of them are pinned to 0 or 1.
+std::vector<std::string> warnings_of_tasks(const std::vector<TaskResult>& tasks) {
+  std::vector<std::string> warnings;
+  for (const TaskResult& task : tasks) {
+    const bool are_boxes = task.kind == "boxes";
+    const auto count = static_cast<double>(task.count);
+    if (static_cast<double>(task.clear_changes) <= count * (are_boxes ? kToleratedBoxChanges : kToleratedClearChanges))
+      continue;
+    const std::string change =
+        are_boxes ? formatted("The model loses or adds {} of {} boxes that it or the float model is sure of",
+                              task.clear_changes, task.count)
+                  : formatted(
+                        "The output '{}' picks another class than the float model in {:.0f} of {}, and {} of those had "
+                        "been clear",
+                        task.output, (1 - task.agreement) * count, counted(task.count, "decision"), task.clear_changes);
+    warnings.push_back(change + ". Measure the task before deploying, and add --keep-float rules if it suffers.");
+  }
+  return warnings;
+}
+
+/// The least of many slices is partly chance, so kept-out samples alone do not condemn an output: the judging ones
+/// count too. A collapse on those alone does.
+std::vector<OutputQuality> qualities_in_check(const Workbench& bench, const Candidate& candidate,
+                                              std::span<const Comparison> certified) {
+  std::vector<OutputQuality> outputs = qualities_of(certified);
+  if (candidate.judged.empty()) return outputs;
+  Comparison both = merged(candidate.judged);
+  const std::vector<OutputQuality> in_judging = both.qualities();
+  both.merge(merged(certified));
+  const std::vector<OutputQuality> in_both = both.qualities();
+  for (std::size_t i = 0; i < outputs.size(); ++i)
+    outputs[i].collapsed =
+        in_judging[i].collapsed || (outputs[i].collapsed && (bench.evaluation || in_both[i].collapsed));
+  return outputs;
+}
+
+/// Other files are meant for CPUs with VNNI or for accelerators, and may saturate on this machine.
+bool is_exact_on_every_cpu(const WeightFormat& weights) {
+  return weights.stored_unsigned || !weights.symmetric || weights.limit <= 64;
+}
+
+/// Runs `model` in ONNX Runtime with its default options, as most users will, and warns if it is refused there or comes
+/// out worse than in the engine. Fails the result if it is of no use in the target's runtime.
+void check_in_stock_runtime(const Workbench& bench, const Model& model, std::span<const Comparison> certified,
+                            QuantizeResult& result) {
+  constexpr std::size_t kMostNodes = 8192;  // It takes time that grows with their square to open a model.
+  constexpr std::size_t kMostBatches = 8;
+  constexpr double kToleratedLossDb = 3;
+  if (model.graph.nodes.size() > kMostNodes) return;
+  const bool is_target = bench.target.name.starts_with("ort");
+  References some = bench.examination.references;
+  const bool compares = is_exact_on_every_cpu(bench.target.weights);
+  if (!some.stream) some.batches.resize(std::min(some.batches.size(), compares ? kMostBatches : 1));
+  Testbed testbed = bench.testbed;
+  testbed.runtime.stock = true;
+  testbed.floats_on_gpu = false;
+  std::vector<Comparison> by_sample;
+  try {
+    by_sample = measure_each(testbed, some, open_exact(testbed, model));
+  } catch (const Error& error) {
+    if (error.kind() != Error::Kind::BadInput) throw;
+    result.warnings.push_back(
+        formatted("ONNX Runtime with its default options does not run the quantized model. {}", error.what()));
+    result.passed = result.passed && !is_target;
+    return;
+  }
+  // A tie that falls the other way in one sample says nothing of the runtime.
+  certified = certified.first(by_sample.size());
+  if (!compares || loss_change(certified, by_sample).db < kToleratedLossDb / 2) return;
+  const std::vector<OutputQuality> in_stock = merged(by_sample).qualities();
+  const std::vector<OutputQuality> in_engine = merged(certified).qualities();
+  for (std::size_t i = 0; i < in_stock.size(); ++i) {
+    if (result.outputs[i].collapsed ||
+        in_stock[i].sqnr_db >= std::min(in_engine[i].sqnr_db - kToleratedLossDb, kAmpleDb))
+      continue;
+    result.warnings.push_back(formatted(
+        "In ONNX Runtime with its default options, the output '{}' keeps {:.1f} dB in place of {:.1f}: one of its "
+        "rewrites changes the result. Run the model there with ORT_DISABLE_ALL, or with Octile's engine.",
+        in_stock[i].name, in_stock[i].sqnr_db, in_engine[i].sqnr_db));
+    result.passed = result.passed && !(is_target && in_stock[i].collapsed);
+  }
+}
+
+Verdict examine(const Request& request, const Workbench& bench, const Candidate& candidate) {
+  const Model model = quantized_model(bench, candidate, bench.measurable);
+  const EngineOptions& engine = request.options.engine;
+  const auto session = std::make_shared<Session>(model, engine);
+  Verdict verdict;
+  QuantizeResult& result = verdict.result;
+  if (!bench.samples) {
+    result.warnings.emplace_back("The model was not checked, because no samples were given. Add --data.");
+    verdict.kernels = session->inspect(example_feed(request.options.data, bench.measurable, 0));
+    return verdict;
+  }
+  const References& references = bench.examination.references;
+  verdict.kernels = session->inspect(references.batches.front().feed);
+  verdict.kernel_choices = session->kernel_choices();
+  const Model pinned = with_pinned_inputs(model, bench.testbed.pinned);
+  const Runnable run = share_session(
+      bench.testbed.pinned.empty() ? session : std::make_shared<Session>(pinned, engine, verdict.kernel_choices));
+  std::vector<TensorMap> actual;
+  const std::vector<Comparison> certified = measure_each(bench.testbed, references, run, &actual);
+  result.outputs = qualities_in_check(bench, candidate, certified);
+  result.tasks = compare_tasks(bench.measurable, bench.testbed, references, actual);
+  result.passed = std::ranges::none_of(result.outputs, &OutputQuality::collapsed);
+  if (bench.evaluation) {
+    InputRangeCheck ranges(model, bench.testbed.pad_mask);
+    for (const Batch& batch : references.batches) ranges.add(batch.feed);
+    append(result.warnings, ranges.warnings());
+  }
+  append(result.warnings, warnings_of_tasks(result.tasks));
+  append(result.warnings, warnings_of_outputs(result.outputs, merged(certified).standard_errors_db(certified)));
+  check_in_stock_runtime(bench, pinned, certified, result);
+  return verdict;
+}
+
+/// Explains an INT8 share that is lower than the Plan suggests.
+std::vector<std::string> notes_of_fallbacks(const Plan& plan, const std::vector<LayerReport>& kernels) {
+  std::set<std::string> quantized;
+  for (const LayerPlan& layer : plan.layers) {
+    if (layer.int8) quantized.insert(layer.name);
+  }
+  std::vector<const LayerReport*> layers;
+  for (const LayerReport& layer : kernels) {
+    if (layer.fallback && layer.multiply_adds > 0 && quantized.contains(layer.name)) layers.push_back(&layer);
+  }
+  if (layers.empty()) return {};
+  return {formatted("Octile's engine leaves {} to ONNX Runtime, in float and no faster than before. For '{}', {}.",
+                    counted(std::ssize(layers), "quantized layer"), layers.front()->name, layers.front()->reason)};
+}
+
+/// The engine simulates some vendors' grids in float, so its own precisions say nothing of the accelerator's.
+double int8_share_of(const Workbench& bench, const Plan& plan, std::vector<LayerReport> kernels) {
+  std::set<std::string> quantized;
+  for (const LayerPlan& layer : plan.layers) {
+    if (layer.int8 && (layer.weights || layer.op == "MatMul" || layer.op == "Gemm")) quantized.insert(layer.name);
+  }
+  const auto is_quantized = [&](const std::string& node) { return quantized.contains(node); };
+  for (LayerReport& kernel : kernels) {
+    if (bench.target.takes_ranges && std::ranges::any_of(kernel.nodes, is_quantized)) kernel.precision = "int8";
+  }
+  return int8_mac_share(kernels);
+}
+
+void describe_layers(const Plan& plan, QuantizeResult& result) {
+  std::int64_t widened = 0;
+  for (const LayerPlan& layer : plan.layers) {
+    if (!layer.int8) result.float_layers.push_back({layer.name, layer.reason});
+    if (layer.int8 && (layer.recurrence || has_trait({.op = layer.op}, Trait::Weighted))) ++result.int8_layers;
+    widened += layer.widened_scales > 0 ? 1 : 0;
+  }
+  if (widened == 0) return;
+  result.notes.push_back(
+      formatted("Weight scales were widened in {} so that each bias fits INT32; the Plan names them.",
+                counted(widened, "layer")));
 }
 
 }  // namespace
 
-Model quantized_model(const QuantizeJob& job, const Model& float_model) {
-  Model model = apply_plan(float_model, job.plan, job.target.weights);
-  if (job.target.finish) job.target.finish(model, job.candidate.statistics);
-  guard_for_stock_runtime(model);
-  return model;
-}
-
-void check_plan(QuantizeJob& job) {
-  const auto open = [&](const std::vector<TensorSpec>& pinned) {
-    return Session(with_pinned_inputs(quantized_model(job, job.measurable), pinned), job.options.engine);
-  };
-  Session session = open(job.testbed.pinned);
-  const Comparison total = measure_in_engine(job.testbed, job.references, session);
-  job.result.outputs = total.qualities();
-  job.decisions = total.decisions();
-  if (!job.testbed.pinned.empty()) session = open({});
-  job.kernels = session.inspect(job.references.batches.front().feed);
-  job.result.int8_mac_share = int8_mac_share(job.kernels);
-  job.collapsed.clear();
-  std::ranges::copy_if(job.result.outputs, std::back_inserter(job.collapsed), &OutputQuality::collapsed);
-}
-
-void check_on_evaluation_samples(QuantizeJob& job) {
-  std::vector<std::int64_t> positions(std::min(job.evaluation->size, kMostEvaluationSamples));
-  for (std::int64_t i = 0; i < std::ssize(positions); ++i)
-    positions[i] = i * job.evaluation->size / std::ssize(positions);
-  job.references = run_references(job.testbed, job.measurable,
-                                  read_batches(*job.evaluation, positions, job.model, job.testbed.threads));
-  InputRangeCheck ranges(apply_plan(job.measurable, job.plan, job.target.weights), job.options.pad_mask);
-  for (const Batch& batch : job.references.batches) ranges.add(batch.feed);
-  append(job.result.warnings, ranges.warnings());
-  const std::vector<OutputQuality> collapsed_before = job.collapsed;
-  check_plan(job);
-  if (job.collapsed.empty()) job.collapsed = collapsed_before;
-  job.result.check_samples = std::ssize(positions);
-  job.result.checked_on = "evaluation samples";
-}
-
-void warn_of_poor_outputs(QuantizeJob& job) {
-  for (const auto& [output, decisions] : job.decisions) report_decisions(output, decisions, job.result);
-  for (const OutputQuality& output : job.collapsed) {
-    const bool in_slice = !output.worst_slice.empty() && output.worst_slice_sqnr_db < output.sqnr_db;
-    job.result.warnings.push_back(formatted(
-        "The output '{}' has collapsed: its SQNR is {:.1f} dB{}. Do not deploy this model. Check that the samples "
-        "are like "
-        "those in use, and relax any rule or Plan entry that forces INT8.",
-        output.name, output.sqnr_db,
-        in_slice ? formatted(", and {:.1f} dB at {}", output.worst_slice_sqnr_db, output.worst_slice) : ""));
+Verdict check(const Request& request, const Workbench& bench, const Candidate& candidate) {
+  Verdict verdict = examine(request, bench, candidate);
+  QuantizeResult& result = verdict.result;
+  for (const Remarks* earlier : {&candidate.remarks, &bench.remarks}) {
+    result.notes.insert(result.notes.begin(), earlier->notes.begin(), earlier->notes.end());
+    result.warnings.insert(result.warnings.begin(), earlier->warnings.begin(), earlier->warnings.end());
   }
-  for (const OutputQuality& output : job.result.outputs) {
-    // Columns with offsets of their own hide one another's noise in the whole.
-    const bool in_slice = output.sqnr_db >= kDoubtfulDb;
-    if (output.collapsed) continue;
-    if (in_slice && (output.worst_slice.empty() || output.worst_slice_sqnr_db >= kDoubtfulSliceDb)) continue;
-    job.result.warnings.push_back(
-        formatted("The output '{}' keeps only {:.1f} dB{}, at which some results change. Measure the task before "
-                  "deploying, and add --keep-float rules if it suffers.",
-                  output.name, in_slice ? output.worst_slice_sqnr_db : output.sqnr_db,
-                  in_slice ? " in " + output.worst_slice : ""));
+  result.samples = bench.samples ? bench.samples->dataset.size : 0;
+  result.check_samples = bench.examination.samples;
+  result.checked_on = bench.examination.kind;
+  result.int8_mac_share = int8_share_of(bench, candidate.plan, verdict.kernels);
+  result.budget = candidate.budget;
+  result.tuning = candidate.tuning;
+  if (request.calibrates()) append(result.notes, find_outlier_channels(candidate.plan, candidate.basis->statistics));
+  describe_layers(candidate.plan, result);
+  append(result.notes, notes_of_fallbacks(candidate.plan, verdict.kernels));
+  if (result.int8_layers == 0 && !result.tuning) {
+    result.warnings.emplace_back(
+        "No layer runs in INT8, so the model gains nothing. The Plan gives the reason for each layer.");
+    result.passed = false;
   }
+  if (result.budget && !result.budget->met) {
+    result.warnings.emplace_back("The accuracy budget was missed. The closest model was written.");
+    result.passed = false;
+  }
+  require_agreement(hash_text(std::filesystem::absolute(request.output).string()), "their output");
+  return verdict;
 }
 
 }  // namespace octile

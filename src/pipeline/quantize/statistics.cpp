@@ -1,17 +1,14 @@
 // The calibration pass of the quantize job, and the reuse of saved statistics.
 
-#include <set>
+#include <algorithm>
+#include <numeric>
 
 #include "core/collective.h"
 #include "core/error.h"
 #include "core/hash.h"
-#include "core/tensors.h"
 #include "core/text.h"
-#include "graph/recurrent.h"
-#include "pipeline/quantize/job.h"
-#include "quant/model/recurrent.h"
-#include "targets/deployment.h"
-#include "targets/targets.h"
+#include "pipeline/quantize/origins.h"
+#include "quant/statistics/diagnosis.h"
 
 namespace octile {
 namespace {
@@ -30,56 +27,98 @@ Statistics saved_statistics(const fs::path& file, const StatisticsKey& key) {
   return parse_statistics(world().all_gather(statistics_bytes(saved)).front(), file.string());
 }
 
-}  // namespace
+/// The samples that statistics cover, and the key that says so.
+struct Coverage {
+  StatisticsKey key;
+  std::vector<std::int64_t> positions;
+};
 
-std::vector<std::string> tensors_to_watch(const Graph& graph, const Target& target, const Choices& choices) {
-  std::set<std::string> tensors;
-  const auto add = [&](const Placement& placement) {
-    for (const std::string& tensor : quantized_tensors(graph, placement)) tensors.insert(tensor);
-  };
-  add(place_chosen(graph, target, choices));
-  for (const Target& other : all_targets()) add(place(graph, other));
-  if (target.takes_ranges) {
-    for (const std::string& tensor : float_activations(graph)) tensors.insert(tensor);
+/// The one to gather comes first. The other, which also has the judging samples, is that of release 0.1.0's files.
+std::vector<Coverage> usable_coverages(const Request& request, const Workbench& bench) {
+  const SampleSets& samples = bench.samples.value();
+  // Of the model as given: folded constants may differ in their last bits from one build or CPU to the next.
+  StatisticsKey key{.model = hash_text(joined(request.options.outputs, "\n"), bench.model_hash),
+                    .preprocessing = hash_text(bench.testbed.pad_mask),
+                    .samples = samples.hash};
+  for (const auto& [name, value] : samples.dataset.metadata)
+    key.preprocessing = hash_text(name + value, key.preprocessing);
+  Coverage wider{key, samples.fitting};
+  if (samples.keeps_any_out()) std::ranges::copy(samples.judging, std::back_inserter(wider.positions));
+  if (request.imitation) {
+    if (samples.keeps_any_out()) std::ranges::copy(samples.certifying, std::back_inserter(wider.positions));
+    wider.key.samples = hash_text("none kept out", key.samples);
+    return {wider};
   }
-  for (const Node& node : graph.nodes) {
-    if (!is_recurrent(node) || !recurrent_obstacle(graph, node).empty()) continue;
-    for (const std::string& tensor : hidden_state_tensors(graph, node)) tensors.insert(tensor);
-  }
-  for (const TensorSpec& input : graph.inputs) {
-    if (is_float(input.type)) tensors.insert(input.name);
-  }
-  return {tensors.begin(), tensors.end()};
+  key.samples = hash_text("only those to fit", key.samples);
+  return {{key, samples.fitting}, wider};
 }
 
-Statistics obtain_statistics(QuantizeJob& job) {
-  // Of the model as given: folded constants may differ in their last bits from one build or CPU to the next.
-  StatisticsKey key{.model = hash_text(joined(job.options.outputs, "\n"), job.model_hash),
-                    .preprocessing = hash_text(job.options.pad_mask),
-                    .samples = job.samples->hash};
-  for (const auto& [name, value] : job.samples->dataset.metadata)
-    key.preprocessing = hash_text(name + value, key.preprocessing);
-  std::vector<std::int64_t> positions = job.samples->calibration;
-  if (job.calibrates_on_all_samples) {
-    positions.insert(positions.end(), job.samples->kept_out.begin(), job.samples->kept_out.end());
-    key.samples = hash_text("none kept out", key.samples);
+/// In the tensors that `plan` quantizes.
+double values_in(const Statistics& statistics, const Plan& plan) {
+  std::uint64_t values = 0;
+  for (const TensorPlan& tensor : plan.tensors) {
+    const Histogram& histogram = statistics.tensors.at(tensor.name);
+    values += histogram.zeros;
+    for (const auto& [key, page] : histogram.pages) values = std::reduce(page.begin(), page.end(), values);
   }
-  require_agreement(key.model ^ key.preprocessing ^ hash_text(job.target.name), "their model, preprocessing or target");
-  Statistics saved = saved_statistics(job.statistics_file, key);
-  if (saved.key != key) {
-    job.result.notes.push_back(formatted("The statistics in '{}' were gathered again, because {} changed.",
-                                         job.statistics_file.string(), what_changed(saved.key, key)));
-    saved = {.key = key};
+  return static_cast<double>(values);
+}
+
+std::vector<std::string> warnings_of_dead_tensors(const Workbench& bench, const Statistics& statistics) {
+  const std::vector<std::string> dead =
+      arrange(bench.measurable.graph, bench.target, statistics, bench.choices).dead_tensors;
+  std::vector<std::string> warnings;
+  for (const std::vector<std::size_t>& group : like_names(dead)) {
+    warnings.push_back(formatted(
+        "The tensor {} was zero or empty in every sample, so its readers stay in float. Add samples that reach it.",
+        name_of_group(dead[group[0]], group.size())));
   }
-  std::vector<std::string> missing = tensors_to_watch(job.measurable.graph, job.target, job.candidate.choices);
-  std::erase_if(missing, [&](const std::string& tensor) { return saved.tensors.contains(tensor); });
-  if (missing.empty() && !saved.tensors.empty()) {
-    job.result.notes.push_back(formatted("The statistics in '{}' were reused.", job.statistics_file.string()));
-    return saved;
+  return warnings;
+}
+
+}  // namespace
+
+Candidate from_statistics(const Request& request, const Workbench& bench) {
+  const std::string file = request.statistics_file.string();
+  const std::vector<Coverage> usable = usable_coverages(request, bench);
+  const StatisticsKey& key = usable.front().key;
+  require_agreement(key.model ^ key.preprocessing ^ hash_text(bench.target.name),
+                    "their model, preprocessing or target");
+  Candidate candidate;
+  Remarks& remarks = candidate.remarks;
+  Statistics statistics = saved_statistics(file, key);
+  auto coverage = std::ranges::find(usable, statistics.key, &Coverage::key);
+  if (coverage == usable.end()) {
+    remarks.notes.push_back(formatted("The statistics in '{}' were gathered again, because {} changed.", file,
+                                      what_changed(statistics.key, key)));
+    statistics = {.key = key};
+    coverage = usable.begin();
   }
-  saved.tensors.merge(gather_together(job.measurable, missing, subset_of(job.samples->dataset, positions), job.gather));
-  if (is_first_rank()) save_statistics(saved, job.statistics_file);
-  return saved;
+  const std::vector<std::string> watched = tensors_to_watch(bench.measurable.graph, bench.target, bench.choices);
+  std::vector<std::string> missing = watched;
+  std::erase_if(missing, [&](const std::string& tensor) { return statistics.tensors.contains(tensor); });
+  if (!statistics.tensors.empty()) {
+    const std::string more =
+        missing.empty() ? "" : formatted(", and {} added to them", counted(std::ssize(missing), "tensor"));
+    remarks.notes.push_back(formatted("The statistics in '{}' were reused{}.", file, more));
+  }
+  if (!missing.empty() || statistics.tensors.empty()) {
+    const Dataset samples = subset_of(bench.samples.value().dataset, coverage->positions);
+    statistics.tensors.merge(gather_together(bench.measurable, missing, samples, bench.gather));
+    if (is_first_rank()) save_statistics(statistics, file);
+  }
+  // The result must not depend on what earlier jobs have left in the file.
+  std::erase_if(statistics.tensors,
+                [&](const auto& entry) { return !std::ranges::binary_search(watched, entry.first); });
+  append(remarks.notes, describe_inputs(bench.model.graph, statistics));
+  append(remarks.warnings, find_non_finite(bench.measurable.graph, statistics));
+  append(remarks.warnings, warnings_of_dead_tensors(bench, statistics));
+
+  candidate.basis = std::make_shared<const Basis>(bench.measurable, std::move(statistics));
+  candidate = with_choices(bench, std::move(candidate), bench.choices);
+  candidate.values_per_sample =
+      values_in(candidate.basis->statistics, candidate.plan) / static_cast<double>(coverage->positions.size());
+  return candidate;
 }
 
 }  // namespace octile

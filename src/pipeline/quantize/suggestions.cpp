@@ -41,36 +41,35 @@ std::string input_flags(const DataOptions& data, const EngineOptions& engine) {
   return flags;
 }
 
-bool classifies(const QuantizeJob& job) {
-  for (std::size_t i = 0; i < job.references.batches.size(); ++i) {
-    const TensorMap& results = job.references.results[i];
+bool classifies(const Workbench& bench) {
+  const References& references = bench.examination.references;
+  for (std::size_t i = 0; i < references.batches.size(); ++i) {
+    const TensorMap& results = references.results[i];
     const auto has_scores = [&](const TensorSpec& output) {
-      return results.contains(output.name) &&
-             holds_class_scores(results.at(output.name), job.references.batches[i].rows);
+      return results.contains(output.name) && holds_class_scores(results.at(output.name), references.batches[i].rows);
     };
-    if (std::ranges::none_of(job.model.graph.outputs, has_scores)) return false;
+    if (std::ranges::none_of(bench.model.graph.outputs, has_scores)) return false;
   }
   return true;
 }
 
 }  // namespace
 
-Suggestions suggestions_for(const QuantizeJob& job, bool can_run) {
-  const QuantizeOptions& options = job.options;
+Suggestions suggestions_for(const Request& request, const Workbench& bench, const Candidate& candidate, bool can_run) {
+  const QuantizeOptions& options = request.options;
   Suggestions suggestions;
-  if (options.plan.empty() && options.from_cache.empty())
-    suggestions.budget = classifies(job) ? "--max-drop 1" : "--metric sqnr --max-drop 30";
+  if (request.calibrates()) suggestions.budget = classifies(bench) ? "--max-drop 1" : "--metric sqnr --max-drop 30";
   const DataOptions& data = lasts(options.eval_data.path) ? options.eval_data : options.data;
   if (!can_run || (!data.path.empty() && !lasts(data.path))) return suggestions;
 
   const std::string inputs = input_flags(data, options.engine);
-  const std::string output = path_word(job.output);
-  const std::string precision = job.result.tuning ? job.result.tuning->flags : "";
+  const std::string output = path_word(request.output);
+  const std::string precision = candidate.tuning ? candidate.tuning->flags : "";
   suggestions.bench = formatted("octile bench {}{}{}{}", output, inputs, precision.empty() ? "" : " ", precision);
-  if (data.path.empty() || !lasts(job.source)) return suggestions;
-  const std::string measured = inputs + flag("--pad-mask", options.pad_mask);
-  suggestions.analyze = formatted("octile analyze {} {}{}", path_word(job.source), output, measured);
-  suggestions.eval = formatted("octile eval {}{}{}", output, flag("--reference", job.source), measured);
+  if (data.path.empty() || !lasts(request.source)) return suggestions;
+  const std::string measured = inputs + flag("--pad-mask", bench.testbed.pad_mask);
+  suggestions.analyze = formatted("octile analyze {} {}{}", path_word(request.source), output, measured);
+  suggestions.eval = formatted("octile eval {}{}{}", output, flag("--reference", request.source), measured);
   if (data.max_samples > 0) suggestions.eval += flag("--samples", std::to_string(data.max_samples));
   if (data.seed) suggestions.eval += flag("--seed", std::to_string(*data.seed));
   return suggestions;

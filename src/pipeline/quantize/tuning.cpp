@@ -6,11 +6,13 @@
 #include <set>
 
 #include "analysis/speed.h"
+#include "core/collective.h"
 #include "core/error.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "engine/devices.h"
-#include "pipeline/quantize/goals.h"
+#include "pipeline/quantize/precisions.h"
+#include "pipeline/quantize/stages.h"
 #include "pipeline/samples.h"
 #include "quant/model/layers.h"
 
@@ -26,20 +28,20 @@ constexpr double kLeastGain = 0.02;
 constexpr std::array kSlowdowns{1.3, 1.0, 0.8};
 constexpr std::size_t kMostSingleTrials = 4;
 
-EngineOptions tuned_engine(const QuantizeJob& job) {
-  EngineOptions engine = job.options.engine;
-  engine.device = job.options.tune_for;
+EngineOptions tuned_engine(const Request& request) {
+  EngineOptions engine = request.options.engine;
+  engine.device = request.options.tune_for;
   return engine;
 }
 
 /// Those that are in INT8 now.
-Names int8_layers(const QuantizeJob& job) {
+Names int8_layers(const Candidate& candidate) {
   Names layers;
-  for (const Node& node : job.candidate.model.graph.nodes) {
+  for (const Node& node : candidate.basis->model.graph.nodes) {
     if (is_layer(node)) layers.insert(node.name);
   }
   Names int8;
-  for (const LayerPlan& layer : job.plan.layers) {
+  for (const LayerPlan& layer : candidate.plan.layers) {
     if (layer.int8 && layers.contains(layer.name)) int8.insert(layer.name);
   }
   return int8;
@@ -47,26 +49,26 @@ Names int8_layers(const QuantizeJob& job) {
 
 class Tuner {
  public:
-  explicit Tuner(QuantizeJob& job)
-      : job_(job),
-        engine_(tuned_engine(job)),
-        feed_(example_feed(job.options.data, job.original, job.options.batch)),
-        floats_(open_float_engines(job.measurable, engine_, feed_)),
-        layers_(int8_layers(job)) {
+  Tuner(const Request& request, const Workbench& bench, const Candidate& start)
+      : bench_(bench),
+        engine_(tuned_engine(request)),
+        feed_(example_feed(request.options.data, bench.original, request.options.batch)),
+        floats_(open_float_engines(bench.measurable, engine_, feed_)),
+        layers_(int8_layers(start)) {
     engine_.float_precision = floats_.back().session.options().float_precision;
-    all_int8_ = open_plan();
+    all_int8_ = open(start);
     int8_kernels_ = all_int8_->inspect(feed_);
   }
 
   [[nodiscard]] const EngineOptions& engine() const { return engine_; }
 
   /// Profiles only suggest which layers to try. Each trial is timed as a whole model, with its conversions.
-  void spare_slow_layers() {
+  Candidate spare_slow_layers(Candidate candidate) {
     const std::map<std::string, double> int8_ms = time_by_layer(int8_kernels_, layers_);
     std::map<std::string, double> float_ms = time_by_layer(floats_.back().session.inspect(feed_), layers_);
     std::vector<std::string> suspects;
     for (const auto& [layer, ms] : int8_ms) {
-      if (ms > kSlowdowns.back() * float_ms[layer] && !job_.candidate.choices.int8_nodes.contains(layer))
+      if (ms > kSlowdowns.back() * float_ms[layer] && !candidate.choices.int8_nodes.contains(layer))
         suspects.push_back(layer);
     }
     best_ = all_int8_;
@@ -75,17 +77,18 @@ class Tuner {
       for (const std::string& layer : suspects) {
         if (int8_ms.at(layer) > slowdown * float_ms[layer]) group.insert(layer);
       }
-      try_in_float(group);
+      candidate = try_in_float(std::move(candidate), group);
     }
     std::ranges::sort(suspects, {}, [&](const std::string& layer) { return float_ms[layer] - int8_ms.at(layer); });
     std::erase_if(suspects, [&](const std::string& layer) { return spared_.contains(layer); });
     suspects.resize(std::min(suspects.size(), kMostSingleTrials));
-    for (const std::string& layer : suspects) try_in_float({layer});
+    for (const std::string& layer : suspects) candidate = try_in_float(std::move(candidate), {layer});
+    return candidate;
   }
 
-  /// Times the job's Plan against the float engines, and gives it up unless it is faster. Returns whether it was kept.
-  bool settle() {
-    const std::shared_ptr<Session> chosen = int8_layers(job_) == layers_ ? all_int8_ : open_plan();
+  /// Times the candidate against the float engines, and gives up all of its INT8 layers unless it is faster.
+  Candidate settle(Candidate candidate) {
+    const std::shared_ptr<Session> chosen = int8_layers(candidate) == layers_ ? all_int8_ : open(candidate);
     std::vector<Session*> sessions;
     sessions.reserve(floats_.size() + 2);
     for (FloatEngine& engine : floats_) sessions.push_back(&engine.session);
@@ -95,10 +98,9 @@ class Tuner {
     const auto fastest = std::min_element(times.begin(), times.begin() + std::ssize(floats_));
     const FloatEngine& rival = floats_[fastest - times.begin()];
 
-    TuningResult& result = job_.result.tuning.emplace(chosen->device_description(), rival.name, *fastest,
-                                                      times[floats_.size()], times.back());
+    TuningResult result{chosen->device_description(), rival.name, *fastest, times[floats_.size()], times.back()};
     const bool pays = result.chosen_ms < (1 - kLeastGain) * result.float_ms;
-    const bool is_forced = !job_.candidate.choices.int8_nodes.empty();
+    const bool is_forced = !candidate.choices.int8_nodes.empty();
     if (pays || is_forced) {
       if (chosen->on_gpu()) result.flags = floats_.back().flags;
       result.summary = pays ? gain_text(result) : loss_text(result) + " It is kept because a rule asks for INT8.";
@@ -106,39 +108,38 @@ class Tuner {
       result.summary = loss_text(result) + " The model is written in float.";
       result.chosen_ms = result.float_ms;
       result.flags = rival.flags;
-      keep_in_float(layers_, "INT8 does not make this model faster on " + result.device);
+      candidate = in_float(candidate, layers_, "INT8 does not make this model faster on " + result.device);
     }
     if (!result.flags.empty()) result.summary += formatted(" Run it with {}.", result.flags);
-    return pays || is_forced;
+    candidate.tuning = std::move(result);
+    return candidate;
   }
 
  private:
-  [[nodiscard]] std::shared_ptr<Session> open_plan() const {
-    return std::make_shared<Session>(quantized_model(job_, job_.measurable), engine_);
+  [[nodiscard]] std::shared_ptr<Session> open(const Candidate& candidate) const {
+    return std::make_shared<Session>(quantized_model(bench_, candidate, bench_.measurable), engine_);
   }
 
-  void keep_in_float(const Names& layers, const std::string& reason) {
-    for (const std::string& layer : layers) job_.candidate.choices.float_nodes[layer] = reason;
-    adopt_float_nodes(job_, Plan(job_.plan));
+  [[nodiscard]] Candidate in_float(const Candidate& candidate, const Names& layers, const std::string& reason) const {
+    std::map<std::string, std::string> nodes;
+    for (const std::string& layer : layers) nodes[layer] = reason;
+    return with_float_nodes(bench_, candidate, nodes);
   }
 
-  void try_in_float(Names layers) {
+  Candidate try_in_float(Candidate candidate, Names layers) {
     std::erase_if(layers, [&](const std::string& layer) { return spared_.contains(layer); });
-    if (layers.empty() || layers.size() + spared_.size() == layers_.size() || !tried_.insert(layers).second) return;
-    const auto before = job_.candidate.choices.float_nodes;
-    const Plan plan_before = job_.plan;
-    keep_in_float(layers, "with its conversions it is slower in INT8 on " + best_->device_description());
-    std::shared_ptr<Session> trial = open_plan();
+    if (layers.empty() || layers.size() + spared_.size() == layers_.size() || !tried_.insert(layers).second)
+      return candidate;
+    Candidate proposed =
+        in_float(candidate, layers, "with its conversions it is slower in INT8 on " + best_->device_description());
+    std::shared_ptr<Session> trial = open(proposed);
     const std::vector<double> times = race({best_.get(), trial.get()}, feed_);
     note("With {} in float: {:.4g} ms against {:.4g} ms", counted(std::ssize(layers), "more layer"), times[1],
          times[0]);
-    if (times[1] < (1 - kLeastGain) * times[0]) {
-      best_ = std::move(trial);
-      spared_.merge(layers);
-    } else {
-      job_.candidate.choices.float_nodes = before;
-      adopt_float_nodes(job_, plan_before);
-    }
+    if (times[1] >= (1 - kLeastGain) * times[0]) return candidate;
+    best_ = std::move(trial);
+    spared_.merge(layers);
+    return proposed;
   }
 
   [[nodiscard]] std::string gain_text(const TuningResult& result) const {
@@ -168,7 +169,7 @@ class Tuner {
         std::max(100 - multiplying - converting, 0.0));
   }
 
-  QuantizeJob& job_;
+  const Workbench& bench_;
   EngineOptions engine_;
   TensorMap feed_;
   std::vector<FloatEngine> floats_;
@@ -182,32 +183,26 @@ class Tuner {
 
 }  // namespace
 
-void check_goals(const QuantizeJob& job) {
-  const QuantizeOptions& options = job.options;
-  if (!options.budget && options.tune_for.empty()) return;
-  if (!options.plan.empty() || !options.from_cache.empty() || !job.samples) {
-    fail_input("--max-drop and --tune-for choose by calibrating and measuring. Give --data, and no Plan or cache.");
-  }
-  if (options.budget) check_budget(job);
-  if (options.tune_for.empty()) return;
-  if (job.target.name != QuantizeOptions().target) {
+void require_tunable(const Request& request, const Workbench& bench) {
+  if (bench.target.name != QuantizeOptions().target) {
     fail_input("Cannot tune for the target '{}': only Octile's own engine can be timed. Drop --tune-for or --target.",
-               job.target.name);
+               bench.target.name);
   }
-  open_backend(tuned_engine(job));
-  example_feed(options.data, job.original, options.batch);
+  open_backend(tuned_engine(request));
+  example_feed(request.options.data, bench.original, request.options.batch);
 }
 
-void pursue_goals(QuantizeJob& job) {
-  if (job.options.tune_for.empty() || int8_layers(job).empty()) {
-    if (job.options.budget) meet_budget(job, job.options.engine);
-    return;
-  }
-  Tuner tuner(job);
-  tuner.spare_slow_layers();
-  if (job.options.budget) meet_budget(job, tuner.engine());
+Candidate meet_users_goals(const Request& request, const Workbench& bench, Candidate candidate) {
+  if (!is_first_rank()) return candidate;
+  const auto within_budget = [&](Candidate chosen, const EngineOptions& engine) {
+    return request.options.budget ? meet_budget(request, bench, engine, chosen) : chosen;
+  };
+  if (request.options.tune_for.empty() || int8_layers(candidate).empty())
+    return within_budget(std::move(candidate), request.options.engine);
+  Tuner tuner(request, bench, candidate);
+  candidate = tuner.settle(within_budget(tuner.spare_slow_layers(std::move(candidate)), tuner.engine()));
   // The budget's figure must be that of the model that is written.
-  if (!tuner.settle() && job.options.budget) meet_budget(job, tuner.engine());
+  return int8_layers(candidate).empty() ? within_budget(std::move(candidate), tuner.engine()) : candidate;
 }
 
 }  // namespace octile

@@ -1,21 +1,20 @@
 #include "quant/measuring/comparison.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <numeric>
+#include <numbers>
 #include <span>
 
 #include "core/error.h"
+#include "core/histogram.h"
 #include "core/tensors.h"
 #include "quant/model/layers.h"
+#include "quant/thresholds.h"
 
 namespace octile {
 namespace {
 
-constexpr double kCollapsedOutputDb = 10;
-constexpr double kCollapsedSliceDb = 3;
-constexpr double kSteadyChancesDb = 22;
-constexpr double kCollapsedChancesDb = 6;  // About a third of the decisions have changed by then.
 constexpr std::int64_t kMostSlices = 512;
 constexpr double kFewestSliceValues = 8;
 constexpr double kFewestDecisions = 4;  // A class that is hardly ever, or all but always, chosen collapses by one tie.
@@ -37,38 +36,50 @@ std::vector<float> fourth_roots(std::span<const float> values) {
   return roots;
 }
 
+/// Leaves out those that have no digits left to tell their odds by.
+Similarity compare_odds(std::span<const float> reference, std::span<const float> actual) {
+  constexpr float kLeast = 1e-5F;
+  const auto log_odds = [](float chance) {
+    chance = std::clamp(chance, kLeast / 10, 1 - kLeast / 10);
+    return std::array{std::log(chance / (1 - chance))};
+  };
+  Similarity odds;
+  for (std::size_t i = 0; i < std::min(reference.size(), actual.size()); ++i) {
+    if (reference[i] > kLeast && reference[i] < 1 - kLeast) odds.add(log_odds(reference[i]), log_odds(actual[i]));
+  }
+  return odds;
+}
+
 std::vector<float> softmax(const Tensor& scores) {
   std::vector<float> values = to_floats(scores);
-  for (std::int64_t first = 0, classes = scores.shape().back(); first < scores.size(); first += classes) {
-    const std::span<float> row = std::span(values).subspan(first, classes);
-    const float peak = std::ranges::max(row);
-    for (float& value : row) value = std::exp(value - peak);
-    const float total = std::accumulate(row.begin(), row.end(), 0.0F);
-    for (float& value : row) value /= total;
-  }
+  for (std::int64_t first = 0, classes = scores.shape().back(); first < scores.size(); first += classes)
+    apply_softmax(std::span(values).subspan(first, classes));
   return values;
 }
 
-Decisions decisions_in(std::span<const float> expected, std::span<const float> values, std::size_t classes) {
-  constexpr float kClear = 0.8F;
-  Decisions decisions;
-  for (std::size_t first = 0; classes > 1 && first < expected.size(); first += classes) {
-    const std::span<const float> row = expected.subspan(first, classes);
-    // Scores of a Sigmoid, or a Softmax along another axis.
-    if (!(std::abs(std::accumulate(row.begin(), row.end(), 0.0) - 1) < 0.01)) return {};
-    const std::int64_t chosen = top_class(row);
-    ++decisions.count;
-    if (chosen == top_class(values.subspan(first, classes))) continue;
-    ++decisions.changed;
-    decisions.clear_changed += row[chosen] >= kClear ? 1 : 0;
-  }
-  return decisions;
+/// `values`, with those of each index along `axis` in a row.
+std::vector<float> by_slice(std::span<const float> values, const Shape& shape, int axis) {
+  std::vector<float> sorted(values.size());
+  const std::int64_t each = std::ssize(values) / shape[axis];
+  std::int64_t done = 0;
+  for_each_run(shape, axis, [&](std::int64_t index, std::int64_t first, std::int64_t count) {
+    for (std::int64_t i = 0; i < count; ++i) sorted[index * each + done + i] = values[first + i];
+    if (index + 1 == shape[axis]) done += count;
+  });
+  return sorted;
+}
+
+/// Student's t for a two-sided 95%, within 2% from one degree of freedom up.
+double student_t(double freedom) {
+  return 1.96 + 2.4 / freedom + 1.5 / std::pow(freedom, 2) + 6.85 / std::pow(freedom, 3.3);
 }
 
 }  // namespace
 
 void Comparison::Part::add(std::span<const float> reference, std::span<const float> actual) {
+  const double before = similarity.count;
   similarity.add(reference, actual);
+  if (similarity.count - before == static_cast<double>(reference.size())) return widen_to(reference, low, high);
   for (std::size_t i = 0; i < reference.size(); ++i) {
     if (is_masked(reference[i], i < actual.size() ? actual[i] : 0.0F)) continue;
     low = std::min(low, reference[i]);
@@ -92,7 +103,7 @@ std::vector<std::size_t> Comparison::Output::telling(int axis, std::size_t lengt
   std::vector<std::size_t> indices;
   for (std::size_t index = 0; index < parts.size(); ++index) {
     const Similarity& slice = parts[index].similarity;
-    if (decisions.count > 0 && slice.deviations < kFewestDecisions) continue;
+    if (decides && slice.deviations < kFewestDecisions) continue;
     if (slice.count >= kFewestSliceValues && parts[index].range() > least) indices.push_back(index);
   }
   return indices;
@@ -104,18 +115,22 @@ void Comparison::add(const std::string& output, const Tensor& reference, const T
   const std::span<const float> expected = wanted.values<float>();
   const std::span<const float> values = got.values<float>();
   Output added{.name = output};
-  added.whole.add(expected, values);
   if (is_probability) added.roots.add(fourth_roots(expected), fourth_roots(values));
+  if (is_probability && wanted.size() <= kMostSlices) added.odds = compare_odds(expected, values);
   const Shape& shape = wanted.shape();
-  if (is_probability && shape == got.shape()) added.decisions = decisions_in(expected, values, class_count(shape));
+  added.decides = is_probability && !expected.empty() && is_distribution(expected.first(class_count(shape)));
   for (int axis = 0; axis < std::ssize(shape) && shape == got.shape(); ++axis) {
     std::vector<Part>& slices = added.slices[axis];
     if (shape[axis] < 2 || shape[axis] > kMostSlices) continue;
     slices.resize(shape[axis]);
-    for_each_run(shape, axis, [&](std::int64_t index, std::int64_t first, std::int64_t count) {
-      slices[index].add(expected.subspan(first, count), values.subspan(first, count));
-    });
+    const std::vector<float> left = by_slice(expected, shape, axis);
+    const std::vector<float> right = by_slice(values, shape, axis);
+    for (std::size_t index = 0, each = left.size() / slices.size(); index < slices.size(); ++index)
+      slices[index].add(std::span(left).subspan(index * each, each), std::span(right).subspan(index * each, each));
+    if (added.whole.similarity.count > 0) continue;
+    for (const Part& slice : slices) added.whole.merge(slice);
   }
+  if (added.whole.similarity.count == 0) added.whole.add(expected, values);
   merge(added);
 }
 
@@ -132,9 +147,8 @@ void Comparison::merge(const Output& other) {
   output->whole.merge(other.whole);
   output->roots.merge(other.roots);
   output->chances.merge(other.chances);
-  output->decisions.count += other.decisions.count;
-  output->decisions.changed += other.decisions.changed;
-  output->decisions.clear_changed += other.decisions.clear_changed;
+  output->odds.merge(other.odds);
+  output->decides = output->decides || other.decides;
   for (const auto& [axis, added] : other.slices) {
     std::vector<Part>& slices = output->slices[axis];
     if (slices.size() != added.size()) slices.clear();
@@ -150,36 +164,44 @@ void Comparison::merge(const Comparison& other) {
 const Comparison::Output& Comparison::basis(const std::string& name) const {
   const Output& own = *std::ranges::find(outputs_, name, &Output::name);
   // A row of probabilities varies in itself.
-  if (!background_ || own.decisions.count > 0) return own;
+  if (!background_ || own.decides) return own;
   const auto wider = std::ranges::find(background_->outputs_, name, &Output::name);
   return wider != background_->outputs_.end() && wider->whole.similarity.count > own.whole.similarity.count ? *wider
                                                                                                             : own;
 }
 
+std::pair<OutputQuality, double> Comparison::assess(const Output& output) const {
+  const Similarity& whole = output.whole.similarity;
+  const Output& all = basis(output.name);
+  OutputQuality quality{
+      .name = output.name, .cosine = whole.cosine(), .sqnr_db = sqnr_db_of(whole, all.whole.similarity)};
+  double margin = quality.sqnr_db - kCollapsedDb;
+  if (output.chances.count > 0) margin = std::max(margin, output.chances.sqnr_db() - kCollapsedChancesDb);
+  for (const auto& [axis, slices] : output.slices) {
+    for (const std::size_t index : all.telling(axis, slices.size())) {
+      const double sqnr_db = sqnr_db_of(slices[index].similarity, all.slices.at(axis)[index].similarity);
+      if (!quality.worst_slice.empty() && sqnr_db >= quality.worst_slice_sqnr_db) continue;
+      quality.worst_slice = formatted("index {} of axis {}", index, axis);
+      quality.worst_slice_sqnr_db = sqnr_db;
+      margin = std::min(margin, sqnr_db - kCollapsedSliceDb);
+    }
+  }
+  quality.collapsed = margin < 0;
+  return {std::move(quality), margin};
+}
+
 std::vector<OutputQuality> Comparison::qualities() const {
   std::vector<OutputQuality> qualities;
-  for (const Output& output : outputs_) {
-    const Similarity& whole = output.whole.similarity;
-    const Output& all = basis(output.name);
-    OutputQuality quality{
-        .name = output.name, .cosine = whole.cosine(), .sqnr_db = sqnr_db_of(whole, all.whole.similarity)};
-    const bool still_decides = output.chances.count > 0 && output.chances.sqnr_db() >= kCollapsedChancesDb;
-    quality.collapsed = quality.sqnr_db < kCollapsedOutputDb && !still_decides;
-    for (const auto& [axis, slices] : output.slices) {
-      for (const std::size_t index : all.telling(axis, slices.size())) {
-        const double sqnr_db = sqnr_db_of(slices[index].similarity, all.slices.at(axis)[index].similarity);
-        quality.collapsed = quality.collapsed || sqnr_db < kCollapsedSliceDb;
-        if (!quality.worst_slice.empty() && sqnr_db >= quality.worst_slice_sqnr_db) continue;
-        quality.worst_slice = formatted("index {} of axis {}", index, axis);
-        quality.worst_slice_sqnr_db = sqnr_db;
-      }
-    }
-    qualities.push_back(std::move(quality));
-  }
+  qualities.reserve(outputs_.size());
+  for (const Output& output : outputs_) qualities.push_back(assess(output).first);
   return qualities;
 }
 
-bool Comparison::has_collapsed() const { return std::ranges::any_of(qualities(), &OutputQuality::collapsed); }
+double Comparison::margin_db() const {
+  double margin = HUGE_VAL;
+  for (const Output& output : outputs_) margin = std::min(margin, assess(output).second);
+  return margin;
+}
 
 double Comparison::Output::slice_noise(const Output& all) const {
   double worst_axis = 0;
@@ -194,14 +216,15 @@ double Comparison::Output::slice_noise(const Output& all) const {
   return worst_axis;
 }
 
-double Comparison::worst_sqnr_db(double credit_db) const {
-  double worst = std::numeric_limits<double>::infinity();
-  for (const Output& output : outputs_) {
+double Comparison::worst_sqnr_db(double credit_db, std::span<const double> doubts_db) const {
+  double worst = HUGE_VAL;
+  for (std::size_t number = 0; const Output& output : outputs_) {
     const Output& all = basis(output.name);
     const double noise = std::max(noise_ratio(output.whole.similarity, all.whole.similarity),
                                   output.roots.count > 0 ? 0 : output.slice_noise(all));
-    const bool is_steady = output.chances.count > 0 && output.chances.sqnr_db() >= kSteadyChancesDb;
-    worst = std::min(worst, -10 * std::log10(noise) + (is_steady ? credit_db : 0));
+    const bool is_steady = output.chances.count > 0 && output.chances.sqnr_db() >= kDoubtfulDb;
+    worst = std::min(
+        worst, -10 * std::log10(noise) + (is_steady ? credit_db : 0) - (doubts_db.empty() ? 0 : doubts_db[number++]));
   }
   return worst;
 }
@@ -216,12 +239,53 @@ double Comparison::loss_within(const Comparison& all) const {
   return loss;
 }
 
-std::map<std::string, Decisions> Comparison::decisions() const {
-  std::map<std::string, Decisions> decisions;
-  for (const Output& output : outputs_) {
-    if (output.decisions.count > 0) decisions[output.name] = output.decisions;
+std::vector<double> Comparison::standard_errors_db(std::span<const Comparison> samples) const {
+  const auto count = static_cast<double>(samples.size());
+  std::vector<double> errors(outputs_.size());
+  for (std::size_t number = 0; number < outputs_.size() && count > 1; ++number) {
+    const Similarity& all = outputs_[number].whole.similarity;
+    if (all.noise == 0 || std::isinf(all.noise)) continue;
+    // The logarithm of a ratio of two sums varies as each sample's share of the one, less its share of the other.
+    const bool has_own_signal = &basis(outputs_[number].name) == &outputs_[number] && all.signal() == all.deviations;
+    double squares = 0;
+    for (const Comparison& sample : samples) {
+      const Similarity& own = sample.outputs_[number].whole.similarity;
+      const double signal = has_own_signal && all.deviations > 0
+                                ? (own.deviations + own.count * std::pow(own.mean - all.mean, 2)) / all.deviations
+                                : own.count / all.count;
+      squares += std::pow(own.noise / all.noise - signal, 2);
+    }
+    errors[number] = 10 / std::numbers::ln10 * std::sqrt(squares * count / (count - 1));
   }
-  return decisions;
+  return errors;
+}
+
+std::vector<double> Comparison::costs_of_ties_db() const {
+  constexpr double kTies = 2;
+  constexpr double kSlopeAtATie = 0.25;
+  std::vector<double> costs;
+  for (const Output& output : outputs_) {
+    const double added = kTies * kSlopeAtATie * kSlopeAtATie * output.odds.noise / output.odds.count;
+    const double ratio = added / output.whole.similarity.noise;
+    costs.push_back(std::isfinite(ratio) ? 10 * std::log10(1 + ratio) : 0);
+  }
+  return costs;
+}
+
+std::vector<OutputQuality> qualities_of(std::span<const Comparison> samples) {
+  // Errors have a long tail, and a few samples mostly miss it. They then overrate both the SQNR and their own evenness.
+  constexpr double kTailFactor = 2;
+  constexpr double kUnseenDb = 0.5;
+  const Comparison total = merged(samples);
+  const std::vector<double> errors = total.standard_errors_db(samples);
+  const std::vector<double> ties = total.costs_of_ties_db();
+  std::vector<OutputQuality> qualities = total.qualities();
+  for (std::size_t number = 0; samples.size() > 1 && number < qualities.size(); ++number) {
+    const double margin = student_t(static_cast<double>(samples.size() - 1)) * errors[number] + kUnseenDb;
+    qualities[number].lowest_sqnr_db = qualities[number].sqnr_db - kTailFactor * margin - ties[number];
+    qualities[number].highest_sqnr_db = qualities[number].sqnr_db + margin;
+  }
+  return qualities;
 }
 
 Comparison merged(std::span<const Comparison> parts) {

@@ -14,13 +14,6 @@
 
 namespace octile {
 
-/// The choices among classes that an output of probabilities makes: one for each row that sums to 1.
-struct Decisions {
-  std::int64_t count = 0;
-  std::int64_t changed = 0;
-  std::int64_t clear_changed = 0;  ///< Of those, the ones that the reference made with a probability of 0.8 or more.
-};
-
 /// How far outputs are from their references, as wholes and in slices: each index of each short axis. One slice, such
 /// as the scores beside a detector's boxes, can be ruined while the whole looks perfect. Each is held against its own
 /// variation, whatever its offset.
@@ -36,19 +29,24 @@ class Comparison {
   void add_class_scores(const Tensor& reference, const Tensor& actual);
   void merge(const Comparison& other);
 
-  /// An output has collapsed if its SQNR is under 10 dB, or a slice's under 3 dB.
+  /// Without intervals.
   [[nodiscard]] std::vector<OutputQuality> qualities() const;
-  [[nodiscard]] bool has_collapsed() const;
+  /// How far the worst output or slice is from having collapsed; negative if it has.
+  [[nodiscard]] double margin_db() const;
   /// The lowest SQNR of a whole output or, unless it holds probabilities, of its average slice.
-  /// Class scores get `credit_db` more if the probabilities that follow from them hold.
-  [[nodiscard]] double worst_sqnr_db(double credit_db = 0) const;
+  /// Class scores get `credit_db` more if the probabilities that follow from them hold. `doubts_db`, if given, has
+  /// something to take off for each output.
+  [[nodiscard]] double worst_sqnr_db(double credit_db = 0, std::span<const double> doubts_db = {}) const;
   /// One number to minimize: noise over signal, summed over the outputs and their average slices. Probabilities
   /// count by their fourth roots, or else the one or two samples near a tie would decide.
   [[nodiscard]] double loss() const { return loss_within(*this); }
   /// The same for some of the samples that make up `all`, which gives the signal: one sample shows no variation.
   [[nodiscard]] double loss_within(const Comparison& all) const;
-  /// By output, for those that make any.
-  [[nodiscard]] std::map<std::string, Decisions> decisions() const;
+  /// For each output: the standard error of its SQNR, if this is the sum of `samples`. 0 for a single one.
+  [[nodiscard]] std::vector<double> standard_errors_db(std::span<const Comparison> samples) const;
+  /// For each output: by how much its SQNR would fall if two more of its probabilities were near a tie, where errors
+  /// in the odds weigh most. Among a few samples there may be none.
+  [[nodiscard]] std::vector<double> costs_of_ties_db() const;
 
  private:
   struct Part {
@@ -63,9 +61,10 @@ class Comparison {
   struct Output {
     std::string name;
     Part whole;
-    Similarity roots;    ///< Only of probabilities.
-    Similarity chances;  ///< The Softmax of class scores.
-    Decisions decisions;
+    Similarity roots;                         ///< Only of probabilities.
+    Similarity chances;                       ///< The Softmax of class scores.
+    Similarity odds;                          ///< The logarithms of the odds, of a few probabilities.
+    bool decides = false;                     ///< Its rows are probabilities that add up to 1.
     std::map<int, std::vector<Part>> slices;  ///< By axis; empty for an axis whose length changes.
 
     /// Which slices along an axis of this length say anything: a class that never comes up has only noise.
@@ -75,6 +74,8 @@ class Comparison {
   };
 
   void merge(const Output& other);
+  /// Returns the output's `margin_db` too.
+  [[nodiscard]] std::pair<OutputQuality, double> assess(const Output& output) const;
   /// What gives the signal of the output `name`.
   [[nodiscard]] const Output& basis(const std::string& name) const;
 
@@ -83,6 +84,9 @@ class Comparison {
 };
 
 Comparison merged(std::span<const Comparison> parts);
+
+/// Those of their sum, each with the interval in which the SQNR on many more such samples is expected.
+std::vector<OutputQuality> qualities_of(std::span<const Comparison> samples);
 
 /// How the loss differs between two models that were measured on the same samples. Each sample counts by its own ratio,
 /// so that no single hard one decides.

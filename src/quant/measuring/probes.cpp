@@ -6,12 +6,13 @@
 #include <unordered_map>
 
 #include "core/parallel.h"
-#include "core/progress.h"
 #include "graph/parts.h"
 #include "graph/recurrent.h"
 #include "quant/measuring/staged_model.h"
 #include "quant/model/layers.h"
 #include "quant/plan/qdq_writer.h"
+#include "quant/statistics/calibrators.h"
+#include "quant/statistics/sample_sets.h"
 
 namespace octile {
 namespace {
@@ -19,18 +20,12 @@ namespace {
 /// Runs `probe(batch, the float model's values, number)` for `count` probes on every batch, and merges each probe's
 /// results in the order of the batches.
 template <typename Result, typename Probe>
-std::vector<Result> run_probes(const std::string& title, const Testbed& testbed, std::span<const Batch> batches,
-                               const StagedModel& staged, std::size_t count, const Probe& probe) {
+std::vector<Result> run_probes(const std::string& title, std::span<const Batch> batches, const StagedModel& staged,
+                               std::size_t count, const Probe& probe) {
   std::vector<Result> totals(count);
-  if (count == 0) return totals;
-  std::vector<std::vector<Result>> results(batches.size());
-  Progress progress(title, std::ssize(batches) * static_cast<std::int64_t>(count));
-  for_each_in_parallel(std::ssize(batches), testbed.threads, [&](std::int64_t batch, int) {
-    const TensorMap values = staged.run(batches[batch].feed);
-    for (std::size_t number = 0; number < count; ++number) {
-      results[batch].push_back(probe(batches[batch], values, number));
-      progress.advance();
-    }
+  std::vector<std::vector<Result>> results(batches.size(), totals);
+  staged.for_each_probe(title, batches, count, [&](std::size_t batch, const TensorMap& values, std::size_t number) {
+    results[batch][number] = probe(batches[batch], values, number);
   });
   for (const std::vector<Result>& of_batch : results) {
     for (std::size_t number = 0; number < count; ++number) totals[number].merge(of_batch[number]);
@@ -73,50 +68,63 @@ Tensor disturbed(const Tensor& tensor, const QuantGrid* grid) {
   constexpr float kClippedAt = 0.7F;
   Tensor result = tensor.clone();
   const std::span<float> values = result.values<float>();
-  float peak = 0;
-  for (const float value : values) peak = std::max(peak, std::isfinite(value) ? std::abs(value) : 0.0F);
-  for (float& value : values) {
-    if (std::isfinite(value))
-      value = grid ? snap(value, *grid) : std::clamp(value, -kClippedAt * peak, kClippedAt * peak);
+  if (grid) {
+    const QuantGrid own = *grid;  // Lets the compiler see that the values cannot change it.
+    for (float& value : values) value = std::isfinite(value) ? snap(value, own) : value;
+    return result;
   }
+  float low = 0;
+  float high = 0;
+  widen_to(values, low, high);
+  const float peak = std::max(-low, high);
+  for (float& value : values)
+    value = std::isfinite(value) ? std::clamp(value, -kClippedAt * peak, kClippedAt * peak) : value;
   return result;
 }
 
 /// An INT8 node as a model of its own, to run on the float model's values.
 struct Twin {
   int position = 0;
-  std::unique_ptr<OrtSession> session;
+  Runnable run;
 };
+
+/// Only the engine rounds a recurrent layer's hidden state.
+Runnable open_twin(const Testbed& testbed, const Model& twin, const Node& node) {
+  if (!is_recurrent(node)) return open_exact(testbed, twin);
+  EngineOptions engine = in_fp32(testbed.engine);
+  engine.threads = 1;
+  return share_session(std::make_shared<Session>(open_untuned(twin, engine)));
+}
 
 class Twins {
  public:
-  Twins(const Testbed& testbed, const Model& model, const Plan& plan, const std::vector<int>& positions)
-      : model_(model), index_(model.graph), staged_(model, tensors_around(positions), testbed) {
+  Twins(const Testbed& testbed, const Model& model, const Plan& plan, const std::vector<int>& positions, bool reruns)
+      : model_(model), index_(model.graph), staged_(model, tensors_around(positions), testbed, reruns) {
     std::unordered_map<std::string, const TensorPlan*> tensors;
     std::unordered_map<std::string, const LayerPlan*> layers;
     for (const TensorPlan& tensor : plan.tensors) tensors[tensor.name] = &tensor;
     for (const LayerPlan& layer : plan.layers) layers[layer.name] = &layer;
+    const auto is_exposed = [&](const std::string& tensor) { return staged_.exposes(tensor); };
     for (const int position : positions) {
+      if (std::ranges::all_of(tensors_around({position}), is_exposed)) twins_.push_back({position});
+    }
+    for_each_in_parallel(std::ssize(twins_), testbed.threads, [&](std::int64_t twin, int) {
+      const int position = twins_[twin].position;
       const Node& node = model.graph.nodes[position];
-      const auto is_exposed = [&](const std::string& tensor) { return staged_.exposes(tensor); };
-      const std::set<std::string> around = tensors_around({position});
-      if (!std::ranges::all_of(around, is_exposed)) continue;
       Plan own{.layers = {*layers.at(node.name)}};
       if (node.is("MatMul")) own.layers[0].bias_correction.clear();  // It is in the next node.
-      for (const std::string& tensor : around) {
+      for (const std::string& tensor : tensors_around({position})) {
         if (tensors.contains(tensor)) own.tensors.push_back(*tensors.at(tensor));
       }
-      const Model part = apply_plan(part_of(model, position, position + 1, results_of(position)), own, {});
-      twins_.push_back({position, std::make_unique<OrtSession>(part, testbed.runtime)});
-    }
+      twins_[twin].run =
+          open_twin(testbed, apply_plan(part_of(model, position, position + 1, results_of(position)), own, {}), node);
+    });
   }
 
   [[nodiscard]] const StagedModel& staged() const { return staged_; }
   [[nodiscard]] std::size_t size() const { return twins_.size(); }
   [[nodiscard]] const Node& node(std::size_t twin) const { return model_.graph.nodes[twins_[twin].position]; }
-  [[nodiscard]] TensorMap run(std::size_t twin, const TensorMap& values) const {
-    return twins_[twin].session->run(values);
-  }
+  [[nodiscard]] TensorMap run(std::size_t twin, const TensorMap& values) const { return twins_[twin].run(values); }
 
  private:
   /// The outputs that something reads. A recurrent layer has up to three.
@@ -173,7 +181,7 @@ ChannelMeans differences_by_channel(const Tensor& reference, const Tensor& actua
   std::vector<double> limits(shape[axis], tokens ? 0 : HUGE_VAL);
   for_each_run(shape, axis, [&](std::int64_t channel, std::int64_t first, std::int64_t count) {
     double sum = 0;
-    for (std::int64_t i = first; i < first + count; ++i) sum += std::abs(wanted[i] - got[i]);
+    for (std::int64_t i = first; tokens && i < first + count; ++i) sum += std::abs(wanted[i] - got[i]);
     if (std::isfinite(sum)) limits[channel] += kMostMagnitudes * share * sum;
   });
   for_each_run(shape, axis, [&](std::int64_t channel, std::int64_t first, std::int64_t count) {
@@ -208,7 +216,7 @@ double multiply_adds_of(const Graph& graph, const Node& node, const TensorMap& v
 
 }  // namespace
 
-std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, std::span<const Batch> batches,
+std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, const ProbeSamples& samples,
                                                        const Model& model, const std::vector<GridGroup>& groups,
                                                        const Statistics& statistics, ActivationFormat format) {
   // Where even plain squared error does not clip, no weight can change the range.
@@ -225,27 +233,27 @@ std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, s
     tensors.insert(group.sinks.begin(), group.sinks.end());
   }
 
-  const StagedModel staged(model, tensors, testbed);
+  if (probed.empty()) return {};
+  const StagedModel staged(model, tensors, testbed, true);
   const std::size_t together = places_per_rerun(model.graph, probed.size());
   const auto probe = [&](const Batch& batch, const TensorMap& values, std::size_t number) {
     Effect effect;
-    StagedModel::Edits edits;
+    TensorMap edits;
     for (const auto& [group, whole] : probed | std::views::drop(number / 2 * together) | std::views::take(together)) {
       for (const std::string& sink : group->sinks) {
-        edits[sink] = [&, grid = number % 2 == 0 ? &whole : nullptr](const Tensor& tensor) {
-          Tensor result = disturbed(tensor, grid);
-          Similarity change;
-          change.add(counted_part(tensor, batch, testbed.pad_mask), counted_part(result, batch, testbed.pad_mask));
-          effect.squared_error += change.noise;
-          return result;
-        };
+        if (!staged.exposes(sink)) continue;
+        const Tensor& exact = values.at(sink);
+        const Tensor& edited = edits[sink] = disturbed(exact, number % 2 == 0 ? &whole : nullptr);
+        Similarity change;
+        change.add(counted_part(exact, batch, testbed.pad_mask), counted_part(edited, batch, testbed.pad_mask));
+        effect.squared_error += change.noise;
       }
     }
     effect.outputs = testbed.compare(batch, values, staged.rerun(values, edits));
     return effect;
   };
   const std::size_t pairs = (probed.size() + together - 1) / together;
-  const auto effects = run_probes<Effect>("Probing ranges", testbed, batches, staged, 2 * pairs, probe);
+  const auto effects = run_probes<Effect>("Probing ranges", samples(2 * pairs), staged, 2 * pairs, probe);
 
   std::map<std::string, double> weights;
   for (std::size_t i = 0; i < probed.size(); ++i) {
@@ -273,7 +281,7 @@ std::map<std::string, std::vector<float>> measure_bias_corrections(const Testbed
     if (layers.contains(graph.nodes[position].name) && bias_slot(graph, index, position)) positions.push_back(position);
   }
 
-  const Twins twins(testbed, model, plan, positions);
+  const Twins twins(testbed, model, plan, positions, false);
   const auto probe = [&](const Batch& batch, const TensorMap& values, std::size_t twin) {
     const Node& node = twins.node(twin);
     const int axis = weight_layout(graph, node)->result_axis;
@@ -283,8 +291,7 @@ std::map<std::string, std::vector<float>> measure_bias_corrections(const Testbed
                                   counted_part(twins.run(twin, values).at(node.outputs[0]), batch, mask), axis,
                                   node.is("MatMul"));
   };
-  const auto means =
-      run_probes<ChannelMeans>("Correcting biases", testbed, batches, twins.staged(), twins.size(), probe);
+  const auto means = run_probes<ChannelMeans>("Correcting biases", batches, twins.staged(), twins.size(), probe);
 
   std::map<std::string, std::vector<float>> corrections;
   for (std::size_t twin = 0; twin < twins.size(); ++twin) {
@@ -301,24 +308,19 @@ std::map<std::string, std::vector<float>> measure_bias_corrections(const Testbed
   return corrections;
 }
 
-std::vector<Sensitivity> measure_sensitivities(const Testbed& testbed, std::span<const Batch> batches,
-                                               const Model& model, const Plan& plan, const Placement& placement) {
-  std::vector<int> positions;
-  for (int position = 0; const NodePlacement& node : placement.nodes) {
-    if (!node.quantized_inputs.empty() && !node.moves_data) positions.push_back(position);
-    ++position;
-  }
-  const Twins twins(testbed, model, plan, positions);
+std::vector<Sensitivity> measure_sensitivities(const Testbed& testbed, const ProbeSamples& samples, const Model& model,
+                                               const Plan& plan, const std::vector<int>& positions) {
+  const Twins twins(testbed, model, plan, positions, true);
   const std::size_t together = places_per_rerun(model.graph, twins.size());
   const auto probe = [&](const Batch& batch, const TensorMap& values, std::size_t number) {
     NodesEffect effect;
-    StagedModel::Edits edits;
+    TensorMap edits;
     for (std::size_t twin = number * together; twin < std::min((number + 1) * together, twins.size()); ++twin) {
       effect.multiply_adds.push_back(multiply_adds_of(model.graph, twins.node(twin), values));
       double& elements = effect.elements.emplace_back();
       Similarity& own = effect.own.emplace_back();
       for (const auto& [tensor, result] : twins.run(twin, values)) {
-        edits[tensor] = change_between(values.at(tensor), result);
+        edits[tensor] = result;
         elements += static_cast<double>(result.size());
         if (together > 1) own.add(values.at(tensor), result);
       }
@@ -332,7 +334,7 @@ std::vector<Sensitivity> measure_sensitivities(const Testbed& testbed, std::span
   double multiply_adds = 1;
   double elements = 1;
   for (const NodesEffect& effect :
-       run_probes<NodesEffect>("Probing layers", testbed, batches, twins.staged(), reruns, probe)) {
+       run_probes<NodesEffect>("Probing layers", samples(reruns), twins.staged(), reruns, probe)) {
     const std::vector<double> shares = shares_of_effect(effect.own);
     for (std::size_t i = 0; i < shares.size(); ++i) {
       sensitivities.push_back({twins.node(sensitivities.size()).name, shares[i] * effect.outputs.loss(),

@@ -3,19 +3,25 @@
 // Experiments that disturb one place of a float model at a time, so that an effect is its own and not inherited.
 // In a very large model a few neighbours are disturbed together; see `places_per_rerun`.
 
+#include <cstdint>
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "quant/measuring/testbed.h"
-#include "quant/planner/planner.h"
+#include "quant/plan.h"
+#include "quant/planner/sharing.h"
 
 namespace octile {
 
+/// Gives as many samples as can be afforded, if each is to be rerun so many times.
+using ProbeSamples = std::function<std::vector<Batch>(std::size_t reruns)>;
+
 /// For each tensor whose range is in question: the harm to the outputs of a squared error that comes from clipping its
 /// largest values, over that of one that comes from rounding.
-std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, std::span<const Batch> batches,
+std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, const ProbeSamples& samples,
                                                        const Model& model, const std::vector<GridGroup>& groups,
                                                        const Statistics& statistics, ActivationFormat format);
 
@@ -32,8 +38,8 @@ struct Sensitivity {
   double elements = 0;       ///< and of their results' elements.
 };
 
-/// Covers the INT8 nodes of `plan` that compute, as opposed to moving data.
-std::vector<Sensitivity> measure_sensitivities(const Testbed& testbed, std::span<const Batch> batches,
-                                               const Model& model, const Plan& plan, const Placement& placement);
+/// Of the nodes at these positions, which `plan` has in INT8.
+std::vector<Sensitivity> measure_sensitivities(const Testbed& testbed, const ProbeSamples& samples, const Model& model,
+                                               const Plan& plan, const std::vector<int>& positions);
 
 }  // namespace octile

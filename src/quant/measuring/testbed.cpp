@@ -1,30 +1,11 @@
 #include "quant/measuring/testbed.h"
 
-#include <algorithm>
-#include <cstring>
+#include <mutex>
 
-#include "core/parallel.h"
-#include "core/tensors.h"
+#include "engine/devices.h"
+#include "quant/statistics/sample_sets.h"
 
 namespace octile {
-namespace {
-
-Tensor zero_padded(const Tensor& tensor, const Shape& shape) {
-  Tensor padded(tensor.type(), shape);
-  const Shape strides = dense_strides(shape);
-  const std::int64_t bytes = element_size(tensor.type());
-  const std::int64_t run = tensor.shape().back();
-  for (std::int64_t first = 0; first < tensor.size(); first += run) {
-    std::int64_t offset = 0;
-    for (std::int64_t axis = std::ssize(shape) - 1, rest = first; axis >= 0; rest /= tensor.shape()[axis--])
-      offset += rest % tensor.shape()[axis] * strides[axis];
-    std::memcpy(static_cast<std::byte*>(padded.data()) + offset * bytes,
-                static_cast<const std::byte*>(tensor.data()) + first * bytes, run * bytes);
-  }
-  return padded;
-}
-
-}  // namespace
 
 Comparison Testbed::compare(const Batch& batch, const TensorMap& reference, const TensorMap& actual) const {
   Comparison comparison(background);
@@ -38,81 +19,28 @@ Comparison Testbed::compare(const Batch& batch, const TensorMap& reference, cons
   return comparison;
 }
 
-std::vector<Batch> read_batches(const Dataset& dataset, std::span<const std::int64_t> positions, const Model& model,
-                                int threads) {
-  std::vector<Batch> batches;
-  for_each_batch(subset_of(dataset, positions), model.graph.inputs, 1, threads, [&](const Batch& batch) {
-    // Only the number of samples is needed from here on.
-    batches.push_back({batch.feed, std::vector<Sample>(batch.samples.size()), batch.rows});
-  });
-  return batches;
+Session open_untuned(Model model, EngineOptions engine) {
+  const std::shared_ptr<Backend> backend = open_backend(engine);
+  backend->stop_tuning();
+  engine.threads = 1;  // Now only ONNX Runtime's, which orders its sums by their number.
+  return {std::move(model), engine, backend, {}};
 }
 
-References run_references(const Testbed& testbed, const Model& float_model, std::vector<Batch> batches) {
-  const OrtSession session(float_model, testbed.runtime);
-  std::vector<TensorMap> results(batches.size());
-  for_each_in_parallel(std::ssize(batches), testbed.threads, [&](std::int64_t batch, int) {
-    const TensorMap outputs = session.run(batches[batch].feed);
-    // Copies, because the runtime's tensors would keep its whole arena alive.
-    for (const std::string& name : testbed.judged) results[batch][name] = outputs.at(name).clone();
-    for (const TensorSpec& pin : testbed.pinned) results[batch][pin.name] = outputs.at(pin.name).clone();
-  });
-  return {std::move(batches), std::move(results)};
+Runnable share_session(std::shared_ptr<Session> session) {
+  return [session = std::move(session), mutex = std::make_shared<std::mutex>()](const TensorMap& feed) {
+    const std::scoped_lock lock(*mutex);
+    return session->run(feed);
+  };
 }
 
-void observe_variation(Testbed& testbed, const Model& float_model, const References& references, const Dataset& dataset,
-                       std::span<const std::int64_t> positions) {
-  constexpr std::size_t kEnoughSamples = 32;
-  constexpr std::int64_t kFewValues = 512;
-  const auto is_small = [&](const std::string& name) { return references.results.at(0).at(name).size() <= kFewValues; };
-  if (references.batches.size() >= kEnoughSamples || std::ranges::none_of(testbed.judged, is_small)) return;
-  positions = positions.first(std::min(positions.size(), kEnoughSamples));
-  const References more =
-      run_references(testbed, float_model, read_batches(dataset, positions, float_model, testbed.threads));
-  Comparison all;
-  for (const References* part : {&references, &more}) {
-    for (std::size_t i = 0; i < part->batches.size(); ++i)
-      all.merge(testbed.compare(part->batches[i], part->results[i], part->results[i]));
-  }
-  testbed.background = std::make_shared<const Comparison>(std::move(all));
-}
-
-std::vector<Batch> padded_copies(std::span<const Batch> batches, std::span<const Batch> others) {
-  std::vector<Batch> all(batches.begin(), batches.end());
-  all.insert(all.end(), others.begin(), others.end());
-  std::map<std::string, Shape> largest;  // Of the inputs that vary.
-  for (const Batch& batch : all) {
-    for (const auto& [name, tensor] : batch.feed) {
-      const Shape& first = all[0].feed.at(name).shape();
-      if (tensor.shape() == first) continue;
-      if (tensor.shape().size() != first.size() || !is_float(tensor.type()) || first[0] != tensor.shape()[0]) return {};
-      Shape& shape = largest.try_emplace(name, first).first->second;
-      std::ranges::transform(shape, tensor.shape(), shape.begin(), [](auto a, auto b) { return std::max(a, b); });
-    }
-  }
-  if (largest.size() != 1) return {};
-  const auto& [name, shape] = *largest.begin();
-  std::vector<Batch> copies;
-  for (const Batch& batch : batches) {
-    const Tensor& tensor = batch.feed.at(name);
-    if (tensor.shape() != shape) copies.emplace_back(batch).feed[name] = zero_padded(tensor, shape);
-  }
-  return copies;
-}
-
-std::vector<Comparison> measure_each(const Testbed& testbed, const References& references, const Model& model) {
-  const OrtSession session(with_pinned_inputs(model, testbed.pinned), testbed.runtime);
-  std::vector<Comparison> parts(references.batches.size());
-  for_each_in_parallel(std::ssize(parts), testbed.threads, [&](std::int64_t position, int) {
-    const Batch& batch = references.batches[position];
-    const TensorMap& exact = references.results[position];
-    parts[position] = testbed.compare(batch, exact, session.run(with_pinned_values(batch.feed, testbed.pinned, exact)));
-  });
-  return parts;
-}
-
-Comparison measure(const Testbed& testbed, const References& references, const Model& model) {
-  return merged(measure_each(testbed, references, model));
+Runnable open_exact(const Testbed& testbed, const Model& model) {
+  if (testbed.floats_on_gpu)
+    return share_session(std::make_shared<Session>(open_untuned(model, in_fp32(testbed.engine))));
+  OrtOptions options = testbed.runtime;
+  options.arena = false;
+  return [session = std::make_shared<const OrtSession>(model, options)](const TensorMap& feed) {
+    return session->run(feed);
+  };
 }
 
 }  // namespace octile

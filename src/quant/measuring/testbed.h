@@ -1,21 +1,21 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <set>
-#include <span>
 #include <string>
 #include <vector>
 
+#include "data/batches.h"
 #include "engine/ort/ort_session.h"
+#include "engine/session.h"
 #include "quant/measuring/comparison.h"
-#include "quant/model/measurable.h"
-#include "quant/statistics/calibration_set.h"
 
 namespace octile {
 
-/// What all measurements on one model have in common. They run in ONNX Runtime, one sample on each thread, and add up
-/// in the order of the samples, so their results depend neither on the device nor on the number of threads.
+/// What all measurements on one model have in common. They add up in the order of the samples, so on the CPU their
+/// results do not depend on the number of threads.
 struct Testbed {
   std::vector<std::string> judged;      ///< The tensors to compare.
   std::set<std::string> probabilities;  ///< Those of them that a Softmax or a Sigmoid makes.
@@ -24,35 +24,31 @@ struct Testbed {
   std::string pad_mask;
   int threads = 1;
   OrtOptions runtime{.threads = 1};
+  EngineOptions engine{.device = "cpu"};         ///< Where quantized models run.
+  bool floats_on_gpu = false;                    ///< Whether float ones run there too, and not in ONNX Runtime.
   std::shared_ptr<const Comparison> background;  ///< See `observe_variation`.
 
   /// Compares the results of two models on `batch`.
   [[nodiscard]] Comparison compare(const Batch& batch, const TensorMap& reference, const TensorMap& actual) const;
 };
 
-/// A few samples with the float model's results.
-struct References {
-  std::vector<Batch> batches;
-  std::vector<TensorMap> results;  ///< The judged and the pinned tensors.
-};
+/// A model that several threads may run at once.
+using Runnable = std::function<TensorMap(const TensorMap& feed)>;
 
-/// One batch for each sample, unless the model fixes a larger size.
-std::vector<Batch> read_batches(const Dataset& dataset, std::span<const std::int64_t> positions, const Model& model,
-                                int threads);
+/// For a model that runs too few times to repay the timing of its kernels. Its results do not depend on the threads.
+Session open_untuned(Model model, EngineOptions engine);
 
-References run_references(const Testbed& testbed, const Model& float_model, std::vector<Batch> batches);
+/// `engine` for a model that others are held against.
+inline EngineOptions in_fp32(EngineOptions engine) {
+  engine.float_precision = FloatPrecision::Fp32;
+  engine.allow_fallback = true;
+  return engine;
+}
 
-/// If `references` hold only few values of an output, has `testbed` take its variation from these samples.
-void observe_variation(Testbed& testbed, const Model& float_model, const References& references, const Dataset& dataset,
-                       std::span<const std::int64_t> positions);
+/// Runs one feed at a time.
+Runnable share_session(std::shared_ptr<Session> session);
 
-/// Samples of unequal size can share a batch only if they are padded, and a flat border can upset a layer that natural
-/// samples do not. So if one float input alone varies in shape, this returns the batches that are under the largest
-/// size of them and the `others`, with zeros added at the far ends.
-std::vector<Batch> padded_copies(std::span<const Batch> batches, std::span<const Batch> others = {});
-
-/// One for each batch.
-std::vector<Comparison> measure_each(const Testbed& testbed, const References& references, const Model& model);
-Comparison measure(const Testbed& testbed, const References& references, const Model& model);
+/// `model` as ONNX defines it, in FP32. It holds no working memory on the host between runs.
+Runnable open_exact(const Testbed& testbed, const Model& model);
 
 }  // namespace octile

@@ -7,6 +7,7 @@
 #include "graph/edit.h"
 #include "graph/window.h"
 #include "quant/plan/grids.h"
+#include "quant/statistics/sample_sets.h"
 
 namespace octile {
 namespace {

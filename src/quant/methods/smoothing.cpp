@@ -20,6 +20,7 @@
 #include "graph/recurrent.h"
 #include "quant/model/layers.h"
 #include "quant/model/preparation.h"
+#include "quant/statistics/sample_sets.h"
 
 namespace octile {
 namespace {
@@ -124,11 +125,11 @@ std::vector<Activity> activity_in(const Tensor& tensor, const Study& study) {
 void observe(const Testbed& testbed, std::span<const Batch> batches, const Model& model, std::vector<Study>& studies) {
   std::vector<std::string> tensors(studies.size());
   std::ranges::transform(studies, tensors.begin(), [](const Study& study) { return study.site->tensor; });
-  const OrtSession session(with_outputs(model, tensors), testbed.runtime);
+  const Runnable run = open_exact(testbed, with_outputs(model, tensors));
   std::vector<std::vector<std::vector<Activity>>> results(batches.size());
   Progress progress("Smoothing", std::ssize(batches));
   for_each_in_parallel(std::ssize(batches), testbed.threads, [&](std::int64_t batch, int) {
-    const TensorMap values = session.run(batches[batch].feed);
+    const TensorMap values = run(batches[batch].feed);
     for (const Study& study : studies) {
       const std::string mask = study.channels_last ? testbed.pad_mask : "";
       results[batch].push_back(activity_in(counted_part(values.at(study.site->tensor), batches[batch], mask), study));

@@ -61,6 +61,7 @@ Json json_of(const LayerPlan& layer) {
     json["hidden_scale"] = layer.recurrence->hidden_scale;
   }
   if (!layer.bias_correction.empty()) json["bias_correction"] = layer.bias_correction;
+  if (layer.widened_scales > 0) json["widened_scales"] = layer.widened_scales;
   if (layer.fp16) json["fp16"] = *layer.fp16;
   return json;
 }
@@ -265,7 +266,7 @@ class PlanReader {
   LayerPlan layer(const Json& json) {
     entry_ = json.at("name");
     note_unknown(json, {"name", "op", "precision", "reason", "quantized_inputs", "weights", "recurrent_weights",
-                        "hidden_scale", "bias_correction", "fp16"});
+                        "hidden_scale", "bias_correction", "fp16", "widened_scales"});
     LayerPlan read{.name = entry_,
                    .op = json.value("op", ""),
                    .int8 = is_first_of(json.at("precision"), "int8", "float"),
@@ -281,6 +282,7 @@ class PlanReader {
     if (json.contains("recurrent_weights")) {
       read.recurrence = {weights(json.at("recurrent_weights")), positive(Json::array({json.at("hidden_scale")}))[0]};
     }
+    read.widened_scales = json.value("widened_scales", 0);
     read.bias_correction = json.value("bias_correction", std::vector<float>{});
     return read;
   }

@@ -84,7 +84,7 @@ std::map<std::string, Calibrator> calibrators_by_tensor(const Graph& graph, cons
 }
 
 Grids plan_grids(const Graph& graph, const Target& target, const Statistics& statistics, const Choices& choices,
-                 const Arrangement& arrangement, const LowBits& low) {
+                 const Arrangement& arrangement, const LowBits& low, GridMemo& memo) {
   const auto by_rule = calibrators_by_tensor(graph, arrangement.placement, choices);
   Grids grids;
   for (const GridGroup& group : arrangement.groups) {
@@ -107,9 +107,14 @@ Grids plan_grids(const Graph& graph, const Target& target, const Statistics& sta
       calibrator.clipping_weight = measured;
       reason += formatted(", where clipping harms the outputs {:.3g} times as much as rounding", measured);
     }
-    const Range range = calibrate(histogram, calibrator, format);
-    const QuantGrid grid = grid_for(range, format, target.smallest_scale);
-    const double clipped = clipped_share(histogram, grid);
+    const auto [known, is_new] =
+        memo.try_emplace(formatted("{} {} {} {}", joined(group.sinks, "\n"), calibrator_name(calibrator),
+                                   calibrator.clipping_weight, format.bits));
+    auto& [grid, clipped] = known->second;
+    if (is_new) {
+      grid = grid_for(calibrate(histogram, calibrator, format), format, target.smallest_scale);
+      clipped = clipped_share(histogram, grid);
+    }
     for (const std::string& member : group.members) {
       const std::string& first = group.members.front();
       grids[member] = {member, grid, arrangement.placement.for_all_readers.contains(member), clipped,
@@ -135,8 +140,7 @@ void add_weights(LayerPlan& layer, const Graph& graph, const GraphIndex& index, 
   const auto slot = bias_slot(graph, index, position);
   if (const Tensor* bias = slot ? constant_input(graph, graph.nodes[slot->node], slot->input) : nullptr) {
     const float input_scale = grids.at(node.inputs[0]).grid.scale;
-    const int widened = make_room_for_bias(weights, *bias, input_scale, target.weights.power_of_two);
-    if (widened > 0) layer.reason += formatted("; {} widened so that the bias fits INT32", counted(widened, "scale"));
+    layer.widened_scales = make_room_for_bias(weights, *bias, input_scale, target.weights.power_of_two);
   }
   layer.weights = std::move(weights);
   if (choices.bias_corrections.contains(node.name)) layer.bias_correction = choices.bias_corrections.at(node.name);
@@ -204,10 +208,12 @@ Arrangement arrange(const Graph& graph, const Target& target, const Statistics& 
   return arrangement;
 }
 
-Plan make_plan(const Graph& graph, const Target& target, const Statistics& statistics, const Choices& choices) {
+Plan make_plan(const Graph& graph, const Target& target, const Statistics& statistics, const Choices& choices,
+               GridMemo* memo) {
+  GridMemo unshared;
   const Arrangement arrangement = arrange(graph, target, statistics, choices);
   const LowBits low = find_low_bits(graph, arrangement.placement, choices);
-  const Grids grids = plan_grids(graph, target, statistics, choices, arrangement, low);
+  const Grids grids = plan_grids(graph, target, statistics, choices, arrangement, low, memo ? *memo : unshared);
   Plan plan{.target = target.name};
   for (const std::string& tensor : quantized_tensors(graph, arrangement.placement)) {
     if (grids.contains(tensor)) plan.tensors.push_back(grids.at(tensor));

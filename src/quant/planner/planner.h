@@ -41,7 +41,11 @@ struct Arrangement {
 
 Arrangement arrange(const Graph& graph, const Target& target, const Statistics& statistics, Choices choices);
 
-/// Leaves `model_hash` and `equalizations` to the caller.
-Plan make_plan(const Graph& graph, const Target& target, const Statistics& statistics, const Choices& choices);
+/// Grids and their clipped shares, by the tensor and all that else decides them. It holds for one set of statistics.
+using GridMemo = std::map<std::string, std::pair<QuantGrid, double>>;
+
+/// Leaves `model_hash` and `equalizations` to the caller. With a `memo`, no grid is searched for twice.
+Plan make_plan(const Graph& graph, const Target& target, const Statistics& statistics, const Choices& choices,
+               GridMemo* memo = nullptr);
 
 }  // namespace octile

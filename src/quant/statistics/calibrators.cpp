@@ -5,6 +5,7 @@
 #include <bit>
 #include <cmath>
 #include <limits>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -38,6 +39,7 @@ float peak_of(const Histogram& histogram) { return std::max(-histogram.min, hist
 /// The bins that are not empty, by rising magnitude.
 std::vector<Bin> bins_of(const Histogram& histogram) {
   std::vector<Bin> bins;
+  std::size_t positive = 0;
   for (const auto& [key, page] : histogram.pages) {
     const bool negative = key >= 256;
     const float extreme = negative ? -histogram.min : histogram.max;
@@ -49,8 +51,9 @@ std::vector<Bin> bins_of(const Histogram& histogram) {
       const float middle = inner + (outer - inner) / 2;
       bins.push_back({inner, outer, negative ? -middle : middle, static_cast<double>(page[i])});
     }
+    if (!negative) positive = bins.size();
   }
-  std::ranges::stable_sort(bins, {}, &Bin::inner);
+  std::ranges::inplace_merge(bins, bins.begin() + static_cast<std::ptrdiff_t>(positive), {}, &Bin::inner);
   return bins;
 }
 
@@ -75,17 +78,23 @@ float least_error_threshold(const Histogram& histogram, ActivationFormat format,
   constexpr int kStepsPerOctave = 24;
   constexpr int kOctaves = 12;
   const std::vector<Bin> bins = bins_of(histogram);
+  std::vector<double> powers{0};  // Of the bins before each.
+  for (const Bin& bin : bins) powers.push_back(powers.back() + bin.count * bin.centre * bin.centre);
   float best = peak_of(histogram);
   double least = std::numeric_limits<double>::infinity();
   for (int step = 0; step < kStepsPerOctave * kOctaves; ++step) {
     const float threshold = peak_of(histogram) * std::exp2(static_cast<float>(-step) / kStepsPerOctave);
     const QuantGrid grid = grid_for(within(histogram, threshold), format);
     const Range limits = range_of(grid);
-    double rounding = 0;
+    // The values under half a step all become 0.
+    const auto first = std::ranges::lower_bound(bins, grid.scale / 2, {}, &Bin::outer);
+    double rounding = powers[first - bins.begin()];
     double clipping = 0;
-    for (const Bin& bin : bins) {
+    for (const Bin& bin : std::span(first, bins.end())) {
       const double error = static_cast<double>(snap(bin.centre, grid)) - bin.centre;
-      (bin.centre < limits.low || bin.centre > limits.high ? clipping : rounding) += bin.count * error * error;
+      const bool is_clipped = bin.centre < limits.low || bin.centre > limits.high;
+      rounding += is_clipped ? 0 : bin.count * error * error;
+      clipping += is_clipped ? bin.count * error * error : 0;
     }
     clipping *= clipping_weight;
     if (clipping >= least) break;  // It only grows from here.

@@ -21,14 +21,24 @@ bool looks_like_colour_image(const TensorSpec& input) {
 }  // namespace
 
 std::vector<std::string> describe_inputs(const Graph& graph, const Statistics& statistics) {
-  std::vector<std::string> sentences;
+  std::vector<std::string> names;
   for (const TensorSpec& input : graph.inputs) {
     const Histogram* histogram = seen(statistics, input.name);
-    if (!histogram || histogram->min > histogram->max) continue;
+    if (histogram && histogram->min <= histogram->max) names.push_back(input.name);
+  }
+  std::vector<std::string> sentences;
+  for (const std::vector<std::size_t>& group : like_names(names)) {
+    float low = HUGE_VALF;
+    float high = -HUGE_VALF;
+    for (const std::size_t member : group) {
+      low = std::min(low, seen(statistics, names[member])->min);
+      high = std::max(high, seen(statistics, names[member])->max);
+    }
+    const TensorSpec& first = *std::ranges::find(graph.inputs, names[group[0]], &TensorSpec::name);
     sentences.push_back(
-        formatted("The input '{}' ranged from {:.4g} to {:.4g}; check that against the model's training.{}", input.name,
-                  histogram->min, histogram->max,
-                  looks_like_colour_image(input) ? " Only labels can reveal a wrong channel order." : ""));
+        formatted("The input {} ranged from {:.4g} to {:.4g}; check that against the model's training.{}",
+                  name_of_group(first.name, group.size()), low, high,
+                  looks_like_colour_image(first) ? " Only labels can reveal a wrong channel order." : ""));
   }
   return sentences;
 }

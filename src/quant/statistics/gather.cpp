@@ -1,6 +1,8 @@
 #include "quant/statistics/gather.h"
 
 #include <algorithm>
+#include <ranges>
+#include <set>
 #include <utility>
 
 #include "core/collective.h"
@@ -10,8 +12,9 @@
 #include "core/tensors.h"
 #include "engine/session.h"
 #include "quant/model/layers.h"
+#include "quant/model/operator_traits.h"
 #include "quant/model/preparation.h"
-#include "quant/statistics/calibration_set.h"
+#include "quant/statistics/sample_sets.h"
 #include "quant/statistics/statistics.h"
 
 namespace octile {
@@ -100,6 +103,17 @@ class Gatherer {
   Histograms on_host_;
 };
 
+/// The tensors that together hold exactly the values of `tensor`, if all are `known`. Else none.
+std::vector<std::string> parts_of(const Graph& graph, const GraphIndex& index, const std::string& tensor,
+                                  const std::set<std::string>& known) {
+  if (index.producer(tensor) < 0) return {};
+  const Node& node = graph.nodes[index.producer(tensor)];
+  if (!node.is("Concat") && !has_trait(node, Trait::Permutes)) return {};
+  const std::vector<std::string> parts = node.is("Concat") ? node.inputs : std::vector{node.inputs[0]};
+  const bool are_known = std::ranges::all_of(parts, [&](const std::string& part) { return known.contains(part); });
+  return are_known ? parts : std::vector<std::string>{};
+}
+
 /// The wanted batch, or 1 if the model declares a dynamic batch but cannot run one.
 std::int64_t gpu_batch(Session& session, const Dataset& dataset, const GatherOptions& options) {
   const std::int64_t wanted = options.batch > 0 ? options.batch : kGpuBatch;
@@ -122,14 +136,23 @@ Histograms gather_histograms(const Model& model, const std::vector<std::string>&
   if (tensors.empty()) return total;
   const GraphIndex index(model.graph);
   std::vector<Observer> observers;
-  observers.reserve(tensors.size());
+  std::vector<std::string> observed;
+  std::map<int, std::pair<std::string, std::vector<std::string>>> derived;  // In the order of the graph.
+  const std::set<std::string> known(tensors.begin(), tensors.end());
   for (const std::string& tensor : tensors) {
-    observers.push_back({tensor, channel_axis_of(model.graph, index, tensor)});
+    const int axis = channel_axis_of(model.graph, index, tensor);
+    std::vector<std::string> parts = parts_of(model.graph, index, tensor, known);
+    if (axis < 0 && options.pad_mask.empty() && !parts.empty()) {
+      derived[index.producer(tensor)] = {tensor, std::move(parts)};
+    } else {
+      observers.push_back({observed.emplace_back(tensor), axis});
+    }
   }
   EngineOptions engine = options.engine;
   engine.threads = 1;
   engine.float_precision = FloatPrecision::Fp32;
-  Session session(with_outputs(model, tensors), engine);
+  Session session(with_outputs(model, observed), engine);
+  session.backend()->stop_tuning();
   const std::vector<TensorSpec>& inputs = model.graph.inputs;
   const int threads = resolve_threads(options.engine.threads);
   Progress progress(options.title, dataset.size);
@@ -164,6 +187,11 @@ Histograms gather_histograms(const Model& model, const std::vector<std::string>&
   }
   for (Gatherer& gatherer : gatherers) merge_all(total, gatherer.take());
   for (const std::string& tensor : tensors) total.try_emplace(tensor);
+  for (const auto& [tensor, parts] : std::views::values(derived)) {
+    Histogram& sum = total.at(tensor);
+    for (const std::string& part : parts) merge_histograms(sum, total.at(part));
+    sum.channel_min = sum.channel_max = {};
+  }
   return total;
 }
 

@@ -22,6 +22,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Executable> compile(const Program& program, KernelChoices& choices) override {
     return make_executable(device_, program, choices);
   }
+  void stop_tuning() override { device_->tunes = false; }
   [[nodiscard]] bool uses_host_memory() const override { return false; }
 
   std::shared_ptr<void> allocate(std::size_t bytes) override {

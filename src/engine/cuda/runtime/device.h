@@ -24,6 +24,7 @@ struct Device {
   Machine machine;
   /// If set, kernels are drawn by this seed and not timed, so that tests reach those that would not win.
   std::optional<std::uint64_t> seed;
+  bool tunes = true;
 
   std::mutex tables_mutex;
   std::map<std::string, std::weak_ptr<Table>> tables;  ///< Each lives as long as an executable uses it.

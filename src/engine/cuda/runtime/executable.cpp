@@ -158,7 +158,7 @@ class CudaExecutable final : public Executable {
     const auto stored = std::ranges::find(task.candidates, choice, &Candidate::name);
     if (stored != task.candidates.end()) return stored - task.candidates.begin();
     lend_buffers(task);
-    const std::size_t fastest = find_fastest(task, memory_with(tried), device_->machine, stream_.get());
+    const std::size_t fastest = find_fastest(task, memory_with(tried), device_->machine, stream_.get(), device_->tunes);
     choice = task.candidates[fastest].name;
     return fastest;
   }

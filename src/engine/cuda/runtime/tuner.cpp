@@ -29,7 +29,8 @@ void print_trials(const Task& task, const std::vector<Trial>& trials) {
 
 }  // namespace
 
-std::size_t find_fastest(const Task& task, const Memory& memory, const Machine& machine, cudaStream_t stream) {
+std::size_t find_fastest(const Task& task, const Memory& memory, const Machine& machine, cudaStream_t stream,
+                         bool compares) {
   // A chain of launches costs what they cost inside a model, where each one's start overlaps the end of the last.
   const auto time = [&](Trial& trial, double chain, int rounds) {
     const std::vector<Launch> launches(static_cast<std::size_t>(chain), trial.launch);
@@ -42,6 +43,7 @@ std::size_t find_fastest(const Task& task, const Memory& memory, const Machine& 
       Trial trial{index, task.candidates[index].bind(memory)};
       if (trials.empty()) {
         time(trial, 1, 1);
+        if (!compares) return index;
         chain = std::clamp(kChainMilliseconds / trial.milliseconds, 2.0, 10.0);
       }
       time(trial, chain, 1);

@@ -6,6 +6,8 @@
 namespace octile::cuda {
 
 /// Times the task's candidates and returns the position of the fastest. With OCTILE_LOG_TUNING set, it prints them all.
-std::size_t find_fastest(const Task& task, const Memory& memory, const Machine& machine, cudaStream_t stream);
+/// Unless it `compares`, the first that runs will do.
+std::size_t find_fastest(const Task& task, const Memory& memory, const Machine& machine, cudaStream_t stream,
+                         bool compares);
 
 }  // namespace octile::cuda

@@ -1,6 +1,6 @@
 // Which nodes go to float, given their measured harm and their cost.
 
-#include "quant/methods/search.h"
+#include "pipeline/quantize/precisions.h"
 
 #include <gtest/gtest.h>
 
@@ -15,9 +15,9 @@ Sensitivity layer(const std::string& name, double harm, double share) {
   return {.node = name, .harm = harm, .multiply_adds = share, .elements = share};
 }
 
-Names chosen_from(const std::vector<Sensitivity>& ranking, double start_db, double aim_db = 30) {
+Names chosen_from(const std::vector<Sensitivity>& ranking, double start_db) {
   Names names;
-  for (const Sensitivity& node : choose_float_nodes(ranking, start_db, aim_db)) names.insert(node.node);
+  for (const Sensitivity& node : worthwhile_part(ranking, start_db)) names.insert(node.node);
   return names;
 }
 
@@ -29,9 +29,17 @@ TEST(FloatNodes, TwoLargeLayersThatShareTheErrorAreChosenInEitherOrder) {
   EXPECT_EQ(chosen_from({lesser, greater, rest}, 15), (Names{"greater", "lesser"}));
 }
 
-TEST(FloatNodes, ALayerThatWasPassedOverIsNotChosenOnceTheAimIsMet) {
-  const std::vector ranking{layer("lesser", 0.41, 0.25), layer("greater", 0.58, 0.4), layer("rest", 0.01, 0.35)};
-  EXPECT_EQ(chosen_from(ranking, 22, 25), Names{"greater"});
+TEST(FloatNodes, ALayerThatWasPassedOverIsNotChosenOnceEnoughIsPromised) {
+  const std::vector ranking{layer("lesser", 0.004, 0.25), layer("greater", 0.995, 0.4), layer("rest", 0.001, 0.35)};
+  EXPECT_EQ(chosen_from(ranking, 22), Names{"greater"});
+}
+
+TEST(FloatNodes, SmallLayersGoFirstIfTogetherTheyDoMoreThanALargeOne) {
+  std::vector ranking{layer("large", 0.3, 0.17)};
+  ranking[0].elements = 0;
+  for (const char* name : {"a", "b", "c"}) ranking.push_back({name, 0.15, 0.05, 0.1});
+  for (const char* name : {"d", "e"}) ranking.push_back(layer(name, 0.125, 0.34));
+  EXPECT_EQ(chosen_from(ranking, 15), (Names{"a", "b", "c"}));
 }
 
 TEST(FloatNodes, LayersOverTheBudgetStayInt8WhileNoneCausesMostOfTheError) {

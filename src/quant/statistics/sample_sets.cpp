@@ -1,4 +1,4 @@
-#include "quant/statistics/calibration_set.h"
+#include "quant/statistics/sample_sets.h"
 
 #include <algorithm>
 #include <numeric>
@@ -46,10 +46,10 @@ std::vector<std::uint64_t> hash_inputs(const Dataset& dataset, const TensorMap& 
 
 }  // namespace
 
-CalibrationSet survey_samples(Dataset dataset, int threads) {
+SampleSets survey_samples(Dataset dataset, int threads) {
   const TensorMap first = dataset.read(0).feed;
   const std::vector<std::uint64_t> input_hashes = hash_inputs(dataset, first, threads);
-  CalibrationSet set{.dataset = std::move(dataset)};
+  SampleSets set{.dataset = std::move(dataset)};
   const std::int64_t size = set.dataset.size;
   std::vector<std::uint64_t> hashes(size);
   for (std::size_t input = 0; const auto& [name, tensor] : first) {
@@ -66,8 +66,12 @@ CalibrationSet survey_samples(Dataset dataset, int threads) {
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, {}, [&](std::int64_t position) { return hashes[position]; });
   const std::int64_t kept_out = size < kFewestToKeepOut ? 0 : std::min(size / 8, kMostKeptOut);
-  set.kept_out.assign(order.begin(), order.begin() + kept_out);
-  set.calibration.assign(order.begin() + kept_out, order.end());
+  set.certifying = set.judging = set.fitting = order;
+  if (kept_out > 0) {
+    set.certifying.resize(kept_out);
+    set.judging.assign(order.begin() + kept_out, order.begin() + 2 * kept_out);
+    set.fitting.assign(order.begin() + 2 * kept_out, order.end());
+  }
   std::ranges::sort(hashes);
   set.hash = hash_bytes(std::as_bytes(std::span(hashes)));
   return set;

@@ -11,17 +11,21 @@
 
 namespace octile {
 
-struct CalibrationSet {
+struct SampleSets {
   Dataset dataset;
-  std::vector<std::int64_t> calibration;     ///< Positions in `dataset`, by rising hash.
-  std::vector<std::int64_t> kept_out;        ///< Those with the lowest hashes. None if there are too few samples.
+  // Positions in `dataset`, by rising hash. With too few samples to keep any out, all three are the same.
+  std::vector<std::int64_t> certifying;      ///< For the final check alone.
+  std::vector<std::int64_t> judging;         ///< On these, choices are kept or dropped.
+  std::vector<std::int64_t> fitting;         ///< On these, ranges and corrections are worked out.
   std::uint64_t hash = 0;                    ///< Of all samples.
   std::vector<std::string> constant_inputs;  ///< Inputs, other than scalars, that are the same in every sample.
+
+  [[nodiscard]] bool keeps_any_out() const { return std::ssize(fitting) < dataset.size; }
 };
 
-/// Reads every sample once, so that a bad one is refused before any work. Keeps out one in eight, and at most 32.
-/// Several processes must all call it.
-CalibrationSet survey_samples(Dataset dataset, int threads);
+/// Reads every sample once, so that a bad one is refused before any work. One in eight, and at most 32, is
+/// for certifying, and as many for judging. Several processes must all call it.
+SampleSets survey_samples(Dataset dataset, int threads);
 
 /// These samples of `dataset`, which must outlive the result.
 Dataset subset_of(const Dataset& dataset, std::span<const std::int64_t> positions);

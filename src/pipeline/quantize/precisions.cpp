@@ -1,0 +1,197 @@
+#include "pipeline/quantize/precisions.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/log.h"
+#include "core/text.h"
+#include "pipeline/quantize/stages.h"
+#include "quant/thresholds.h"
+
+namespace octile {
+namespace {
+
+/// The passes through the model that ranking may take, for each of the job's samples.
+constexpr double kPassesForRanking = 1;
+
+/// Roughly the share of the run time that one of so many `nodes` stands for. Any float node also costs conversions and
+/// a launch, however small it is.
+double cost_of(const Sensitivity& node, std::size_t nodes) {
+  return (node.multiply_adds + node.elements + 1 / static_cast<double>(nodes)) / 3;
+}
+
+double total_harm(const std::vector<Sensitivity>& nodes) {
+  double total = 0;
+  for (const Sensitivity& node : nodes) total += node.harm;
+  return total;
+}
+
+double noise_at(double sqnr_db) { return std::pow(10.0, -sqnr_db / 10); }
+
+void sort_by_worth(Ladder& ladder, std::size_t nodes) {
+  std::ranges::stable_sort(ladder, std::greater{},
+                           [&](const Sensitivity& node) { return node.harm / cost_of(node, nodes); });
+}
+
+/// Takes each node in turn that is worth its cost and still fits.
+Ladder take_in_turn(const Ladder& ladder, double start_db) {
+  const double total = total_harm(ladder);
+  const double usual_share = start_db < kPoorDb ? kPoorFloatShare : kFloatShare;
+  // Errors that repeat at every pixel can cancel, so a choice may gain far less than its nodes' own harms promise.
+  constexpr double kLargestPromiseDb = kAimDb + 12;
+  const double enough = total * noise_at(kLargestPromiseDb - start_db);
+  double left = total;
+  double spent = 0;
+  Ladder chosen;
+  // No choice within the usual share can make up for a node that causes most of the error.
+  const auto dominates = [&](const Sensitivity& node) { return node.harm > left / 2; };
+  const auto choose = [&](const Sensitivity& node) {
+    const bool fits = spent + node.multiply_adds <= (dominates(node) ? kDominantFloatShare : usual_share);
+    if (left <= enough || !fits || node.harm < left * cost_of(node, ladder.size())) return false;
+    chosen.push_back(node);
+    left -= node.harm;
+    spent += node.multiply_adds;
+    return true;
+  };
+  Ladder passed_over;
+  for (const Sensitivity& node : ladder) {
+    if (!choose(node)) passed_over.push_back(node);
+  }
+  // One of these may dominate only now that later ones are gone.
+  std::ranges::stable_sort(passed_over, std::greater{}, &Sensitivity::harm);
+  for (const Sensitivity& node : passed_over) {
+    if (dominates(node)) choose(node);
+  }
+  return chosen;
+}
+
+/// Those in INT8 that compute, and that no rule holds there.
+std::vector<int> movable_nodes(const Workbench& bench, const Candidate& candidate) {
+  const Basis& basis = *candidate.basis;
+  const Placement placement = arrange(basis.model.graph, bench.target, basis.statistics, candidate.choices).placement;
+  std::vector<int> positions;
+  for (int position = 0; const NodePlacement& node : placement.nodes) {
+    const bool is_held = candidate.choices.int8_nodes.contains(basis.model.graph.nodes[position].name);
+    if (!node.quantized_inputs.empty() && !node.moves_data && !is_held) positions.push_back(position);
+    ++position;
+  }
+  return positions;
+}
+
+Ladder ladder_of(const Workbench& bench, const Candidate& candidate) {
+  const std::vector<int> positions = movable_nodes(bench, candidate);
+  if (positions.empty()) return {};
+  // Learned weights stand for the float ones, so a twin of one layer needs the Plan without them.
+  const Basis& basis = *candidate.basis;
+  const Plan plan = make_plan(basis.model.graph, bench.target, basis.statistics, candidate.choices, &basis.grids);
+  Ladder ladder = measure_sensitivities(bench.testbed, probe_samples(bench, candidate, kPassesForRanking), basis.model,
+                                        plan, positions);
+  sort_by_worth(ladder, ladder.size());
+  return ladder;
+}
+
+std::string share_as_reason(double share) {
+  return formatted("in INT8 it causes {} of the outputs' error",
+                   share >= 0.01 ? formatted("{:.0f}%", 100 * share) : "under 1%");
+}
+
+/// Of the worst output. Where the samples leave doubt, it counts as one standard error worse than they show.
+double cautious_sqnr_db(std::span<const Comparison> samples) {
+  const Comparison total = merged(samples);
+  return total.worst_sqnr_db(kClassCreditDb, total.standard_errors_db(samples));
+}
+
+/// Gives up the layers that do the most harm for their cost, as far as that is worth it.
+Candidate spare_sensitive_layers(const Workbench& bench, const Candidate& start) {
+  const Goal goal{.loss =
+                      [&](Candidate& candidate, BudgetPhase) {
+                        candidate = judged(bench, std::move(candidate));
+                        return noise_at(cautious_sqnr_db(candidate.judged));
+                      },
+                  .allowed = noise_at(kGoodDb),
+                  .aim = noise_at(kAimDb),
+                  .affordable =
+                      [&](const Ladder& ladder) {
+                        return worthwhile_part(ladder, merged(start.judged).worst_sqnr_db(kClassCreditDb));
+                      }};
+  Precisions chosen = choose_precisions(goal, bench, start);
+  if (chosen.choice.spared.empty()) return start;
+  const std::string title = "Keeping " + counted(std::ssize(chosen.choice.spared), "sensitive node") + " in float";
+  return keep_if_better(title, Burden::Gain, bench, start, std::move(chosen.candidate));
+}
+
+/// Gives up as many as it takes until no output has collapsed.
+Candidate repair_collapse(const Workbench& bench, const Candidate& start) {
+  const Goal goal{.loss =
+                      [&](Candidate& candidate, BudgetPhase) {
+                        candidate = judged(bench, std::move(candidate));
+                        return noise_at(merged(candidate.judged).margin_db());
+                      },
+                  .allowed = noise_at(0),
+                  .aim = noise_at(kRepairMarginDb),
+                  .affordable = std::identity()};
+  Precisions chosen = choose_precisions(goal, bench, start);
+  if (chosen.choice.spared.empty() || chosen.choice.loss > goal.allowed) return start;
+  chosen.candidate.remarks.notes.push_back(
+      formatted("Keeping {} in float repaired an output that had lost most of its signal.",
+                counted(std::ssize(chosen.choice.spared), "node")));
+  return std::move(chosen.candidate);
+}
+
+}  // namespace
+
+Candidate with_float_nodes(const Workbench& bench, const Candidate& candidate,
+                           const std::map<std::string, std::string>& nodes) {
+  if (nodes.empty()) return candidate;
+  Choices choices = candidate.choices;
+  for (const auto& [node, reason] : nodes) choices.float_nodes[node] = reason;
+  return with_choices(bench, candidate, std::move(choices));
+}
+
+Ladder worthwhile_part(const Ladder& ladder, double start_db) {
+  // One large layer can use up the share of the multiply-adds that many small ones would have spent better.
+  Ladder thrifty = ladder;
+  std::ranges::stable_sort(thrifty, std::greater{},
+                           [](const Sensitivity& node) { return node.harm / (node.multiply_adds + 1e-4); });
+  thrifty = take_in_turn(thrifty, start_db);
+  sort_by_worth(thrifty, ladder.size());
+  const Ladder chosen = std::max(take_in_turn(ladder, start_db), thrifty,
+                                 [](const Ladder& a, const Ladder& b) { return total_harm(a) < total_harm(b); });
+  // A tolerable error that is spread too evenly to be halved is not worth any speed.
+  return total_harm(chosen) < total_harm(ladder) / 2 && start_db >= kPoorDb ? Ladder{} : chosen;
+}
+
+Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Candidate& start) {
+  Ladder ladder;
+  double total = 0;
+  std::map<Spared, Candidate> tried;
+  const auto rank = [&] {
+    ladder = ladder_of(bench, start);
+    total = total_harm(ladder);
+    ladder = goal.affordable(std::move(ladder));
+    std::vector<double> harms(ladder.size());
+    std::ranges::transform(ladder, harms.begin(), &Sensitivity::harm);
+    return harms;
+  };
+  const auto loss = [&](const Spared& spared, BudgetPhase phase) {
+    std::map<std::string, std::string> nodes;
+    for (const int rung : spared)
+      nodes[ladder[rung].node] = goal.reason.empty() ? share_as_reason(ladder[rung].harm / total) : goal.reason;
+    if (!tried.contains(spared)) tried[spared] = with_float_nodes(bench, start, nodes);
+    return goal.loss(tried.at(spared), phase);
+  };
+  const BudgetChoice choice = search_budget(
+      {.allowed = goal.allowed, .aim = goal.aim, .rank = rank, .loss = loss, .confirm_first = goal.confirms_first});
+  return {std::move(tried.at(choice.spared)), choice};
+}
+
+Candidate meet_default_goals(const Request& request, const Workbench& bench, Candidate candidate) {
+  // With fewer bits a poor output is no surprise, and the refinement of the weights is there to recover from it.
+  if (candidate.choices.has_low_bits() || movable_nodes(bench, candidate).empty()) return candidate;
+  const QuantizeOptions& options = request.options;
+  if (options.effort != Effort::Fast && !options.budget && !request.imitation && !bench.target.integer_only)
+    candidate = spare_sensitive_layers(bench, judged(bench, std::move(candidate)));
+  return repair_collapse(bench, judged(bench, std::move(candidate)));
+}
+
+}  // namespace octile

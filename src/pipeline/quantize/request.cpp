@@ -1,0 +1,168 @@
+#include "pipeline/quantize/request.h"
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/files.h"
+#include "core/text.h"
+#include "pipeline/quantize/stages.h"
+#include "targets/targets.h"
+#include "train/trainer.h"
+
+namespace octile {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::vector<Rule> rules_of(const QuantizeOptions& options) {
+  std::vector<Rule> rules = options.config.empty() ? std::vector<Rule>{} : read_rules(options.config);
+  for (const std::string& selector : options.keep_float) rules.push_back({selector, "float"});
+  for (const std::string& text : options.overrides) rules.push_back(parse_rule(text));
+  return rules;
+}
+
+Choices choices_of(const QuantizeOptions& options) {
+  const std::optional<Calibrator> calibrator = parse_calibrator(options.calibrator);
+  if (!calibrator || calibrator->kind == Calibrator::Kind::Fixed) {
+    fail_input("There is no calibrator '{}'. Choose auto, minmax, percentile, percentile:P, entropy, mse or octav.",
+               options.calibrator);
+  }
+  const int weights = options.refinement.weight_bits;
+  const int activations = options.refinement.activation_bits;
+  if (std::min(weights, activations) < 2 || std::max(weights, activations) > 8)
+    fail_input("Cannot use {} bits for weights and {} for activations. Give 2 to 8 for each.", weights, activations);
+  return {.calibrator = *calibrator, .weight_bits = weights, .activation_bits = activations};
+}
+
+Plan read_plan(const QuantizeOptions& options, bool has_rules) {
+  Plan plan = load_plan(options.plan);
+  const QuantizeOptions defaults;
+  const bool other_target = options.target != defaults.target && find_target(options.target).name != plan.target;
+  if (other_target || has_rules || options.calibrator != defaults.calibrator) {
+    fail_input(
+        "Cannot combine the Plan '{}' with another target, a calibrator or rules. Edit the Plan, or drop --plan.",
+        options.plan.string());
+  }
+  if (!plan.outputs.empty() && !options.outputs.empty() && options.outputs != plan.outputs) {
+    fail_input("Cannot combine the Plan '{}', which cuts the model at {}, with other outputs. Drop --outputs.",
+               options.plan.string(), joined(plan.outputs));
+  }
+  return plan;
+}
+
+CalibrationCache read_cache(const Request& request) {
+  const std::string file = request.options.from_cache.string();
+  const ActivationFormat& format = request.target.activations;
+  if (format.kind == ActivationFormat::Kind::Asymmetric || format.power_of_two) {
+    fail_input("Cannot use the calibration cache '{}' for the target '{}', whose grids differ. Calibrate with --data.",
+               file, request.target.name);
+  }
+  const auto calibrates = [](const Rule& rule) { return parse_calibrator(rule.setting).has_value(); };
+  if (request.plan || request.choices.calibrator.kind != Calibrator::Kind::Auto ||
+      std::ranges::any_of(request.rules, calibrates)) {
+    fail_input(
+        "Cannot combine the calibration cache '{}' with a Plan or a calibrator: it has fixed the scales. "
+        "Drop one of them.",
+        file);
+  }
+  return load_cache(file);
+}
+
+void check_refinement(const Request& request) {
+  const RefinementOptions& options = request.options.refinement;
+  if (!(options.sparsity >= 0 && options.sparsity < 1) || options.steps < 0 || options.cache_mb < 0 ||
+      options.cache_mb > (1 << 30)) {
+    fail_input(
+        "Cannot use this sparsity, number of steps or size of cache. None may be negative, and the sparsity must be "
+        "under 1.");
+  }
+  if (request.prunes() && options.rounding != Rounding::Auto && options.rounding != Rounding::Gptq) {
+    fail_input(
+        "Cannot combine pruning with that --rounding: GPTQ does both at once. To train a pruned model, use 'octile "
+        "train --qat'.");
+  }
+  const bool refines = request.choices.has_low_bits() || request.prunes() || options.rounding != Rounding::Auto ||
+                       options.reestimate_batch_norm;
+  if (refines && request.plan) {
+    fail_input(
+        "Cannot combine the Plan '{}' with other bits, rounding or pruning: it is applied as it is. Drop --plan.",
+        request.options.plan.string());
+  }
+  if (refines && request.cache) {
+    fail_input(
+        "Cannot combine --from-cache with other bits, rounding or pruning, which need samples. Use --data instead.");
+  }
+  if (request.asks_to_learn()) train::require_trainer();
+}
+
+/// Refuses what the target's own files cannot express.
+void check_target(const Request& request) {
+  if (!request.target.takes_ranges) return;
+  if (request.choices.has_low_bits())
+    fail_input("The files of the target '{}' hold only 8-bit grids. Drop --bits.", request.target.name);
+  if (request.plan && request.options.data.path.empty()) {
+    fail_input(
+        "The files of the target '{}' also need ranges for the tensors that the Plan leaves in float. Add --data.",
+        request.target.name);
+  }
+}
+
+}  // namespace
+
+bool Request::may_learn() const {
+  return asks_to_learn() || (options.refinement.rounding == Rounding::Auto && options.effort == Effort::Max &&
+                             choices.has_low_bits() && !prunes());
+}
+
+fs::path Request::plan_file() const { return beside(output, ".plan.json"); }
+fs::path Request::report_file() const { return beside(output, ".report.html"); }
+fs::path Request::rounding_checkpoint() const { return beside(output, ".rounding-checkpoint.npz"); }
+std::string Request::file_prefix() const { return imitation ? imitation->folder / "" : beside(output, "."); }
+
+bool Request::keeps_plan() const {
+  std::error_code absent;
+  return fs::equivalent(plan_file(), options.plan, absent);
+}
+
+std::vector<fs::path> outputs_of(const Request& request) {
+  std::vector<fs::path> outputs = with_external_data(request.output);
+  if (!request.keeps_plan()) outputs.insert(outputs.end(), {request.plan_file(), learned_file(request.plan_file())});
+  outputs.push_back(request.report_file());
+  if (request.calibrates()) outputs.push_back(request.statistics_file);
+  for (const std::string& name : target_file_names(request.target.name))
+    outputs.emplace_back(request.file_prefix() + name);
+  if (request.imitation) std::ranges::copy(request.imitation->other_outputs, std::back_inserter(outputs));
+  if (request.may_learn()) outputs.push_back(request.rounding_checkpoint());
+  return outputs;
+}
+
+JobInputs inputs_of(const Request& request) {
+  const QuantizeOptions& options = request.options;
+  JobInputs inputs{request.source, options.engine, {options.data, options.eval_data}, {options.config}};
+  if (request.plan) inputs.files.push_back(options.plan);
+  if (request.plan && !request.plan->learned.empty()) inputs.files.push_back(learned_file(options.plan));
+  if (request.cache) inputs.files.insert(inputs.files.end(), {options.from_cache, origin_file(options.from_cache)});
+  return inputs;
+}
+
+Request parse_request(const fs::path& model, const fs::path& output, const QuantizeOptions& options,
+                      std::optional<Imitation> imitation) {
+  Request request{.source = model, .output = output, .options = options, .imitation = std::move(imitation)};
+  request.statistics_file = options.statistics.empty() ? beside(output, ".stats") : options.statistics;
+  request.rules = rules_of(options);
+  request.choices = choices_of(options);
+  if (!options.statistics.empty() && !(options.plan.empty() && options.from_cache.empty()))
+    fail_input("Cannot combine --statistics with --plan or --from-cache, which calibrate nothing. Drop it.");
+  if (!options.plan.empty()) request.plan = read_plan(options, !request.rules.empty());
+  if (request.plan && options.outputs.empty()) request.options.outputs = request.plan->outputs;
+  request.target = find_target(request.plan ? request.plan->target : options.target);
+  if (!options.from_cache.empty()) request.cache = read_cache(request);
+  check_refinement(request);
+  check_target(request);
+  if ((options.budget || !options.tune_for.empty()) && !request.calibrates())
+    fail_input("--max-drop and --tune-for choose by calibrating and measuring. Give --data, and no Plan or cache.");
+  check_outputs(outputs_of(request), inputs_of(request));
+  return request;
+}
+
+}  // namespace octile

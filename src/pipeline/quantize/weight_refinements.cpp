@@ -1,0 +1,166 @@
+// The methods that come once each layer's precision is known: GPTQ, pruning, learned rounding, and the statistics of
+// BatchNormalization nodes.
+
+#include <algorithm>
+#include <array>
+#include <functional>
+
+#include "core/error.h"
+#include "core/text.h"
+#include "pipeline/quantize/refinements.h"
+#include "pipeline/quantize/stages.h"
+#include "quant/methods/batch_norm.h"
+#include "quant/methods/equalization.h"
+#include "quant/methods/gptq.h"
+#include "train/reconstruction.h"
+
+namespace octile {
+namespace {
+
+/// Each is cached twice at a time, and more than the papers use hardly help.
+constexpr std::int64_t kSamplesForRounding = 1024;
+constexpr std::int64_t kSamplesForStatistics = 128;
+constexpr std::int64_t kStepsOnCpu = 1000;
+constexpr std::int64_t kStepsOnGpu = 10000;
+
+constexpr std::array kRoundingNames{"", "", "GPTQ", "AdaRound", "BRECQ", "QDrop"};
+
+/// Changes a Plan, starting from before the first node of its float model.
+using PlanChange = std::function<void(Walk start, Plan& plan, Remarks& remarks)>;
+
+/// Holds `plan`, after `change`, against `best`. A method that was not asked for by name must gain, and may fail.
+Candidate try_change(const std::string& title, bool is_asked_for, const Request& request, const Workbench& bench,
+                     Candidate best, Plan plan, std::int64_t most_samples, const PlanChange& change) {
+  const SampleSets& samples = bench.samples.value();
+  const auto chosen = std::span(samples.fitting).first(std::min(most_samples, std::ssize(samples.fitting)));
+  try {
+    change({best.basis->model, subset_of(samples.dataset, chosen), bench.testbed,
+            request.options.refinement.cache_mb << 20},
+           plan, best.remarks);
+  } catch (const Error& error) {
+    if (is_asked_for || error.kind() != Error::Kind::BadInput) throw;
+    best.remarks.notes.push_back(formatted("{} was left out. {}", title, error.what()));
+    return best;
+  }
+  Candidate proposed = best;
+  proposed.plan = std::move(plan);
+  proposed.judged.clear();
+  return keep_if_better(title, is_asked_for ? Burden::AskedFor : Burden::Gain, bench, std::move(best),
+                        std::move(proposed));
+}
+
+PlanChange by_gptq(const Pruning& pruning) {
+  return [pruning](Walk start, Plan& plan, Remarks& remarks) {
+    const GptqCounts counts = round_by_gptq(std::move(start), pruning, plan);
+    if (!pruning.is_wanted()) return;
+    (counts.pruned_layers > 0 ? remarks.notes : remarks.warnings)
+        .push_back(formatted("Pruning applied to {} of {}: not to first, last or depthwise ones.", counts.pruned_layers,
+                             counted(counts.layers, "layer")));
+  };
+}
+
+PlanChange by_learning(const Request& request, Rounding method, const std::string& title,
+                       train::Checkpoint& checkpoint) {
+  return [&request, method, title, &checkpoint](Walk start, Plan& plan, Remarks& remarks) {
+    const RefinementOptions& wanted = request.options.refinement;
+    train::Trainer trainer(request.options.engine);
+    if (checkpoint.count("steps_per_block") == 0) {
+      const std::int64_t usual = trainer.device().is_gpu ? kStepsOnGpu : kStepsOnCpu;
+      checkpoint.set_count("steps_per_block", wanted.steps > 0 ? wanted.steps : usual);
+    }
+    const train::ReconstructionOptions options{method, checkpoint.count("steps_per_block"),
+                                               request.options.data.seed.value_or(0),
+                                               !request.target.activations.power_of_two, wanted.cache_mb << 20};
+    const train::Reconstruction done = train::reconstruct(trainer, std::move(start), options, checkpoint, plan);
+    if (done.blocks == 0 && !done.skipped.empty())
+      fail_input("{} could learn no block. {}", title, done.skipped.front());
+    checkpoint.save();  // What follows may still fail, if only for a full disk.
+    append(remarks.warnings, done.skipped);
+    remarks.notes.push_back(formatted("{} took {} for each of {}, on {}.", title, counted(options.steps, "step"),
+                                      counted(done.blocks, "block"), trainer.device().name));
+  };
+}
+
+/// Removes each Mul of smoothing that only float layers read.
+Candidate drop_idle_smoothing(const Request& /*request*/, const Workbench& bench, Candidate best) {
+  const Graph& graph = best.basis->model.graph;
+  const GraphIndex index(graph);
+  const GraphIndex before(bench.measurable.graph);
+  const auto is_float = [&](int reader) { return best.choices.float_nodes.contains(graph.nodes[reader].name); };
+  std::set<std::string> idle;
+  for (const Node& node : graph.nodes) {
+    const bool is_new = node.is("Mul") && before.producer(node.outputs[0]) < 0;
+    if (is_new && std::ranges::all_of(index.consumers(node.outputs[0]), is_float)) idle.insert(node.inputs[0]);
+  }
+  if (idle.empty()) return best;
+  std::erase_if(best.plan.equalizations, [&](const Equalization& entry) { return idle.contains(entry.tensor); });
+  Basis basis{bench.measurable, best.basis->statistics, best.basis->grids};
+  equalize(basis.model, best.plan.equalizations);
+  best.basis = std::make_shared<const Basis>(std::move(basis));
+  Candidate dropped = with_choices(bench, best, best.choices);
+  dropped.judged = std::move(best.judged);  // It computes the same.
+  return dropped;
+}
+
+/// The nodes that have gone to float may have been all that spoke against it.
+Candidate reconsider_biases(const Request& request, const Workbench& bench, Candidate best) {
+  const bool was_dropped =
+      request.options.effort != Effort::Fast && !request.imitation && best.choices.bias_corrections.empty();
+  if (!was_dropped || best.choices.float_nodes == bench.choices.float_nodes) return best;
+  return correct_biases(request, bench, std::move(best));
+}
+
+Candidate round_weights(const Request& request, const Workbench& bench, Candidate best) {
+  const RefinementOptions& options = request.options.refinement;
+  const Effort effort = request.options.effort;
+  std::optional<train::Checkpoint> checkpoint;
+  if (request.may_learn()) {
+    Resumed resumed = open_checkpoint(request, bench, std::move(best), request.rounding_checkpoint(), 0);
+    checkpoint = std::move(resumed.checkpoint);
+    best = std::move(resumed.candidate);
+  }
+  const Plan start = best.plan;  // Each way of rounding starts there.
+  const bool is_asked_for = options.rounding == Rounding::Gptq || request.prunes();
+  const bool may_pay = effort == Effort::Max || (best.choices.has_low_bits() && effort != Effort::Fast);
+  if (is_asked_for || (options.rounding == Rounding::Auto && may_pay)) {
+    best = try_change(request.prunes() ? "Pruning with GPTQ" : "GPTQ", is_asked_for, request, bench, std::move(best),
+                      start, kSamplesForRounding, by_gptq({options.sparsity, options.two_of_four}));
+  }
+  if (!checkpoint) return best;
+  if (const auto obstacle = train::why_no_trainer()) {
+    best.remarks.notes.push_back("Learned rounding was left out. " + *obstacle);
+    return best;
+  }
+  const Rounding usual = options.activation_bits < 8 ? Rounding::QDrop : Rounding::Brecq;
+  const Rounding method = request.asks_to_learn() ? options.rounding : usual;
+  const std::string title = kRoundingNames.at(static_cast<std::size_t>(method));
+  return try_change(title, request.asks_to_learn(), request, bench, std::move(best), start, kSamplesForRounding,
+                    by_learning(request, method, title, *checkpoint));
+}
+
+Candidate reestimate_batch_norm(const Request& request, const Workbench& bench, Candidate best) {
+  const QuantizeOptions& options = request.options;
+  const bool is_asked_for = options.refinement.reestimate_batch_norm;
+  const Graph& graph = best.basis->model.graph;
+  if (std::ranges::none_of(graph.nodes, [&](const Node& node) { return is_plain_batch_norm(graph, node); })) {
+    if (is_asked_for)
+      best.remarks.notes.emplace_back(
+          "No BatchNormalization node is left to re-estimate; --no-fold-batch-norm keeps them.");
+    return best;
+  }
+  if (!is_asked_for && (options.fold_batch_norm || options.effort == Effort::Fast)) return best;
+  return try_change("Re-estimating BatchNorm", is_asked_for, request, bench, best, best.plan, kSamplesForStatistics,
+                    [](Walk start, Plan& plan, Remarks&) { reestimate_batch_norms(std::move(start), plan); });
+}
+
+constexpr std::array<Refinement, 4> kWeightRefinements{drop_idle_smoothing, reconsider_biases, round_weights,
+                                                       reestimate_batch_norm};
+
+}  // namespace
+
+Candidate refine_weights(const Request& request, const Workbench& bench, Candidate candidate) {
+  for (const Refinement refine : kWeightRefinements) candidate = refine(request, bench, std::move(candidate));
+  return candidate;
+}
+
+}  // namespace octile
