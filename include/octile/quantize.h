@@ -69,6 +69,7 @@ struct TaskResult {
   std::int64_t count = 0;          ///< Of those things in the samples of the check.
   double agreement = 1;            ///< The share of them that is as in the float model; of embeddings, the mean cosine.
   std::int64_t clear_changes = 0;  ///< Classes, tokens or boxes that changed although they had not been close.
+  double score_drift = 0;          ///< Of matched boxes: the root mean square of the changes in their scores.
   std::string summary;             ///< That in words.
 };
 

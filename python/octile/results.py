@@ -33,6 +33,7 @@ class TaskResult(TypedDict):
     count: int
     agreement: float
     clear_changes: int
+    score_drift: float
     summary: str
 
 

@@ -162,14 +162,24 @@ void match(const std::vector<Box>& wanted, const std::vector<Box>& found, float 
   std::vector<Box> kept;
   for (const Box& box : wanted) {
     const auto is_same = [&](const Box& other) { return shows_same_object(box, other); };
-    if (box.score < sure || std::ranges::any_of(kept, is_same)) continue;
+    if (std::ranges::any_of(kept, is_same)) continue;
     kept.push_back(box);
-    ++matches.boxes;
-    if (std::ranges::none_of(found, is_same)) ++matches.unmatched;
+    const auto twin = std::ranges::find_if(found, is_same);
+    const auto best = std::ranges::find_if(wanted, is_same);  // It may have been suppressed itself.
+    if (twin != found.end() && best != wanted.end())
+      matches.merge({.pairs = 1, .score_noise = std::pow(twin->score - best->score, 2)});
+    if (box.score >= sure) matches.merge({.boxes = 1, .unmatched = twin == found.end() ? 1 : 0});
   }
 }
 
 }  // namespace
+
+void BoxMatches::merge(const BoxMatches& other) {
+  boxes += other.boxes;
+  unmatched += other.unmatched;
+  pairs += other.pairs;
+  score_noise += other.score_noise;
+}
 
 std::optional<BoxMatches> match_boxes(const std::vector<Tensor>& reference, const std::vector<Tensor>& actual,
                                       float threshold) {

@@ -8,6 +8,9 @@
 namespace octile {
 namespace {
 
+/// Among so many, one node more or less makes no difference.
+constexpr int kManyNodes = 64;
+
 Spared first_nodes(int count) {
   Spared nodes(count);
   std::iota(nodes.begin(), nodes.end(), 0);
@@ -16,8 +19,8 @@ Spared first_nodes(int count) {
 
 /// The least count in [low, high] that passes, if `high` does. Small answers, the usual ones, take the fewest tries.
 int least_passing(int low, int high, const std::function<bool(int)>& passes) {
-  for (int stride = 0; low < high; stride = 2 * stride + 1) {
-    const int count = std::min(low + stride / 2, (low + high) / 2);
+  for (int stride = 0; low + low / kManyNodes < high; stride = 2 * stride + 1) {
+    const int count = std::min(low + std::max(stride / 2, low / 4), (low + high) / 2);
     if (passes(count)) {
       high = count;
     } else {
@@ -78,7 +81,7 @@ class BudgetSearch {
     int fewest = 0;
     while (fewest < count_ && harm_left(first_nodes(fewest)) >= harm_limit_) ++fewest;
     const int count = least_passing(fewest, count_, [&](int nodes) { return passes(first_nodes(nodes), true); });
-    if (count < 2 || count == count_) return first_nodes(count);
+    if (count < 2 || count > kManyNodes) return first_nodes(count);
     // The last node tipped the balance. Cheap ones before it may be there only for their rank.
     const auto with_last = [&](int nodes) {
       Spared spared = first_nodes(nodes);

@@ -19,6 +19,7 @@
 namespace octile {
 namespace {
 
+constexpr std::size_t kMostLayersAlone = 512;
 /// A channel this many times as wide as the median one takes three bits from it.
 constexpr float kOutlierRatio = 8;
 constexpr std::size_t kMostOutliers = 8;
@@ -135,7 +136,7 @@ class Probe {
     twins_.resize(layers_.size());
     for_each_in_parallel(std::ssize(layers_), testbed.threads,
                          [&](std::int64_t layer, int) { twins_[layer] = open_exact(testbed, layers_[layer]->twin); });
-    together_ = places_per_rerun(models.reference.graph, layers_.size());
+    together_ = places_per_rerun(models.reference.graph, layers_.size(), kMostLayersAlone);
     if (!results.empty())
       quantized_ = open_exact(testbed, with_pinned_inputs(with_outputs(models.quantized, results), testbed.pinned));
   }

@@ -126,8 +126,7 @@ void LossMeter::add_boxes(const TensorMap& reference, const TensorMap& actual) {
     fail_input("Cannot read boxes and scores from the outputs of '{}', {}. Decode them in a --metric-cmd.",
                model_.source, specs_text(model_.graph.outputs));
   }
-  boxes_.boxes += matches->boxes;
-  boxes_.unmatched += matches->unmatched;
+  boxes_.merge(*matches);
 }
 
 double LossMeter::top1_loss() const {

@@ -107,6 +107,7 @@ std::string as_json(const QuantizeResult& result) {
                      {"count", task.count},
                      {"agreement", task.agreement},
                      {"clear_changes", task.clear_changes},
+                     {"score_drift", task.score_drift},
                      {"summary", task.summary}});
   }
   Json float_layers = Json::array();

@@ -51,8 +51,6 @@ void count_values(Histogram& histogram, std::span<const float> values) {
           continue;
         }
         pages[page] = histogram.pages[static_cast<int>(page)].data();
-        // A pass of the model has pushed the page out of the cache, and it comes back faster in order than at random.
-        for (int bin = 0; bin < Histogram::kBinsPerPage; bin += 8) __builtin_prefetch(pages[page] + bin, 1, 2);
       }
       ++pages[page][(bits >> Histogram::kBinShift) % Histogram::kBinsPerPage];
     }

@@ -32,6 +32,9 @@ constexpr float kClearProbability = 0.8F;
 /// The shares of the clear classes, and of the sure boxes, that may change without a warning.
 constexpr double kToleratedClearChanges = 0.001;
 constexpr double kToleratedBoxChanges = 0.02;
+/// Few boxes lie near any one threshold, so a few samples may lose none by luck. Where scores move by more than this,
+/// some move by a tenth, and are lost at the threshold that the user picks.
+constexpr double kToleratedScoreDrift = 0.025;
 
 /// The shares of the multiply-adds that may go to float unasked: for an output under kGoodDb, for one under kPoorDb,
 /// and for a node that causes most of the error.

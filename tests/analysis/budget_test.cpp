@@ -110,6 +110,8 @@ TEST_F(Budgets, AGenerousOneKeepsNothingInFloatAndAnImpossibleOneKeepsTheBestMod
   EXPECT_TRUE(result.passed && result.float_layers.empty()) << said();
 
   options.budget = {90, "sqnr"};
+  write_samples("unseen", [](std::uint32_t seed) { return uniform(kSampleShape)(500 + seed); }, 6);
+  options.eval_data.path = folder / "unseen";
   std::filesystem::remove(folder / "q.onnx");
   run();
   EXPECT_FALSE(result.passed || result.budget->met);

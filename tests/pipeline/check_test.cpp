@@ -5,6 +5,7 @@
 
 #include "core/metrics.h"
 #include "data/numpy.h"
+#include "engine/devices.h"
 #include "engine/ort/ort_session.h"
 #include "graph/onnx_io.h"
 #include "job.h"
@@ -175,9 +176,59 @@ TEST_F(QuantizeJob, SureBoxesThatAreLostAreAWarning) {
   EXPECT_EQ(result.tasks[0].kind, "boxes");
   EXPECT_FALSE(contains(said(), "loses or adds")) << said();
 
+  options.overrides = {"op:MatMul=int8", "op:MatMul=range:-0.8:0.8"};
+  run();
+  EXPECT_TRUE(contains(said(), "scores move by") || contains(said(), "loses or adds")) << said();
+  EXPECT_GT(result.tasks.at(0).score_drift, 0.025);
+
   options.overrides = {"op:MatMul=int8", "op:MatMul=range:-0.01:0.01"};
   run();
   EXPECT_TRUE(contains(said(), "loses or adds")) << said();
+}
+
+TEST_F(QuantizeJob, AGpuFindsTheSameSensitiveLayerAsTheCpu) {
+  // One channel of the sensitive layer's input takes the whole range, and is then all but ignored.
+  std::string last = b.input("x", {-1, 8, 8, 8});
+  for (int i = 0; i < 4; ++i) last = b.add("Tanh", {b.conv(last, {8, 8, 1, 1})});
+  const std::vector<float> gains{1000, 1, 1, 1, 1, 1, 1, 1};
+  const auto wide =
+      b.add("Abs", {b.add("Conv", {b.add("Sin", {last}), b.constant(uneven_weights({8, 8, 1, 1}, 0, gains))})});
+  last = b.add("Conv", {wide, b.constant(uneven_weights({8, 8, 1, 1}, 1, {0.001F, 1, 1, 1, 1, 1, 1, 1}))});
+  for (int i = 0; i < 4; ++i) last = b.conv(b.add("Relu", {last}), {8, 8, 1, 1});
+  options.target = "openvino";  // It has no smoothing to hide that layer with.
+  quantize_model(b.finish({last}), uniform({1, 8, 8, 8}), 64);
+  const double on_cpu = sqnr(last);
+  ASSERT_FALSE(result.float_layers.empty()) << said();
+  const std::vector<FloatLayer> chosen = result.float_layers;
+
+  if (open_backend({})->uses_host_memory()) GTEST_SKIP() << "No GPU can be used";
+  options.engine.device = "cuda";
+  options.statistics = folder / "gpu.stats";
+  run();
+  EXPECT_TRUE(std::ranges::equal(result.float_layers, chosen, {}, &FloatLayer::name, &FloatLayer::name)) << said();
+  EXPECT_NEAR(sqnr(last), on_cpu, 2);
+}
+
+TEST_F(QuantizeJob, ACollapseInOneSampleCostsOnlyTheLayerThatCausesIt) {
+  // The last layer's input is a hundred times as large in the one sample whose gain is.
+  std::string last = b.input("x", {1, 8, 16, 16});
+  for (int i = 0; i < 8; ++i) last = b.add("Sin", {b.conv(last, {8, 8, 1, 1})});
+  const Model model = b.finish({b.conv(b.add("Mul", {last, b.input("gain", {1, 1, 1, 1})}), {8, 8, 1, 1})});
+  const auto sample = [](std::uint32_t seed, float gain) {
+    TensorMap feed = uniform({1, 8, 16, 16})(seed);
+    feed["gain"] = Tensor::from<float>({1, 1, 1, 1}, {gain});
+    return feed;
+  };
+  options.effort = Effort::Fast;
+  quantize_model(model, [&](std::uint32_t seed) { return sample(seed, 1); }, 64);
+  const auto is_judged = [&] {
+    return std::ranges::count(survey_samples(open_dataset(options.data, model.graph.inputs, {}), 1).judging, 0) > 0;
+  };
+  for (std::uint32_t seed = 100; seed == 100 || !is_judged(); ++seed)
+    save_npz(sample(seed, 100), folder / "samples/1000.npz");
+  run();
+  EXPECT_TRUE(result.passed) << said();
+  EXPECT_EQ(result.int8_layers, 8) << said();
 }
 
 TEST_F(QuantizeJob, LikeInputsShareOneLine) {

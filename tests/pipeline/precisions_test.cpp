@@ -35,10 +35,10 @@ TEST(FloatNodes, ALayerThatWasPassedOverIsNotChosenOnceEnoughIsPromised) {
 }
 
 TEST(FloatNodes, SmallLayersGoFirstIfTogetherTheyDoMoreThanALargeOne) {
-  std::vector ranking{layer("large", 0.3, 0.17)};
+  std::vector ranking{layer("large", 0.2, 0.17)};
   ranking[0].elements = 0;
-  for (const char* name : {"a", "b", "c"}) ranking.push_back({name, 0.15, 0.05, 0.1});
-  for (const char* name : {"d", "e"}) ranking.push_back(layer(name, 0.125, 0.34));
+  for (const char* name : {"a", "b", "c"}) ranking.push_back({name, 0.1, 0.05, 0.1});
+  for (const char* name : {"d", "e", "f", "g", "h"}) ranking.push_back(layer(name, 0.1, 0.136));
   EXPECT_EQ(chosen_from(ranking, 15), (Names{"a", "b", "c"}));
 }
 

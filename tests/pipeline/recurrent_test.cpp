@@ -100,7 +100,7 @@ TEST_F(QuantizeJob, ACollapseThatOnlyTheRoundedStateCausesIsRepaired) {
   const std::string last_unit = b.add("Gather", {states, b.integers({2})}, {{"axis", std::int64_t{3}}});
   quantize_model(b.finish({b.add("MatMul", {last_unit, b.random_constant({1, 4})})}), uniform({6, 1, 1}));
   EXPECT_TRUE(result.passed) << said();
-  EXPECT_PRED2(contains, said(), "an output collapses when hidden states are rounded");
+  EXPECT_PRED2(contains, said(), "GRU0: in INT8 it causes");
 }
 
 }  // namespace

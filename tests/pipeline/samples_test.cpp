@@ -76,8 +76,8 @@ TEST_F(SmallJob, AFixedBatchCountsEachSampleOnceAndItsFillingNever) {
   quantize_model(model(8), samples, 19);
   EXPECT_EQ(result.samples, 19);
   EXPECT_EQ(result.check_samples, 2);
-  EXPECT_EQ(count_of(seen("x")), 17 * 4 * 20);
-  EXPECT_EQ(count_of(seen(hidden)), 17 * 8 * 18);
+  EXPECT_EQ(count_of(seen("x")), 15 * 4 * 20);
+  EXPECT_EQ(count_of(seen(hidden)), 15 * 8 * 18);
 }
 
 TEST_F(QuantizeJob, ABatchThatAReshapeFixesIsUsed) {
@@ -90,6 +90,7 @@ TEST_F(QuantizeJob, ABatchThatAReshapeFixesIsUsed) {
 
 TEST_F(SmallJob, WithFewSamplesAllCalibrateAndTheCheckSaysSo) {
   options.calibrator = "minmax";
+  options.overrides = {"*=int8"};
   quantize_model(model(), [](std::uint32_t seed) { return uniform({1, 4, 20}, -1, seed == 0 ? 50 : 1)(seed); }, 3);
   EXPECT_EQ(result.checked_on, "calibration samples");
   EXPECT_GT(seen("x").max, 45);

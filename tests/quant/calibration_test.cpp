@@ -183,7 +183,7 @@ TEST(Calibrators, AutoKeepsPixelsExact) {
 }
 
 TEST(Calibrators, ReportTheClippedShareAndRefuseBadNumbers) {
-  EXPECT_DOUBLE_EQ(clipped_share(summary_of({0, 1, -200, 300}), {DataType::Int8, 1, 0}), 0.5);
+  EXPECT_DOUBLE_EQ(clipped_share(summary_of({0, 1, -200, 300}), {{DataType::Int8}, 1, 0}), 0.5);
   EXPECT_FALSE(parse_calibrator("best"));
   for (const char* text : {"percentile:0", "percentile:101", "percentile:x", "range:2:1", "range:1", "range:0:1e60"}) {
     EXPECT_TRUE(contains(error_of([&] { parse_calibrator(text); }), text));

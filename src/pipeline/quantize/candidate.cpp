@@ -132,17 +132,15 @@ std::int64_t affordable_passes(const Workbench& bench, const Candidate& candidat
 }
 
 ProbeSamples probe_samples(const Workbench& bench, const Candidate& candidate, double per_sample) {
-  constexpr std::int64_t kMostSamples = 32;
-  // An effect on so many values is clear from one sample. That on a few scores varies much from one to the next.
+  // An effect on so many values shows in one sample. That on a few scores varies much from one to the next.
   constexpr std::int64_t kManyValues = 1 << 14;
-  constexpr std::int64_t kFewestSamples = 4;
-  std::int64_t values = 0;
+  std::int64_t values = 1;
   for (const std::string& name : bench.testbed.judged) values += bench.judging.results.at(0).at(name).size();
-  const std::int64_t least = values >= kManyValues ? 1 : kFewestSamples;
+  const std::int64_t least = values > kManyValues ? 1 : 4;
+  const std::int64_t most = values > kManyValues * 64 ? 2 : std::clamp<std::int64_t>(kManyValues / values, 8, 32);
   // A rerun starts halfway through the model, on average.
-  return [&bench, least, reruns = 2 * affordable_passes(bench, candidate, per_sample)](std::size_t each) {
-    return first_batches(bench,
-                         std::clamp(reruns / static_cast<std::int64_t>(each + 1), least, std::int64_t{kMostSamples}));
+  return [&bench, least, most, reruns = 2 * affordable_passes(bench, candidate, per_sample)](std::size_t each) {
+    return first_batches(bench, std::clamp(reruns / static_cast<std::int64_t>(each + 1), least, most));
   };
 }
 

@@ -19,6 +19,8 @@
 namespace octile {
 namespace {
 
+constexpr const char* kRemedy = ". Measure the task before deploying, and add --keep-float rules if it suffers.";
+
 std::string collapse_warning(const OutputQuality& output, const std::string& name) {
   const bool in_slice = !output.worst_slice.empty() && output.worst_slice_sqnr_db < output.sqnr_db;
   return formatted(
@@ -41,10 +43,7 @@ std::string doubt_about(const OutputQuality& output, double standard_error_db, c
   } else {
     return "";
   }
-  return formatted(
-      "The output {} {}, at which some results change. Measure the task before deploying, and add --keep-float rules "
-      "if it suffers.",
-      name, level);
+  return formatted("The output {} {}, at which some results change{}", name, level, kRemedy);
 }
 
 /// One for each group of like outputs, about its worst.
@@ -68,24 +67,22 @@ std::vector<std::string> warnings_of_outputs(const std::vector<OutputQuality>& o
   return warnings;
 }
 
-/// An SQNR of probabilities hides these, since most of them are pinned to 0 or 1.
-std::vector<std::string> warnings_of_tasks(const std::vector<TaskResult>& tasks) {
-  std::vector<std::string> warnings;
-  for (const TaskResult& task : tasks) {
-    const bool are_boxes = task.kind == "boxes";
-    const auto count = static_cast<double>(task.count);
-    if (static_cast<double>(task.clear_changes) <= count * (are_boxes ? kToleratedBoxChanges : kToleratedClearChanges))
-      continue;
-    const std::string change =
-        are_boxes ? formatted("The model loses or adds {} of {} boxes that it or the float model is sure of",
-                              task.clear_changes, task.count)
-                  : formatted(
-                        "The output '{}' picks another class than the float model in {:.0f} of {}, and {} of those had "
-                        "been clear",
-                        task.output, (1 - task.agreement) * count, counted(task.count, "decision"), task.clear_changes);
-    warnings.push_back(change + ". Measure the task before deploying, and add --keep-float rules if it suffers.");
+/// "" unless the task is harmed. An SQNR of probabilities hides that, since most of them are pinned to 0 or 1.
+std::string harm_to(const TaskResult& task) {
+  const auto count = static_cast<double>(task.count);
+  const double changed = static_cast<double>(task.clear_changes) / count;
+  if (task.kind != "boxes" && changed > kToleratedClearChanges) {
+    return formatted(
+        "The output '{}' picks another class than the float model in {:.0f} of {}, and {} of those had been clear",
+        task.output, (1 - task.agreement) * count, counted(task.count, "decision"), task.clear_changes);
   }
-  return warnings;
+  if (task.kind == "boxes" && changed > kToleratedBoxChanges)
+    return formatted("The model loses or adds {} of {} boxes that it or the float model is sure of", task.clear_changes,
+                     task.count);
+  if (task.score_drift > kToleratedScoreDrift)
+    return formatted("The boxes' scores move by {:.3f}, so some will cross any threshold that you set",
+                     task.score_drift);
+  return "";
 }
 
 /// The least of many slices is partly chance, so kept-out samples alone do not condemn an output: the judging ones
@@ -178,7 +175,9 @@ Verdict examine(const Request& request, const Workbench& bench, const Candidate&
     for (const Batch& batch : references.batches) ranges.add(batch.feed);
     append(result.warnings, ranges.warnings());
   }
-  append(result.warnings, warnings_of_tasks(result.tasks));
+  for (const TaskResult& task : result.tasks) {
+    if (const std::string harm = harm_to(task); !harm.empty()) result.warnings.push_back(harm + kRemedy);
+  }
   append(result.warnings, warnings_of_outputs(result.outputs, merged(certified).standard_errors_db(certified)));
   check_in_stock_runtime(bench, pinned, certified, result);
   return verdict;

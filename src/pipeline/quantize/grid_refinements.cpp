@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <ranges>
 
 #include "core/text.h"
@@ -17,8 +18,8 @@ namespace {
 
 // The passes through the model that each may take, for each of the job's samples.
 constexpr double kPassesToGatherAgain = 0.25;
-constexpr double kPassesForRanges = 1;
-constexpr double kPassesForBiases = 0.125;
+constexpr double kPassesForRanges = 0.75;
+constexpr double kPassesForBiases = 0.1;
 
 constexpr double kNeverClip = 1e6;
 
@@ -109,8 +110,11 @@ Candidate smooth_outliers(const Request& /*request*/, const Workbench& bench, Ca
   if (sites.empty()) return best;
   if (merged(best.judged).worst_sqnr_db() >= kAmpleDb)
     std::erase_if(sites, [](const SmoothingSite& site) { return !site.folds; });
-  const std::vector<Equalization> entries = plan_smoothing(bench.testbed, bench.judging.batches, basis.model, sites,
-                                                           basis.statistics, bench.target, best.choices);
+  const SampleSets& samples = bench.samples.value();
+  std::vector<Batch> unseen = read_batches(samples.dataset, samples.judging, bench.model, bench.testbed.threads);
+  std::ranges::move(padded_copies(unseen), std::back_inserter(unseen));
+  const std::vector<Equalization> entries =
+      plan_smoothing(bench.testbed, unseen, basis.model, sites, basis.statistics, bench.target, best.choices);
   if (entries.empty()) return best;
   // The strengths were chosen for the whole range, and clipping would hit the outliers, which weigh the most. So "auto"
   // needs little more of the new histograms than their ends.
@@ -161,7 +165,9 @@ constexpr std::array<std::pair<Method, Refinement>, 5> kGridRefinements{{
 
 Candidate correct_biases(const Request& /*request*/, const Workbench& bench, Candidate best) {
   constexpr std::int64_t kMostSamples = 32;
-  const std::int64_t samples = std::min(affordable_passes(bench, best, kPassesForBiases), kMostSamples);
+  constexpr double kEnoughValues = 1e9;  // A large image has enough of them in each channel.
+  const auto enough = static_cast<std::int64_t>(std::ceil(kEnoughValues / (best.values_per_sample + 1)));
+  const std::int64_t samples = std::min({affordable_passes(bench, best, kPassesForBiases), enough, kMostSamples});
   Choices choices = best.choices;
   choices.bias_corrections =
       measure_bias_corrections(bench.testbed, first_batches(bench, samples), best.basis->model, best.plan);

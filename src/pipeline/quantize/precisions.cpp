@@ -53,14 +53,8 @@ Ladder take_in_turn(const Ladder& ladder, double start_db) {
     spent += node.multiply_adds;
     return true;
   };
-  Ladder passed_over;
-  for (const Sensitivity& node : ladder) {
-    if (!choose(node)) passed_over.push_back(node);
-  }
-  // One of these may dominate only now that later ones are gone.
-  std::ranges::stable_sort(passed_over, std::greater{}, &Sensitivity::harm);
-  for (const Sensitivity& node : passed_over) {
-    if (dominates(node)) choose(node);
+  // One that was passed over may be worth it, or dominate, once later ones are gone.
+  for (Ladder rest = ladder; std::erase_if(rest, choose) > 0;) {
   }
   return chosen;
 }
@@ -78,14 +72,13 @@ std::vector<int> movable_nodes(const Workbench& bench, const Candidate& candidat
   return positions;
 }
 
-Ladder ladder_of(const Workbench& bench, const Candidate& candidate) {
+Ladder ladder_of(const Workbench& bench, const Candidate& candidate, const ProbeSamples& samples) {
   const std::vector<int> positions = movable_nodes(bench, candidate);
   if (positions.empty()) return {};
   // Learned weights stand for the float ones, so a twin of one layer needs the Plan without them.
   const Basis& basis = *candidate.basis;
   const Plan plan = make_plan(basis.model.graph, bench.target, basis.statistics, candidate.choices, &basis.grids);
-  Ladder ladder = measure_sensitivities(bench.testbed, probe_samples(bench, candidate, kPassesForRanking), basis.model,
-                                        plan, positions);
+  Ladder ladder = measure_sensitivities(bench.testbed, samples, basis.model, plan, positions);
   sort_by_worth(ladder, ladder.size());
   return ladder;
 }
@@ -120,6 +113,19 @@ Candidate spare_sensitive_layers(const Workbench& bench, const Candidate& start)
   return keep_if_better(title, Burden::Gain, bench, start, std::move(chosen.candidate));
 }
 
+/// A collapse may come from a rare peak, which other samples would not show.
+std::vector<Batch> worst_batches(const Workbench& bench, const Candidate& candidate, std::size_t count) {
+  const Comparison all = merged(candidate.judged);
+  std::multimap<double, const Batch*, std::greater<>> by_loss;
+  for (std::size_t i = 0; i < candidate.judged.size(); ++i)
+    by_loss.emplace(candidate.judged[i].loss_within(all), &bench.judging.batches[i]);
+  std::vector<Batch> batches;
+  for (const auto& [loss, batch] : by_loss) {
+    if (batches.size() < count) batches.push_back(*batch);
+  }
+  return batches;
+}
+
 /// Gives up as many as it takes until no output has collapsed.
 Candidate repair_collapse(const Workbench& bench, const Candidate& start) {
   const Goal goal{.loss =
@@ -129,7 +135,12 @@ Candidate repair_collapse(const Workbench& bench, const Candidate& start) {
                       },
                   .allowed = noise_at(0),
                   .aim = noise_at(kRepairMarginDb),
-                  .affordable = std::identity()};
+                  .affordable = std::identity(),
+                  .samples =
+                      [&](std::size_t reruns) {
+                        return worst_batches(bench, start,
+                                             probe_samples(bench, start, kPassesForRanking)(reruns).size());
+                      }};
   Precisions chosen = choose_precisions(goal, bench, start);
   if (chosen.choice.spared.empty() || chosen.choice.loss > goal.allowed) return start;
   chosen.candidate.remarks.notes.push_back(
@@ -166,7 +177,7 @@ Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Can
   double total = 0;
   std::map<Spared, Candidate> tried;
   const auto rank = [&] {
-    ladder = ladder_of(bench, start);
+    ladder = ladder_of(bench, start, goal.samples ? goal.samples : probe_samples(bench, start, kPassesForRanking));
     total = total_harm(ladder);
     ladder = goal.affordable(std::move(ladder));
     std::vector<double> harms(ladder.size());

@@ -24,6 +24,7 @@ struct Goal {
   /// The part of the ladder that the goal may spend, in the order in which it does.
   std::function<Ladder(Ladder)> affordable;
   std::string reason;          ///< For the Plan. If it is empty, each node's share of the error.
+  ProbeSamples samples;        ///< On which the nodes are ranked. If it is empty, some of the fitting samples.
   bool confirms_first = true;  ///< As in BudgetProblem.
 };
 

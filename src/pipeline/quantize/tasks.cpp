@@ -1,6 +1,7 @@
 #include "pipeline/quantize/tasks.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <optional>
 
@@ -95,17 +96,16 @@ std::optional<TaskResult> compare_boxes(const Outcome& outcome) {
     const std::optional<BoxMatches> matches = match_output_boxes(
         outcome.model, outcome.testbed, outcome.references.results[i], outcome.actual[i], Metric().threshold);
     if (!matches || outcome.references.batches[i].rows > 1) return std::nullopt;
-    total.boxes += matches->boxes;
-    total.unmatched += matches->unmatched;
+    total.merge(*matches);
   }
   if (total.boxes == 0) return std::nullopt;
-  return TaskResult{"boxes",
-                    outputs.front().name,
-                    total.boxes,
-                    1 - static_cast<double>(total.unmatched) / static_cast<double>(total.boxes),
-                    total.unmatched,
-                    formatted("{} of the {} boxes that either model is sure of are matched",
-                              total.boxes - total.unmatched, total.boxes)};
+  TaskResult result{
+      .kind = "boxes", .output = outputs.front().name, .count = total.boxes, .clear_changes = total.unmatched};
+  result.agreement = 1 - static_cast<double>(total.unmatched) / static_cast<double>(total.boxes);
+  result.score_drift = std::sqrt(total.score_noise / static_cast<double>(std::max<std::int64_t>(total.pairs, 1)));
+  result.summary = formatted("{} of {} sure boxes are matched, and their scores move by {:.3f}",
+                             total.boxes - total.unmatched, total.boxes, result.score_drift);
+  return result;
 }
 
 }  // namespace

@@ -147,6 +147,21 @@ std::vector<std::string> notes_about(const Examination& examination) {
       "use, pad some in calibration too."};
 }
 
+/// An output of a few values shows neither its variation nor its rarer errors in a few samples. So the last of the
+/// fitting samples then join the judging ones.
+std::vector<std::int64_t> judging_positions(const SampleSets& samples, const Testbed& testbed, const References& some) {
+  constexpr std::size_t kEnoughSamples = 32;
+  constexpr std::int64_t kFewValues = 512;
+  std::vector<std::int64_t> positions = samples.judging;
+  const auto is_small = [&](const std::string& name) { return some.results.at(0).at(name).size() <= kFewValues; };
+  if (!samples.keeps_any_out() || positions.size() >= kEnoughSamples || std::ranges::none_of(testbed.judged, is_small))
+    return positions;
+  const auto more =
+      std::span(samples.fitting).last(std::min(kEnoughSamples - positions.size(), samples.fitting.size()));
+  positions.insert(positions.end(), more.begin(), more.end());
+  return positions;
+}
+
 Workbench with_samples(const Request& request, Workbench bench) {
   const QuantizeOptions& options = request.options;
   if (options.data.path.empty())
@@ -166,15 +181,9 @@ Workbench with_samples(const Request& request, Workbench bench) {
   append(bench.remarks.notes, notes_about(bench.examination));
   testbed.floats_on_gpu = suits_gpu(testbed, bench.examination.references.batches);
   if (testbed.floats_on_gpu) float_model = open_exact(testbed, bench.measurable);
-  if (request.calibrates())
-    bench.judging =
-        with_padded_copies(testbed, float_model, references_on(bench, float_model, samples.dataset, samples.judging));
-  if (!samples.keeps_any_out()) return bench;
-  const References& seen = request.calibrates() ? bench.judging : bench.examination.references;
-  testbed.background = observe_variation(testbed, float_model, seen, [&](std::int64_t count) {
-    const auto positions = std::span(samples.fitting).first(std::min(count, std::ssize(samples.fitting)));
-    return read_batches(samples.dataset, positions, bench.model, testbed.threads);
-  });
+  const std::vector<std::int64_t> judging = judging_positions(samples, testbed, bench.examination.references);
+  bench.judging = with_padded_copies(testbed, float_model, references_on(bench, float_model, samples.dataset, judging));
+  if (judging.size() > samples.judging.size()) testbed.background = variation_in(testbed, bench.judging);
   return bench;
 }
 

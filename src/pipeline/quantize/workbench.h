@@ -34,7 +34,7 @@ struct Workbench {
   std::int64_t thoroughness = 1;      ///< Multiplies the number of samples that each step measures on.
   std::optional<SampleSets> samples;  ///< None for a Plan or a cache without data.
   std::optional<Dataset> evaluation;
-  References judging;  ///< Empty unless the job calibrates.
+  References judging;
   Examination examination;
   Remarks remarks;
 };

@@ -116,7 +116,7 @@ void Comparison::add(const std::string& output, const Tensor& reference, const T
   const std::span<const float> values = got.values<float>();
   Output added{.name = output};
   if (is_probability) added.roots.add(fourth_roots(expected), fourth_roots(values));
-  if (is_probability && wanted.size() <= kMostSlices) added.odds = compare_odds(expected, values);
+  if (wanted.size() <= kMostSlices) added.odds = compare_odds(expected, values);
   const Shape& shape = wanted.shape();
   added.decides = is_probability && !expected.empty() && is_distribution(expected.first(class_count(shape)));
   for (int axis = 0; axis < std::ssize(shape) && shape == got.shape(); ++axis) {
@@ -267,7 +267,9 @@ std::vector<double> Comparison::costs_of_ties_db() const {
   for (const Output& output : outputs_) {
     const double added = kTies * kSlopeAtATie * kSlopeAtATie * output.odds.noise / output.odds.count;
     const double ratio = added / output.whole.similarity.noise;
-    costs.push_back(std::isfinite(ratio) ? 10 * std::log10(1 + ratio) : 0);
+    // By their values, since a mean or a sub-graph may hide the Sigmoid.
+    const bool are_chances = output.whole.low >= 0 && output.whole.high <= 1;
+    costs.push_back(are_chances && std::isfinite(ratio) ? 10 * std::log10(1 + ratio) : 0);
   }
   return costs;
 }

@@ -63,7 +63,7 @@ class Comparison {
     Part whole;
     Similarity roots;                         ///< Only of probabilities.
     Similarity chances;                       ///< The Softmax of class scores.
-    Similarity odds;                          ///< The logarithms of the odds, of a few probabilities.
+    Similarity odds;                          ///< The logarithms of the odds, if a few values are probabilities.
     bool decides = false;                     ///< Its rows are probabilities that add up to 1.
     std::map<int, std::vector<Part>> slices;  ///< By axis; empty for an axis whose length changes.
 

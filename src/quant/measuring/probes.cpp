@@ -17,6 +17,8 @@
 namespace octile {
 namespace {
 
+constexpr std::size_t kMostPlacesAlone = 160;
+
 /// Runs `probe(batch, the float model's values, number)` for `count` probes on every batch, and merges each probe's
 /// results in the order of the batches.
 template <typename Result, typename Probe>
@@ -235,7 +237,7 @@ std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, c
 
   if (probed.empty()) return {};
   const StagedModel staged(model, tensors, testbed, true);
-  const std::size_t together = places_per_rerun(model.graph, probed.size());
+  const std::size_t together = places_per_rerun(model.graph, probed.size(), kMostPlacesAlone);
   const auto probe = [&](const Batch& batch, const TensorMap& values, std::size_t number) {
     Effect effect;
     TensorMap edits;
@@ -311,7 +313,7 @@ std::map<std::string, std::vector<float>> measure_bias_corrections(const Testbed
 std::vector<Sensitivity> measure_sensitivities(const Testbed& testbed, const ProbeSamples& samples, const Model& model,
                                                const Plan& plan, const std::vector<int>& positions) {
   const Twins twins(testbed, model, plan, positions, true);
-  const std::size_t together = places_per_rerun(model.graph, twins.size());
+  const std::size_t together = places_per_rerun(model.graph, twins.size(), kMostPlacesAlone);
   const auto probe = [&](const Batch& batch, const TensorMap& values, std::size_t number) {
     NodesEffect effect;
     TensorMap edits;

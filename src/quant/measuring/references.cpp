@@ -47,20 +47,10 @@ References run_references(const Testbed& testbed, const Runnable& float_model, s
   return {std::move(batches), std::move(results)};
 }
 
-std::shared_ptr<const Comparison> observe_variation(const Testbed& testbed, const Runnable& float_model,
-                                                    const References& references,
-                                                    const std::function<std::vector<Batch>(std::int64_t)>& read) {
-  constexpr std::int64_t kEnoughSamples = 32;
-  constexpr std::int64_t kFewValues = 512;
-  const auto is_small = [&](const std::string& name) { return references.results.at(0).at(name).size() <= kFewValues; };
-  if (std::ssize(references.batches) >= kEnoughSamples || std::ranges::none_of(testbed.judged, is_small))
-    return nullptr;
-  const References more = run_references(testbed, float_model, read(kEnoughSamples));
+std::shared_ptr<const Comparison> variation_in(const Testbed& testbed, const References& references) {
   Comparison all;
-  for (const References* part : {&references, &more}) {
-    for (std::size_t i = 0; i < part->batches.size(); ++i)
-      all.merge(testbed.compare(part->batches[i], part->results[i], part->results[i]));
-  }
+  for (std::size_t i = 0; i < references.batches.size(); ++i)
+    all.merge(testbed.compare(references.batches[i], references.results[i], references.results[i]));
   return std::make_shared<const Comparison>(std::move(all));
 }
 

@@ -24,10 +24,8 @@ std::vector<Batch> read_batches(const Dataset& dataset, std::span<const std::int
 
 References run_references(const Testbed& testbed, const Runnable& float_model, std::vector<Batch> batches);
 
-/// A `Testbed::background`, if `references` hold only few values of an output. `read` gives up to so many more samples.
-std::shared_ptr<const Comparison> observe_variation(const Testbed& testbed, const Runnable& float_model,
-                                                    const References& references,
-                                                    const std::function<std::vector<Batch>(std::int64_t)>& read);
+/// The references against themselves, as a `Testbed::background`.
+std::shared_ptr<const Comparison> variation_in(const Testbed& testbed, const References& references);
 
 /// Samples of unequal size can share a batch only if they are padded, and a flat border can upset a layer that natural
 /// samples do not. So if one float input alone varies in shape, this returns the batches that are under the largest

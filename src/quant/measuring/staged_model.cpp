@@ -27,13 +27,12 @@ Tensor with_edit(const Tensor& now, const Tensor& exact, const Tensor& edited) {
 
 }  // namespace
 
-std::size_t places_per_rerun(const Graph& graph, std::size_t places) {
-  constexpr std::size_t kMostNodesRun = std::size_t{256} * 1024;
+std::size_t places_per_rerun(const Graph& graph, std::size_t places, std::size_t most_alone) {
   constexpr std::size_t kNodesPerPlace = 4;  // A place ends a stage, which costs as much as a few small nodes.
-  constexpr std::size_t kFewestReruns = 48;
+  constexpr std::size_t kFewestReruns = 32;
   if (places == 0) return 1;
-  const std::size_t reruns =
-      std::max(kMostNodesRun / std::max(graph.nodes.size(), kNodesPerPlace * places), kFewestReruns);
+  const std::size_t reruns = std::max(
+      most_alone * most_alone * kNodesPerPlace / std::max(graph.nodes.size(), kNodesPerPlace * places), kFewestReruns);
   return (places + reruns - 1) / reruns;
 }
 

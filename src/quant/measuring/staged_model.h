@@ -68,9 +68,10 @@ class StagedModel {
   std::unique_ptr<std::mutex> gpu_;
 };
 
-/// How many neighbours among so many `places` of `graph` share one `rerun`: 1 for up to 256 places in 1024 nodes.
-/// Beyond that the reruns get fewer as each gets longer, or their cost would grow with the square of the model's size.
-std::size_t places_per_rerun(const Graph& graph, std::size_t places);
+/// How many neighbours among so many `places` of `graph` share one `rerun`: 1 for up to `most_alone` places in four
+/// times as many nodes. Beyond that the reruns get fewer as each gets longer, or their cost would grow with the square
+/// of the model's size.
+std::size_t places_per_rerun(const Graph& graph, std::size_t places, std::size_t most_alone);
 
 /// How the effect of one rerun divides among its places: by the noise over the signal of each one's own result.
 std::vector<double> shares_of_effect(std::span<const Similarity> own);

@@ -26,7 +26,7 @@ struct Testbed {
   OrtOptions runtime{.threads = 1};
   EngineOptions engine{.device = "cpu"};         ///< Where quantized models run.
   bool floats_on_gpu = false;                    ///< Whether float ones run there too, and not in ONNX Runtime.
-  std::shared_ptr<const Comparison> background;  ///< See `observe_variation`.
+  std::shared_ptr<const Comparison> background;  ///< See Comparison.
 
   /// Compares the results of two models on `batch`.
   [[nodiscard]] Comparison compare(const Batch& batch, const TensorMap& reference, const TensorMap& actual) const;

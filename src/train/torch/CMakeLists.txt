@@ -27,17 +27,14 @@ target_include_directories(octile_libtorch SYSTEM INTERFACE ${TORCH_INCLUDE_DIR}
 target_link_libraries(octile_libtorch INTERFACE ${torch_cpu_LIBRARY} ${c10_LIBRARY})
 target_link_options(octile_libtorch INTERFACE LINKER:--allow-shlib-undefined)
 
-list(FILTER sources INCLUDE REGEX "^src/train/torch/")
 list(TRANSFORM sources PREPEND ${OCTILE_ROOT}/)
 add_executable(octile_trainer ${sources})
 set_target_properties(octile_trainer PROPERTIES OUTPUT_NAME octile-trainer RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
 target_include_directories(octile_trainer PRIVATE ${OCTILE_ROOT}/include ${OCTILE_ROOT}/src)
-# Only the archives: the libraries that they could need, such as protobuf, must stay out of LibTorch's process.
-target_link_libraries(octile_trainer PRIVATE
-  $<TARGET_FILE:octile_train> $<TARGET_FILE:octile_graph> $<TARGET_FILE:octile_core> octile_libtorch)
+# None of the layers: the libraries that they need, such as protobuf, must stay out of LibTorch's process.
+target_link_libraries(octile_trainer PRIVATE octile_libtorch)
 # LibTorch does all the work, and its headers take twice as long to compile with optimization.
 target_compile_options(octile_trainer PRIVATE -O0)
-add_dependencies(octile_trainer octile_train)
 add_dependencies(octile_plugins octile_trainer)
 
 if(torch_cuda_LIBRARY)

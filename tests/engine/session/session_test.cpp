@@ -9,6 +9,7 @@
 #include "engine/engine_file.h"
 #include "engine/session/suite.h"
 #include "graph/onnx_io.h"
+#include "graph/parts.h"
 #include "support/reference/reference.h"
 
 namespace octile::testing {
@@ -51,6 +52,22 @@ struct Resident {
   Tensor host;
   std::shared_ptr<void> memory;
 };
+
+TEST_P(OnDevice, RelaysTensorsThroughTheSessionsOfAModelsParts) {
+  Model model = interrupted(None);
+  infer_shapes(model);
+  std::vector<Session> parts;
+  for (const Model& part :
+       cut_into_parts(model, [](int, int) { return true; }, [](const std::string&) { return true; }))
+    parts.push_back(open(part, true));
+  for (const Int batch : {2, 1, 2}) {
+    Relay relay{.host = random_feed(model, batch)};
+    const TensorMap expected = reference_outputs(model, relay.host);
+    for (Session& part : parts) part.relay(relay);
+    const std::string& output = model.graph.outputs[0].name;
+    expect_close(expected, {{output, relay.on_host(output)}}, least_sqnr(model));
+  }
+}
 
 TEST_P(OnDevice, RunsAroundFallbacksAtAnyBatchSize) {
   const Model model = interrupted(Everywhere);
