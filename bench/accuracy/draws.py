@@ -48,12 +48,11 @@ def draw(trial: Trial, task: Task, seed: int) -> Draw:
     truths = true_sqnrs(trial, quantized, outputs)
     intervals = {name: summary["outputs"][name]["sqnr_interval"] for name in truths}
     verdict = task.judge(trial.reference, outputs)
-    for name, (low, high) in intervals.items():
-        print(
-            f"{trial.folder.name} {seed} {name}: {truths[name]:.1f} dB, told {low:.1f} to {high:.1f}", file=sys.stderr
-        )
+    sqnr = min(trial.sqnrs(outputs))
+    told = [f"{truths[name]:.1f} in {low:.1f} to {high:.1f}?" for name, (low, high) in intervals.items()]
+    print(trial.folder.name, seed, f"{sqnr:.2f} dB,", verdict.text, *told, file=sys.stderr)
     covered = [low <= truths[name] <= high for name, (low, high) in intervals.items()]
-    return Draw(min(trial.sqnrs(outputs)), summary["int8_mac_share"], verdict, bool(summary["warnings"]), covered)
+    return Draw(sqnr, summary["int8_mac_share"], verdict, bool(summary["warnings"]), covered)
 
 
 def report(name: str, draws: list[Draw]) -> bool:

@@ -311,6 +311,7 @@ TEST(Comparison, TheTrueSqnrLiesInTheIntervalEvenIfErrorsHaveALongTail) {
         const float size = 0.01F * std::exp(spread * normal(random));
         std::vector<float> exact(16);
         std::vector<float> noisy;
+        noisy.reserve(exact.size());
         for (float& value : exact) noisy.push_back((value = normal(random)) + size * normal(random));
         sample.add("y", vector_of(exact), vector_of(noisy));
       }

@@ -22,12 +22,16 @@ namespace {
 constexpr const char* kRemedy = ". Measure the task before deploying, and add --keep-float rules if it suffers.";
 
 std::string collapse_warning(const OutputQuality& output, const std::string& name) {
-  const bool in_slice = !output.worst_slice.empty() && output.worst_slice_sqnr_db < output.sqnr_db;
+  std::string level = formatted("its SQNR is {:.1f} dB", output.sqnr_db);
+  if (!output.worst_slice.empty() && output.worst_slice_sqnr_db < kCollapsedSliceDb) {
+    level += formatted(", and {:.1f} dB at {}", output.worst_slice_sqnr_db, output.worst_slice);
+  } else if (output.sqnr_db >= kCollapsedDb) {
+    level += " in the check, but far lower in other samples";
+  }
   return formatted(
-      "The output {} has collapsed: its SQNR is {:.1f} dB{}. Do not deploy this model. Check that the samples are like "
-      "those in use, and relax any rule or Plan entry that forces INT8.",
-      name, output.sqnr_db,
-      in_slice ? formatted(", and {:.1f} dB at {}", output.worst_slice_sqnr_db, output.worst_slice) : "");
+      "The output {} has collapsed: {}. Do not deploy this model. Check that the samples are like those in use, and "
+      "relax any rule or Plan entry that forces INT8.",
+      name, level);
 }
 
 /// "" if the output is good. Where the samples leave doubt, it counts as one standard error worse than they show.

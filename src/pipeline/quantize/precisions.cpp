@@ -54,8 +54,8 @@ Ladder take_in_turn(const Ladder& ladder, double start_db) {
     return true;
   };
   // One that was passed over may be worth it, or dominate, once later ones are gone.
-  for (Ladder rest = ladder; std::erase_if(rest, choose) > 0;) {
-  }
+  Ladder rest = ladder;
+  for (bool takes_more = true; takes_more;) takes_more = std::erase_if(rest, choose) > 0;
   return chosen;
 }
 
