@@ -233,6 +233,7 @@ void describe_layers(const Plan& plan, QuantizeResult& result) {
 Verdict check(const Request& request, const Workbench& bench, const Candidate& candidate) {
   Verdict verdict = examine(request, bench, candidate);
   QuantizeResult& result = verdict.result;
+  if (std::ranges::none_of(result.outputs, &OutputQuality::collapsed)) append(result.notes, candidate.remarks.repairs);
   for (const Remarks* earlier : {&candidate.remarks, &bench.remarks}) {
     result.notes.insert(result.notes.begin(), earlier->notes.begin(), earlier->notes.end());
     result.warnings.insert(result.warnings.begin(), earlier->warnings.begin(), earlier->warnings.end());

@@ -143,7 +143,7 @@ Candidate repair_collapse(const Workbench& bench, const Candidate& start) {
                       }};
   Precisions chosen = choose_precisions(goal, bench, start);
   if (chosen.choice.spared.empty() || chosen.choice.loss > goal.allowed) return start;
-  chosen.candidate.remarks.notes.push_back(
+  chosen.candidate.remarks.repairs.push_back(
       formatted("Keeping {} in float repaired an output that had lost most of its signal.",
                 counted(std::ssize(chosen.choice.spared), "node")));
   return std::move(chosen.candidate);

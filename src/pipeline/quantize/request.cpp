@@ -88,7 +88,7 @@ void check_refinement(const Request& request) {
         "Cannot combine the Plan '{}' with other bits, rounding or pruning: it is applied as it is. Drop --plan.",
         request.options.plan.string());
   }
-  if (refines && request.cache) {
+  if (refines && !request.options.from_cache.empty()) {
     fail_input(
         "Cannot combine --from-cache with other bits, rounding or pruning, which need samples. Use --data instead.");
   }
@@ -156,8 +156,8 @@ Request parse_request(const fs::path& model, const fs::path& output, const Quant
   if (!options.plan.empty()) request.plan = read_plan(options, !request.rules.empty());
   if (request.plan && options.outputs.empty()) request.options.outputs = request.plan->outputs;
   request.target = find_target(request.plan ? request.plan->target : options.target);
-  if (!options.from_cache.empty()) request.cache = read_cache(request);
   check_refinement(request);
+  if (!options.from_cache.empty()) request.cache = read_cache(request);
   check_target(request);
   if ((options.budget || !options.tune_for.empty()) && !request.calibrates())
     fail_input("--max-drop and --tune-for choose by calibrating and measuring. Give --data, and no Plan or cache.");

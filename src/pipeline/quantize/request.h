@@ -18,6 +18,7 @@ namespace octile {
 struct Remarks {
   std::vector<std::string> notes;
   std::vector<std::string> warnings;
+  std::vector<std::string> repairs;  ///< Notes that are told only if the check finds no collapse.
 };
 
 inline void append(std::vector<std::string>& to, const std::vector<std::string>& sentences) {

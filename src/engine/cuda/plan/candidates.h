@@ -1,6 +1,18 @@
 #pragma once
 
-// Each kernel's candidates for a step; none if the kernel does not apply. Names are stored in engine files.
+// Each kernel's candidates for a step; none if the kernel does not apply. Names are stored in engine files, and
+// `inspect` shows them:
+//
+//   wgmma 3x64x128 *1   warpgroups x rows x filters, and blocks to a multiprocessor. With `halo` one load serves all
+//                       taps, and with `resident` the weights are loaded once
+//   mma, fma 128x64     pixels x filters; `fma` is FP32
+//   stem, stem+pool     rows x strips x filters
+//   depthwise           rows to a thread
+//   attention           queries to a block, and tiles of keys under way
+//   normalization       runs of eight to a thread; `warps` to a multiprocessor; `/8` threads that share a short row
+//   recurrence          blocks in a cluster
+//   the others          threads that share a window or a line; `x4` windows to a block; `bytes` takes 16 aligned 8-bit
+//                       values to a thread, and `*4` runs of eight; `tiles` turns operands in shared memory
 
 #include "engine/cuda/plan/task.h"
 
