@@ -21,6 +21,12 @@ Names chosen_from(const std::vector<Sensitivity>& ranking, double start_db) {
   return names;
 }
 
+TEST(FloatNodes, DoubtAboutAGoodOutputDoesNotCostALargeLayer) {
+  const std::vector<Sensitivity> ranking{layer("large", 0.8, 0.4), layer("rest", 0.2, 0.6)};
+  EXPECT_TRUE(chosen_from(ranking, 23).contains("large"));
+  EXPECT_EQ(chosen_from(ranking, 27), Names{});
+}
+
 TEST(FloatNodes, TwoLargeLayersThatShareTheErrorAreChosenInEitherOrder) {
   const Sensitivity lesser = layer("lesser", 0.41, 0.25);
   const Sensitivity greater = layer("greater", 0.58, 0.4);

@@ -43,8 +43,9 @@ Ladder take_in_turn(const Ladder& ladder, double start_db) {
   double left = total;
   double spent = 0;
   Ladder chosen;
-  // No choice within the usual share can make up for a node that causes most of the error.
-  const auto dominates = [&](const Sensitivity& node) { return node.harm > left / 2; };
+  // No choice within the usual share can make up for a node that causes most of the error. Mere doubt about
+  // an output that measures as good is not worth that much speed.
+  const auto dominates = [&](const Sensitivity& node) { return node.harm > left / 2 && start_db < kGoodDb; };
   const auto choose = [&](const Sensitivity& node) {
     const bool fits = spent + node.multiply_adds <= (dominates(node) ? kDominantFloatShare : usual_share);
     if (left <= enough || !fits || node.harm < left * cost_of(node, ladder.size())) return false;
