@@ -22,8 +22,7 @@ double expected_loss(std::span<const float> scores, std::int64_t other_class) {
   const std::int64_t best = top_class(scores);
   if (best == other_class) return 0;
   if (best < 0 || other_class < 0) return 1;
-  std::vector<float> chances(scores.begin(), scores.end());
-  if (!is_distribution(scores)) apply_softmax(chances);
+  const std::vector<float> chances = chances_of(scores);
   return chances[best] - chances[other_class];
 }
 
@@ -67,6 +66,12 @@ std::string figure_text(const Metric& metric, double figure) {
 bool holds_class_scores(const Tensor& value, std::int64_t rows) {
   const std::int64_t classes = class_count(value.shape());
   return (is_float(value.type()) || is_8bit(value.type())) && classes > 1 && value.size() == rows * classes;
+}
+
+std::vector<float> chances_of(std::span<const float> scores) {
+  std::vector<float> chances(scores.begin(), scores.end());
+  if (!is_distribution(scores)) apply_softmax(chances);
+  return chances;
 }
 
 std::optional<BoxMatches> match_output_boxes(const Model& model, const Testbed& testbed, const TensorMap& reference,

@@ -32,6 +32,9 @@ std::string figure_text(const Metric& metric, double figure);
 /// Whether `value` has one score for each class and each of `rows` samples.
 bool holds_class_scores(const Tensor& value, std::int64_t rows);
 
+/// The classes' probabilities: the scores if they are those already, or else their Softmax.
+std::vector<float> chances_of(std::span<const float> scores);
+
 /// `match_boxes` for the results of two forms of `model` on one image.
 std::optional<BoxMatches> match_output_boxes(const Model& model, const Testbed& testbed, const TensorMap& reference,
                                              const TensorMap& actual, float threshold);

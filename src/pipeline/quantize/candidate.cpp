@@ -98,9 +98,8 @@ Candidate judged(const Workbench& bench, Candidate candidate) {
   Plan rest = candidate.plan;
   rest.equalizations.clear();
   Model model = finished(bench, candidate.basis->model, rest, candidate.basis->statistics);
-  Session session = open_untuned(with_pinned_inputs(std::move(model), bench.testbed.pinned), bench.testbed.engine);
-  candidate.judged =
-      measure_each(bench.testbed, bench.judging, share_session(std::make_shared<Session>(std::move(session))));
+  const Runnable run = share_untuned(with_pinned_inputs(std::move(model), bench.testbed.pinned), bench.testbed.engine);
+  candidate.judged = measure_each(bench.testbed, bench.judging, run);
   return candidate;
 }
 

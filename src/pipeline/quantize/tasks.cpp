@@ -60,9 +60,7 @@ std::optional<TaskResult> compare_classes(const Outcome& outcome, const std::str
       ++same;
       return;
     }
-    std::vector<float> chances(before.begin(), before.end());
-    if (!is_distribution(before)) apply_softmax(chances);
-    result.clear_changes += chances[chosen] >= kClearProbability ? 1 : 0;
+    result.clear_changes += chances_of(before)[chosen] >= kClearProbability ? 1 : 0;
   });
   if (!decides || result.count == 0) return std::nullopt;
   result.agreement = static_cast<double>(same) / static_cast<double>(result.count);

@@ -95,7 +95,7 @@ Runnable open_twin(const Testbed& testbed, const Model& twin, const Node& node) 
   if (!is_recurrent(node)) return open_exact(testbed, twin);
   EngineOptions engine = in_fp32(testbed.engine);
   engine.threads = 1;
-  return share_session(std::make_shared<Session>(open_untuned(twin, engine)));
+  return share_untuned(twin, engine);
 }
 
 class Twins {

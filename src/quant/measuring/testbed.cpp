@@ -33,9 +33,12 @@ Runnable share_session(std::shared_ptr<Session> session) {
   };
 }
 
+Runnable share_untuned(Model model, const EngineOptions& engine) {
+  return share_session(std::make_shared<Session>(open_untuned(std::move(model), engine)));
+}
+
 Runnable open_exact(const Testbed& testbed, const Model& model) {
-  if (testbed.floats_on_gpu)
-    return share_session(std::make_shared<Session>(open_untuned(model, in_fp32(testbed.engine))));
+  if (testbed.floats_on_gpu) return share_untuned(model, in_fp32(testbed.engine));
   OrtOptions options = testbed.runtime;
   options.arena = false;
   return [session = std::make_shared<const OrtSession>(model, options)](const TensorMap& feed) {

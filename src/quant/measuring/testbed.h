@@ -47,6 +47,8 @@ inline EngineOptions in_fp32(EngineOptions engine) {
 
 /// Runs one feed at a time.
 Runnable share_session(std::shared_ptr<Session> session);
+/// The same for a session from `open_untuned`.
+Runnable share_untuned(Model model, const EngineOptions& engine);
 
 /// `model` as ONNX defines it, in FP32. It holds no working memory on the host between runs.
 Runnable open_exact(const Testbed& testbed, const Model& model);
