@@ -111,6 +111,7 @@ class EvaluateOptions(RunOptions, total=False):
 
 class BenchOptions(RunOptions, total=False):
     seconds: builtins.float
+    replay: bool
 
 
 class InspectOptions(RunOptions, total=False):

@@ -82,15 +82,22 @@ class Quantization(TypedDict):
     warnings: list[str]
 
 
-class Timing(TypedDict):
+class Pass(TypedDict):
     median_ms: float
     p99_ms: float
     samples_per_s: float
-    memory_mb: float
-    transfer_ms: float
     runs: int
-    batch: int
+
+
+class Timing(Pass, total=False):
+    """A replay has `first_pass` and `shapes` in place of the last three."""
+
+    memory_mb: float
     device: str
+    first_pass: Pass
+    shapes: int
+    transfer_ms: float
+    batch: int
     inputs: dict[str, list[int]]
 
 

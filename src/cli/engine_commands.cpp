@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <set>
 
 #include "analysis/trtexec.h"
 #include "cli/commands.h"
@@ -19,6 +20,7 @@
 #include "pipeline/outputs.h"
 #include "pipeline/publication.h"
 #include "pipeline/samples.h"
+#include "data/batches.h"
 
 namespace octile::cli {
 namespace {
@@ -97,6 +99,7 @@ std::vector<Shapes> tune(Session& session, const EngineRequest& request) {
   Progress progress("Tuning", std::ssize(steps));
   for (const DataOptions& step : steps) {
     const TensorMap feed = example_feed(step, session.model(), request.batch);
+    session.tune(feed);
     session.run(feed);
     tuned.push_back(shapes_of(feed));
     progress.advance();
@@ -119,6 +122,27 @@ std::vector<Shapes> tune_if_possible(Session& session, const EngineRequest& requ
     warn("The engine is not tuned. {}", error.what());
     return {};
   }
+}
+
+ReplayReport replay_data(const EngineRequest& request, double seconds) {
+  constexpr std::size_t kMostBytes = std::size_t{1} << 31;  // They are all read first, so that reading is not timed.
+  if (request.data.options.path.empty()) fail_input("--replay needs samples to replay. Give them with --data.");
+  Session session = request.open();
+  const Graph& graph = session.model().graph;
+  const Dataset dataset = open_samples(request.data.options, session.model(), request.engine);
+  ReplayReport report{session.device_description()};
+  std::vector<TensorMap> feeds;
+  std::set<Shapes> shapes;
+  std::size_t bytes = 0;
+  for_each_batch(dataset, graph.inputs, std::max<std::int64_t>(request.batch, 1), request.engine.threads, [&](const Batch& batch) {
+    for (const auto& [name, tensor] : feeds.emplace_back(batch.feed)) bytes += tensor.byte_size();
+    if (bytes > kMostBytes) fail_input("Cannot replay more than 2 GiB of inputs. Take fewer with --samples.");
+    shapes.insert(shapes_of(batch.feed));
+    report.samples += samples_in(batch.feed, graph);
+  });
+  report.shapes = std::ssize(shapes);
+  report.replay = session.replay(feeds, seconds);
+  return report;
 }
 
 InspectReport inspect_model(const EngineRequest& request) {
@@ -181,8 +205,16 @@ ExitStatus bench_command(const Invocation& invocation) {
     seconds = parse_number(value).value_or(0);
     if (seconds <= 0) throw BadValue{"a number above 0"};
   };
-  if (!request.parse(invocation, {{"--seconds", "X", "How long to measure (default: 2)", set_seconds}}))
+  bool replay = false;
+  if (!request.parse(invocation, {{"--seconds", "X", "How long to measure (default: 2)", set_seconds},
+                                  {"--replay", "", "Run all of --data in order, at its own shapes",
+                                   [&](const std::string&) { replay = true; }}})) {
     return ExitStatus::Done;
+  }
+  if (replay) {
+    print_report(replay_data(request, seconds), request.json);
+    return ExitStatus::Done;
+  }
   Session session = request.open();
   const TensorMap feed = request.feed(session);
   const std::int64_t rows = samples_in(feed, session.model().graph);

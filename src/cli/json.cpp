@@ -190,6 +190,22 @@ std::string as_json(const BenchReport& report) {
                  {"inputs", report.inputs}});
 }
 
+std::string as_json(const ReplayReport& report) {
+  const auto pass = [&](const Timing& timing, double ms) {
+    return Json{{"median_ms", timing.median_ms},
+                {"p99_ms", timing.p99_ms},
+                {"samples_per_s", report.samples_per_second(ms)},
+                {"runs", timing.runs}};
+  };
+  const Replay& replay = report.replay;
+  Json json = pass(replay.later, replay.later_pass_ms);
+  json["first_pass"] = pass(replay.first_pass, replay.first_pass_ms);
+  json["shapes"] = report.shapes;
+  json["memory_mb"] = replay.later.memory_mb;
+  json["device"] = report.device;
+  return dumped(json);
+}
+
 std::string as_json(const InspectReport& report) {
   Json layers = Json::array();
   for (std::size_t i = 0; i < report.layers.size(); ++i) layers.push_back(layer_json(report, i));

@@ -40,6 +40,15 @@ struct BenchReport {
   [[nodiscard]] double samples_per_second() const { return 1000 * static_cast<double>(batch) / timing.median_ms; }
 };
 
+struct ReplayReport {
+  std::string device;
+  std::int64_t samples = 0;
+  std::int64_t shapes = 0;  ///< Different ones.
+  Replay replay;
+
+  [[nodiscard]] double samples_per_second(double pass_ms) const { return 1000 * static_cast<double>(samples) / pass_ms; }
+};
+
 struct InspectReport {
   std::string device;
   Shapes inputs;
@@ -53,6 +62,7 @@ std::string as_text(const BuildReport& report);
 std::string as_text(const RunReport& report);
 std::string as_text(const Evaluation& evaluation);
 std::string as_text(const BenchReport& report);
+std::string as_text(const ReplayReport& report);
 std::string as_text(const InspectReport& report);
 std::string as_text(const Analysis& analysis);
 std::string as_text(const LintResult& result);
@@ -62,6 +72,7 @@ std::string as_json(const BuildReport& report);
 std::string as_json(const RunReport& report);
 std::string as_json(const Evaluation& evaluation);
 std::string as_json(const BenchReport& report);
+std::string as_json(const ReplayReport& report);
 std::string as_json(const InspectReport& report);
 std::string as_json(const Analysis& analysis);
 std::string as_json(const LintResult& result);

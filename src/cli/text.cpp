@@ -152,6 +152,19 @@ std::string as_text(const BenchReport& report) {
   return table(rows);
 }
 
+std::string as_text(const ReplayReport& report) {
+  const auto pass = [&](const Timing& timing, double ms) {
+    return formatted("{:.1f} samples a second; {:.3f} ms median, {:.3f} ms at the 99th percentile",
+                     report.samples_per_second(ms), timing.median_ms, timing.p99_ms);
+  };
+  const Replay& replay = report.replay;
+  return table({{"Device", report.device},
+                {"Inputs", formatted("{} of {}", counted(replay.first_pass.runs, "run"), counted(report.shapes, "shape"))},
+                {"First pass", pass(replay.first_pass, replay.first_pass_ms)},
+                {"Later passes", pass(replay.later, replay.later_pass_ms)},
+                {"Memory", formatted("{:.1f} MB", replay.later.memory_mb)}});
+}
+
 std::string as_text(const LintResult& result) {
   std::string text = findings_text(result.findings, result.target);
   if (!result.fix) return text;

@@ -22,6 +22,7 @@ inline std::int64_t element_size(DataType type) { return element_bits(type) / 8;
 std::string type_name(DataType type);
 bool is_float(DataType type);
 inline bool is_8bit(DataType type) { return type == DataType::Int8 || type == DataType::UInt8; }
+inline bool is_wide_integer(DataType type) { return type == DataType::Int32 || type == DataType::Int64; }
 
 /// The product of the dimensions. Throws if one is negative or the product overflows.
 std::int64_t element_count(const Shape& shape);

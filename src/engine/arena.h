@@ -10,6 +10,9 @@ namespace octile {
 
 constexpr std::int64_t kArenaAlignment = 256;
 
+/// For memory that has proved too small, so that sizes which keep rising do not replace it each time.
+constexpr std::int64_t with_room_to_grow(std::int64_t bytes) { return bytes + bytes / 8; }
+
 struct ArenaPlan {
   std::vector<std::int64_t> offsets;  ///< In bytes, by buffer; -1 for one that is not scratch or is never touched.
   std::int64_t bytes = 0;

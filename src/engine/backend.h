@@ -31,8 +31,17 @@ class Executable {
 
   /// `io` has the device addresses of the program's inputs, then its outputs. A GPU queues the work on `stream`.
   virtual void run(std::span<void* const> io, void* stream) = 0;
-  /// The runner refuses indices out of range that the host can see. This returns, once, one that a finished run has met
-  /// in the device's own memory.
+  /// Follows the program, whose lengths, strides, offsets and windows have changed. Equal keys stand for equal sizes,
+  /// and 0 for those that it was compiled at. Working memory only grows.
+  virtual void resize(std::uint64_t key) = 0;
+  /// Whether it would now pay to time kernels for the present sizes, which borrow the choices made for others.
+  [[nodiscard]] virtual bool wants_tuning() const { return false; }
+  /// Waits for the work on `stream`, and times the kernels that have no choice for the present sizes.
+  virtual void tune(KernelChoices& /*choices*/, void* /*stream*/) {}
+  /// Whether the last run went into a graph of the caller's, which may then repeat it at any time.
+  [[nodiscard]] virtual bool was_captured() const { return false; }
+  /// The runner refuses indices out of range that the host can see. This returns, once, any other that a finished run
+  /// has met.
   virtual std::optional<std::int64_t> take_bad_index() { return std::nullopt; }
   [[nodiscard]] virtual std::vector<KernelInfo> kernels() const = 0;
   /// Typical milliseconds of each kernel.
@@ -65,7 +74,7 @@ class Backend {
   [[nodiscard]] virtual std::optional<std::string> refusal(const Step& step) const = 0;
 
   /// Packs weights (shared with its other executables), picks kernels and plans memory. Calls are serialized, but
-  /// different executables may run at the same time.
+  /// different executables may run and resize at the same time. `program` must outlive the executable.
   virtual std::unique_ptr<Executable> compile(const Program& program, KernelChoices& choices) = 0;
 
   /// Has `compile` take the first kernel that runs, in place of timing them all.

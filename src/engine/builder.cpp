@@ -14,10 +14,10 @@
 namespace octile {
 namespace {
 
-/// Once QLinear operators are expanded, all that the INT8 kernels can take is marked so. Dynamic quantization is not.
-bool has_dequantize(const Graph& graph) {
+/// Once QLinear operators are expanded, all that the INT8 kernels can take is marked so.
+bool has_int8_work(const Graph& graph) {
   bool found = false;
-  for_each_node(graph, [&](const Node& node) { found |= node.is("DequantizeLinear"); });
+  for_each_node(graph, [&](const Node& node) { found |= is_one_of(node, {"DequantizeLinear", "MatMulInteger"}); });
   return found;
 }
 
@@ -50,7 +50,7 @@ Builder::Builder(Model model, EngineOptions options, std::shared_ptr<Backend> ba
       backend_(std::move(backend)),
       choices_(std::move(choices)) {
   expand_quantized_operators(prepared_);
-  if (backend_->uses_host_memory() && options_.allow_fallback && !has_dequantize(prepared_.graph)) {
+  if (backend_->uses_host_memory() && options_.allow_fallback && !has_int8_work(prepared_.graph)) {
     whole_model_ = std::make_shared<const OrtSession>(prepared_, ort_options(options_));
   } else {
     simplify(prepared_, evaluate_constants);
@@ -63,29 +63,37 @@ KernelChoices Builder::kernel_choices() const {
 }
 
 StageList Builder::build(const InputShapes& shapes) {
-  StageList schedule{.fallback_options = ort_options(options_)};
+  StageList schedule{.source = model_.source, .fallback_options = ort_options(options_)};
   if (whole_model_) {
     schedule.stages.push_back({.model = prepared_, .fallback = whole_model_});
     return schedule;
   }
-  Model model = prepared_;
-  specialize(model, shapes, evaluate_constants);
-  for (const TensorSpec& output : model.graph.outputs) {
-    if (const Tensor* value = model.graph.constant(output.name)) schedule.constant_outputs[output.name] = *value;
-  }
+  const SampledModel sampled = sample_model(prepared_, shapes, evaluate_constants);
 
   const std::scoped_lock lock(mutex_);
-  compiler::CompiledModel compiled = compiler::compile(model, *backend_, options_, weights_);
+  compiler::CompiledModel compiled =
+      compiler::compile(sampled, InputSizes(prepared_.graph.inputs, shapes), *backend_, options_, weights_);
   if (has_fixed_shapes()) weights_ = {};
+  const Graph& graph = compiled.general.model.graph;
+  for (const TensorSpec& output : graph.outputs) {
+    if (const Tensor* value = graph.constant(output.name)) schedule.constant_outputs[output.name] = *value;
+  }
   std::erase_if(fallbacks_, [](const auto& entry) { return entry.second.expired(); });
+  schedule.varying = VaryingConstants(compiled);
   schedule.fallbacks = std::move(compiled.fallbacks);
   for (compiler::Segment& segment : compiled.segments) {
-    if (segment.native) {
-      schedule.stages.push_back(native_stage(std::move(segment.model), *segment.native));
-    } else {
-      schedule.stages.push_back({.model = segment.model, .fallback = open_fallback(segment.model)});
+    if (!segment.native) {
+      std::shared_ptr<const OrtSession> fallback = open_fallback(segment.model);
+      schedule.stages.push_back({.model = segment.model, .fallback = std::move(fallback)});
+      continue;
     }
+    schedule.stages.push_back(native_stage(segment.model.graph, *segment.native));
   }
+  schedule.sizes = std::move(compiled.inputs);
+  schedule.tune = [this](Executable& executable, void* stream) {
+    const std::scoped_lock choices_lock(mutex_);
+    executable.tune(choices_, stream);
+  };
   return schedule;
 }
 
@@ -102,18 +110,20 @@ std::shared_ptr<const OrtSession> Builder::open_fallback(Model model) {
 
 bool Builder::has_fixed_shapes() const { return std::ranges::all_of(model_.graph.inputs, is_static); }
 
-Stage Builder::native_stage(Model model, const compiler::PlacedProgram& placed) {
-  // Not within the braces: if an initializer throws, GCC destroys the nested aggregates before it twice.
-  std::unique_ptr<Executable> executable = backend_->compile(placed.program, choices_);
-  Stage stage{.model = {.graph = {.inputs = std::move(model.graph.inputs), .outputs = std::move(model.graph.outputs)},
-                        .source = model.source},
-              .executable = std::move(executable)};
-  stage.kernels = describe_kernels(placed, *stage.executable);
-  const std::vector<TensorSpec>& inputs = stage.model.graph.inputs;
-  for (const Step& step : placed.program.steps) {
-    // Indices are inputs or constants, and the rules have checked the constants.
-    if (const std::optional<IndexRange> range = index_range(step); range && range->indices->buffer < std::ssize(inputs))
-      stage.index_limits.push_back({inputs[range->indices->buffer].name, step.name, range->lowest, range->highest});
+Stage Builder::native_stage(const Graph& graph, compiler::PlacedProgram& placed) {
+  const auto port_of = [&](const compiler::Operand& operand) {
+    const TensorSpec* spec = graph.spec(operand.tensor);  // A recipe has none.
+    return SizedPort{operand.tensor, spec ? spec->type : operand.type, operand.shape};
+  };
+  Stage stage;
+  std::ranges::transform(placed.inputs, std::back_inserter(stage.inputs), port_of);
+  std::ranges::transform(placed.outputs, std::back_inserter(stage.outputs), port_of);
+  stage.program = std::make_unique<SizedProgram>(placed);
+  stage.executable = backend_->compile(stage.program->program(), choices_);
+  if (!stage.program->program().varies && backend_->uses_host_memory()) stage.program->drop_weights();
+  for (const Step& step : stage.program->program().steps) {
+    const std::optional<IndexRange> range = index_range(step);
+    if (range && range->indices->buffer < std::ssize(stage.inputs)) stage.indexing_steps.push_back(&step);
   }
   return stage;
 }

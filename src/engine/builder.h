@@ -11,8 +11,6 @@
 
 namespace octile {
 
-using InputShapes = std::map<std::string, Shape>;
-
 /// What the contexts of one engine share. It compiles their schedules, one at a time.
 class Builder {
  public:
@@ -23,14 +21,13 @@ class Builder {
   [[nodiscard]] const std::shared_ptr<Backend>& backend() const { return backend_; }
   [[nodiscard]] KernelChoices kernel_choices() const;
 
-  /// False if one schedule serves all shapes.
-  [[nodiscard]] bool depends_on_shapes() const { return !whole_model_; }
+  /// For these shapes, and for as many others as one compilation can serve. It must not outlive the builder.
   StageList build(const InputShapes& shapes);
 
  private:
   std::shared_ptr<const OrtSession> open_fallback(Model model);
   [[nodiscard]] bool has_fixed_shapes() const;
-  Stage native_stage(Model model, const compiler::PlacedProgram& placed);
+  Stage native_stage(const Graph& graph, compiler::PlacedProgram& placed);
 
   Model model_;
   Model prepared_;  ///< As far as it can be without input shapes.

@@ -20,14 +20,7 @@ constexpr double kMultiplyAddsPerByte = 4;
 /// Some tens of microseconds, in the units of `cost_of`.
 constexpr double kCostOfWakingThreads = 5e5;
 
-/// Counts a broadcast element once.
-std::int64_t operand_bytes(const Operand& operand) {
-  std::int64_t bytes = element_size(operand.type);
-  for (std::size_t axis = 0; axis < operand.shape.size(); ++axis) {
-    if (operand.strides[axis] != 0) bytes *= operand.shape[axis];
-  }
-  return bytes;
-}
+std::int64_t operand_bytes(const Operand& operand) { return distinct_elements(operand) * element_size(operand.type); }
 
 /// What passes between the steps of one kernel need not touch memory.
 std::int64_t kernel_bytes(const Program& program, const std::vector<int>& steps) {
@@ -79,24 +72,29 @@ bool is_copy(const Step& step) {
          elementwise->activation.kind == Activation::Kind::None;
 }
 
-LayerReport describe_kernel(const compiler::PlacedProgram& placed, const KernelInfo& kernel) {
-  const auto work = [&](int step) { return placed.notes[step].multiply_adds; };
+LayerReport describe_kernel(const SizedProgram& sized, const KernelInfo& kernel) {
+  const Program& program = sized.program();
+  const auto work = [&](int step) {
+    const auto* convolution = std::get_if<Convolution>(&program.steps[step].operation);
+    const std::int64_t all = multiply_adds(program.steps[step]);
+    return convolution ? all / convolution->weights.size() * sized.notes()[step].weights : all;
+  };
   const int main = std::ranges::max(kernel.steps, {}, work);
-  const Step& first = placed.program.steps[kernel.steps.front()];
-  const Step& last = placed.program.steps[kernel.steps.back()];
-  LayerReport layer{.name = placed.program.steps[main].name,
+  const Step& first = program.steps[kernel.steps.front()];
+  const Step& last = program.steps[kernel.steps.back()];
+  LayerReport layer{.name = program.steps[main].name,
                     .kernel = kernel.name,
-                    .precision = precision_name(placed.program.steps[main]),
-                    .bytes = kernel_bytes(placed.program, kernel.steps),
-                    .reason = placed.notes[main].reason,
-                    .input_precision = precisions_of(placed.program, first.inputs),
-                    .output_precision = precisions_of(placed.program, last.outputs),
+                    .precision = precision_name(program.steps[main]),
+                    .bytes = kernel_bytes(program, kernel.steps),
+                    .reason = sized.notes()[main].reason,
+                    .input_precision = precisions_of(program, first.inputs),
+                    .output_precision = precisions_of(program, last.outputs),
                     .layout = layouts_text(layout_of(first, first.inputs[0]), layout_of(last, last.outputs[0])),
-                    .converts = is_copy(placed.program.steps[main])};
+                    .converts = is_copy(program.steps[main])};
   std::set<std::string> listed;
   for (const int step : kernel.steps) {
     layer.multiply_adds += work(step);
-    for (const std::string& node : placed.program.steps[step].nodes) {
+    for (const std::string& node : program.steps[step].nodes) {
       if (listed.insert(node).second) layer.nodes.push_back(node);
     }
   }
@@ -230,9 +228,9 @@ double int8_mac_share(const std::vector<LayerReport>& layers) {
   return all > 0 ? int8 / all : 0;
 }
 
-std::vector<LayerReport> describe_kernels(const compiler::PlacedProgram& placed, const Executable& executable) {
+std::vector<LayerReport> describe_kernels(const SizedProgram& sized, const Executable& executable) {
   std::vector<LayerReport> layers;
-  for (const KernelInfo& kernel : executable.kernels()) layers.push_back(describe_kernel(placed, kernel));
+  for (const KernelInfo& kernel : executable.kernels()) layers.push_back(describe_kernel(sized, kernel));
   return layers;
 }
 

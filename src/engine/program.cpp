@@ -6,30 +6,17 @@
 
 namespace octile {
 
-bool is_narrow(const Step& convolution) {
-  return std::get<Convolution>(convolution.operation).groups == 1 && convolution.inputs[0].shape[1] <= 4;
-}
-
-std::int64_t pixel_pitch(const Operand& operand) {
-  std::int64_t pitch = 0;
-  std::int64_t pixels = 1;
-  for (const int axis : {3, 2, 0}) {
-    if (operand.shape[axis] == 1) continue;
-    if (pixels == 1) pitch = operand.strides[axis];
-    if (operand.strides[axis] != pitch * pixels) return 0;
-    pixels *= operand.shape[axis];
-  }
-  // A lone pixel has no next one; answer with a pitch that every kernel's alignment accepts.
-  return pixels == 1 ? round_up(operand.shape[1], 16) : pitch;
-}
-
-std::int64_t row_alignment(const Operand& operand) {
-  return operand.shape.back() * element_size(operand.type) % 16 == 8 ? 8 : 16;
+std::int64_t distinct_elements(const Operand& operand) {
+  std::int64_t count = 1;
+  for (std::size_t axis = 0; axis < operand.shape.size(); ++axis) count *= operand.strides[axis] != 0 ? operand.shape[axis] : 1;
+  return count;
 }
 
 std::optional<IndexRange> index_range(const Step& step) {
   const Shape& shape = step.inputs[0].shape;
   if (std::holds_alternative<Gather>(step.operation)) return IndexRange{&step.inputs[1], -shape[1], shape[1] - 1};
+  if (const auto* pick = std::get_if<Pick>(&step.operation))
+    return IndexRange{step.inputs.data(), -step.inputs[1].shape[pick->axis], step.inputs[1].shape[pick->axis] - 1};
   if (std::holds_alternative<Recurrence>(step.operation)) return IndexRange{&step.inputs[3], 0, shape[0]};
   return std::nullopt;
 }

@@ -8,6 +8,7 @@
 // slices, concatenation and broadcasting are strides; none of them needs a kernel of its own.
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -28,18 +29,21 @@ struct Grid {
 
 /// A step's view of a tensor. A step writes only the elements of its outputs' views, because the gaps may belong to
 /// another tensor. It may read the gaps, and kBufferSlack bytes past a buffer's end, but finds arbitrary bits there.
-struct Operand {
+template <typename Length>
+struct BasicOperand {
   std::string tensor;
-  /// Float32, Float16, Int8 or UInt8; Int32 or Int64 for Gather's indices and a Copy's input. Truth values are UInt8.
+  /// Float32, Float16, Int8 or UInt8; Int32 or Int64 where a step says so. Truth values are UInt8.
   DataType type = DataType::Float32;
-  Shape shape;  ///< No dimension is 0, and the rank is at most kMaxRank.
+  std::vector<Length> shape;  ///< No dimension is 0, and the rank is at most kMaxRank.
   Grid grid;
 
   // Where it lies, in elements. Not yet set when a back end is asked whether it supports a step.
   int buffer = -1;
-  std::int64_t offset = 0;
-  Shape strides;  ///< Never negative; 0 along a broadcast axis. Arbitrary along an axis of length 1.
+  Length offset = 0;
+  std::vector<Length> strides;  ///< Never negative; 0 along a broadcast axis. Arbitrary along an axis of length 1.
 };
+/// A back end sees numbers. The compiler has the same structures with expressions for lengths.
+using Operand = BasicOperand<std::int64_t>;
 
 constexpr int kMaxRank = 8;
 constexpr int kMaxInputs = 6;
@@ -126,7 +130,7 @@ struct Elementwise {
 
 /// Reduces one axis, which has length 1 in the output. Any strides.
 struct Reduction {
-  enum class Op : std::uint8_t { Sum, Mean, Max };
+  enum class Op : std::uint8_t { Sum, Mean, Max, Min };
   Op op = Op::Sum;
   int axis = 0;
 };
@@ -146,6 +150,7 @@ struct Resample {
   };
   std::vector<Tap> rows;
   std::vector<Tap> columns;
+  bool nearest = false;  ///< If set, every weight is 0 at any size.
 };
 
 /// output[a, i, b] = inputs[0][a, inputs[1][i], b], for operands of rank 3, 1 and 3 with any strides. A negative index
@@ -211,19 +216,76 @@ struct Recurrence {
   bool reverse = false;
 };
 
-using Operation = std::variant<Convolution, Pooling, Elementwise, Reduction, Softmax, Resample, Gather, Normalization,
-                               MatrixProduct, Attention, Recurrence, Moments, GroupFactors>;
+/// Exact arithmetic, which wraps around. All operands have the output's shape and any strides. They are Int32, Int64 or
+/// 8-bit with the default grid, but the output is not Int8. A Copy may also read Float32, as `truncated` does.
+struct Integers {
+  /// Div rounds towards zero, and Mod is never negative; both need a positive divisor. Choose is a != 0 ? b : c.
+  enum class Op : std::uint8_t { Copy, Add, Sub, Mul, Div, Mod, Max, Min, Equal, Less, Choose };
+  Op op = Op::Copy;
 
-struct Step {
+  constexpr std::int64_t operator()(std::int64_t a, std::int64_t b, std::int64_t c) const {
+    const auto bits = static_cast<std::uint64_t>(a);
+    switch (op) {
+      case Op::Add: return static_cast<std::int64_t>(bits + b);
+      case Op::Sub: return static_cast<std::int64_t>(bits - b);
+      case Op::Mul: return static_cast<std::int64_t>(bits * b);
+      case Op::Div: return a / b;
+      case Op::Mod: return a % b < 0 ? a % b + b : a % b;
+      case Op::Max: return a > b ? a : b;
+      case Op::Min: return a < b ? a : b;
+      case Op::Equal: return a == b ? 1 : 0;
+      case Op::Less: return a < b ? 1 : 0;
+      case Op::Choose: return a != 0 ? b : c;
+      default: return a;
+    }
+  }
+};
+
+/// Rounds towards zero. Whatever has no such integer gives the lowest one.
+constexpr std::int64_t truncated(float x) { return x >= -0x1p63F && x < 0x1p63F ? static_cast<std::int64_t>(x) : INT64_MIN; }
+
+/// Running sums along one axis: as in Integers if the output is Int32 or Int64, and else in FP32. Any strides.
+struct Scan {
+  int axis = 0;
+};
+
+/// The indices, as Int64, of the largest or smallest values along one axis, in that order; the output's length there
+/// says how many. Of equal values the earlier comes first, and NaN is the largest. For one index the input may be Int32
+/// or Int64. Any strides.
+struct Ranking {
+  int axis = 0;
+  bool largest = true;
+
+  /// An integer of the same order.
+  static constexpr std::int32_t order_of(float x) {
+    const auto magnitude = std::bit_cast<std::int32_t>(x) & INT32_MAX;
+    return magnitude > 0x7F800000 ? INT32_MAX : x < 0 ? -magnitude : magnitude;
+  }
+  /// The lower comes first.
+  [[nodiscard]] constexpr std::int64_t key(std::int64_t order) const { return largest ? ~order : order; }
+};
+
+/// Each output is the element of inputs[1] at the same place, but along `axis` at the index that inputs[0] has there.
+/// Indices are as in a Gather. inputs[1] and the output may both be Int32 or Int64. Any strides.
+struct Pick {
+  int axis = 0;
+};
+
+using Operation = std::variant<Convolution, Pooling, Elementwise, Reduction, Softmax, Resample, Gather, Normalization,
+                               MatrixProduct, Attention, Recurrence, Moments, GroupFactors, Integers, Scan, Ranking, Pick>;
+
+template <typename Length>
+struct BasicStep {
   std::string name;
   std::vector<std::string> nodes;  ///< The ONNX nodes whose work it does.
   Operation operation;
-  std::vector<Operand> inputs;
-  std::vector<Operand> outputs;  ///< One; a Convolution or a Normalization may have two.
+  std::vector<BasicOperand<Length>> inputs;
+  std::vector<BasicOperand<Length>> outputs;  ///< One; a Convolution or a Normalization may have two.
   /// For those two steps: unless empty, each channel (axis 1) is multiplied by its positive gain on the way to
   /// outputs[0], which is then 8-bit. That is how narrow channels get a finer grid than wide ones.
   std::vector<float> gains;
 };
+using Step = BasicStep<std::int64_t>;
 
 struct Buffer {
   enum class Kind : std::uint8_t {
@@ -240,16 +302,35 @@ struct Buffer {
 struct Program {
   std::vector<Buffer> buffers;  ///< The inputs, then the outputs, then the rest.
   std::vector<Step> steps;
+  bool varies = false;  ///< Whether it may be resized.
 };
 
 /// Whether a convolution reads so few channels (an image) that it gets kernels of its own and any input strides.
-bool is_narrow(const Step& convolution);
+template <typename Length>
+bool is_narrow(const BasicStep<Length>& convolution) {
+  return std::get<Convolution>(convolution.operation).groups == 1 && convolution.inputs[0].shape[1] <= 4;
+}
 
 /// Elements from one pixel to the next in an N x C x H x W operand, or 0 if its pixels are not evenly spaced.
-std::int64_t pixel_pitch(const Operand& operand);
+template <typename Length>
+Length pixel_pitch(const BasicOperand<Length>& operand) {
+  Length pitch = 0;
+  Length pixels = 1;
+  for (const int axis : {3, 2, 0}) {
+    if (operand.shape[axis] == 1) continue;
+    if (pixels == 1) pitch = operand.strides[axis];
+    if (operand.strides[axis] != pitch * pixels) return 0;
+    pixels *= operand.shape[axis];
+  }
+  // A lone pixel has no next one; answer with a pitch that every kernel's alignment accepts.
+  return pixels == 1 ? (operand.shape[1] + 15) / 16 * 16 : pitch;
+}
 
-/// 16, or 8 where that lets the rows of `operand` follow each other without gaps.
-std::int64_t row_alignment(const Operand& operand);
+/// 16, or 8 where that lets rows of `row_bytes` follow each other without gaps.
+constexpr std::int64_t row_alignment(std::int64_t row_bytes) { return row_bytes % 16 == 8 ? 8 : 16; }
+
+/// Counts a broadcast element once.
+std::int64_t distinct_elements(const Operand& operand);
 
 /// The values that a step's indices may take.
 struct IndexRange {
@@ -258,7 +339,7 @@ struct IndexRange {
   std::int64_t highest = 0;
 };
 
-/// For a Gather's indices and a Recurrence's lengths; nothing for other steps.
+/// For the indices of a Gather or a Pick, and a Recurrence's lengths; nothing for other steps.
 std::optional<IndexRange> index_range(const Step& step);
 
 /// An axis of a step whose operands have one rank.

@@ -1,7 +1,11 @@
 #pragma once
 
+#include <algorithm>
+#include <functional>
+#include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -9,32 +13,43 @@
 #include "engine/compiler/partition.h"
 #include "engine/ort/ort_session.h"
 #include "engine/session.h"
+#include "engine/sized_program.h"
+#include "engine/varying_constants.h"
 
 namespace octile {
 
-/// The values that a node allows in an input of its stage.
-struct IndexLimit {
-  std::string tensor;
-  std::string node;
-  std::int64_t lowest = 0;
-  std::int64_t highest = 0;
+using InputShapes = std::map<std::string, Shape>;
+
+/// A tensor that enters or leaves a native stage.
+struct SizedPort {
+  std::string name;
+  DataType type = DataType::Unknown;
+  Sizes shape;
 };
 
 /// A segment that is ready to run: on the device or, with `fallback` set, in ONNX Runtime.
 struct Stage {
-  Model model;  ///< A native stage keeps only the inputs and outputs.
-  std::unique_ptr<Executable> executable;
-  std::vector<LayerReport> kernels;  ///< Of the executable, without times.
-  std::vector<IndexLimit> index_limits;
+  Model model;  ///< Only a fallback's.
   std::shared_ptr<const OrtSession> fallback;
+
+  std::vector<SizedPort> inputs;
+  std::vector<SizedPort> outputs;
+  std::unique_ptr<SizedProgram> program;
+  std::unique_ptr<Executable> executable;
+  std::vector<const Step*> indexing_steps;  ///< Those whose indices are among the inputs.
 };
 
-/// A model that is compiled for one set of input shapes.
+/// A model that is compiled for a family of input shapes.
 struct StageList {
+  std::string source;
+  std::optional<InputSizes> sizes;  ///< Nothing if it serves all shapes.
+  VaryingConstants varying;
   std::vector<Stage> stages;
   TensorMap constant_outputs;
   compiler::Fallbacks fallbacks;  ///< Empty for a float model that went to ONNX Runtime without being compiled.
   OrtOptions fallback_options;
+  /// Calls `Executable::tune` with the engine's choices.
+  std::function<void(Executable&, void* stream)> tune;
 };
 
 /// The tensors of one run, by name. Each is on the host, on the device or both, and is copied over on first need.
@@ -49,9 +64,16 @@ class Runner {
  public:
   Runner(StageList schedule, std::shared_ptr<Backend> backend);
 
+  /// Prepares for inputs of these shapes, or returns false if the schedule does not serve them.
+  bool resize(const InputShapes& shapes);
+  /// Has the device time its kernels for the present shapes, unless it has.
+  void tune();
+  /// Whether a graph of the caller's may repeat one of its runs at any time, so that it must stay.
+  [[nodiscard]] bool is_captured() const { return std::ranges::any_of(instances_, &Instance::captured); }
+
   void run(Values& values, void* stream = nullptr);
-  /// Throws if an earlier run has met an index out of range in the device's memory.
-  void report_bad_index();
+  /// Throws if a finished run has met an index out of range on the device.
+  void report_bad_index(bool of_this_call = false);
   /// Runs, and times every layer.
   std::vector<LayerReport> profile(Values& values);
 
@@ -68,12 +90,26 @@ class Runner {
   [[nodiscard]] std::int64_t own_bytes() const;
 
  private:
-  /// A tensor that enters or leaves a native stage.
   struct Port {
+    Sizes shape;
     TensorSpec spec;
     std::shared_ptr<void> memory;  ///< Kept, because a back end is fastest when addresses do not change.
+    std::int64_t capacity = 0;
   };
 
+  /// What is particular to one set of shapes.
+  struct Instance {
+    std::uint64_t key = 0;
+    std::vector<std::int64_t> variables;
+    TensorMap constants;
+    std::map<std::string, std::shared_ptr<void>> uploaded;
+    std::int64_t bytes = 0;
+    bool captured = false;
+  };
+
+  bool add_instance(const std::vector<std::int64_t>& variables);
+  void forget_old_instances();
+  void add_constants(Values& values);
   std::vector<void*> bind(const Stage& stage, Values& values);
   void* device_memory(Port& port);
   Tensor host_output(Port& port);
@@ -82,6 +118,9 @@ class Runner {
   std::shared_ptr<Backend> backend_;  // First, so that it outlives what it made.
   StageList schedule_;
   std::map<std::string, Port> ports_;
+  std::list<Instance> instances_;  ///< The most recent first.
+  std::uint64_t last_key_ = 0;
+  std::optional<std::uint64_t> present_key_ = 0;  ///< Of the sizes that the stages have, unless that is in doubt.
 };
 
 /// The size of a tensor with a static shape.

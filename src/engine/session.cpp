@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <list>
+#include <ranges>
 #include <utility>
 
 #include "core/error.h"
@@ -19,8 +20,8 @@
 namespace octile {
 namespace {
 
-/// Each set of shapes holds working memory of its own, so only the most recent stay compiled: a few in any case, and
-/// more while they are small, as the lengths of sentences are.
+/// Each family of shapes holds working memory of its own, so only the most recent stay compiled: a few in any case, and
+/// more while they are small.
 constexpr std::size_t kFewestRunners = 16;
 constexpr std::int64_t kRunnersBytes = 512 << 20;
 constexpr std::int64_t kLeastRunnerBytes = 4 << 20;  // For its tables and its threads' scratch.
@@ -116,37 +117,36 @@ void Relay::erase(const std::string& tensor) {
 
 struct Session::State {
   std::shared_ptr<Builder> builder;
-  std::list<std::pair<InputShapes, Runner>> runners;  ///< The most recent first.
+  std::list<Runner> runners;  ///< The most recent first.
   std::map<std::string, Histogram> histograms;
   std::map<std::string, std::unique_ptr<DeviceHistogram>> device_histograms;
   int process = ::getpid();
 
   void forget_old_runners() {
-    std::size_t kept = 0;
-    for (std::int64_t bytes = 0; const auto& [shapes, runner] : runners) {
+    std::size_t count = 0;
+    std::int64_t bytes = 0;
+    runners.remove_if([&](const Runner& runner) {
       bytes += std::max(runner.own_bytes(), kLeastRunnerBytes);
-      if (kept < kFewestRunners || bytes <= kRunnersBytes) ++kept;
-    }
-    while (runners.size() > kept) runners.pop_back();
+      return ++count > kFewestRunners && bytes > kRunnersBytes && !runner.is_captured();
+    });
   }
 
-  Runner& runner_for(InputShapes shapes) {
-    for (auto& [known, runner] : runners) runner.report_bad_index();
-    if (!builder->depends_on_shapes()) shapes.clear();
-    const auto found = std::ranges::find_if(runners, [&](const auto& entry) { return entry.first == shapes; });
+  Runner& runner_for(const InputShapes& shapes) {
+    for (Runner& runner : runners) runner.report_bad_index();
+    const auto found = std::ranges::find_if(runners, [&](Runner& runner) { return runner.resize(shapes); });
     if (found != runners.end()) {
       runners.splice(runners.begin(), runners, found);
     } else {
-      runners.emplace_front(shapes, Runner(builder->build(shapes), builder->backend()));
+      runners.emplace_front(builder->build(shapes), builder->backend());
       forget_old_runners();
     }
-    return runners.front().second;
+    return runners.front();
   }
 
   Runner& runner_for(const TensorMap& inputs) {
     InputShapes shapes;
     for (const auto& [name, tensor] : inputs) shapes[name] = tensor.shape();
-    return runner_for(std::move(shapes));
+    return runner_for(shapes);
   }
 
   /// Null unless the tensor can be summarized without leaving the device.
@@ -200,7 +200,7 @@ void Session::relay(Relay& tensors) {
     shapes[input.name] =
         remote != tensors.remote.end() ? remote->second.spec.shape : tensors.host.at(input.name).shape();
   }
-  Runner& runner = state_->runner_for(std::move(shapes));
+  Runner& runner = state_->runner_for(shapes);
   Values values;
   for (const TensorSpec& input : model().graph.inputs) {
     if (tensors.remote.contains(input.name) && runner.device_spec(input.name)) {
@@ -228,7 +228,7 @@ std::optional<ShapeMap> Session::output_shapes(const ShapeMap& input_shapes) {
     const Shape& shape = inputs[input.name] = find_tensor(input_shapes, input, model());
     require_input_shape(shape, input, model());
   }
-  const Runner& runner = state_->runner_for(std::move(inputs));
+  const Runner& runner = state_->runner_for(inputs);
   if (std::ranges::any_of(runner.schedule().stages, [](const Stage& stage) { return stage.fallback != nullptr; }))
     return std::nullopt;
   ShapeMap outputs;
@@ -253,7 +253,7 @@ void Session::enqueue(const DeviceTensorMap& inputs, const DeviceTensorMap& outp
     values.device[input.name] = checked_address(tensor, input.name, model());
     if (!on_gpu()) values.host[input.name] = Tensor(input.type, tensor.shape, {std::shared_ptr<void>(), tensor.data});
   }
-  Runner& runner = state_->runner_for(std::move(shapes));
+  Runner& runner = state_->runner_for(shapes);
   if (on_gpu()) require_device_only(runner, model());
   for (const TensorSpec& output : model().graph.outputs) {
     const DeviceTensor& tensor = find_tensor(outputs, output, model());
@@ -318,6 +318,8 @@ std::map<std::string, Histogram> Session::take_histograms() {
   return std::exchange(state_->histograms, {});
 }
 
+void Session::tune(const TensorMap& feed) { state_->runner_for(checked_feed(feed, model())).tune(); }
+
 std::vector<LayerReport> Session::inspect(const TensorMap& feed) {
   Values values{.host = checked_feed(feed, model())};
   return state_->runner_for(values.host).profile(values);
@@ -325,7 +327,17 @@ std::vector<LayerReport> Session::inspect(const TensorMap& feed) {
 
 Timing Session::bench(const TensorMap& feed, double seconds) {
   const TensorMap inputs = checked_feed(feed, model());
-  return time_runs(state_->runner_for(inputs), *state_->builder->backend(), inputs, model().graph.outputs, seconds);
+  Runner& runner = state_->runner_for(inputs);
+  runner.tune();
+  return time_runs(runner, *state_->builder->backend(), inputs, model().graph.outputs, seconds);
+}
+
+Replay Session::replay(const std::vector<TensorMap>& feeds, double seconds) {
+  Replay replay = time_passes(*this, feeds, seconds);
+  std::int64_t bytes = state_->runners.front().memory_bytes();
+  for (const Runner& runner : state_->runners | std::views::drop(1)) bytes += runner.own_bytes();
+  replay.later.memory_mb = static_cast<double>(bytes) / 1e6;
+  return replay;
 }
 
 }  // namespace octile

@@ -42,6 +42,14 @@ struct Timing {
   int runs = 0;
 };
 
+/// Runs of changing shapes, each from the host's memory and back.
+struct Replay {
+  Timing first_pass;
+  double first_pass_ms = 0;  ///< All its runs together.
+  Timing later;
+  double later_pass_ms = 0;  ///< The median pass.
+};
+
 /// Tensors on their way from one session to the next. Each is on the host, where a GPU has left it, or both.
 struct Relay {
   struct Remote {
@@ -81,7 +89,7 @@ class Session {
   [[nodiscard]] bool on_gpu() const;
   [[nodiscard]] std::shared_ptr<Backend> backend() const;
 
-  /// Checks the feed against the model's inputs, compiles for its shapes if they are new, and returns every output.
+  /// Checks the feed against the model's inputs, compiles unless a program serves its shapes, and returns every output.
   TensorMap run(const TensorMap& feed);
   /// Takes the inputs from `tensors` and adds the outputs, with no more copies to and from a GPU than it must.
   void relay(Relay& tensors);
@@ -94,10 +102,14 @@ class Session {
   /// Returns what `observe` has gathered, by tensor, and starts afresh.
   std::map<std::string, Histogram> take_histograms();
 
+  /// Has a GPU time its kernels for a feed of these shapes now, and not only once they have come often.
+  void tune(const TensorMap& feed);
   /// What runs for a feed of these shapes, in order, timed.
   std::vector<LayerReport> inspect(const TensorMap& feed);
   /// Warms up, then runs for about `seconds`.
   Timing bench(const TensorMap& feed, double seconds);
+  /// Warms up on the first feed alone, runs all in order, and goes through them again for about `seconds`.
+  Replay replay(const std::vector<TensorMap>& feeds, double seconds);
 
  private:
   struct State;

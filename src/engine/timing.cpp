@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <numeric>
 
 namespace octile {
 namespace {
@@ -80,6 +81,30 @@ Timing time_runs(Runner& runner, Backend& backend, const TensorMap& feed, const 
           .transfer_ms = queues ? transfer_ms(runner, backend, feed, outputs) : 0,
           .memory_mb = static_cast<double>(runner.memory_bytes()) / 1e6,
           .runs = static_cast<int>(singles.size() + bursts.size() * burst)};
+}
+
+Replay time_passes(Session& session, const std::vector<TensorMap>& feeds, double seconds) {
+  std::vector<double> runs;
+  const auto pass_ms = [&] {
+    for (const TensorMap& feed : feeds) {
+      const auto start = std::chrono::steady_clock::now();
+      session.run(feed);
+      runs.push_back(std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count());
+    }
+    return std::reduce(runs.end() - std::ssize(feeds), runs.end());
+  };
+  const auto take_timing = [&] {
+    const std::vector<double> taken = std::exchange(runs, {});
+    return Timing{.median_ms = quantile(taken, 0.5), .p99_ms = quantile(taken, 0.99), .runs = static_cast<int>(taken.size())};
+  };
+  session.run(feeds.front());
+  Replay replay{.first_pass_ms = pass_ms()};
+  replay.first_pass = take_timing();
+  std::vector<double> passes;
+  repeat(seconds, 1, [&] { passes.push_back(pass_ms()); });
+  replay.later = take_timing();
+  replay.later_pass_ms = quantile(passes, 0.5);
+  return replay;
 }
 
 }  // namespace octile

@@ -10,4 +10,7 @@ namespace octile {
 Timing time_runs(Runner& runner, Backend& backend, const TensorMap& feed, const std::vector<TensorSpec>& outputs,
                  double seconds);
 
+/// As `Session::replay`, without the memory.
+Replay time_passes(Session& session, const std::vector<TensorMap>& feeds, double seconds);
+
 }  // namespace octile

@@ -9,6 +9,7 @@
 #include "graph/edit.h"
 #include "graph/onnx_io.h"
 #include "graph/passes/passes.h"
+#include "graph/generalize.h"
 
 namespace octile {
 namespace {
@@ -72,20 +73,37 @@ void simplify(Model& model, const Evaluator& evaluate, const SimplifyOptions& op
   }
 }
 
-void specialize(Model& model, const std::map<std::string, Shape>& input_shapes, const Evaluator& evaluate) {
-  Graph& graph = model.graph;
-  for (TensorSpec& input : graph.inputs) {
+SampledModel sample_model(Model model, const std::map<std::string, Shape>& input_shapes, const Evaluator& evaluate) {
+  for (TensorSpec& input : model.graph.inputs) {
     if (const auto shape = input_shapes.find(input.name); shape != input_shapes.end()) {
       fix_shape(model, input, shape->second);
     }
   }
   prepare(model);
-  fold_constants(model, evaluate, with_room_for_weights(kSpecializedFolds, graph));
+  SampledModel sampled{std::move(model)};
+  FoldOptions folds = with_room_for_weights(kSpecializedFolds, sampled.folded.graph);
+  folds.visited = &sampled.nodes;
+  fold_constants(sampled.folded, evaluate, folds);
+  return sampled;
+}
+
+void tidy_specialized(Graph& graph) {
+  const auto is_empty = [&](const std::string& tensor) {
+    return graph.spec(tensor) && std::ranges::count(graph.spec(tensor)->shape, 0) > 0;
+  };
+  for (Node& node : graph.nodes) {
+    if (node.is("Concat") && !std::ranges::all_of(node.inputs, is_empty)) std::erase_if(node.inputs, is_empty);
+  }
   remove_identities(graph);
   remove_dead_nodes(graph);
   for (TensorSpec& output : graph.outputs) {
     if (const TensorSpec* inferred = graph.spec(output.name)) output = *inferred;
   }
+}
+
+void specialize(Model& model, const std::map<std::string, Shape>& input_shapes, const Evaluator& evaluate) {
+  model = sample_model(model, input_shapes, evaluate).folded;
+  tidy_specialized(model.graph);
 }
 
 void cut_at_outputs(Model& model, const std::vector<std::string>& tensors) {

@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <cstdlib>
+#include <random>
 #include <sstream>
 
 #include "conformance/on_each_device.h"
@@ -90,6 +91,30 @@ void for_each_graph(std::uint32_t count, Numbers numbers, const Check& check) {
   return ::testing::AssertionSuccess();
 }
 
+/// One engine over a sequence of batches, heights and widths. Where the oracle refuses a shape, so must the engine.
+::testing::AssertionResult follows_shapes(Model model, const EngineOptions& options, double tolerance, int& served) {
+  const Shape first = std::exchange(model.graph.inputs[0].shape, {-1, model.graph.inputs[0].shape[1], -1, -1});
+  model.graph.specs.clear();
+  for (TensorSpec& output : model.graph.outputs) output = {output.name, output.type};
+  const OrtSession oracle(model, {.threads = 1, .optimize = false});
+  Session session(model, options);
+  std::mt19937 random(model.graph.nodes.size());
+  for (int turn = 0; turn < 6; ++turn) {
+    const auto grown = [&](std::int64_t length) { return length + (turn % 3 == 0 ? 6 * turn / 3 : random() % 9); };
+    const Shape shape{static_cast<std::int64_t>(2 + random() % 2), first[1], static_cast<std::int64_t>(grown(first[2])),
+                      static_cast<std::int64_t>(grown(first[3]))};
+    const TensorMap feed{{"x", random_tensor(DataType::Float32, shape, turn, -1, 1)}};
+    TensorMap expected;
+    TensorMap actual;
+    const bool fits = error_of([&] { expected = oracle.run(feed); }) == "(no error)";
+    const std::string error = error_of([&] { actual = session.run(feed); });
+    if (fits != (error == "(no error)")) return ::testing::AssertionFailure() << error << " at " << shape_text(shape);
+    if (auto result = are_close(expected, actual, tolerance); !result) return result << " at " << shape_text(shape);
+    served += fits;
+  }
+  return ::testing::AssertionSuccess();
+}
+
 ::testing::AssertionResult quantizes_faithfully(const Model& model, const EngineOptions& options) {
   constexpr double kQuantizationNoise = 0.06;
   const ScratchFolder folder;
@@ -170,6 +195,16 @@ TEST_P(Networks, RunAsOtherToolsQuantizeThem) {
     // On its defaults a GPU multiplies float layers in FP16, which takes more values across a boundary.
     return result && GetParam() != "cpu" ? runs_faithfully(model, options(), 5 * kRoundingNoise) : result;
   });
+}
+
+TEST_P(Networks, FollowChangingShapes) {
+  int served = 0;
+  for_each_graph(80, Numbers::Quantized, [&](const Model& model) {
+    EngineOptions exact = options();
+    exact.float_precision = FloatPrecision::Fp32;
+    return follows_shapes(model, exact, kRoundingNoise, served);
+  });
+  EXPECT_GT(served, 200);
 }
 
 TEST_P(Networks, QuantizeAndRun) {

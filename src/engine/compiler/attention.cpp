@@ -46,8 +46,8 @@ struct Condition {
 
 /// Whether `op` reshapes or converts a float tensor without touching its matrices, which are its last two axes.
 bool regroups_matrices(const Op& op) {
-  const Shape& from = op.inputs[0].shape;
-  const Shape& to = op.outputs[0].shape;
+  const Sizes& from = op.inputs[0].shape;
+  const Sizes& to = op.outputs[0].shape;
   return std::holds_alternative<Reshape>(op.movement) && is_float(op.inputs[0].type) && is_float(op.outputs[0].type) &&
          from.size() >= 2 && to.size() >= 2 && std::equal(from.end() - 2, from.end(), to.end() - 2);
 }
@@ -56,24 +56,28 @@ bool regroups_matrices(const Op& op) {
 bool transposes_matrices(const Op& op) {
   const auto* select = std::get_if<Select>(&op.movement);
   return select && select->axes == std::vector{0, 2, 1} && is_float(op.outputs[0].type) &&
-         op.inputs[0].shape == Shape{op.outputs[0].shape[0], op.outputs[0].shape[2], op.outputs[0].shape[1]};
+         op.inputs[0].shape == Sizes{op.outputs[0].shape[0], op.outputs[0].shape[2], op.outputs[0].shape[1]};
 }
 
 /// The diagonal beyond which every matrix of `mask` hides all keys, if it shows all the others.
-std::optional<int> find_diagonal(const Flow& flow, const Operand& mask, const Shape& scores,
+std::optional<int> find_diagonal(Flow& flow, const Operand& mask, const Sizes& scores,
                                  const std::function<bool(float)>& shows, const std::function<bool(float)>& hides) {
   if (mask.shape.size() < 2 || !std::equal(scores.end() - 2, scores.end(), mask.shape.end() - 2)) return std::nullopt;
-  const std::optional<std::vector<float>> values = flow.values(mask);
-  if (!values) return std::nullopt;
-  const std::int64_t keys = scores.back();
-  const std::int64_t diagonal = std::find_if_not(values->begin(), values->begin() + keys, shows) - values->begin() - 1;
-  if (diagonal < 0) return std::nullopt;
-  for (std::int64_t row = 0; row < std::ssize(*values) / keys; ++row) {
-    const auto line = values->begin() + row * keys;
-    const auto end = line + std::min(keys, row % scores.rbegin()[1] + diagonal + 1);
-    if (!std::all_of(line, end, shows) || !std::all_of(end, line + keys, hides)) return std::nullopt;
-  }
-  return static_cast<int>(diagonal);
+  // Where sizes vary, only one diagonal can be expected to stay: that on which the last query sees the last key.
+  Size diagonal = scores.back() - scores.rbegin()[1];
+  if (const auto values = flow.values(mask))
+    diagonal = std::find_if_not(values->begin(), values->begin() + scores.back().fixed(), shows) - values->begin() - 1;
+  if (!diagonal.is_fixed() || diagonal < 0) return std::nullopt;
+  const auto is_causal = [=, last = diagonal.fixed()](const std::vector<float>& values, const Shape& shape) {
+    const std::int64_t keys = shape.back();
+    for (std::int64_t row = 0; row < std::ssize(values) / keys; ++row) {
+      const auto line = values.begin() + row * keys;
+      const auto end = line + std::min(keys, row % shape.rbegin()[1] + last + 1);
+      if (!std::all_of(line, end, shows) || !std::all_of(end, line + keys, hides)) return false;
+    }
+    return true;
+  };
+  return flow.is_constant_that(mask, is_causal) ? std::optional(static_cast<int>(diagonal.fixed())) : std::nullopt;
 }
 
 /// `x`, B x H x L x D, with one of each run of heads that only repeat each other; nothing if none do.
@@ -83,7 +87,7 @@ std::optional<Operand> distinct_heads(const Rewriter& rewriter, const Operand& x
   Flow& flow = rewriter.flow();
   const Operand& source = op->inputs[0];
   const auto* select = std::get_if<Select>(&op->movement);
-  const auto with_heads = [&](std::int64_t heads) { return like(x, {x.shape[0], heads, x.shape[2], x.shape[3]}); };
+  const auto with_heads = [&](const Size& heads) { return like(x, {x.shape[0], heads, x.shape[2], x.shape[3]}); };
   if (select && select->axes[1] < 0) return flow.move(*select, {source}, with_heads(1));
   if (source.shape.size() == 4 && source.shape[0] == x.shape[0] && source.shape[1] == x.shape[1]) {
     const auto inner = !select || select->axes[1] == 1 ? distinct_heads(rewriter, source) : std::nullopt;
@@ -91,7 +95,7 @@ std::optional<Operand> distinct_heads(const Rewriter& rewriter, const Operand& x
   }
   const Op* repeat = select ? nullptr : rewriter.writer(source);
   const auto* broadcast = repeat ? std::get_if<Select>(&repeat->movement) : nullptr;
-  Shape shape = source.shape;
+  Sizes shape = source.shape;
   if (!broadcast || shape.size() != 5 || broadcast->axes[2] >= 0 || shape[0] != x.shape[0] ||
       shape[1] * shape[2] != x.shape[1]) {
     return std::nullopt;
@@ -109,10 +113,11 @@ class AttentionMatcher {
     const Op* softmax = softmax_of(last.inputs[0]);
     const std::optional<Scores> scores = softmax ? read_scores(softmax->inputs[0], 0, true) : std::nullopt;
     const Operand& result = last.outputs[0];
-    const Shape& shape = last.inputs[0].shape;
+    const Sizes& shape = last.inputs[0].shape;
     if (!scores || scores->product->outputs[0].shape != shape || scores->product->inputs[0].shape != result.shape) {
       return std::nullopt;
     }
+    if (!result.shape[3].is_fixed()) return std::nullopt;
     const Scaled queries = unscaled(scores->product->inputs[0]);
     const Scaled keys = unscaled(scores->product->inputs[1]);
     const float scale = scores->scale * queries.factor * keys.factor;
@@ -151,8 +156,9 @@ class AttentionMatcher {
   }
 
   [[nodiscard]] bool is_zero(const Operand& x) const {
-    const auto values = flow_.values(x);
-    return values && std::ranges::all_of(*values, [](float value) { return value == 0; });
+    return flow_.is_constant_that(x, [](const std::vector<float>& values, const Shape& /*shape*/) {
+      return std::ranges::count(values, 0.0F) == std::ssize(values);
+    });
   }
 
   [[nodiscard]] Condition condition(const Operand& x) const {
@@ -251,7 +257,7 @@ class AttentionMatcher {
     if (!scores) return std::nullopt;
     if (last && !scores->mask && *fill <= kHidingFill) fill = std::min(*fill, std::numeric_limits<float>::lowest());
     if (!(*fill <= kAbsorbingFill)) return std::nullopt;
-    const auto is_shown = [&](float value) { return (value != 0) != shows.negated; };
+    const auto is_shown = [negated = shows.negated](float value) { return (value != 0) != negated; };
     scores->diagonal = scores->mask
                            ? std::nullopt
                            : find_diagonal(flow_, shows.x, visible.outputs[0].shape, is_shown, std::not_fn(is_shown));

@@ -66,14 +66,14 @@ const Op* joined_halves(const Rewriter& rewriter, const Op& product, int side) {
 Operand add_by_parts(Flow& flow, const Op& sum, const Op& straight, const Op& turned, const Operand& sines) {
   const Operand& result = sum.outputs[0];
   std::vector<Operand> parts;
-  for (std::int64_t first = 0; const Operand& part : turned.inputs) {
+  for (Size first = 0; const Operand& part : turned.inputs) {
     const auto beside = [&](const Operand& x) {
       if (x.shape.empty() || x.shape.back() == 1) return x;
-      Shape starts(x.shape.size(), 0);
-      Shape shape = x.shape;
+      Sizes starts(x.shape.size(), 0);
+      Sizes shape = x.shape;
       starts.back() = first;
       shape.back() = part.shape.back();
-      return flow.slice(x, starts, Shape(shape.size(), 1), shape);
+      return flow.slice(x, starts, Sizes(shape.size(), 1), shape);
     };
     const Operand left = beside(straight.inputs[0]);
     const Operand own = flow.combine(Mul, left, beside(straight.inputs[1]), DataType::Float32);

@@ -23,14 +23,15 @@ const Rule* find_rule(const Node& node, std::initializer_list<std::span<const Ru
 
 void lower_node(Lowering& lowering, const Node& node, const Backend& backend, const EngineOptions& options) {
   const Rule* rule = find_rule(node, {weighted_rules(), window_rules(), arithmetic_rules(), movement_rules(),
-                                      logic_rules(), attention_rules(), recurrent_rules()});
+                                      logic_rules(), attention_rules(), recurrent_rules(), dynamic_rules()});
   if (!rule) {
-    rule = find_rule(node, {composite_rules()});
+    rule = find_rule(node, {composite_rules(), indexing_rules()});
     require(rule != nullptr, "the engine has no kernel for {}{}{}", node.domain, node.domain.empty() ? "" : ".",
             node.op);
     const bool is_recognized_later = is_one_of(node, {"LayerNormalization", "RMSNormalization"});
-    require(is_recognized_later || !backend.uses_host_memory() || !options.allow_fallback,
-            "the engine would take several steps for it, and ONNX Runtime takes one");
+    const bool is_little_work = is_one_of(node, {"CumSum", "Tile", "Trilu"});
+    require(is_recognized_later || is_little_work || !backend.uses_host_memory() || !options.allow_fallback,
+            "on the CPU, ONNX Runtime has the quicker kernel for it");
   }
   const std::vector<Op>& ops = lowering.flow().ops;
   const std::size_t first = ops.size();
@@ -47,19 +48,19 @@ void lower_node(Lowering& lowering, const Node& node, const Backend& backend, co
 }
 
 /// Returns nothing, and adds to `fallbacks`, unless every node can be lowered.
-std::optional<Flow> lower(const Model& model, const Backend& backend, const EngineOptions& options,
+std::optional<Flow> lower(const Model& model, const GeneralModel& whole, const Backend& backend, const EngineOptions& options,
                           WeightCache& weights, Fallbacks& fallbacks) {
-  Lowering lowering(model, backend.uses_host_memory() ? FloatPrecision::Fp32 : options.float_precision, weights);
-  bool whole = true;
+  Lowering lowering(model, whole, backend.uses_host_memory() ? FloatPrecision::Fp32 : options.float_precision, weights);
+  bool complete = true;
   for (const Node& node : model.graph.nodes) {
     try {
       lower_node(lowering, node, backend, options);
     } catch (Unsupported& unsupported) {
       fallbacks.emplace(node.name, std::move(unsupported.reason));
-      whole = false;
+      complete = false;
     }
   }
-  return whole ? std::optional(lowering.finish()) : std::nullopt;
+  return complete ? std::optional(lowering.finish()) : std::nullopt;
 }
 
 bool is_int8_convolution(const Op& op) {
@@ -92,7 +93,7 @@ PlacedProgram optimize_and_place(Flow flow, const Model& model, const Backend& b
   link_chains(flow, backend);
   merge_shuffles(flow);
   expand_convolutions(flow, weights);
-  return place(flow);
+  return place(std::move(flow));
 }
 
 /// Why a part that has all its kernels is still better off in ONNX Runtime; null if it is not.
@@ -140,33 +141,73 @@ void keep_opaque_tensors_inside(const std::vector<Part>& parts, Fallbacks& fallb
   }
 }
 
-}  // namespace
+/// A model's parts, with a flow for each that is native.
+struct Cut {
+  std::vector<Part> parts;
+  std::vector<std::optional<Flow>> flows;
+  Fallbacks fallbacks;
+};
 
-CompiledModel compile(const Model& model, const Backend& backend, const EngineOptions& options, WeightCache& weights) {
-  CompiledModel compiled;
-  Fallbacks& fallbacks = compiled.fallbacks;
+Cut cut_and_lower(const GeneralModel& whole, const Backend& backend, const EngineOptions& options, WeightCache& weights) {
+  Fallbacks fallbacks;
   // A cut can take a grid from a convolution's input, so repeat until no more nodes leave. Three rounds are usual.
   for (;;) {
     const std::size_t before = fallbacks.size();
-    std::vector<Part> parts = partition(model, fallbacks);
-    std::vector<std::optional<Flow>> flows;
-    flows.reserve(parts.size());
-    for (const Part& part : parts) {
-      flows.push_back(part.native ? lower(part.model, backend, options, weights, fallbacks) : std::nullopt);
-      if (!flows.back() || !options.allow_fallback) continue;
-      if (const char* reason = reason_to_leave(*flows.back(), backend, parts.size() == 1))
+    Cut cut{partition(whole.model, fallbacks)};
+    for (const Part& part : cut.parts) {
+      cut.flows.push_back(part.native ? lower(part.model, whole, backend, options, weights, fallbacks) : std::nullopt);
+      if (!cut.flows.back() || !options.allow_fallback) continue;
+      if (const char* reason = reason_to_leave(*cut.flows.back(), backend, cut.parts.size() == 1))
         leave(part, reason, fallbacks);
     }
-    if (!options.allow_fallback && !fallbacks.empty()) fail_for_fallbacks(model, fallbacks);
-    if (fallbacks.size() == before) keep_opaque_tensors_inside(parts, fallbacks);
-    if (fallbacks.size() > before) continue;
+    if (fallbacks.size() == before) keep_opaque_tensors_inside(cut.parts, fallbacks);
+    if (fallbacks.size() > before && options.allow_fallback) continue;
+    cut.fallbacks = std::move(fallbacks);
+    return cut;
+  }
+}
 
-    for (std::size_t i = 0; i < parts.size(); ++i) {
-      Segment& segment = compiled.segments.emplace_back(std::move(parts[i].model));
-      if (flows[i])
-        segment.native = optimize_and_place(*std::move(flows[i]), model, backend, options.float_precision, weights);
+/// Throws MustBeFixed for the first node that falls back only because its sizes vary.
+void require_no_more_fallbacks(const GeneralModel& general, const Fallbacks& fallbacks, const GeneralModel& fixed,
+                               const Fallbacks& unavoidable, bool strict) {
+  NameTable kept;
+  for (const Node& node : fixed.model.graph.nodes) kept.add(node.name);
+  for (const Node& node : general.model.graph.nodes) {
+    if (!fallbacks.contains(node.name) || unavoidable.contains(node.name) || !(strict || kept.contains(node.name)))
+      continue;
+    MustBeFixed demand;
+    for (const std::string& input : node.inputs) {
+      if (const Sizes* shape = general.shapes.find(input)) std::ranges::copy(*shape, std::back_inserter(demand.sizes));
     }
-    return compiled;
+    throw demand;
+  }
+}
+
+}  // namespace
+
+CompiledModel compile(const SampledModel& sampled, InputSizes inputs, const Backend& backend,
+                      const EngineOptions& options, WeightCache& weights) {
+  for (;;) {
+    GeneralModel general = generalize(sampled, inputs);
+    try {
+      Cut cut = cut_and_lower(general, backend, options, weights);
+      if (!cut.fallbacks.empty() && inputs.vary()) {
+        InputSizes fixed_inputs = inputs.at_sample();
+        const GeneralModel fixed = generalize(sampled, fixed_inputs);
+        require_no_more_fallbacks(general, cut.fallbacks, fixed, cut_and_lower(fixed, backend, options, weights).fallbacks,
+                                  !options.allow_fallback);
+      }
+      if (!options.allow_fallback && !cut.fallbacks.empty()) fail_for_fallbacks(general.model, cut.fallbacks);
+      std::vector<Segment> segments;
+      for (std::size_t i = 0; i < cut.parts.size(); ++i) {
+        Segment& segment = segments.emplace_back(std::move(cut.parts[i].model));
+        if (std::optional<Flow>& flow = cut.flows[i])
+          segment.native = optimize_and_place(*std::move(flow), general.model, backend, options.float_precision, weights);
+      }
+      return {std::move(inputs), std::move(general), std::move(segments), std::move(cut.fallbacks)};
+    } catch (const MustBeFixed& demand) {
+      inputs.fix(demand);
+    }
   }
 }
 

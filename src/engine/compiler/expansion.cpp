@@ -11,23 +11,23 @@ namespace {
 /// Moves the blocks that a transposed convolution yields as channels to their planes, rows and columns.
 Operand unfold_blocks(Flow& flow, const Op& op, const Operand& blocks) {
   const std::int64_t groups = std::get<Convolution>(op.operation).groups;
-  const std::int64_t channels = op.outputs[0].shape[1];
+  const Size& channels = op.outputs[0].shape[1];
   const auto [depth, height, width] = op.form.block;
-  const Shape& shape = blocks.shape;
-  const Shape split{shape[0], groups, depth, height, width, channels / groups, shape[2], shape[3]};
+  const Sizes& shape = blocks.shape;
+  const Sizes split{shape[0], groups, depth, height, width, channels / groups, shape[2], shape[3]};
   const Operand ordered = flow.permute(flow.reshape(blocks, split), {0, 2, 1, 5, 6, 3, 7, 4});
   return flow.reshape(ordered, {shape[0] * depth, channels, shape[2] * height, shape[3] * width});
 }
 
-Operand cropped(Flow& flow, const Operand& x, const ConvolutionForm& form, Shape wanted) {
+Operand cropped(Flow& flow, const Operand& x, const ConvolutionForm& form, Sizes wanted) {
   if (wanted.size() == 3) wanted.insert(wanted.begin() + 2, 1);
-  Shape starts(wanted.size(), 0);
+  Sizes starts(wanted.size(), 0);
   std::copy_n(form.crop.rbegin(), wanted.size() - 2, starts.rbegin());
-  return flow.slice(x, starts, Shape(wanted.size(), 1), wanted);
+  return flow.slice(x, starts, Sizes(wanted.size(), 1), wanted);
 }
 
 void expand(Flow& flow, const Op& original, WeightCache& cache) {
-  const Step step = as_step(original);
+  const SizedStep step = as_sized_step(original);
   flow.attribute_to(original.name, {}, original.outputs[0].tensor);
   Op op = original;
   if (auto* convolution = std::get_if<Convolution>(&op.operation)) {

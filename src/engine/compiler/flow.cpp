@@ -13,10 +13,10 @@ namespace {
 constexpr const char* kCopyMark = "##";
 
 /// The N x C x H x W shape of a convolution's operand.
-Shape image_shape(const Op& convolution, const Shape& shape) {
+Sizes image_shape(const Op& convolution, const Sizes& shape) {
   if (convolution.form.matrix) return {element_count(shape) / shape.back(), shape.back(), 1, 1};
   if (shape.size() == 5) return {shape[0] * shape[2], shape[1], shape[3], shape[4]};
-  return shape.size() == 3 ? Shape{shape[0], shape[1], 1, shape[2]} : shape;
+  return shape.size() == 3 ? Sizes{shape[0], shape[1], 1, shape[2]} : shape;
 }
 
 }  // namespace
@@ -42,7 +42,15 @@ void Flow::attribute_to(std::string name, std::vector<std::string> nodes, std::s
 
 Operand Flow::add(Operation operation, std::vector<Operand> operands, Operand result) {
   if (result.tensor.empty()) result.tensor = take_name(tensor_name_);
-  ops.push_back({Step{op_name_, op_nodes_, std::move(operation), std::move(operands), {result}}});
+  ops.push_back({SizedStep{op_name_, op_nodes_, std::move(operation), std::move(operands), {result}}});
+  return result;
+}
+
+Operand Flow::add_fitted(Operation operation, const Sizes& sizes, Refit refit, std::vector<Operand> operands,
+                         Operand result) {
+  refit(operation, sample);
+  result = add(std::move(operation), std::move(operands), std::move(result));
+  if (!is_fixed(sizes)) ops.back().refit = std::move(refit);
   return result;
 }
 
@@ -52,28 +60,28 @@ Operand Flow::move(Movement movement, std::vector<Operand> operands, Operand res
   return result;
 }
 
-Operand Flow::reshape(const Operand& x, const Shape& shape) {
+Operand Flow::reshape(const Operand& x, const Sizes& shape) {
   return shape == x.shape ? x : move(Reshape{}, {x}, like(x, shape));
 }
 
 Operand Flow::permute(const Operand& x, const std::vector<int>& order) {
-  Shape shape;
+  Sizes shape;
   for (const int axis : order) shape.push_back(x.shape[axis]);
-  return move(Select{order, Shape(order.size(), 1), Shape(order.size(), 0)}, {x}, like(x, shape));
+  return move(Select{order, Sizes(order.size(), 1), Sizes(order.size(), 0)}, {x}, like(x, shape));
 }
 
-Operand Flow::slice(const Operand& x, const Shape& starts, const Shape& steps, const Shape& shape) {
+Operand Flow::slice(const Operand& x, const Sizes& starts, const Sizes& steps, const Sizes& shape) {
   if (shape == x.shape) return x;
   std::vector<int> axes(shape.size());
   std::iota(axes.begin(), axes.end(), 0);
   return move(Select{axes, steps, starts}, {x}, like(x, shape));
 }
 
-Operand Flow::broadcast(const Operand& x, const Shape& shape) {
+Operand Flow::broadcast(const Operand& x, const Sizes& shape) {
   if (shape == x.shape) return x;
-  Select select{.steps = Shape(shape.size(), 1), .starts = Shape(x.shape.size(), 0)};
+  Select select{.steps = Sizes(shape.size(), 1), .starts = Sizes(x.shape.size(), 0)};
   for (int axis = static_cast<int>(x.shape.size() - shape.size()); axis < std::ssize(x.shape); ++axis) {
-    select.axes.push_back(axis >= 0 && x.shape[axis] > 1 ? axis : -1);
+    select.axes.push_back(axis >= 0 && x.shape[axis] != 1 ? axis : -1);
   }
   return move(select, {x}, like(x, shape));
 }
@@ -84,6 +92,13 @@ Operand Flow::activate(const Operand& x, Activation activation, DataType type) {
 
 Operand Flow::combine(Elementwise::Op op, const Operand& a, const Operand& b, DataType type) {
   return add(Elementwise{.op = op}, {a, b}, {.type = type, .shape = broadcast_shape(a.shape, b.shape).value()});
+}
+
+Operand Flow::integers(Integers::Op op, std::vector<Operand> operands, DataType type) {
+  Sizes shape;
+  for (const Operand& x : operands) shape = broadcast_shape(shape, x.shape).value();
+  for (Operand& x : operands) x = broadcast(x, shape);
+  return add(Integers{op}, std::move(operands), {.type = type, .shape = shape});
 }
 
 Operand Flow::leak(const Operand& x, const Operand& slopes, DataType type) {
@@ -108,9 +123,32 @@ Operand Flow::choose(const Operand& condition, const Operand& chosen, const Oper
 }
 
 Operand Flow::constant(Tensor value, Grid grid) {
-  Operand operand{.tensor = take_name("constant"), .type = value.type(), .shape = value.shape(), .grid = grid};
+  Operand operand{.tensor = take_name("constant"), .type = value.type(), .shape = sizes_of(value.shape()), .grid = grid};
   constants.emplace(operand.tensor, std::move(value));
   return operand;
+}
+
+Operand Flow::computed(const Sizes& shape, const Sizes& sizes, const std::function<Tensor(const Shape&)>& make) {
+  Tensor value = make(sample_shape(sizes));
+  if (is_fixed(shape) && is_fixed(sizes)) return constant(std::move(value));
+  const auto remake = [=](const Tensor& /*source*/, Variables variables) { return make(shape_at(sizes, variables)); };
+  return add_recipe({"", remake, std::move(value)}, shape);
+}
+
+Operand Flow::add_recipe(Recipe recipe, const Sizes& shape) {
+  // The ops' name makes it unique among the parts of a model too.
+  Operand operand{.tensor = take_name(op_name_ + kCopyMark + "sizes"), .type = recipe.sample.type(), .shape = shape};
+  recipes.emplace(operand.tensor, std::move(recipe));
+  return operand;
+}
+
+bool Flow::is_constant_that(const Operand& x, const decltype(Premise::holds)& test) {
+  if (const auto numbers = values(x)) return test(*numbers, sample_shape(x.shape));
+  const auto recipe = recipes.find(x.tensor);
+  if (recipe == recipes.end() || x.grid != Grid{}) return false;
+  const bool passes = test(to_floats(recipe->second.sample), recipe->second.sample.shape());
+  if (passes) premises.push_back({x.tensor, test});
+  return passes;
 }
 
 std::optional<std::vector<float>> Flow::values(const Operand& operand) const {
@@ -151,10 +189,10 @@ int FlowIndex::writer(const std::string& tensor) const {
 
 std::string model_name(const Operand& x) { return x.tensor.substr(0, x.tensor.find(kCopyMark)); }
 
-std::optional<Shape> broadcast_shape(const Shape& a, const Shape& b) {
+std::optional<Sizes> broadcast_shape(const Sizes& a, const Sizes& b) {
   if (a.size() < b.size()) return broadcast_shape(b, a);
-  Shape shape = a;
-  for (std::size_t axis = a.size() - b.size(); const std::int64_t length : b) {
+  Sizes shape = a;
+  for (std::size_t axis = a.size() - b.size(); const Size& length : b) {
     if (shape[axis] == 1) shape[axis] = length;
     if (length != 1 && length != shape[axis]) return std::nullopt;
     ++axis;
@@ -166,14 +204,14 @@ int channel_axis(const Op& convolution) {
   return convolution.form.matrix ? static_cast<int>(convolution.outputs[0].shape.size()) - 1 : 1;
 }
 
-std::optional<std::vector<float>> channel_values(const Flow& flow, const Operand& operand, const Shape& shape,
+std::optional<std::vector<float>> channel_values(const Flow& flow, const Operand& operand, const Sizes& shape,
                                                  int axis) {
-  const std::int64_t count = element_count(operand.shape);
+  const Size count = element_count(operand.shape);
   const std::int64_t own_axis = axis - (std::ssize(shape) - std::ssize(operand.shape));
-  if (operand.shape.size() > shape.size()) return std::nullopt;
+  if (operand.shape.size() > shape.size() || !shape[axis].is_fixed()) return std::nullopt;
   if (count != 1 && (count != shape[axis] || own_axis < 0 || operand.shape[own_axis] != count)) return std::nullopt;
   std::optional<std::vector<float>> values = flow.values(operand);
-  if (values) values->resize(shape[axis], float{values->front()});
+  if (values) values->resize(shape[axis].fixed(), float{values->front()});
   return values;
 }
 
@@ -186,14 +224,14 @@ std::vector<float> spread_over_blocks(const Op& convolution, const std::vector<f
   return spread;
 }
 
-Step as_step(const Op& op) {
-  Step step = static_cast<const Step&>(op);
+SizedStep as_sized_step(const Op& op) {
+  SizedStep step = static_cast<const SizedStep&>(op);
   if (op.moves()) step.inputs.resize(1);
   if (std::holds_alternative<Elementwise>(step.operation)) {
     if (step.outputs[0].shape.empty()) step.outputs[0].shape = {1};
     for (Operand& input : step.inputs) input.shape = step.outputs[0].shape;
   } else if (std::holds_alternative<Normalization>(step.operation)) {
-    const Shape& shape = op.inputs[0].shape;
+    const Sizes& shape = op.inputs[0].shape;
     step.inputs[0].shape = {element_count(shape) / shape.back(), shape.back()};
     for (Operand& output : step.outputs) output.shape = step.inputs[0].shape;
   } else if (std::holds_alternative<Convolution>(step.operation)) {
@@ -207,6 +245,20 @@ Step as_step(const Op& op) {
     }
   }
   return step;
+}
+
+Step at_sample(SizedStep step) {
+  const auto sampled = [](std::vector<Operand>& operands) {
+    std::vector<octile::Operand> numbers;
+    numbers.reserve(operands.size());
+    for (Operand& x : operands) {
+      numbers.push_back({std::move(x.tensor), x.type, sample_shape(x.shape), x.grid, x.buffer, x.offset.sample(),
+                         sample_shape(x.strides)});
+    }
+    return numbers;
+  };
+  return {std::move(step.name), std::move(step.nodes),  std::move(step.operation),
+          sampled(step.inputs), sampled(step.outputs), std::move(step.gains)};
 }
 
 }  // namespace octile::compiler

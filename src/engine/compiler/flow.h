@@ -5,6 +5,8 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,8 +17,28 @@
 #include "core/name_table.h"
 #include "engine/backend.h"
 #include "engine/program.h"
+#include "core/size.h"
 
 namespace octile::compiler {
+
+using Operand = BasicOperand<Size>;
+using SizedStep = BasicStep<Size>;
+
+/// Brings what an operation holds about its operands' sizes, such as a window or taps, up to date.
+using Refit = std::function<void(Operation&, Variables)>;
+
+/// A constant that depends on the sizes. It is made on the host for each shape, and the program takes it as an input.
+struct Recipe {
+  std::string source;  ///< The model's varying constant that it is made from, if any.
+  std::function<Tensor(const Tensor& source, Variables)> make;
+  Tensor sample;
+};
+
+/// What the compiler has taken for granted about the values of a Recipe's tensor.
+struct Premise {
+  std::string tensor;
+  std::function<bool(const std::vector<float>& values, const Shape& shape)> holds;
+};
 
 /// The same elements in row-major order. Between equal shapes it only converts.
 struct Reshape {};
@@ -24,8 +46,8 @@ struct Reshape {};
 /// Transposes, slices and broadcasts. Two output axes that walk along the same input axis make sliding windows.
 struct Select {
   std::vector<int> axes;  ///< For each output axis, the input axis that it walks along, or -1 for none.
-  Shape steps;            ///< For each output axis; positive.
-  Shape starts;           ///< For each input axis.
+  Sizes steps;            ///< For each output axis; positive.
+  Sizes starts;           ///< For each input axis.
 };
 
 struct Concat {
@@ -48,10 +70,11 @@ struct ConvolutionForm {
 
 /// A step or, with `movement` set, data movement. The inputs of an Elementwise step broadcast to its output.
 /// Until `expand_convolutions` a Normalization has operands of any rank, like a matrix product.
-struct Op : Step {
+struct Op : SizedStep {
   Movement movement;
   ConvolutionForm form;
   std::string reason;  ///< Why a convolution multiplies in float.
+  Refit refit;         ///< Empty if the operation is the same at all sizes.
 
   [[nodiscard]] bool moves() const { return !std::holds_alternative<std::monostate>(movement); }
   [[nodiscard]] bool removed() const { return outputs.empty(); }
@@ -69,6 +92,9 @@ class Flow {
   std::vector<Operand> inputs;
   std::vector<Operand> outputs;  ///< Each is written by a Concat of one input, and read by no op.
   std::unordered_map<std::string, Tensor> constants;
+  std::map<std::string, Recipe> recipes;
+  std::vector<Premise> premises;
+  std::vector<std::int64_t> sample;  ///< The variables of the shapes that are being compiled.
 
   /// A tensor name that is not taken yet.
   std::string take_name(const std::string& wanted);
@@ -77,14 +103,18 @@ class Flow {
 
   // Each of these appends an op and returns its result.
   Operand add(Operation operation, std::vector<Operand> operands, Operand result);
+  /// For an operation that `refit` completes from `sizes`, which it must have captured.
+  Operand add_fitted(Operation operation, const Sizes& sizes, Refit refit, std::vector<Operand> operands, Operand result);
   Operand move(Movement movement, std::vector<Operand> operands, Operand result);
-  Operand reshape(const Operand& x, const Shape& shape);
+  Operand reshape(const Operand& x, const Sizes& shape);
   Operand permute(const Operand& x, const std::vector<int>& order);
-  Operand slice(const Operand& x, const Shape& starts, const Shape& steps, const Shape& shape);
-  Operand broadcast(const Operand& x, const Shape& shape);
+  Operand slice(const Operand& x, const Sizes& starts, const Sizes& steps, const Sizes& shape);
+  Operand broadcast(const Operand& x, const Sizes& shape);
   Operand activate(const Operand& x, Activation activation, DataType type);
   /// The shapes must broadcast.
   Operand combine(Elementwise::Op op, const Operand& a, const Operand& b, DataType type);
+  /// The shapes must broadcast.
+  Operand integers(Integers::Op op, std::vector<Operand> operands, DataType type);
   /// x < 0 ? slopes * x : x, out of steps that every back end has.
   Operand leak(const Operand& x, const Operand& slopes, DataType type);
   /// 1 where `x` is 0, and 0 elsewhere.
@@ -94,7 +124,16 @@ class Flow {
 
   Operand constant(Tensor value, Grid grid = {});
   Operand scalar(float value) { return constant(Tensor::from<float>({}, {value})); }
-  /// The real numbers of a constant operand.
+  /// A constant that `make` works out from `sizes`. It is a Recipe's if any of those, or `shape`, varies.
+  Operand computed(const Sizes& shape, const Sizes& sizes, const std::function<Tensor(const Shape& sizes)>& make);
+  Operand add_recipe(Recipe recipe, const Sizes& shape);
+  [[nodiscard]] bool is_constant(const Operand& x) const {
+    return constants.contains(x.tensor) || recipes.contains(x.tensor);
+  }
+  /// Whether `x` is a constant whose real numbers pass `test`. If it varies and its sample passes, the program serves
+  /// only the shapes for which it does too.
+  bool is_constant_that(const Operand& x, const decltype(Premise::holds)& test);
+  /// The real numbers of a constant operand that does not vary.
   [[nodiscard]] std::optional<std::vector<float>> values(const Operand& operand) const;
   /// The same for a constant of one element.
   [[nodiscard]] std::optional<float> scalar_value(const Operand& operand) const;
@@ -131,23 +170,25 @@ class FlowIndex {
 /// Whether the same bits mean the same numbers in both.
 inline bool same_format(const Operand& a, const Operand& b) { return a.type == b.type && a.grid == b.grid; }
 /// A nameless operand in the format of `x`.
-inline Operand like(const Operand& x, Shape shape) {
+inline Operand like(const Operand& x, Sizes shape) {
   return {.type = x.type, .shape = std::move(shape), .grid = x.grid};
 }
 /// For messages: the name of the model's tensor that `x` stands for or leads to.
 std::string model_name(const Operand& x);
 /// The shape that NumPy's rules give, if any.
-std::optional<Shape> broadcast_shape(const Shape& a, const Shape& b);
+std::optional<Sizes> broadcast_shape(const Sizes& a, const Sizes& b);
 
 /// The axis of a convolution's operands that counts channels.
 int channel_axis(const Op& convolution);
 /// The values of `operand` for each index along `axis` of `shape`, if it is a constant that varies along no other axis.
-std::optional<std::vector<float>> channel_values(const Flow& flow, const Operand& operand, const Shape& shape,
+std::optional<std::vector<float>> channel_values(const Flow& flow, const Operand& operand, const Sizes& shape,
                                                  int axis);
 /// Repeats values for the node's output channels into values for those of its convolution.
 std::vector<float> spread_over_blocks(const Op& convolution, const std::vector<float>& values);
 
 /// `op` with the shapes that a back end will see. A movement becomes a Copy.
-Step as_step(const Op& op);
+SizedStep as_sized_step(const Op& op);
+Step at_sample(SizedStep step);
+inline Step as_step(const Op& op) { return at_sample(as_sized_step(op)); }
 
 }  // namespace octile::compiler

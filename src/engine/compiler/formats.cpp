@@ -17,17 +17,21 @@ bool commutes_with_rounding(const Op& op) {
   if (op.moves() || lone_clip(op) || std::holds_alternative<Gather>(op.operation)) return true;
   if (const auto* pooling = std::get_if<Pooling>(&op.operation)) return pooling->kind == Pooling::Kind::Max;
   const auto* resample = std::get_if<Resample>(&op.operation);
-  const auto picks = [](const Resample::Tap& tap) { return tap.weight == 0; };
-  return resample && std::ranges::all_of(resample->rows, picks) && std::ranges::all_of(resample->columns, picks);
+  return resample && resample->nearest;
 }
 
 /// Whether the result of `op` is not rounded to 8 bits by `op` itself, so that it may as well be stored otherwise.
 bool is_unrounded(const Op& op) {
   const Operand& result = op.outputs[0];
-  if (!is_8bit(result.type)) return true;
+  if (!is_8bit(result.type)) return !is_wide_integer(result.type);
   const auto on_grid = [&](const Operand& input) { return same_format(input, result); };
   return commutes_with_rounding(op) &&
          std::ranges::all_of(op.inputs | std::views::take(op.moves() ? op.inputs.size() : 1), on_grid);
+}
+
+bool may_be_shorter(const Operand& a, const Operand& b) {
+  const Size shortfall = element_count(b.shape) - element_count(a.shape);
+  return !shortfall.is_fixed() || shortfall > 0;
 }
 
 /// A format, and the readers that are best served by it.
@@ -43,10 +47,10 @@ std::vector<Demand> demands_on(const Flow& flow, const Operand& tensor, std::spa
     const Op& reader = flow.ops[use.op];
     if (!same_format(reader.inputs[use.input], tensor)) return {};
     // A clip to another float type may be there to bring the values within that type's range.
-    const bool passes = commutes_with_rounding(reader) && (!lone_clip(reader) || is_8bit(reader.outputs[0].type));
+    const bool passes = commutes_with_rounding(reader) && !is_wide_integer(reader.outputs[0].type) && (!lone_clip(reader) || is_8bit(reader.outputs[0].type));
     // A table would be rounded whole in every run.
-    const bool picks_few = std::holds_alternative<Gather>(reader.operation) &&
-                           (use.input > 0 || element_count(reader.outputs[0].shape) < element_count(tensor.shape));
+    const bool picks_few =
+        std::holds_alternative<Gather>(reader.operation) && (use.input > 0 || may_be_shorter(reader.outputs[0], tensor));
     const Operand& format = passes && !picks_few ? reader.outputs[0] : tensor;
     auto demand = std::ranges::find_if(demands, [&](const Demand& known) { return same_format(known.format, format); });
     if (demand == demands.end()) demand = demands.insert(demand, {like(format, tensor.shape)});

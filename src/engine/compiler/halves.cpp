@@ -58,6 +58,12 @@ class Bounds {
   float of(const Operand& x) {
     if (is_8bit(x.type)) return 255 * std::abs(x.grid.scale);
     if (const auto values = rewriter_.flow().values(x)) return largest_magnitude(*values);
+    if (const auto recipe = rewriter_.flow().recipes.find(x.tensor); recipe != rewriter_.flow().recipes.end()) {
+      // With room for other shapes, whose sines may come closer to 1.
+      const float bound = 2 * largest_magnitude(to_floats(recipe->second.sample));
+      const auto stays_within = [=](const auto& values, const Shape&) { return largest_magnitude(values) <= bound; };
+      return rewriter_.flow().is_constant_that(x, stays_within) ? bound : kUnbounded;
+    }
     const Op* op = ++visits_ <= kMostVisits ? rewriter_.writer(x) : nullptr;
     if (!op) return kUnbounded;
     if (!op->moves())

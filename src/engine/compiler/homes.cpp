@@ -14,7 +14,7 @@ constexpr std::int64_t kNarrowChannels = 4;
 struct Offer {
   Layout layout;
   bool final = false;         ///< It is part of a Concat or an output, and so nothing else will do for that reader.
-  std::int64_t elements = 0;  ///< How much of the tensor it is for. The parts of a Split may together cover it all.
+  Size elements;  ///< How much of the tensor it is for. The parts of a Split may together cover it all.
 };
 
 struct Wishes {
@@ -34,14 +34,14 @@ class InnermostAxes {
 
   /// Axes of length 1 may follow it.
   [[nodiscard]] bool is_last(const Operand& x) const {
-    return of(x) >= 0 && std::all_of(x.shape.begin() + of(x) + 1, x.shape.end(), [](std::int64_t n) { return n == 1; });
+    return of(x) >= 0 && std::all_of(x.shape.begin() + of(x) + 1, x.shape.end(), [](const Size& n) { return n == 1; });
   }
   [[nodiscard]] bool is_volume_with_channels_last(const Operand& x) const { return x.shape.size() == 5 && of(x) == 1; }
 
  private:
   /// The axis of `to` that is `axis` of `from` after a Reshape, or -1 if it is split or joined.
-  static int surviving_axis(const Shape& from, int axis, const Shape& to) {
-    const Shape strides = dense_strides(to);
+  static int surviving_axis(const Sizes& from, int axis, const Sizes& to) {
+    const Sizes strides = dense_strides(to);
     for (int same = 0; same < std::ssize(to); ++same) {
       if (to[same] == from[axis] && strides[same] == dense_strides(from)[axis]) return same;
     }
@@ -80,7 +80,7 @@ class HomeFinder {
  public:
   HomeFinder(const Flow& flow, Buffers& buffers) : buffers_(buffers), innermost_(flow) {
     for (int buffer = static_cast<int>(flow.inputs.size()); const Operand& output : flow.outputs) {
-      const std::int64_t elements = element_count(output.shape);
+      const Size elements = element_count(output.shape);
       offer(output, {{buffer++, 0, dense_strides(output.shape)}, true, elements});
     }
     for (const Op& op : std::views::reverse(flow.ops)) visit(op);
@@ -104,14 +104,14 @@ class HomeFinder {
 
   std::optional<Offer> choose(const Operand& tensor, bool always) {
     Wishes& wishes = wishes_[tensor.tensor];
-    const std::int64_t elements = element_count(tensor.shape);
+    const Size elements = element_count(tensor.shape);
     std::ranges::stable_partition(wishes.offers, &Offer::final);
     for (const Offer& offer : wishes.offers) {
       const auto met = [&](Need need) { return buffers_.suits(offer.layout, tensor, need); };
       if (offer.elements == elements && std::ranges::all_of(wishes.needs, met)) return offer;
     }
     if (wishes.needs.empty() && !always) return std::nullopt;
-    if (wishes.needs.empty() && innermost_.is_last(tensor) && tensor.shape.back() > 1)
+    if (wishes.needs.empty() && innermost_.is_last(tensor) && tensor.shape.back() != 1)
       return Offer{buffers_.add_natural(tensor, Need::Rows), false, elements};
     if (wishes.needs.empty() && innermost_.is_volume_with_channels_last(tensor))
       return Offer{buffers_.add(tensor, strides_in_order_of(tensor.shape, {5, 1, 4, 3, 2})), false, elements};
@@ -163,23 +163,23 @@ Buffers::Buffers(const Flow& flow) {
   for (const Operand& output : flow.outputs) buffers_.push_back({Buffer::Kind::Output, bytes(output)});
 }
 
-Layout Buffers::add(const Operand& tensor, Shape strides) {
-  std::int64_t elements = 1;
+Layout Buffers::add(const Operand& tensor, Sizes strides) {
+  Size elements = 1;
   for (std::size_t axis = 0; axis < strides.size(); ++axis)
-    elements = std::max(elements, tensor.shape[axis] * strides[axis]);
+    elements = larger(elements, tensor.shape[axis] * strides[axis]);
   buffers_.push_back({Buffer::Kind::Scratch, elements * element_size(tensor.type)});
   return {static_cast<int>(buffers_.size()) - 1, 0, std::move(strides)};
 }
 
 Layout Buffers::add_natural(const Operand& tensor, Need need) {
   if (need == Need::AlignedRows) {
-    Shape padded = tensor.shape;
+    Sizes padded = tensor.shape;
     padded.back() = round_up(padded.back(), kVectorBytes / element_size(tensor.type));
     return add(tensor, dense_strides(padded));
   }
   if (tensor.shape.size() != 4 || need == Need::Rows) return add(tensor, dense_strides(tensor.shape));
-  std::int64_t pitch = tensor.shape[1];
-  if (need == Need::Aligned || pitch > kNarrowChannels)
+  Size pitch = tensor.shape[1];
+  if (need == Need::Aligned || !pitch.is_fixed() || pitch > kNarrowChannels)
     pitch = round_up(pitch, kVectorBytes / element_size(tensor.type));
   if (need == Need::Narrow) pitch = kNarrowChannels;
   return add(tensor, channels_last_strides(tensor.shape, pitch));

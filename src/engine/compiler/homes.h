@@ -9,6 +9,7 @@
 
 #include "engine/compiler/flow.h"
 #include "engine/compiler/layout.h"
+#include "engine/compiler/placement.h"
 
 namespace octile::compiler {
 
@@ -19,16 +20,16 @@ class Buffers {
   explicit Buffers(const Flow& flow);
 
   /// A scratch buffer that holds `tensor` at `strides`.
-  Layout add(const Operand& tensor, Shape strides);
+  Layout add(const Operand& tensor, Sizes strides);
   /// The same in the order that kernels like best: channels last for rank 4, and padded as `need` asks.
   Layout add_natural(const Operand& tensor, Need need);
   int add_constant(const Tensor& value);
 
   [[nodiscard]] bool suits(const Layout& layout, const Operand& tensor, Need need) const;
-  std::vector<Buffer> take() { return std::move(buffers_); }
+  std::vector<SizedBuffer> take() { return std::move(buffers_); }
 
  private:
-  std::vector<Buffer> buffers_;
+  std::vector<SizedBuffer> buffers_;
 };
 
 /// Where each input of a Concat lies within its output.

@@ -15,20 +15,20 @@ constexpr std::int64_t kVectorBytes = 16;
 /// Where a tensor lies, in elements.
 struct Layout {
   int buffer = -1;
-  std::int64_t offset = 0;
-  Shape strides;
+  Size offset;
+  Sizes strides;
 };
 
 /// Whether every element of a tensor of `shape` has the same address in both.
-bool same_place(const Layout& a, const Layout& b, const Shape& shape);
+bool same_place(const Layout& a, const Layout& b, const Sizes& shape);
 
 /// The same elements in row-major order under the shape `to`, if strides can express that.
-std::optional<Layout> reshaped(const Layout& layout, const Shape& from, const Shape& to);
+std::optional<Layout> reshaped(const Layout& layout, const Sizes& from, const Sizes& to);
 
 Layout selected(const Layout& layout, const Select& select);
 /// A layout for the input of `select` under which the output, of `shape`, lies at `layout`; nothing if it repeats or
 /// skips elements. Only the selected part of it is a valid place.
-std::optional<Layout> unselected(const Layout& layout, const Select& select, const Shape& shape);
+std::optional<Layout> unselected(const Layout& layout, const Select& select, const Sizes& shape);
 
 /// What a kernel asks of an operand's strides; see program.h.
 enum class Need : std::uint8_t {
@@ -50,14 +50,14 @@ Need output_need(const Op& op);
 bool satisfies(const Layout& layout, const Operand& operand, Need need, bool has_slack);
 
 /// Strides with `pitch` elements from one pixel of an N x C x H x W tensor to the next.
-Shape channels_last_strides(const Shape& shape, std::int64_t pitch);
+Sizes channels_last_strides(const Sizes& shape, const Size& pitch);
 /// Dense strides that order the axes as `model` does.
-Shape strides_in_order_of(const Shape& shape, const Shape& model);
+Sizes strides_in_order_of(const Sizes& shape, const Sizes& model);
 /// Whether the channels are the innermost axis of an N x C x H x W tensor.
-bool is_channels_last(const Shape& shape, const Shape& strides);
+bool is_channels_last(const Sizes& shape, const Sizes& strides);
 /// Gives the axes of length 1 of an N x C x H x W tensor the strides that they would have if they were longer.
-Shape regular_image_strides(const Shape& shape, Shape strides);
+Sizes regular_image_strides(const Sizes& shape, Sizes strides);
 /// Gives the axes of length 1 strides that suit every need for rows.
-Shape regular_row_strides(const Shape& shape, Shape strides);
+Sizes regular_row_strides(const Sizes& shape, Sizes strides);
 
 }  // namespace octile::compiler

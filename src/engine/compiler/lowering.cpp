@@ -12,14 +12,6 @@ namespace {
 
 bool is_engine_float(DataType type) { return type == DataType::Float32 || type == DataType::Float16; }
 
-Operand boundary_operand(const TensorSpec& spec) {
-  return {.tensor = spec.name, .type = spec.type == DataType::Bool ? DataType::UInt8 : spec.type, .shape = spec.shape};
-}
-
-bool only_reshapes(const Node& node) {
-  return is_one_of(node, {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"});
-}
-
 /// A recurrent layer may omit its first outputs.
 const std::string& first_output(const Node& node) {
   const auto named = std::ranges::find_if_not(node.outputs, &std::string::empty);
@@ -28,9 +20,17 @@ const std::string& first_output(const Node& node) {
 
 }  // namespace
 
-Lowering::Lowering(const Model& model, FloatPrecision precision, WeightCache& weight_cache)
-    : model_(model), graph_(model.graph), index_(graph_), precision_(precision), weight_cache_(weight_cache) {
-  for (const TensorSpec& input : graph_.inputs) flow_.inputs.push_back(boundary_operand(input));
+Lowering::Lowering(const Model& model, const GeneralModel& whole, FloatPrecision precision, WeightCache& weight_cache)
+    : model_(model),
+      graph_(model.graph),
+      whole_(whole),
+      index_(graph_),
+      precision_(precision),
+      weight_cache_(weight_cache) {
+  flow_.sample = whole.sample;
+  for (const TensorSpec& input : graph_.inputs) {
+    if (!whole.varying.contains(input.name)) flow_.inputs.push_back(boundary_operand(input));
+  }
   for (const TensorSpec& output : graph_.outputs) flow_.outputs.push_back(boundary_operand(output));
   for (const Operand& input : flow_.inputs) flow_.take_name(input.tensor);
   for (const Operand& output : flow_.outputs) flow_.take_name(output.tensor);
@@ -39,7 +39,7 @@ Lowering::Lowering(const Model& model, FloatPrecision precision, WeightCache& we
 void Lowering::begin(const Node& node) {
   for (const std::string& input : node.inputs) {
     // Even an input that the rule ignores becomes a buffer of the program.
-    if (!input.empty() && !graph_.constant(input)) static_cast<void>(static_spec(input));
+    if (!input.empty() && !graph_.constant(input) && !whole_.varying.contains(input)) static_cast<void>(static_spec(input));
   }
   node_ = &node;
   first_op_ = flow_.ops.size();
@@ -60,7 +60,7 @@ Flow Lowering::finish() {
 }
 
 Operand Lowering::stored(std::size_t input) {
-  const TensorSpec& spec = static_spec(input_name(input));
+  const SizedSpec& spec = static_spec(input_name(input));
   require(is_engine_float(spec.type) || is_8bit(spec.type) || is_wide_integer(spec.type) || spec.type == DataType::Bool,
           "the engine has no {} kernels", type_name(spec.type));
   return operand_of(spec.name);
@@ -69,7 +69,9 @@ Operand Lowering::stored(std::size_t input) {
 Operand Lowering::number(std::size_t input) {
   Operand operand = stored(input);
   if (!is_real(input)) operand.grid = {};
-  return operand;
+  if (!is_wide_integer(operand.type)) return operand;
+  if (!graph_.constant(input_name(input)) && !varying(input)) return flow_.activate(operand, {}, DataType::Float32);
+  return derived(input, operand.shape, {}, [](const Tensor& value, const Shape&) { return cast(value, DataType::Float32); });
 }
 
 Operand Lowering::real(std::size_t input) {
@@ -80,31 +82,56 @@ Operand Lowering::real(std::size_t input) {
 
 bool Lowering::is_real(std::size_t input) const { return is_engine_float(input_type(input)); }
 
+Operand Lowering::integer(std::size_t input) {
+  const DataType type = input_type(input);
+  require(is_wide_integer(type) || type == DataType::Bool, "the engine has no kernels for arithmetic on {}", type_name(type));
+  return stored(input);
+}
+
 Operand Lowering::indices(std::size_t input) {
-  const TensorSpec& spec = static_spec(input_name(input));
-  require(is_wide_integer(spec.type), "its indices are {}", type_name(spec.type));
-  std::string source = spec.name;
-  for (int producer = index_.producer(source); producer >= 0 && only_reshapes(graph_.nodes[producer]);
-       producer = index_.producer(source)) {
-    source = graph_.nodes[producer].inputs.at(0);
-  }
-  const Tensor* known = graph_.constant(source);
-  Operand operand = known ? flow_.constant(*known) : boundary_operand(static_spec(source));
-  operand.shape = {element_count(spec.shape)};
-  return operand;
+  require(is_wide_integer(input_type(input)), "its indices are {}", type_name(input_type(input)));
+  const Size count = element_count(input_shape(input));
+  if (!graph_.constant(input_name(input)) && !varying(input)) return flow_.reshape(stored(input), {count});
+  return derived(input, {count}, {}, [](const Tensor& value, const Shape&) { return value.reshaped({value.size()}); });
 }
 
 const Tensor& Lowering::constant(std::size_t input) const {
+  if (const VaryingConstant* open = varying(input)) throw MustBeFixed{open->elements.value_or(Sizes())};
   const Tensor* value = graph_.constant(input_name(input));
   require(value != nullptr, "its input '{}' is not a constant", input_name(input));
   return *value;
+}
+
+Sizes Lowering::sizes(std::size_t input) const {
+  const VaryingConstant* open = varying(input);
+  return open && open->elements ? *open->elements : sizes_of(to_integers(constant(input)));
+}
+
+const VaryingConstant* Lowering::varying(std::size_t input) const {
+  const auto found = whole_.varying.find(input_name(input));
+  return found == whole_.varying.end() ? nullptr : &found->second;
+}
+
+Operand Lowering::derived(std::size_t input, const Sizes& shape, const Sizes& sizes,
+                          const std::function<Tensor(const Tensor&, const Shape&)>& make) {
+  require_constant(input);
+  return derived_from(input_name(input), shape, sizes, make);
+}
+
+Operand Lowering::derived_from(const std::string& tensor, const Sizes& shape, const Sizes& sizes,
+                               const std::function<Tensor(const Tensor&, const Shape&)>& make) {
+  if (const Tensor* value = graph_.constant(tensor))
+    return flow_.computed(shape, sizes, [make, value = *value](const Shape& numbers) { return make(value, numbers); });
+  const auto remake = [=](const Tensor& source, Variables variables) { return make(source, shape_at(sizes, variables)); };
+  Tensor sample = remake(whole_.varying.at(tensor).sample, flow_.sample);
+  return flow_.add_recipe({tensor, remake, std::move(sample)}, shape);
 }
 
 std::optional<StoredConstant> Lowering::weights(std::size_t input) const {
   return find_constant(graph_, index_, input_name(input));
 }
 
-const TensorSpec& Lowering::output(std::size_t index) const {
+const SizedSpec& Lowering::output(std::size_t index) const {
   require(index < node_->outputs.size(), "it lacks an output");
   return static_spec(node_->outputs[index]);
 }
@@ -115,6 +142,7 @@ bool Lowering::is_read(std::size_t output) const {
 }
 
 DataType Lowering::float_type() const {
+  if (node_->is("MatMulInteger")) return DataType::Float32;
   const DataType declared = static_spec(first_output(*node_)).type;
   require(is_engine_float(declared), "the engine has no {} kernels", type_name(declared));
   if (precision_ == FloatPrecision::Auto) return declared;
@@ -129,13 +157,9 @@ Operand Lowering::converted(const Operand& x, DataType type, Grid grid) {
 }
 
 void Lowering::define(const Operand& result, std::size_t index) {
-  const TensorSpec& spec = output(index);
+  const SizedSpec& spec = output(index);
   require(result.shape == spec.shape, "its output should be {} but is declared as {}", shape_text(result.shape),
           shape_text(spec.shape));
-  if (is_wide_integer(spec.type) && result.type != spec.type) {
-    require(!index_.is_output(spec.name) && (only_reshapes(*node_) || !is_read_as_indices(spec.name)),
-            "the engine has no kernels that write {}", type_name(spec.type));
-  }
   for (const Op& op : std::span(flow_.ops).subspan(first_op_)) {
     if (op.moves() && op.outputs[0].type == DataType::Float32 && is_large(op.inputs[0])) mark_large(op.outputs[0]);
   }
@@ -154,13 +178,10 @@ bool Lowering::exceeds_half(const Operand& x) const {
   return std::abs(flow_.scalar_value(x).value_or(0)) > kLargestHalf;
 }
 
-bool Lowering::is_read_as_indices(const std::string& tensor) const {
-  return std::ranges::any_of(index_.consumers(tensor), [&](int position) {
-    const Node& reader = graph_.nodes[position];
-    if (only_reshapes(reader)) return is_read_as_indices(reader.outputs.at(0));
-    return is_one_of(reader, {"Gather", "GRU", "LSTM"}) &&
-           std::find(reader.inputs.begin() + 1, reader.inputs.end(), tensor) != reader.inputs.end();
-  });
+bool Lowering::is_only_cast_to_float() const {
+  const int reader = index_.sole_consumer(node_->outputs.at(0));
+  return reader >= 0 && graph_.nodes[reader].is("Cast") &&
+         graph_.nodes[reader].integer("to", 0) == static_cast<int>(DataType::Float32);
 }
 
 const std::string& Lowering::input_name(std::size_t input) const {
@@ -168,12 +189,25 @@ const std::string& Lowering::input_name(std::size_t input) const {
   return node_->inputs[input];
 }
 
-const TensorSpec& Lowering::static_spec(const std::string& tensor) const {
+std::optional<Sizes> Lowering::shape_of(const std::string& tensor) const {
+  if (const Sizes* shape = whole_.shapes.find(tensor)) return *shape;
   const TensorSpec* spec = graph_.spec(tensor);
-  require(spec != nullptr && is_static(*spec), "the shape of '{}' is not known before the model runs", tensor);
-  require(element_count(spec->shape) > 0, "'{}' is empty", tensor);
-  require(spec->shape.size() <= kMaxRank, "'{}' has more than {} dimensions", tensor, kMaxRank);
-  return *spec;
+  return spec && is_static(*spec) ? std::optional(sizes_of(spec->shape)) : std::nullopt;
+}
+
+const SizedSpec& Lowering::static_spec(const std::string& tensor) const {
+  if (const SizedSpec* known = specs_.find(tensor)) return *known;
+  std::optional<Sizes> shape = shape_of(tensor);
+  if (!shape) throw Unsupported{formatted("the shape of '{}' is not known before the model runs", tensor)};
+  require(std::ranges::count(*shape, 0) == 0, "'{}' is empty", tensor);
+  require(shape->size() <= kMaxRank, "'{}' has more than {} dimensions", tensor, kMaxRank);
+  return specs_[tensor] = {tensor, graph_.spec(tensor)->type, *std::move(shape)};
+}
+
+Operand Lowering::boundary_operand(const TensorSpec& spec) const {
+  return {.tensor = spec.name,
+          .type = spec.type == DataType::Bool ? DataType::UInt8 : spec.type,
+          .shape = shape_of(spec.name).value_or(Sizes())};
 }
 
 Operand Lowering::operand_of(const std::string& tensor) {
@@ -186,14 +220,18 @@ Operand Lowering::operand_of(const std::string& tensor) {
 Operand Lowering::first_operand_of(const std::string& tensor) {
   if (const std::optional<StoredConstant> constant = find_constant(graph_, index_, tensor)) {
     if (constant->stored.type() == DataType::Bool) return flow_.constant(cast(constant->stored, DataType::UInt8));
-    if (is_8bit(constant->stored.type()) && !constant->is_quantized()) return flow_.constant(constant->stored);
+    if (!is_float(constant->stored.type()) && !constant->is_quantized()) return flow_.constant(constant->stored);
     if (is_8bit(constant->stored.type()) && constant->scales.size() == 1 && constant->scales[0] > 0) {
       return flow_.constant(constant->stored, {constant->scales[0], static_cast<int>(constant->zero_points[0])});
     }
     return flow_.constant(dequantized(*constant));
   }
-  const Operand input = boundary_operand(static_spec(tensor));
-  if (is_wide_integer(input.type)) return flow_.activate(input, {}, DataType::Float32);
+  const SizedSpec& spec = static_spec(tensor);
+  if (whole_.varying.contains(tensor)) {
+    const DataType type = spec.type == DataType::Bool ? DataType::UInt8 : is_float(spec.type) ? DataType::Float32 : spec.type;
+    return derived_from(tensor, spec.shape, {}, [type](const Tensor& value, const Shape&) { return cast(value, type); });
+  }
+  const Operand input = boundary_operand(*graph_.spec(tensor));
   const bool widen = input.type == DataType::Float16 && precision_ == FloatPrecision::Fp32;
   return widen ? converted(input, DataType::Float32) : input;
 }

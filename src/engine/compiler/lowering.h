@@ -13,7 +13,7 @@
 #include "core/error.h"
 #include "engine/compiler/constants.h"
 #include "engine/compiler/flow.h"
-#include "graph/graph.h"
+#include "graph/generalize.h"
 #include "octile/engine.h"
 
 namespace octile::compiler {
@@ -28,11 +28,18 @@ void require(bool condition, std::format_string<const Arguments&...> reason, con
   if (!condition) throw Unsupported{formatted(reason, arguments...)};
 }
 
-/// What a rule sees: one node of a graph with static shapes, and the flow so far. Inputs and outputs are by position.
+struct SizedSpec {
+  std::string name;
+  DataType type = DataType::Unknown;
+  Sizes shape;
+};
+
+/// What a rule sees: one node of a graph whose shapes follow from its inputs', and the flow so far. Inputs and outputs are by position.
 class Lowering {
  public:
   /// With `precision` Auto, float tensors keep the types that the graph gives them.
-  Lowering(const Model& model, FloatPrecision precision, WeightCache& weight_cache);
+  /// `model` is a part of `whole`.
+  Lowering(const Model& model, const GeneralModel& whole, FloatPrecision precision, WeightCache& weight_cache);
 
   void begin(const Node& node);
   /// Adds the ops that write the graph's outputs.
@@ -44,24 +51,39 @@ class Lowering {
   WeightCache& weight_cache() { return weight_cache_; }
 
   /// Any input that can be moved. The grid of one that the graph types as an 8-bit integer is arbitrary. Truth values
-  /// are UInt8, and Int32 and Int64 are rounded to Float32; `define` sees to it that nothing needs their exact values.
+  /// are UInt8.
   Operand stored(std::size_t input);
-  /// The same, with integers that stand for themselves.
+  /// The same, with integers that stand for themselves. Int32 and Int64 are rounded to Float32.
   Operand number(std::size_t input);
   /// An input that the graph types as a float.
   Operand real(std::size_t input);
   [[nodiscard]] bool is_real(std::size_t input) const;
   [[nodiscard]] DataType input_type(std::size_t input) const { return static_spec(input_name(input)).type; }
-  /// An Int32 or Int64 input, flattened. `is_read_as_indices` lists the operators that may ask for one.
+  [[nodiscard]] const Sizes& input_shape(std::size_t input) const { return static_spec(input_name(input)).shape; }
+  /// An input of Int32, Int64 or truth values.
+  Operand integer(std::size_t input);
+  /// An Int32 or Int64 input, flattened.
   Operand indices(std::size_t input);
+  /// Throws MustBeFixed if it varies.
   [[nodiscard]] const Tensor& constant(std::size_t input) const;
+  /// The elements of a constant that may vary, such as a shape or the bounds of a slice.
+  [[nodiscard]] Sizes sizes(std::size_t input) const;
+  /// Null unless the input is a constant that varies.
+  [[nodiscard]] const VaryingConstant* varying(std::size_t input) const;
+  /// What `make` gives for a constant input, which may vary, and for `sizes`.
+  Operand derived(std::size_t input, const Sizes& shape, const Sizes& sizes,
+                  const std::function<Tensor(const Tensor&, const Shape& sizes)>& make);
   /// For an input that decides the output's shape, of which the graph's word alone is only a promise.
-  void require_constant(std::size_t input) const { static_cast<void>(constant(input)); }
+  void require_constant(std::size_t input) const {
+    if (!varying(input)) static_cast<void>(constant(input));
+  }
   [[nodiscard]] std::optional<StoredConstant> weights(std::size_t input) const;
 
-  [[nodiscard]] const TensorSpec& output(std::size_t index = 0) const;
+  [[nodiscard]] const SizedSpec& output(std::size_t index = 0) const;
   /// Whether the node has that output, and a node or the caller reads it.
   [[nodiscard]] bool is_read(std::size_t output) const;
+  /// Whether nothing but a Cast to Float32 reads the output, which may then be defined as that.
+  [[nodiscard]] bool is_only_cast_to_float() const;
   /// The type in which to store a float result.
   [[nodiscard]] DataType float_type() const;
   /// `x` in another format. Equal conversions are shared.
@@ -83,14 +105,19 @@ class Lowering {
   };
 
   [[nodiscard]] const std::string& input_name(std::size_t input) const;
-  [[nodiscard]] const TensorSpec& static_spec(const std::string& tensor) const;
-  [[nodiscard]] bool is_read_as_indices(const std::string& tensor) const;
+  [[nodiscard]] const SizedSpec& static_spec(const std::string& tensor) const;
+  [[nodiscard]] std::optional<Sizes> shape_of(const std::string& tensor) const;
+  [[nodiscard]] Operand boundary_operand(const TensorSpec& spec) const;
+  Operand derived_from(const std::string& tensor, const Sizes& shape, const Sizes& sizes,
+                       const std::function<Tensor(const Tensor&, const Shape&)>& make);
   Operand operand_of(const std::string& tensor);
   Operand first_operand_of(const std::string& tensor);
   std::vector<std::string> claim_nodes(const std::vector<std::string>& tensors);
 
   const Model& model_;
   const Graph& graph_;
+  const GeneralModel& whole_;
+  mutable NameMap<SizedSpec> specs_;
   GraphIndex index_;
   FloatPrecision precision_;
   WeightCache& weight_cache_;
@@ -102,8 +129,6 @@ class Lowering {
   std::map<std::tuple<std::string, float, int, DataType, float, int>, Operand> conversions_;
   std::unordered_set<std::string> large_;
 };
-
-inline bool is_wide_integer(DataType type) { return type == DataType::Int32 || type == DataType::Int64; }
 
 /// An axis attribute as an index from the front.
 int checked_axis(std::int64_t axis, std::size_t rank);

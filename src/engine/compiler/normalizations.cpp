@@ -106,13 +106,14 @@ class NormalizationMatcher {
     if (!squared || !epsilon || average->inputs[0].shape != x.shape) return std::nullopt;
 
     Match found = uncentered(x, std::get<Reduction>(average->operation).axis);
+    if (!x.shape[found.axis].is_fixed()) return std::nullopt;
     const Match measured = uncentered(*squared, found.axis);
     if (!same_value(found.input, measured.input) || found.normalization.center != measured.normalization.center) {
       return std::nullopt;
     }
     found.normalization.epsilon = *epsilon;
-    found.normalization.scales.assign(x.shape[found.axis], 1);
-    found.normalization.biases.assign(x.shape[found.axis], 0);
+    found.normalization.scales.assign(x.shape[found.axis].fixed(), 1);
+    found.normalization.biases.assign(x.shape[found.axis].fixed(), 0);
     return found;
   }
 

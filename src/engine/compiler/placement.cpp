@@ -1,6 +1,7 @@
 #include "engine/compiler/placement.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "core/error.h"
@@ -22,13 +23,13 @@ Operand at(Operand operand, const Layout& layout) {
   return operand;
 }
 
-Operand with_shape(Operand operand, Shape shape) {
+Operand with_shape(Operand operand, Sizes shape) {
   operand.shape = std::move(shape);
   return operand;
 }
 
 /// Repeats `operand` to `shape` by NumPy's rules.
-void broadcast_to(Operand& operand, const Shape& shape) {
+void broadcast_to(Operand& operand, const Sizes& shape) {
   const std::size_t missing = shape.size() - operand.shape.size();
   operand.shape.insert(operand.shape.begin(), missing, 1);
   operand.strides.insert(operand.strides.begin(), missing, 0);
@@ -78,7 +79,7 @@ class Placer {
         place_step(op);
       }
     }
-    result_.program.buffers = buffers_.take();
+    result_.buffers = buffers_.take();
     return std::move(result_);
   }
 
@@ -97,27 +98,28 @@ class Placer {
     return buffers_.add(tensor, strides_in_order_of(tensor.shape, model->strides));
   }
 
-  void add_step(Step step, StepNote note) {
+  void add_step(SizedStep step, StepNote note, Refit refit = {}) {
     for (const Operand& input : step.inputs) {
       const std::vector<std::string> nodes = std::exchange(unclaimed_nodes_[input.buffer], {});
       step.nodes.insert(step.nodes.begin(), nodes.begin(), nodes.end());
     }
-    for (const Operand& output : step.outputs) last_writers_[output.buffer] = result_.program.steps.size();
-    result_.program.steps.push_back(std::move(step));
+    for (const Operand& output : step.outputs) last_writers_[output.buffer] = result_.steps.size();
+    result_.steps.push_back(std::move(step));
     result_.notes.push_back(std::move(note));
+    result_.refits.push_back(std::move(refit));
   }
 
   /// Credits a movement that needs no step to the step that wrote its data, or else to the first that reads it.
   void credit(const Op& op, int buffer) {
     const auto writer = last_writers_.find(buffer);
     auto& nodes =
-        writer == last_writers_.end() ? unclaimed_nodes_[buffer] : result_.program.steps[writer->second].nodes;
+        writer == last_writers_.end() ? unclaimed_nodes_[buffer] : result_.steps[writer->second].nodes;
     nodes.insert(nodes.end(), op.nodes.begin(), op.nodes.end());
   }
 
   void copy(const Op& op, const Operand& from, const Operand& to, const std::string& reason) {
     const bool is_input = from.buffer < std::ssize(flow_.inputs);
-    add_step({op.name, op.moves() ? op.nodes : std::vector<std::string>(), Elementwise{}, {from}, {to}},
+    add_step({op.name, op.moves() ? op.nodes : std::vector<std::string>(), is_wide_integer(to.type) ? Operation(Integers{}) : Elementwise{}, {from}, {to}},
              {same_format(from, to) ? reason : conversion_reason(from, to, is_input)});
   }
 
@@ -156,7 +158,7 @@ class Placer {
     const Operand& input = op.inputs[0];
     const Operand& output = op.outputs[0];
     // Rows stay rows, or a tensor of rank 4 would be taken for an image and transposed.
-    const bool keeps_rows = !homes_.contains(output.tensor) && input.shape.back() > 1 && source.strides.back() == 1;
+    const bool keeps_rows = !homes_.contains(output.tensor) && input.shape.back() != 1 && source.strides.back() == 1;
     Layout home = keeps_rows ? buffers_.add_natural(output, Need::Rows) : home_of(output, nullptr);
     if (!reshaped(home, output.shape, input.shape)) home = buffers_.add(output, dense_strides(output.shape));
     layouts_[output.tensor] = home;
@@ -167,25 +169,29 @@ class Placer {
 
   /// Lets an INT8 convolution whose input channels are offset or spaced out read all the channels around them, with
   /// weights of zero for the others, where that is cheaper than a copy.
-  bool read_through_gaps(Step& step, const Layout& layout) const {
+  bool read_through_gaps(SizedStep& step, const Layout& layout) const {
     auto& convolution = std::get<Convolution>(step.operation);
     const Operand& input = step.inputs[0];
-    const std::int64_t stride = layout.strides[1];
-    if (!is_8bit(input.type) || convolution.groups != 1 || stride == 0) return false;
-    const std::int64_t lead = layout.offset % kVectorBytes;
+    const Size misalignment = layout.offset % kVectorBytes;
+    if (!is_8bit(input.type) || convolution.groups != 1 || layout.strides[1] == 0 ||
+        !is_fixed({layout.strides[1], misalignment})) {
+      return false;
+    }
+    const std::int64_t stride = layout.strides[1].fixed();
+    const std::int64_t lead = misalignment.fixed();
     Operand wide = input;
     wide.shape[1] = lead + (input.shape[1] - 1) * stride + 1;
     Layout place{layout.buffer, layout.offset - lead, layout.strides};
     place.strides[1] = 1;
-    const std::int64_t extra = (wide.shape[1] - input.shape[1]) * convolution.weights.size() / input.shape[1];
+    const Size extra = (wide.shape[1] - input.shape[1]) * convolution.weights.size() / input.shape[1];
     if (extra > kMultiplyAddsPerCopy * input.shape[1] || !buffers_.suits(place, wide, Need::Aligned)) return false;
-    convolution.weights = spaced_weights(convolution.weights, wide.shape[1], lead, stride);
+    convolution.weights = spaced_weights(convolution.weights, wide.shape[1].fixed(), lead, stride);
     convolution.weights_hash = hash_tensor(convolution.weights);
     step.inputs[0] = at(wide, place);
     return true;
   }
 
-  void place_input(const Op& op, Step& step, std::size_t i) {
+  void place_input(const Op& op, SizedStep& step, std::size_t i) {
     const Operand& input = op.inputs[i];
     const Need need = input_need(op, i);
     Layout layout = layout_of(input);
@@ -200,9 +206,9 @@ class Placer {
   }
 
   /// The input whose order of axes a result should follow: the largest that is not a constant.
-  [[nodiscard]] const Operand* leading_input(const Step& step) const {
+  [[nodiscard]] const Operand* leading_input(const SizedStep& step) const {
     const auto weight = [&](const Operand& input) {
-      return flow_.constants.contains(input.tensor) ? 0 : element_count(input.shape);
+      return flow_.is_constant(input) ? 0 : element_count(input.shape).typical();
     };
     const Operand& input = std::holds_alternative<Gather>(step.operation)
                                ? step.inputs[0]
@@ -214,14 +220,14 @@ class Placer {
     if (std::holds_alternative<Convolution>(op.operation)) return op.reason;
     if (std::holds_alternative<Recurrence>(op.operation)) return "";
     const auto is_float_tensor = [&](const Operand& input) {
-      return is_float(input.type) && !flow_.constants.contains(input.tensor);
+      return is_float(input.type) && !flow_.is_constant(input);
     };
     const auto input = std::ranges::find_if(op.inputs, is_float_tensor);
     return input == op.inputs.end() ? "" : formatted("its input '{}' is not quantized", model_name(*input));
   }
 
   void place_step(const Op& op) {
-    Step step = static_cast<const Step&>(op);
+    SizedStep step = static_cast<const SizedStep&>(op);
     for (std::size_t i = 0; i < op.inputs.size(); ++i) place_input(op, step, i);
     const Operand* model = leading_input(step);
     for (Operand& output : step.outputs) output = at(output, layouts_[output.tensor] = home_of(output, model));
@@ -233,7 +239,8 @@ class Placer {
             (needs_rows(output_need(op)) ? regular_row_strides : regular_image_strides)(operand.shape, operand.strides);
       }
     }
-    add_step(std::move(step), {float_reason(op), multiply_adds(op)});
+    const auto* convolution = std::get_if<Convolution>(&op.operation);
+    add_step(std::move(step), {float_reason(op), convolution ? convolution->weights.size() : 0}, op.refit);
   }
 
   const Flow& flow_;
@@ -248,6 +255,21 @@ class Placer {
 
 }  // namespace
 
-PlacedProgram place(const Flow& flow) { return Placer(flow).run(); }
+PlacedProgram place(Flow flow) {
+  const FlowIndex index(flow);
+  std::erase_if(flow.recipes, [&](const auto& entry) {
+    return index.uses(entry.first).empty() && std::ranges::count(flow.premises, entry.first, &Premise::tensor) == 0;
+  });
+  for (const auto& [tensor, recipe] : flow.recipes) {
+    for (const FlowIndex::Use& use : index.uses(tensor) | std::views::take(1))
+      flow.inputs.push_back(flow.ops[use.op].inputs[use.input]);
+  }
+  PlacedProgram placed = Placer(flow).run();
+  placed.inputs = std::move(flow.inputs);
+  placed.outputs = std::move(flow.outputs);
+  placed.recipes = std::move(flow.recipes);
+  placed.premises = std::move(flow.premises);
+  return placed;
+}
 
 }  // namespace octile::compiler

@@ -21,7 +21,7 @@ bool can_merge(const Op& a, const Op& b) {
   const auto is_linear = [](const Op& op) {
     return std::get<Convolution>(op.operation).activation.kind == Activation::Kind::None;
   };
-  const auto rows = [](const Op& op) { return Shape(op.outputs[0].shape.begin(), op.outputs[0].shape.end() - 1); };
+  const auto rows = [](const Op& op) { return Sizes(op.outputs[0].shape.begin(), op.outputs[0].shape.end() - 1); };
   return same_value(a.inputs[0], b.inputs[0]) && same_format(a.outputs[0], b.outputs[0]) && rows(a) == rows(b) &&
          is_linear(a) && is_linear(b);
 }
@@ -86,7 +86,7 @@ bool is_patch_embedding(const Op& op) {
     return kernel[i] >= kLeastPatchSide && stride[i] == kernel[i] && dilation[i] == 1 && pad[i] == 0 &&
            op.outputs[0].shape[2 + i] * kernel[i] == op.inputs[0].shape[2 + i];
   };
-  return is_narrow(op) && tiles(0) && tiles(1);
+  return !op.refit && is_narrow(op) && tiles(0) && tiles(1);
 }
 
 }  // namespace
@@ -107,9 +107,9 @@ void absorb_reshapes(Flow& flow) {
 
 void merge_projections(Flow& flow, const Backend& backend, WeightCache& cache) {
   std::vector<Siblings> all = find_siblings(flow);
-  std::unordered_map<std::string, std::pair<Siblings*, std::int64_t>> first_channels;
+  std::unordered_map<std::string, std::pair<Siblings*, Size>> first_channels;
   for (Siblings& siblings : all) {
-    for (std::int64_t first = 0; const Op& part : siblings.parts) {
+    for (Size first = 0; const Op& part : siblings.parts) {
       first_channels[part.outputs[0].tensor] = {&siblings, first};
       first += part.outputs[0].shape.back();
     }
@@ -123,10 +123,10 @@ void merge_projections(Flow& flow, const Backend& backend, WeightCache& cache) {
       if (backend.refusal(as_step(whole))) return std::nullopt;
       siblings->whole = add_like(flow, whole, whole.outputs[0].shape);
     }
-    const Shape& shape = op.outputs[0].shape;
-    Shape starts(shape.size(), 0);
+    const Sizes& shape = op.outputs[0].shape;
+    Sizes starts(shape.size(), 0);
     starts.back() = first;
-    return flow.slice(*siblings->whole, starts, Shape(shape.size(), 1), shape);
+    return flow.slice(*siblings->whole, starts, Sizes(shape.size(), 1), shape);
   });
 }
 
@@ -137,16 +137,16 @@ void unfold_patches(Flow& flow) {
     const Op* writer = rewriter.writer(op.inputs[0]);
     const bool converts = writer && is_conversion(*writer) && same_format(writer->outputs[0], op.inputs[0]);
     const Operand& image = converts ? writer->inputs[0] : op.inputs[0];
-    const Shape& shape = op.outputs[0].shape;
+    const Sizes& shape = op.outputs[0].shape;
     Op product = op;
     auto& convolution = std::get<Convolution>(product.operation);
     const auto [height, width] = convolution.window.kernel;
-    const std::int64_t depth = image.shape[1] * height * width;
+    const std::int64_t depth = image.shape[1].fixed() * height * width;
     const Operand patches = flow.reshape(image, {shape[0], image.shape[1], shape[2], height, shape[3], width});
     product.inputs[0] = flow.move(Reshape{}, {flow.permute(patches, {0, 1, 3, 5, 2, 4})},
                                   like(op.inputs[0], {shape[0], depth, shape[2], shape[3]}));
     convolution.window = {};
-    convolution.weights = convolution.weights.reshaped({shape[1], depth, 1, 1});
+    convolution.weights = convolution.weights.reshaped({shape[1].fixed(), depth, 1, 1});
     return add_like(flow, std::move(product), shape);
   });
 }

@@ -110,9 +110,10 @@ void Rewriter::credit_nodes() {
   }
 }
 
-Operand add_like(Flow& flow, Op op, const Shape& shape) {
+Operand add_like(Flow& flow, Op op, const Sizes& shape) {
   Operand result = flow.add(std::move(op.operation), std::move(op.inputs), like(op.outputs[0], shape));
   flow.ops.back().form = op.form;
+  flow.ops.back().refit = std::move(op.refit);
   flow.ops.back().reason = std::move(op.reason);
   return result;
 }

@@ -44,7 +44,7 @@ class Rewriter {
 };
 
 /// Adds a copy of `op` that has another result.
-Operand add_like(Flow& flow, Op op, const Shape& shape);
+Operand add_like(Flow& flow, Op op, const Sizes& shape);
 
 /// Whether `op` is that arithmetic and has no activation.
 bool is_arithmetic(const Op& op, Elementwise::Op kind);

@@ -23,6 +23,16 @@ std::span<const Rule> logic_rules();
 std::span<const Rule> attention_rules();
 std::span<const Rule> composite_rules();
 std::span<const Rule> recurrent_rules();
+std::span<const Rule> dynamic_rules();
+std::span<const Rule> indexing_rules();
+
+/// Along one axis, which `indices` replace.
+Operand gather(Flow& flow, const Operand& x, int axis, const Operand& indices);
+/// The row-major position of each tuple of `indices` in a tensor of `shape`. An index out of range gives a position
+/// past the end.
+Tensor flat_positions(const Tensor& indices, const Shape& shape);
+/// Arithmetic of the node's output type on Int32, Int64 or truth values, whose shapes it checks.
+Operand integer_arithmetic(Lowering& lowering, Integers::Op op, std::vector<Operand> operands);
 
 /// `input` times a matrix of weights whose output channels are along `output_axis`. The last op is its Convolution.
 Operand multiply(Lowering& lowering, const Operand& input, const StoredConstant& weights, int output_axis);
@@ -30,8 +40,19 @@ Operand multiply(Lowering& lowering, const Operand& input, const StoredConstant&
 /// MatMul of two tensors that need not be constant.
 Operand multiply_matrices(Flow& flow, const Operand& left, const Operand& right, DataType type);
 
+/// A window whose padding may follow the size of its input, as automatic padding does under a stride.
+struct SizedWindow {
+  Window window;  ///< For the sample.
+  Sizes pad;
+
+  /// Throws MustBeFixed if the padding varies.
+  [[nodiscard]] Window fixed() const;
+  /// For a Convolution or a Pooling. Empty if the padding is fixed.
+  [[nodiscard]] Refit refit() const;
+};
+
 /// The window of a convolution or pooling node whose operands have the given shapes, of rank 3 or 4.
-Window read_window(const Node& node, const Shape& kernel, const Shape& input, const Shape& output);
+SizedWindow read_window(const Node& node, const Shape& kernel, const Sizes& input, const Sizes& output);
 /// A list attribute with one value for each of the node's one or two spatial axes, as {height, width}.
 std::array<int, 2> read_pair(const Node& node, std::string_view key, std::size_t spatial_axes, int otherwise);
 

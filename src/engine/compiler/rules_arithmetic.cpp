@@ -1,5 +1,6 @@
 // Element-wise arithmetic, activations, Softmax and changes of type.
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -15,16 +16,32 @@ using enum Elementwise::Op;
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
+template <Integers::Op kOp>
+void lower_integer_combination(Lowering& lowering) {
+  Operand result = lowering.integer(0);
+  if (kOp == Integers::Op::Div || kOp == Integers::Op::Mod) {
+    const auto is_positive = [](const Size& divisor) { return divisor > 0; };
+    require(std::ranges::all_of(lowering.sizes(1), is_positive) && lowering.node().integer("fmod", 0) == 0,
+            "the engine divides integers only by positive constants");
+  }
+  for (std::size_t i = 1; i < lowering.node().inputs.size(); ++i)
+    result = integer_arithmetic(lowering, kOp, {result, lowering.integer(i)});
+  lowering.define(result);
+}
+
 /// Serves operators with any number of inputs.
-template <Elementwise::Op kOp>
+template <Elementwise::Op kOp, Integers::Op kIntegerOp = Integers::Op::Copy>
 void lower_combination(Lowering& lowering) {
+  if (kIntegerOp != Integers::Op::Copy && !lowering.is_real(0)) return lower_integer_combination<kIntegerOp>(lowering);
   Operand result = lowering.real(0);
   for (std::size_t i = 1; i < lowering.node().inputs.size(); ++i) {
     const Operand other = lowering.real(i);
     require(broadcast_shape(result.shape, other.shape).has_value(), "its inputs do not broadcast");
+    const auto is_large_scalar = [&](const Operand& x) {
+      return lowering.exceeds_half(x) || (x.shape.empty() && lowering.is_large(x));
+    };
     const bool large = kOp == Pow ||
-                       (kOp == Mul && (result.tensor == other.tensor || lowering.exceeds_half(result) ||
-                                       lowering.exceeds_half(other))) ||
+                       (kOp == Mul && (result.tensor == other.tensor || is_large_scalar(result) || is_large_scalar(other))) ||
                        (kOp == Add && (lowering.is_large(result) || lowering.is_large(other)));
     result = lowering.flow().combine(kOp, result, other, large ? DataType::Float32 : lowering.float_type());
     if (large) lowering.mark_large(result);
@@ -63,7 +80,14 @@ void lower_clip(Lowering& lowering) {
     require(lowering.constant(input).size() == 1, "its bounds are not scalars");
     return to_floats(lowering.constant(input))[0];
   };
-  const Operand x = lowering.stored(0);
+  Operand x = lowering.stored(0);
+  if (is_wide_integer(x.type)) {
+    for (const std::size_t input : {1, 2}) {
+      if (!lowering.node().has_input(input)) continue;
+      x = integer_arithmetic(lowering, input == 1 ? Integers::Op::Max : Integers::Op::Min, {x, lowering.integer(input)});
+    }
+    return lowering.define(x);
+  }
   const float low = bound(1, -kInfinity);
   const float high = bound(2, kInfinity);
   if (lowering.is_real(0)) return define_activation(lowering, {Kind::Clip, low, high});
@@ -104,6 +128,10 @@ void lower_prelu(Lowering& lowering) {
 }
 
 void lower_neg(Lowering& lowering) {
+  if (!lowering.is_real(0)) {
+    const Operand zero = lowering.flow().constant(Tensor(DataType::Int32, {}));
+    return lowering.define(integer_arithmetic(lowering, Integers::Op::Sub, {zero, lowering.integer(0)}));
+  }
   const Operand x = lowering.real(0);
   lowering.define(lowering.flow().combine(Mul, x, lowering.flow().scalar(-1), lowering.float_type()));
 }
@@ -131,7 +159,7 @@ void lower_batch_normalization(Lowering& lowering) {
     shift[channel] -= gain[channel] * mean[channel];
   }
   Shape shape(x.shape.size() - 1, 1);
-  shape[0] = x.shape[1];
+  shape[0] = std::ssize(gain);
   Flow& flow = lowering.flow();
   const Operand scaled = flow.combine(Mul, x, flow.constant(Tensor::from(shape, gain)), lowering.float_type());
   lowering.define(flow.combine(Add, scaled, flow.constant(Tensor::from(shape, shift)), lowering.float_type()));
@@ -172,11 +200,11 @@ void lower_dequantize(Lowering& lowering) {
 
 constexpr std::array kArithmeticRules{
     Rule{"Abs", lower_function<Kind::Abs>},
-    Rule{"Add", lower_combination<Add>},
+    Rule{"Add", lower_combination<Add, Integers::Op::Add>},
     Rule{"BatchNormalization", lower_batch_normalization},
     Rule{"Clip", lower_clip},
     Rule{"DequantizeLinear", lower_dequantize},
-    Rule{"Div", lower_combination<Div>},
+    Rule{"Div", lower_combination<Div, Integers::Op::Div>},
     Rule{"Erf", lower_function<Kind::Erf>},
     Rule{"Exp", lower_function<Kind::Exp>},
     Rule{"Gelu", lower_gelu},
@@ -184,9 +212,10 @@ constexpr std::array kArithmeticRules{
     Rule{"HardSwish", lower_hard_swish},
     Rule{"LeakyRelu", lower_leaky_relu},
     Rule{"Log", lower_function<Kind::Log>},
-    Rule{"Max", lower_combination<Max>},
-    Rule{"Min", lower_combination<Min>},
-    Rule{"Mul", lower_combination<Mul>},
+    Rule{"Max", lower_combination<Max, Integers::Op::Max>},
+    Rule{"Min", lower_combination<Min, Integers::Op::Min>},
+    Rule{"Mod", lower_integer_combination<Integers::Op::Mod>},
+    Rule{"Mul", lower_combination<Mul, Integers::Op::Mul>},
     Rule{"Neg", lower_neg},
     Rule{"PRelu", lower_prelu},
     Rule{"Pow", lower_combination<Pow>},
@@ -196,12 +225,21 @@ constexpr std::array kArithmeticRules{
     Rule{"Sigmoid", lower_function<Kind::Sigmoid>},
     Rule{"Softmax", lower_softmax},
     Rule{"Sqrt", lower_function<Kind::Sqrt>},
-    Rule{"Sub", lower_combination<Sub>},
+    Rule{"Sub", lower_combination<Sub, Integers::Op::Sub>},
     Rule{"Sum", lower_combination<Add>},
     Rule{"Tanh", lower_function<Kind::Tanh>},
 };
 
 }  // namespace
+
+Operand integer_arithmetic(Lowering& lowering, Integers::Op op, std::vector<Operand> operands) {
+  std::optional<Sizes> shape = Sizes();
+  for (const Operand& x : operands) shape = shape ? broadcast_shape(*shape, x.shape) : shape;
+  require(shape.has_value(), "its inputs do not broadcast");
+  const DataType type = lowering.output().type;
+  require(is_wide_integer(type) || type == DataType::Bool, "the engine has no kernels that write {}", type_name(type));
+  return lowering.flow().integers(op, std::move(operands), type == DataType::Bool ? DataType::UInt8 : type);
+}
 
 std::span<const Rule> arithmetic_rules() { return kArithmeticRules; }
 

@@ -47,31 +47,39 @@ void lower_layer_normalization(Lowering& lowering) {
 }
 
 /// Spans short enough that a GPU has a block for each, and long enough that merging them is little work.
-std::int64_t span_for(const Shape& image) {
+Size span_for(const Sizes& image) {
   constexpr std::int64_t kSpansInAll = 512;
   constexpr std::int64_t kLeastElements = 4096;
   constexpr std::int64_t kMostPixels = 1 << 14;  // Longer sums in FP32 would lose digits.
-  const std::int64_t pixels = image[2] * image[3];
-  const std::int64_t least = std::max<std::int64_t>(ceil_div(kLeastElements, image[1]), 32);
-  return std::min({std::max(ceil_div(image[0] * pixels, kSpansInAll), least), pixels, kMostPixels});
+  const Size pixels = image[2] * image[3];
+  const std::int64_t least = std::max<std::int64_t>(ceil_div(kLeastElements, image[1].fixed()), 32);
+  // The sum only stands in for the larger of the two, which would take a program for each.
+  const Size share = ceil_div(image[0] * pixels, kSpansInAll);
+  return share.is_fixed() ? std::min<Size>({larger(share, least), pixels, kMostPixels})
+                          : smaller(share + least, kMostPixels);
 }
 
 /// Normalizes each group of channels in each sample, with a scale and a bias for each channel.
 Operand normalize_groups(Lowering& lowering, const Operand& x, std::int64_t groups, std::vector<float> scales,
                          std::vector<float> biases) {
   Flow& flow = lowering.flow();
-  const std::int64_t samples = x.shape[0];
-  const std::int64_t channels = x.shape[1];
-  const std::int64_t pixels = element_count(x.shape) / samples / channels;
+  const Size& samples = x.shape[0];
+  const Size& channels = x.shape[1];
+  const Size pixels = element_count(x.shape) / samples / channels;
   const Operand image = x.shape.size() == 4 ? x : flow.reshape(x, {samples, channels, 1, pixels});
-  const std::int64_t span = span_for(image.shape);
+  const Size span = span_for(image.shape);
+  const auto fit_moments = [span](Operation& step, Variables variables) { step = Moments{span.at(variables).value()}; };
+  const auto fit_factors = [pixels, span](Operation& step, Variables variables) {
+    std::get<GroupFactors>(step).pixels = pixels.at(variables).value();
+    std::get<GroupFactors>(step).span = span.at(variables).value();
+  };
   const Operand moments =
-      flow.add(Moments{span}, {image}, {.type = kInner, .shape = {samples, channels, ceil_div(pixels, span), 2}});
+      flow.add_fitted(Moments{}, {span}, fit_moments, {image}, {.type = kInner, .shape = {samples, channels, ceil_div(pixels, span), 2}});
   const float epsilon = lowering.node().attribute("epsilon", 1e-5F);
-  const Operand factors = flow.add(GroupFactors{groups, pixels, span, epsilon, std::move(scales), std::move(biases)},
+  const Operand factors = flow.add_fitted(GroupFactors{groups, 1, 1, epsilon, std::move(scales), std::move(biases)}, {pixels, span}, fit_factors,
                                    {moments}, {.type = kInner, .shape = {2, samples, channels}});
   const auto part = [&](std::int64_t index) {
-    Shape shape{samples, channels};
+    Sizes shape{samples, channels};
     shape.resize(x.shape.size(), 1);
     return flow.reshape(flow.slice(factors, {index, 0, 0}, {1, 1, 1}, {1, samples, channels}), shape);
   };
@@ -83,7 +91,7 @@ Operand normalize_groups(Lowering& lowering, const Operand& x, std::int64_t grou
 std::optional<std::vector<float>> channel_parameters(Lowering& lowering, std::size_t input, std::int64_t groups,
                                                      std::int64_t channels) {
   const Operand parameter = lowering.real(input);
-  const std::int64_t count = element_count(parameter.shape);
+  const std::int64_t count = element_count(parameter.shape).fixed();
   require(count == groups || count == channels, "its parameters do not suit its input");
   const std::optional<std::vector<float>> values = lowering.flow().values(parameter);
   if (!values) return std::nullopt;
@@ -100,7 +108,7 @@ Operand before_grouping(const Flow& flow, const Operand& x) {
   if (writer == flow.ops.rend() || !std::holds_alternative<Reshape>(writer->movement)) return x;
   const Operand& source = writer->inputs[0];
   const bool groups_channels = source.shape.size() > 2 && source.shape[0] == x.shape[0] &&
-                               source.shape[1] % x.shape[1] == 0 && same_format(source, x) &&
+                               is_multiple(source.shape[1], x.shape[1]) && same_format(source, x) &&
                                same_format(writer->outputs[0], x);
   return groups_channels ? source : x;
 }
@@ -110,15 +118,15 @@ void lower_instance_normalization(Lowering& lowering) {
   require(x.shape.size() > 2, "its input has no axis to normalize");
   Flow& flow = lowering.flow();
   const Operand image = before_grouping(flow, x);
-  const std::int64_t groups = x.shape[1];
-  const std::int64_t channels = image.shape[1];
+  const std::int64_t groups = x.shape[1].fixed();
+  const std::int64_t channels = image.shape[1].fixed();
   const auto scales = channel_parameters(lowering, 1, groups, channels);
   const auto biases = channel_parameters(lowering, 2, groups, channels);
   if (scales && biases)
     return lowering.define(flow.reshape(normalize_groups(lowering, image, groups, *scales, *biases), x.shape));
 
   Operand result = normalize_groups(lowering, x, groups, std::vector<float>(groups, 1), std::vector<float>(groups));
-  Shape per_channel(x.shape.size() - 1, 1);
+  Sizes per_channel(x.shape.size() - 1, 1);
   per_channel[0] = groups;
   for (const std::size_t input : {1, 2}) {
     require(element_count(lowering.real(input).shape) == groups, "its parameters do not suit its input");
@@ -133,8 +141,8 @@ void lower_group_normalization(Lowering& lowering) {
   const Operand x = lowering.real(0);
   const std::int64_t groups = lowering.node().integer("num_groups", 0);
   require(x.shape.size() >= 2 && groups > 0 && x.shape[1] % groups == 0, "its groups do not suit its input");
-  const auto scales = channel_parameters(lowering, 1, groups, x.shape[1]);
-  const auto biases = channel_parameters(lowering, 2, groups, x.shape[1]);
+  const auto scales = channel_parameters(lowering, 1, groups, x.shape[1].fixed());
+  const auto biases = channel_parameters(lowering, 2, groups, x.shape[1].fixed());
   require(scales && biases, "its parameters are not constants");
   lowering.define(normalize_groups(lowering, x, groups, *scales, *biases));
 }

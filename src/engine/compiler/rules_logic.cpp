@@ -30,12 +30,16 @@ bool is_small_constant(const Lowering& lowering, std::size_t input) {
 /// Whether input `kLeft` is less than, or equal to, the other one.
 template <bool kLess, bool kEqual, std::size_t kLeft = 0>
 void lower_comparison(Lowering& lowering) {
-  require(!is_wide_integer(lowering.input_type(0)) || is_small_constant(lowering, 0) || is_small_constant(lowering, 1),
-          "the engine compares {} only with constants below 2^24", type_name(lowering.input_type(0)));
-  const Operand left = lowering.number(kLeft);
-  const Operand right = lowering.number(1 - kLeft);
-  const Operand result = combine(lowering, kLess ? Less : Equal, left, right);
-  lowering.define(kLess && kEqual ? combine(lowering, Max, result, combine(lowering, Equal, left, right)) : result);
+  const bool exact =
+      is_wide_integer(lowering.input_type(0)) && !is_small_constant(lowering, 0) && !is_small_constant(lowering, 1);
+  const Operand left = exact ? lowering.integer(kLeft) : lowering.number(kLeft);
+  const Operand right = exact ? lowering.integer(1 - kLeft) : lowering.number(1 - kLeft);
+  const auto compare = [&](bool less) {
+    return exact ? integer_arithmetic(lowering, less ? Integers::Op::Less : Integers::Op::Equal, {left, right})
+                 : combine(lowering, less ? Less : Equal, left, right);
+  };
+  const Operand result = compare(kLess);
+  lowering.define(kLess && kEqual ? combine(lowering, Max, result, compare(false)) : result);
 }
 
 template <Elementwise::Op kOp>
@@ -53,9 +57,11 @@ void lower_is_nan(Lowering& lowering) {
 
 void lower_where(Lowering& lowering) {
   const Operand condition = lowering.number(0);
+  if (!lowering.is_real(1))
+    return lowering.define(integer_arithmetic(lowering, Integers::Op::Choose, {condition, lowering.integer(1), lowering.integer(2)}));
   const Operand chosen = lowering.real(1);
   const Operand otherwise = lowering.real(2);
-  const Shape& shape = lowering.output().shape;
+  const Sizes& shape = lowering.output().shape;
   for (const Operand* input : {&condition, &chosen, &otherwise}) {
     require(broadcast_shape(input->shape, shape) == shape, "its inputs do not broadcast");
   }
@@ -67,13 +73,13 @@ void lower_where(Lowering& lowering) {
 }
 
 void lower_cast(Lowering& lowering) {
-  const Operand x = lowering.number(0);
   const DataType from = lowering.input_type(0);
   const DataType to = lowering.output().type;
+  const Operand x = is_wide_integer(from) && is_wide_integer(to) ? lowering.integer(0) : lowering.number(0);
   if (to == DataType::Bool) return lowering.define(combine(lowering, Keep, lowering.flow().scalar(1), x));
   if (is_wide_integer(to)) {
-    require(!is_float(from) && element_size(from) <= element_size(to), "it can change the integers' values");
-    return lowering.define(x);
+    const Operand whole = is_float(from) ? lowering.converted(x, DataType::Float32) : x;
+    return lowering.define(integer_arithmetic(lowering, Integers::Op::Copy, {whole}));
   }
   const DataType type = lowering.float_type();
   const bool stays_wide = to == DataType::Float32 && (is_wide_integer(from) || lowering.is_large(x));

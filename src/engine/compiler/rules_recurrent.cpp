@@ -7,15 +7,16 @@
 #include "core/tensors.h"
 #include "engine/compiler/rules.h"
 #include "graph/recurrent.h"
+#include "core/magnitude.h"
 
 namespace octile::compiler {
 namespace {
 
 using Input = RecurrentInput;
 
-struct Sizes {
-  std::int64_t length = 0;
-  std::int64_t samples = 0;
+struct CellSizes {
+  Size length;
+  Size samples;
   std::int64_t directions = 0;
   std::int64_t gates = 0;
   std::int64_t units = 0;
@@ -25,7 +26,7 @@ struct Sizes {
 };
 
 /// Weights of directions x rows x columns as one matrix with a scale for each row.
-StoredConstant read_rows(const Lowering& lowering, int input, const Sizes& sizes, std::int64_t columns) {
+StoredConstant read_rows(const Lowering& lowering, int input, const CellSizes& sizes, std::int64_t columns) {
   const std::optional<StoredConstant> weights = lowering.weights(input);
   require(weights && weights->is_quantized() && is_8bit(weights->stored.type()), "its weights are not 8-bit constants");
   require(weights->stored.shape() == Shape{sizes.directions, sizes.rows(), columns},
@@ -40,7 +41,7 @@ StoredConstant read_rows(const Lowering& lowering, int input, const Sizes& sizes
   return matrix;
 }
 
-Sizes read_sizes(const Lowering& lowering, const Operand& x) {
+CellSizes read_sizes(const Lowering& lowering, const Operand& x) {
   const Node& node = lowering.node();
   const std::optional<StoredConstant> weights = lowering.weights(Input::kRecurrentWeights);
   require(weights && weights->stored.size() > 0, "its recurrent weights are not constant");
@@ -55,7 +56,7 @@ Sizes read_sizes(const Lowering& lowering, const Operand& x) {
 }
 
 /// For each direction, those of the input weights and then those of the recurrent ones.
-std::vector<float> read_biases(const Lowering& lowering, const Sizes& sizes) {
+std::vector<float> read_biases(const Lowering& lowering, const CellSizes& sizes) {
   const std::int64_t count = sizes.directions * 2 * sizes.rows();
   if (!lowering.node().has_input(Input::kBiases)) return std::vector<float>(count);
   const std::optional<StoredConstant> biases = lowering.weights(Input::kBiases);
@@ -64,8 +65,8 @@ std::vector<float> read_biases(const Lowering& lowering, const Sizes& sizes) {
 }
 
 /// Length x samples x directions * rows. It holds every bias but the one that a GRU's reset gate scales.
-Operand project(Lowering& lowering, const Operand& x, const Sizes& sizes, const std::vector<float>& biases) {
-  const Operand projections = multiply(lowering, x, read_rows(lowering, Input::kWeights, sizes, x.shape[2]), 0);
+Operand project(Lowering& lowering, const Operand& x, const CellSizes& sizes, const std::vector<float>& biases) {
+  const Operand projections = multiply(lowering, x, read_rows(lowering, Input::kWeights, sizes, x.shape[2].fixed()), 0);
   const std::int64_t rows = sizes.rows();
   const std::int64_t summed_rows = sizes.gates == 4 ? rows : 2 * sizes.units;
   for (std::int64_t i = 0; float& bias : std::get<Convolution>(lowering.flow().ops.back().operation).bias) {
@@ -79,7 +80,10 @@ Operand project(Lowering& lowering, const Operand& x, const Sizes& sizes, const 
 float hidden_scale(Lowering& lowering) {
   if (const std::optional<float> given = find_hidden_scale(lowering.model(), lowering.node().name)) return *given;
   float peak = 1;
-  if (lowering.node().has_input(Input::kFirstHidden)) {
+  if (lowering.node().has_input(Input::kFirstHidden) && lowering.varying(Input::kFirstHidden)) {
+    const auto is_modest = [](const auto& values, const Shape& /*shape*/) { return largest_magnitude(values) <= 1; };
+    if (!lowering.flow().is_constant_that(lowering.real(Input::kFirstHidden), is_modest)) throw MustBeFixed{};
+  } else if (lowering.node().has_input(Input::kFirstHidden)) {
     const std::optional<StoredConstant> first = lowering.weights(Input::kFirstHidden);
     require(first.has_value(), "its first hidden state could have any size, and the metadata gives no scale for it");
     for (const float value : to_floats(dequantized(*first))) peak = std::max(peak, std::abs(value));
@@ -87,7 +91,7 @@ float hidden_scale(Lowering& lowering) {
   return peak / 127;
 }
 
-std::vector<Recurrence> read_recurrences(Lowering& lowering, const Sizes& sizes, const std::vector<float>& biases) {
+std::vector<Recurrence> read_recurrences(Lowering& lowering, const CellSizes& sizes, const std::vector<float>& biases) {
   const StoredConstant weights = read_rows(lowering, Input::kRecurrentWeights, sizes, sizes.units);
   const std::optional<Tensor> levels = centered(weights);
   if (!levels) throw Unsupported{"its weights less their zero point do not fit INT8; quantize them symmetrically"};
@@ -108,38 +112,39 @@ std::vector<Recurrence> read_recurrences(Lowering& lowering, const Sizes& sizes,
 }
 
 /// Samples x units; zeros if the node has no such input.
-Operand first_state(Lowering& lowering, int input, const Sizes& sizes, std::int64_t direction) {
+Operand first_state(Lowering& lowering, int input, const CellSizes& sizes, std::int64_t direction) {
   Flow& flow = lowering.flow();
-  const Shape shape{sizes.samples, sizes.units};
-  if (!lowering.node().has_input(input)) return flow.constant(Tensor(DataType::Float32, shape));
+  const Sizes shape{sizes.samples, sizes.units};
+  if (!lowering.node().has_input(input)) return flow.computed(shape, shape, [](const Shape& at) { return Tensor(DataType::Float32, at); });
   Operand states = lowering.real(input);
   if (sizes.samples_first && states.shape.size() == 3) states = flow.permute(states, {1, 0, 2});
-  require(states.shape == Shape{sizes.directions, sizes.samples, sizes.units},
+  require(states.shape == Sizes{sizes.directions, sizes.samples, sizes.units},
           "its first state does not suit its input");
   return flow.reshape(flow.slice(states, {direction, 0, 0}, {1, 1, 1}, {1, sizes.samples, sizes.units}), shape);
 }
 
-Operand read_lengths(Lowering& lowering, const Sizes& sizes) {
+Operand read_lengths(Lowering& lowering, const CellSizes& sizes) {
   if (!lowering.node().has_input(Input::kLengths)) {
-    const std::vector<std::int32_t> whole(sizes.samples, static_cast<std::int32_t>(sizes.length));
-    return lowering.flow().constant(Tensor::from({sizes.samples}, whole));
+    return lowering.flow().computed({sizes.samples}, {sizes.samples, sizes.length}, [](const Shape& at) {
+      return Tensor::from({at[0]}, std::vector(at[0], static_cast<std::int32_t>(at[1])));
+    });
   }
   Operand lengths = lowering.indices(Input::kLengths);
   require(lengths.type == DataType::Int32 && lengths.shape[0] == sizes.samples, "its lengths do not suit its input");
   for (const float length : lowering.flow().values(lengths).value_or(std::vector<float>()))
-    require(length >= 0 && length <= static_cast<float>(sizes.length), "its length {} is out of range", length);
+    require(length >= 0 && static_cast<std::int64_t>(length) <= sizes.length, "its length {} is out of range", length);
   return lengths;
 }
 
 /// Output 0 is the positions of each Recurrence's result, and outputs 1 and 2 are the two rows after them. Directions
 /// are joined along the last axis, because that is where the next layer wants them.
-void define_output(Lowering& lowering, int output, const std::vector<Operand>& results, const Sizes& sizes) {
+void define_output(Lowering& lowering, int output, const std::vector<Operand>& results, const CellSizes& sizes) {
   Flow& flow = lowering.flow();
-  const std::int64_t first = output == 0 ? 0 : sizes.length + output - 1;
-  const std::int64_t count = output == 0 ? sizes.length : 1;
+  const Size first = output == 0 ? 0 : sizes.length + output - 1;
+  const Size count = output == 0 ? sizes.length : 1;
   std::vector<Operand> parts = results;
   for (Operand& part : parts) part = flow.slice(part, {first, 0, 0}, {1, 1, 1}, {count, sizes.samples, sizes.units});
-  const Shape shape{count, sizes.samples, sizes.directions * sizes.units};
+  const Sizes shape{count, sizes.samples, sizes.directions * sizes.units};
   const Operand joined = parts.size() == 1 ? parts[0] : flow.move(Concat{2}, parts, like(parts[0], shape));
   if (output == 0) {
     const Operand split = flow.reshape(joined, {count, sizes.samples, sizes.directions, sizes.units});
@@ -154,7 +159,7 @@ void lower_recurrent(Lowering& lowering) {
   const std::string oddity = why_not_standard_cell(lowering.node());
   require(oddity.empty(), "{}", oddity);
   const Operand x = lowering.real(0);
-  const Sizes sizes = read_sizes(lowering, x);
+  const CellSizes sizes = read_sizes(lowering, x);
   const std::vector<float> biases = read_biases(lowering, sizes);
   std::vector<Recurrence> recurrences = read_recurrences(lowering, sizes, biases);
   require(is_8bit(x.type), "its input '{}' has no 8-bit per-tensor Q/DQ pair", lowering.node().inputs[0]);

@@ -74,7 +74,7 @@ std::vector<float> read_bias(const Lowering& lowering, std::int64_t channels) {
 
 /// Adds the op. The scales and bias of `convolution` are for the node's output channels.
 Operand add_convolution(Lowering& lowering, const Factors& factors, Convolution convolution, ConvolutionForm form,
-                        const Shape& shape) {
+                        const Sizes& shape) {
   Operand result =
       lowering.flow().add(std::move(convolution), {factors.input}, {.type = lowering.float_type(), .shape = shape});
   Op& op = lowering.flow().ops.back();
@@ -98,19 +98,19 @@ struct ConvolutionNode {
   Operand input;
   StoredConstant weights;
   Shape shape;  ///< Of the weights, with a depth and a height of 1 where the kernel has none.
-  Shape output;
+  Sizes output;
   std::int64_t groups = 1;
 };
 
 ConvolutionNode read_convolution(Lowering& lowering) {
   const Operand input = lowering.real(0);
   const StoredConstant weights = constant_weights(lowering);
-  const Shape& output = lowering.output().shape;
+  const Sizes& output = lowering.output().shape;
   const std::int64_t groups = lowering.node().integer("group", 1);
   require(input.shape.size() >= 3 && input.shape.size() <= 5, "the engine has only 1-D to 3-D convolutions");
   Shape shape = weights.stored.shape();
   const bool ranks_agree = shape.size() == input.shape.size() && output.size() == shape.size();
-  const auto channels_agree = [&](const Shape& first, const Shape& second) {
+  const auto channels_agree = [&](const Sizes& first, const Sizes& second) {
     return groups > 0 && shape[0] % groups == 0 && shape[0] == first[1] && shape[1] * groups == second[1];
   };
   require(ranks_agree && output[0] == input.shape[0] &&
@@ -121,15 +121,16 @@ ConvolutionNode read_convolution(Lowering& lowering) {
 }
 
 /// Kernels work on a padded copy of the input, which must not dwarf the tensors themselves.
-void require_modest_padding(const Window& window, const Shape& input, const Shape& output) {
-  const auto pixels = [](const Shape& shape) { return element_count({shape.begin() + 2, shape.end()}); };
-  double padded = 1;
+void require_modest_padding(const Window& window, const Sizes& input, const Sizes& output) {
+  const auto pixels = [](const Sizes& shape) { return element_count(Sizes(shape.begin() + 2, shape.end())); };
+  Size padded = 1;
   for (std::size_t axis = 2; axis < output.size(); ++axis) {
     const std::size_t i = axis + 2 - output.size();
-    padded *=
-        static_cast<double>((output[axis] - 1) * window.stride[i] + (window.kernel[i] - 1) * window.dilation[i] + 1);
+    const Size length = (output[axis] - 1) * window.stride[i] + (window.kernel[i] - 1) * window.dilation[i] + 1;
+    require(length < std::numeric_limits<int>::max(), "its input is too long");
+    padded *= length;
   }
-  require(padded <= static_cast<double>((1 << 16) + 16 * (pixels(input) + pixels(output))),
+  require(padded <= (1 << 16) + 16 * (pixels(input) + pixels(output)),
           "its windows hold almost nothing but padding");
 }
 
@@ -140,27 +141,29 @@ void lower_conv(Lowering& lowering) {
         const Tensor by_plane = shape[2] > 1 ? transposed(stored, {0, 2, 1, 3, 4}) : stored;
         return by_plane.reshaped({shape[0], shape[2] * shape[1], shape[3], shape[4]});
       });
-  const auto read = [&](const Node& node, const Shape& kernel, const Shape& from, const Shape& to) {
-    const Window window = read_window(node, kernel, from, to);
-    require_modest_padding(window, from, to);
-    return window;
+  const auto read = [&](const Node& node, const Shape& kernel, const Sizes& from, const Sizes& to) {
+    SizedWindow sized = read_window(node, kernel, from, to);
+    require_modest_padding(sized.window, from, to);
+    return sized;
   };
-  Window window;
+  SizedWindow window;
   if (output.size() == 5) {
     const auto [depth, plane] = split_window(lowering.node());
     window = read(plane, {shape[3], shape[4]}, plane_shape(input.shape), plane_shape(output));
-    const Window deep = read(depth, {shape[2]}, depth_shape(input.shape), depth_shape(output));
+    const Window deep = read(depth, {shape[2]}, depth_shape(input.shape), depth_shape(output)).fixed();
     factors.input = unfold_depth(lowering.flow(), factors.input, deep, output[2], groups);
   } else {
     const Shape kernel(weights.stored.shape().begin() + 2, weights.stored.shape().end());
     window = read(lowering.node(), kernel, input.shape, output);
   }
-  Convolution convolution{.window = window,
+  Convolution convolution{.window = window.window,
                           .groups = static_cast<int>(groups),
                           .weights = factors.weights,
                           .weight_scales = cycled(factors.scales, shape[0]),
                           .bias = read_bias(lowering, shape[0])};
-  lowering.define(add_convolution(lowering, factors, std::move(convolution), {}, output));
+  const Operand result = add_convolution(lowering, factors, std::move(convolution), {}, output);
+  lowering.flow().ops.back().refit = window.refit();
+  lowering.define(result);
 }
 
 /// One axis of a transposed convolution as an ordinary one: with y + crop = q * stride + r, output y is phase r of the
@@ -195,7 +198,7 @@ PhasedAxis phased_axis(int kernel, int stride, int dilation, int pad) {
 
 /// For a 1-D or 2-D node.
 std::array<PhasedAxis, 2> read_phased_pair(const Node& node, const std::array<std::int64_t, 2>& kernels,
-                                           const Shape& input, const Shape& output) {
+                                           const Sizes& input, const Sizes& output) {
   const std::size_t spatial = input.size() - 2;
   const std::array<int, 2> stride = read_pair(node, "strides", spatial, 1);
   const std::array<int, 2> dilation = read_pair(node, "dilations", spatial, 1);
@@ -207,8 +210,8 @@ std::array<PhasedAxis, 2> read_phased_pair(const Node& node, const std::array<st
     const std::size_t axis = spatial + i;
     const auto kernel = static_cast<int>(kernels[i]);
     if (auto_pad.starts_with("SAME") || node.attributes.contains("output_shape")) {
-      const std::int64_t full = (input[axis] - 1) * stride[i] + extra[i] + (kernel - 1) * dilation[i] + 1;
-      const auto total = static_cast<int>(std::max<std::int64_t>(full - output[axis], 0));
+      const Size full = (input[axis] - 1) * stride[i] + extra[i] + (kernel - 1) * dilation[i] + 1;
+      const auto total = static_cast<int>(larger(full - output[axis], 0).fixed());
       require(full >= output[axis] || !auto_pad.starts_with("SAME"), "its automatic padding would be negative");
       pad[i] = auto_pad == "SAME_UPPER" ? total / 2 : total - total / 2;
     }
@@ -220,7 +223,7 @@ std::array<PhasedAxis, 2> read_phased_pair(const Node& node, const std::array<st
 /// Depth, height and width.
 using PhasedAxes = std::array<PhasedAxis, 3>;
 
-PhasedAxes read_phased_axes(const Node& node, const Shape& weights, const Shape& input, const Shape& output) {
+PhasedAxes read_phased_axes(const Node& node, const Shape& weights, const Sizes& input, const Sizes& output) {
   if (input.size() < 5) {
     const auto [rows, columns] = read_phased_pair(node, {weights[3], weights[4]}, input, output);
     return {PhasedAxis{}, rows, columns};
@@ -262,6 +265,7 @@ Tensor phased_weights(const Tensor& weights, std::int64_t groups, const PhasedAx
 
 void lower_conv_transpose(Lowering& lowering) {
   const auto [input, weights, shape, output, groups] = read_convolution(lowering);
+  const std::int64_t filters = output[1].fixed();
   const PhasedAxes axes = read_phased_axes(lowering.node(), shape, input.shape, output);
   const auto& [planes, rows, columns] = axes;
   double phased_size = 1;
@@ -271,7 +275,7 @@ void lower_conv_transpose(Lowering& lowering) {
   // With one input channel in each group, scales along axis 0 are also scales of output channels.
   const bool by_group = shape[0] == groups && weights.axis == 0;
   Factors factors = choose_factors(
-      lowering, input, weights, by_group ? 0 : 1, weights.stored.size() / output[1],
+      lowering, input, weights, by_group ? 0 : 1, weights.stored.size() / filters,
       [&](const Tensor& stored) { return phased_weights(stored.reshaped(shape), groups, axes); },
       formatted("\n{} {} {}", planes.shift, rows.shift, columns.shift));
   if (output.size() == 5) {
@@ -282,8 +286,8 @@ void lower_conv_transpose(Lowering& lowering) {
   Convolution convolution{.window = {.kernel = {rows.taps(), columns.taps()}, .pad = {-rows.first, -columns.first}},
                           .groups = static_cast<int>(groups),
                           .weights = factors.weights,
-                          .weight_scales = cycled(factors.scales, output[1], by_group ? shape[1] : 1),
-                          .bias = read_bias(lowering, output[1])};
+                          .weight_scales = cycled(factors.scales, filters, by_group ? shape[1] : 1),
+                          .bias = read_bias(lowering, filters)};
   const ConvolutionForm form{.block = {planes.stride, rows.stride, columns.stride},
                              .crop = {planes.crop, rows.crop, columns.crop}};
   lowering.define(add_convolution(lowering, factors, std::move(convolution), form, output));
@@ -338,7 +342,7 @@ Operand multiply(Lowering& lowering, const Operand& input, const StoredConstant&
   const Factors factors = choose_factors(lowering, input, weights, output_axis, terms, [&](const Tensor& stored) {
     return (output_axis == 0 ? stored : transposed(stored, {1, 0})).reshaped({channels, terms, 1, 1});
   });
-  Shape output = input.shape;
+  Sizes output = input.shape;
   output.back() = channels;
   Convolution convolution{.weights = factors.weights,
                           .weight_scales = cycled(factors.scales, channels),

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "core/tensors.h"
 #include "engine/compiler/rules.h"
@@ -14,24 +15,37 @@ namespace {
 /// Keeps every product of two of a window's figures within an int.
 constexpr std::int64_t kLargestWindow = 1 << 15;
 
-Shape planar_shape(const Shape& shape) {
+Sizes planar_shape(const Sizes& shape) {
   require(shape.size() == 3 || shape.size() == 4, "the engine has only 1-D to 3-D windows");
-  return shape.size() == 3 ? Shape{shape[0], shape[1], 1, shape[2]} : shape;
+  return shape.size() == 3 ? Sizes{shape[0], shape[1], 1, shape[2]} : shape;
 }
 
 /// A maximum is one of the inputs, so it stays on their grid.
-Operand pool(Lowering& lowering, const Operand& x, const Pooling& pooling, const Shape& shape) {
-  if (pooling.kind == Pooling::Kind::Max) return lowering.flow().add(pooling, {x}, like(x, shape));
-  return lowering.flow().add(pooling, {x}, {.type = lowering.float_type(), .shape = shape});
+Operand pooled(const Lowering& lowering, const Operand& x, Pooling::Kind kind, const Sizes& shape) {
+  return kind == Pooling::Kind::Max ? like(x, shape) : Operand{.type = lowering.float_type(), .shape = shape};
+}
+
+struct SizedPooling {
+  Pooling pooling;
+  SizedWindow sized;
+};
+
+Operand pool(Lowering& lowering, const Operand& x, const SizedPooling& step, const Sizes& shape) {
+  Operand result = lowering.flow().add(step.pooling, {x}, pooled(lowering, x, step.pooling.kind, shape));
+  lowering.flow().ops.back().refit = step.sized.refit();
+  return result;
 }
 
 Operand pool_image(Lowering& lowering, const Operand& x, Pooling::Kind kind) {
-  const Window window{.kernel = {static_cast<int>(x.shape[2]), static_cast<int>(x.shape[3])}};
-  return pool(lowering, x, {.kind = kind, .window = window}, {x.shape[0], x.shape[1], 1, 1});
+  const Sizes area{x.shape[2], x.shape[3]};
+  const auto cover = [area](Operation& step, Variables variables) {
+    std::ranges::copy(shape_at(area, variables), std::get<Pooling>(step).window.kernel.begin());
+  };
+  return lowering.flow().add_fitted(Pooling{kind}, area, cover, {x}, pooled(lowering, x, kind, {x.shape[0], x.shape[1], 1, 1}));
 }
 
 /// Whether a mean divides by the whole window. What `ceil_mode` adds to the padding counts only with dilations.
-bool counts_padding(const Node& node, bool dilated, const Window& window, const Shape& input, const Shape& output) {
+bool counts_padding(const Node& node, bool dilated, const Window& window, const Sizes& input, const Sizes& output) {
   if (node.integer("count_include_pad", 0) == 0) return false;
   if (node.integer("ceil_mode", 0) == 0 || dilated) return true;
   const std::vector<std::int64_t> pads = node.integers("pads");
@@ -39,7 +53,7 @@ bool counts_padding(const Node& node, bool dilated, const Window& window, const 
   if (automatic) return true;
   if (std::ranges::all_of(pads, [](std::int64_t pad) { return pad == 0; })) return false;
   for (std::size_t i = 2 - pads.size() / 2; i < 2; ++i) {
-    const std::int64_t reach = (output[2 + i] - 1) * window.stride[i] + (window.kernel[i] - 1) * window.dilation[i];
+    const Size reach = (output[2 + i] - 1) * window.stride[i] + (window.kernel[i] - 1) * window.dilation[i];
     require(reach - window.pad[i] < input[2 + i] + pads[pads.size() - 2 + i],
             "it counts padding, and ceil_mode takes its last window beyond that");
   }
@@ -47,18 +61,19 @@ bool counts_padding(const Node& node, bool dilated, const Window& window, const 
 }
 
 /// For a 1-D or 2-D `node`, which may be a part of the one that is being lowered.
-Pooling read_pooling(const Lowering& lowering, const Node& node, Pooling::Kind kind, const Shape& from,
-                     const Shape& to) {
-  const Shape input = planar_shape(from);
-  const Shape output = planar_shape(to);
-  const Window window = read_window(node, node.integers("kernel_shape"), from, to);
+SizedPooling read_pooling(const Lowering& lowering, const Node& node, Pooling::Kind kind, const Sizes& from,
+                     const Sizes& to) {
+  const Sizes input = planar_shape(from);
+  const Sizes output = planar_shape(to);
+  const SizedWindow sized = read_window(node, node.integers("kernel_shape"), from, to);
+  const Window& window = sized.window;
   for (const int i : {0, 1}) {
-    require(window.pad[i] < window.kernel[i] && window.dilation[i] <= input[2 + i] &&
-                (output[2 + i] - 1) * window.stride[i] - window.pad[i] < input[2 + i],
+    require(sized.pad[i] < window.kernel[i] && window.dilation[i] <= input[2 + i] &&
+                (output[2 + i] - 1) * window.stride[i] - sized.pad[i] < input[2 + i],
             "one of its windows may hold nothing but padding");
   }
   const bool dilated = std::ranges::any_of(lowering.node().integers("dilations"), [](auto step) { return step > 1; });
-  return {.kind = kind, .window = window, .count_padding = counts_padding(node, dilated, window, input, output)};
+  return {{kind, window, counts_padding(node, dilated, window, input, output)}, sized};
 }
 
 /// A volume as an image that has a row for each plane.
@@ -69,16 +84,16 @@ Operand planes_as_rows(Flow& flow, const Operand& x) {
 /// Maxima and means over a box are those over its planes, taken again along the depth.
 Operand pool_volume(Lowering& lowering, const Operand& x, Pooling::Kind kind) {
   Flow& flow = lowering.flow();
-  const Shape& output = lowering.output().shape;
+  const Sizes& output = lowering.output().shape;
   require(output.size() == 5, "its output is declared as {}", shape_text(output));
   const auto [depth, plane] = split_window(lowering.node());
   const Operand images = pool(lowering, planes_as_images(flow, x),
                               read_pooling(lowering, plane, kind, plane_shape(x.shape), plane_shape(output)),
                               {x.shape[0] * x.shape[2], x.shape[1], output[3], output[4]});
   Operand planes = images_as_planes(flow, images, x.shape[0]);
-  Pooling deep = read_pooling(lowering, depth, kind, depth_shape(x.shape), depth_shape(output));
-  if (deep.window.kernel[1] == 1 && deep.window.stride[1] == 1) return planes;
-  auto& [kernel, stride, dilation, pad] = deep.window;
+  SizedPooling deep = read_pooling(lowering, depth, kind, depth_shape(x.shape), depth_shape(output));
+  auto& [kernel, stride, dilation, pad] = deep.pooling.window = deep.sized.fixed();
+  if (kernel[1] == 1 && stride[1] == 1) return planes;
   for (std::array<int, 2>* pair : {&kernel, &stride, &dilation, &pad}) std::ranges::reverse(*pair);
   return flow.reshape(
       pool(lowering, planes_as_rows(flow, planes), deep, {x.shape[0], x.shape[1], output[2], output[3] * output[4]}),
@@ -89,10 +104,10 @@ template <Pooling::Kind kKind>
 void lower_pool(Lowering& lowering) {
   const Node& node = lowering.node();
   require(node.outputs.size() == 1 || node.outputs[1].empty(), "it also returns indices");
-  const Operand x = kKind == Pooling::Kind::Max ? lowering.stored(0) : lowering.real(0);
+  const Operand x = kKind == Pooling::Kind::Max && is_8bit(lowering.input_type(0)) ? lowering.stored(0) : lowering.real(0);
   if (x.shape.size() == 5) return lowering.define(pool_volume(lowering, x, kKind));
-  const Shape& output = lowering.output().shape;
-  const Pooling pooling = read_pooling(lowering, node, kKind, x.shape, output);
+  const Sizes& output = lowering.output().shape;
+  const SizedPooling pooling = read_pooling(lowering, node, kKind, x.shape, output);
   Flow& flow = lowering.flow();
   lowering.define(
       flow.reshape(pool(lowering, flow.reshape(x, planar_shape(x.shape)), pooling, planar_shape(output)), output));
@@ -102,10 +117,11 @@ void lower_pool(Lowering& lowering) {
 Operand reduce(Lowering& lowering, Operand x, Reduction::Op op, const std::vector<int>& axes) {
   Flow& flow = lowering.flow();
   const bool large = op == Reduction::Op::Sum || lowering.is_large(x);
+  const bool pools = !large && op != Reduction::Op::Min;
   const auto kind = op == Reduction::Op::Max ? Pooling::Kind::Max : Pooling::Kind::Average;
-  if (x.shape.size() == 5 && !large && axes == std::vector{2, 3, 4})
+  if (x.shape.size() == 5 && pools && axes == std::vector{2, 3, 4})
     return pool_image(lowering, flow.reshape(x, {x.shape[0], x.shape[1], x.shape[2] * x.shape[3], x.shape[4]}), kind);
-  if (x.shape.size() == 4 && !large) {
+  if (x.shape.size() == 4 && pools) {
     if (axes == std::vector{2, 3}) return pool_image(lowering, x, kind);
     if (axes == std::vector{1, 2}) return pool_image(lowering, flow.permute(x, {0, 3, 1, 2}), kind);
   }
@@ -118,16 +134,27 @@ Operand reduce(Lowering& lowering, Operand x, Reduction::Op op, const std::vecto
   return x;
 }
 
+/// The last of the running sums.
+Operand sum_integers(Flow& flow, Operand x, const std::vector<int>& axes) {
+  for (const int axis : axes) {
+    Sizes starts(x.shape.size(), 0);
+    Sizes shape = x.shape;
+    starts[axis] = std::exchange(shape[axis], 1) - 1;
+    x = flow.slice(flow.add(Scan{axis}, {x}, like(x, x.shape)), starts, Sizes(shape.size(), 1), shape);
+  }
+  return x;
+}
+
 void define_reduction(Lowering& lowering, const Operand& x, Reduction::Op op, const std::vector<int>& axes) {
-  const Operand result = reduce(lowering, x, op, axes);
-  const Shape& shape = lowering.output().shape;
+  const Operand result = is_wide_integer(x.type) ? sum_integers(lowering.flow(), x, axes) : reduce(lowering, x, op, axes);
+  const Sizes& shape = lowering.output().shape;
   require(element_count(shape) == element_count(result.shape), "its output is declared as {}", shape_text(shape));
   const Operand shaped = lowering.flow().reshape(result, shape);
   if (lowering.is_large(result)) lowering.mark_large(shaped);
   lowering.define(shaped);
 }
 
-std::vector<int> axes_from(int first, const Shape& shape) {
+std::vector<int> axes_from(int first, const Sizes& shape) {
   std::vector<int> axes(std::max<std::int64_t>(std::ssize(shape) - first, 0));
   std::iota(axes.begin(), axes.end(), first);
   return axes;
@@ -142,7 +169,8 @@ void lower_global_pool(Lowering& lowering) {
 template <Reduction::Op kOp>
 void lower_reduce(Lowering& lowering) {
   const Node& node = lowering.node();
-  const Operand x = lowering.real(0);
+  const bool counts = kOp == Reduction::Op::Sum && is_wide_integer(lowering.input_type(0));
+  const Operand x = counts ? lowering.integer(0) : lowering.real(0);
   std::vector<int> axes;
   for (const std::int64_t axis : node.has_input(1) ? to_integers(lowering.constant(1)) : node.integers("axes")) {
     axes.push_back(checked_axis(axis, x.shape.size()));
@@ -158,7 +186,6 @@ float source_position(const std::string& mode, float i, float scale, float input
   if (mode == "asymmetric") return i / scale;
   if (mode == "align_corners") return outputs == 1 ? 0 : i * (inputs - 1) / (outputs - 1);
   if (mode == "tf_half_pixel_for_nn") return (i + 0.5F) / scale;
-  require(mode == "half_pixel" || mode == "pytorch_half_pixel", "the engine has no coordinate mode '{}'", mode);
   return mode == "pytorch_half_pixel" && outputs == 1 ? 0 : (i + 0.5F) / scale - 0.5F;
 }
 
@@ -169,62 +196,70 @@ float nearest_position(const std::string& mode, float position) {
                                                                                 : std::floor(position);
 }
 
-std::vector<Resample::Tap> resize_taps(const Node& node, bool nearest, float scale, std::int64_t inputs,
-                                       std::int64_t outputs) {
+/// What a Resize does along one axis.
+struct ResizedAxis {
+  Size inputs = 1;
+  Size outputs = 1;
+  std::optional<float> scale;  ///< Else the ratio of the two.
+
+  [[nodiscard]] bool changes() const { return scale ? *scale != 1 : inputs != outputs; }
+};
+
+std::vector<Resample::Tap> resize_taps(const Node& node, bool nearest, const ResizedAxis& axis, Variables variables) {
   const auto mode = node.attribute<std::string>("coordinate_transformation_mode", "half_pixel");
   const auto rounding = node.attribute<std::string>("nearest_mode", "round_prefer_floor");
-  std::vector<Resample::Tap> taps;
-  for (std::int64_t i = 0; i < outputs; ++i) {
-    float position =
-        source_position(mode, static_cast<float>(i), scale, static_cast<float>(inputs), static_cast<float>(outputs));
+  const auto inputs = static_cast<float>(axis.inputs.at(variables).value());
+  std::vector<Resample::Tap> taps(axis.outputs.at(variables).value());
+  const auto outputs = static_cast<float>(taps.size());
+  for (std::size_t i = 0; i < taps.size(); ++i) {
+    float position = source_position(mode, static_cast<float>(i), axis.scale.value_or(outputs / inputs), inputs, outputs);
     if (nearest) position = nearest_position(rounding, position);
-    position = std::clamp(position, 0.0F, static_cast<float>(inputs - 1));
+    position = std::clamp(position, 0.0F, inputs - 1);
     const auto first = static_cast<std::int32_t>(position);
     const float weight = position - static_cast<float>(first);
-    taps.push_back({first, weight == 0 ? first : first + 1, weight});
+    taps[i] = {first, weight == 0 ? first : first + 1, weight};
   }
   return taps;
 }
 
-/// One for each axis.
-std::vector<float> resize_scales(const Lowering& lowering, const Shape& input, const Shape& output) {
+std::vector<ResizedAxis> resized_axes(const Lowering& lowering, const Sizes& input, const Sizes& output) {
   const Node& node = lowering.node();
-  std::vector<float> scales(input.size());
-  for (std::size_t axis = 0; axis < input.size(); ++axis) {
-    scales[axis] = static_cast<float>(output[axis]) / static_cast<float>(input[axis]);
-  }
+  std::vector<ResizedAxis> all;
+  for (std::size_t axis = 0; axis < input.size(); ++axis) all.push_back({input[axis], output[axis]});
   if (node.has_input(3)) lowering.require_constant(3);
   const std::vector<float> given = node.has_input(2) ? to_floats(lowering.constant(2)) : std::vector<float>();
   const std::vector<std::int64_t> axes = node.integers("axes");
   require(given.empty() || given.size() == (axes.empty() ? input.size() : axes.size()), "it lacks scales");
-  for (int i = 0; i < std::ssize(given); ++i) scales[axes.empty() ? i : checked_axis(axes[i], input.size())] = given[i];
-  return scales;
+  for (int i = 0; i < std::ssize(given); ++i) all[axes.empty() ? i : checked_axis(axes[i], input.size())].scale = given[i];
+  return all;
+}
+
+Operand resample(Lowering& lowering, const Operand& images, bool nearest, const ResizedAxis& rows,
+                 const ResizedAxis& columns) {
+  const auto fit = [=, node = lowering.node()](Operation& step, Variables variables) {
+    step = Resample{resize_taps(node, nearest, rows, variables), resize_taps(node, nearest, columns, variables), nearest};
+  };
+  const Sizes shape{images.shape[0], images.shape[1], rows.outputs, columns.outputs};
+  return lowering.flow().add_fitted(Resample{}, {rows.inputs, rows.outputs, columns.inputs, columns.outputs}, fit, {images},
+                                    nearest ? like(images, shape) : Operand{.type = lowering.float_type(), .shape = shape});
 }
 
 /// Resizes each plane, and along the depth. The smaller result lies in between.
-Operand resize_volume(Lowering& lowering, Operand x, bool nearest, const std::vector<float>& scales) {
-  require(scales[0] == 1 && scales[1] == 1, "it resizes more than depth, height and width");
+Operand resize_volume(Lowering& lowering, Operand x, bool nearest, const std::vector<ResizedAxis>& axes) {
+  require(!axes[0].changes() && !axes[1].changes(), "it resizes more than depth, height and width");
   Flow& flow = lowering.flow();
-  const Shape& output = lowering.output().shape;
-  const auto taps = [&](int axis) {
-    return resize_taps(lowering.node(), nearest, scales[axis], x.shape[axis], output[axis]);
-  };
-  const auto resample = [&](const Resample& step, const Operand& images) {
-    const Shape shape{images.shape[0], images.shape[1], std::ssize(step.rows), std::ssize(step.columns)};
-    return flow.add(step, {images},
-                    nearest ? like(images, shape) : Operand{.type = lowering.float_type(), .shape = shape});
-  };
+  const Sizes& output = lowering.output().shape;
   const auto resize_depth = [&] {
-    const Shape shape = x.shape;
-    Resample step{taps(2), {}};
-    for (std::int32_t i = 0; i < shape[3] * shape[4]; ++i) step.columns.push_back({i, i, 0});
-    x = flow.reshape(resample(step, planes_as_rows(flow, x)), {shape[0], shape[1], output[2], shape[3], shape[4]});
+    const Sizes shape = x.shape;
+    const Size plane = shape[3] * shape[4];
+    x = flow.reshape(resample(lowering, planes_as_rows(flow, x), nearest, axes[2], {plane, plane}),
+                     {shape[0], shape[1], output[2], shape[3], shape[4]});
   };
-  const bool depth_first = output[3] * output[4] > x.shape[3] * x.shape[4];
-  if (scales[2] != 1 && depth_first) resize_depth();
-  if (scales[3] != 1 || scales[4] != 1)
-    x = images_as_planes(flow, resample({taps(3), taps(4)}, planes_as_images(flow, x)), output[0]);
-  if (scales[2] != 1 && !depth_first) resize_depth();
+  const bool depth_first = (output[3] * output[4]).typical() > (x.shape[3] * x.shape[4]).typical();
+  if (axes[2].changes() && depth_first) resize_depth();
+  if (axes[3].changes() || axes[4].changes())
+    x = images_as_planes(flow, resample(lowering, planes_as_images(flow, x), nearest, axes[3], axes[4]), output[0]);
+  if (axes[2].changes() && !depth_first) resize_depth();
   return x;
 }
 
@@ -235,28 +270,27 @@ void lower_resize(Lowering& lowering) {
   require(nearest || mode == "linear", "the engine has no {} resizing", mode);
   require(node.integer("antialias", 0) == 0, "the engine has no antialiased resizing");
   require(node.attribute<std::string>("keep_aspect_ratio_policy", "stretch") == "stretch", "it keeps the aspect ratio");
-  require(node.attribute<std::string>("coordinate_transformation_mode", "") != "tf_crop_and_resize", "it crops");
-  Operand x = nearest ? lowering.stored(0) : lowering.real(0);
-  const Shape& declared = lowering.output().shape;
+  const auto coordinates = node.attribute<std::string>("coordinate_transformation_mode", "half_pixel");
+  require(coordinates != "tf_crop_and_resize", "it crops");
+  Operand x = nearest && !is_wide_integer(lowering.input_type(0)) ? lowering.stored(0) : lowering.real(0);
+  const Sizes& declared = lowering.output().shape;
   require(declared.size() == x.shape.size(), "its output is declared as {}", shape_text(declared));
   if (declared == x.shape) return lowering.define(x);
+  constexpr std::array kModes{"align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn"};
+  require(std::ranges::count(kModes, coordinates) > 0, "the engine has no coordinate mode '{}'", coordinates);
 
   Flow& flow = lowering.flow();
-  std::vector<float> scales = resize_scales(lowering, x.shape, declared);
-  if (scales.size() == 5) return lowering.define(resize_volume(lowering, x, nearest, scales));
-  if (scales.size() == 3) scales.insert(scales.begin() + 2, 1.0F);
-  Shape output = planar_shape(declared);
+  std::vector<ResizedAxis> axes = resized_axes(lowering, x.shape, declared);
+  if (axes.size() == 5) return lowering.define(resize_volume(lowering, x, nearest, axes));
+  if (axes.size() == 3) axes.emplace(axes.begin() + 2);
   x = flow.reshape(x, planar_shape(x.shape));
-  const bool channels_last = scales[1] != 1;
+  const bool channels_last = axes[1].changes();
   if (channels_last) {
     x = flow.permute(x, {0, 3, 1, 2});
-    std::rotate(output.begin() + 1, output.begin() + 3, output.end());
-    std::rotate(scales.begin() + 1, scales.begin() + 3, scales.end());
+    std::rotate(axes.begin() + 1, axes.begin() + 3, axes.end());
   }
-  require(scales[0] == 1 && scales[1] == 1, "it resizes more than height and width");
-  const Resample resample{resize_taps(node, nearest, scales[2], x.shape[2], output[2]),
-                          resize_taps(node, nearest, scales[3], x.shape[3], output[3])};
-  x = flow.add(resample, {x}, nearest ? like(x, output) : Operand{.type = lowering.float_type(), .shape = output});
+  require(!axes[0].changes() && !axes[1].changes(), "it resizes more than height and width");
+  x = resample(lowering, x, nearest, axes[2], axes[3]);
   lowering.define(flow.reshape(channels_last ? flow.permute(x, {0, 2, 3, 1}) : x, declared));
 }
 
@@ -267,6 +301,7 @@ constexpr std::array kWindowRules{
     Rule{"MaxPool", lower_pool<Pooling::Kind::Max>},
     Rule{"ReduceMax", lower_reduce<Reduction::Op::Max>},
     Rule{"ReduceMean", lower_reduce<Reduction::Op::Mean>},
+    Rule{"ReduceMin", lower_reduce<Reduction::Op::Min>},
     Rule{"ReduceSum", lower_reduce<Reduction::Op::Sum>},
     Rule{"Resize", lower_resize},
 };
@@ -286,7 +321,20 @@ std::array<int, 2> read_pair(const Node& node, std::string_view key, std::size_t
   return pair;
 }
 
-Window read_window(const Node& node, const Shape& kernel, const Shape& input, const Shape& output) {
+Window SizedWindow::fixed() const {
+  if (!is_fixed(pad)) throw MustBeFixed{pad};
+  return window;
+}
+
+Refit SizedWindow::refit() const {
+  if (is_fixed(pad)) return {};
+  return [pad = pad](Operation& step, Variables variables) {
+    auto* const pooling = std::get_if<Pooling>(&step);
+    std::ranges::copy(shape_at(pad, variables), (pooling ? pooling->window : std::get<Convolution>(step).window).pad.begin());
+  };
+}
+
+SizedWindow read_window(const Node& node, const Shape& kernel, const Sizes& input, const Sizes& output) {
   const std::size_t spatial = input.size() - 2;
   require(kernel.size() == spatial && output.size() == input.size() && std::ranges::min(kernel) > 0 &&
               std::ranges::max(kernel) <= kLargestWindow,
@@ -295,15 +343,17 @@ Window read_window(const Node& node, const Shape& kernel, const Shape& input, co
                 .dilation = read_pair(node, "dilations", spatial, 1),
                 .pad = read_pair(node, "pads", spatial, 0)};
   const auto auto_pad = node.attribute<std::string>("auto_pad", "NOTSET");
+  Sizes pad(window.pad.begin(), window.pad.end());
   for (std::size_t i = 2 - spatial; i < 2; ++i) {
     const std::size_t axis = spatial + i;
     window.kernel[i] = static_cast<int>(kernel[axis - 2]);
     if (!auto_pad.starts_with("SAME")) continue;
-    const std::int64_t reach = (output[axis] - 1) * window.stride[i] + (window.kernel[i] - 1) * window.dilation[i] + 1;
-    const auto total = static_cast<int>(std::max<std::int64_t>(reach - input[axis], 0));
-    window.pad[i] = auto_pad == "SAME_UPPER" ? total / 2 : total - total / 2;
+    const Size reach = (output[axis] - 1) * window.stride[i] + (window.kernel[i] - 1) * window.dilation[i] + 1;
+    const Size total = larger(reach - input[axis], 0);
+    pad[i] = auto_pad == "SAME_UPPER" ? total / 2 : total - total / 2;
+    window.pad[i] = static_cast<int>(pad[i].sample());
   }
-  return window;
+  return {window, pad};
 }
 
 }  // namespace octile::compiler

@@ -29,21 +29,22 @@ class Shrinker {
   std::optional<Operand> visit(const Op& op) {
     const Operand& result = op.outputs[0];
     if (const auto* select = std::get_if<Select>(&op.movement)) {
-      Shape& core = cores_[result.tensor];
+      Sizes& core = cores_[result.tensor];
       for (std::size_t axis = 0; const int source : select->axes) {
         core.push_back(source < 0 || core_of(op.inputs[0])[source] == 1 ? 1 : result.shape[axis]);
         ++axis;
       }
     }
     if (!op.elementwise() && !is_conversion(op)) return std::nullopt;
-    const Shape core = cores_[result.tensor] = core_of_result(op);
+    const Sizes core = cores_[result.tensor] = core_of_result(op);
     if (core == result.shape) return std::nullopt;
 
     std::vector<Operand> inputs;
     for (const Operand& input : op.inputs) {
-      Shape shape = input.shape;
-      std::transform(shape.rbegin(), shape.rend(), core.rbegin(), shape.rbegin(), std::ranges::min);
-      inputs.push_back(flow_.slice(input, Shape(shape.size(), 0), Shape(shape.size(), 1), shape));
+      Sizes shape = input.shape;
+      std::transform(shape.rbegin(), shape.rend(), core.rbegin(), shape.rbegin(),
+                     [](const Size& own, const Size& needed) { return needed == 1 ? needed : own; });
+      inputs.push_back(flow_.slice(input, Sizes(shape.size(), 0), Sizes(shape.size(), 1), shape));
     }
     const Operand small = flow_.add(op.operation, std::move(inputs), like(result, core));
     flow_.ops.back().movement = op.movement;
@@ -51,23 +52,23 @@ class Shrinker {
   }
 
  private:
-  [[nodiscard]] const Shape& core_of(const Operand& x) const {
+  [[nodiscard]] const Sizes& core_of(const Operand& x) const {
     const auto found = cores_.find(x.tensor);
     return found == cores_.end() ? x.shape : found->second;
   }
 
-  [[nodiscard]] Shape core_of_result(const Op& op) const {
-    const Shape& shape = op.outputs[0].shape;
-    Shape core(shape.size(), 1);
+  [[nodiscard]] Sizes core_of_result(const Op& op) const {
+    const Sizes& shape = op.outputs[0].shape;
+    Sizes core(shape.size(), 1);
     // Constants come last, because their values need a look only along the axes that are left.
     for (const bool constants : {false, true}) {
       for (const Operand& input : op.inputs) {
-        if (flow_.constants.contains(input.tensor) != constants) continue;
+        if (flow_.is_constant(input) != constants) continue;
         const std::size_t missing = shape.size() - input.shape.size();
         for (std::size_t axis = 0; axis < input.shape.size(); ++axis) {
-          if (core_of(input)[axis] == 1 || core[missing + axis] > 1) continue;
-          const auto values = flow_.values(input);
-          if (!values || !is_constant_along(*values, input.shape, axis)) core[missing + axis] = input.shape[axis];
+          if (core_of(input)[axis] == 1 || core[missing + axis] != 1) continue;
+          const auto repeats = [axis](const auto& values, const Shape& own) { return is_constant_along(values, own, axis); };
+          if (!flow_.is_constant_that(input, repeats)) core[missing + axis] = input.shape[axis];
         }
       }
     }
@@ -75,13 +76,19 @@ class Shrinker {
   }
 
   Flow& flow_;
-  std::unordered_map<std::string, Shape> cores_;  ///< A tensor's shape, with 1 along the axes where it only repeats.
+  std::unordered_map<std::string, Sizes> cores_;  ///< A tensor's shape, with 1 along the axes where it only repeats.
 };
 
 std::uint32_t bits(float value) { return std::bit_cast<std::uint32_t>(value); }
 
+std::string describe_sizes(const Sizes& sizes) {
+  std::string text;
+  for (const Size& size : sizes) text += std::to_string(size.hash()) + ",";
+  return text;
+}
+
 std::string describe_form(const Operand& x) {
-  return formatted("{} {} {} {}\n", type_name(x.type), shape_text(x.shape), bits(x.grid.scale), x.grid.zero_point);
+  return formatted("{} {} {} {}\n", type_name(x.type), describe_sizes(x.shape), bits(x.grid.scale), x.grid.zero_point);
 }
 
 /// Equal for ops that give the same result; empty for those that are not worth comparing.
@@ -92,7 +99,7 @@ std::string fingerprint(const Flow& flow, const Op& op) {
     text = formatted("step {} {} {} {}\n", static_cast<int>(step->op), static_cast<int>(activation.kind),
                      bits(activation.alpha), bits(activation.beta));
   } else if (const auto* select = std::get_if<Select>(&op.movement)) {
-    text = formatted("select {} {}", shape_text(select->steps), shape_text(select->starts));
+    text = formatted("select {} {}", describe_sizes(select->steps), describe_sizes(select->starts));
     for (const int axis : select->axes) text += formatted(" {}", axis);
   } else if (!std::holds_alternative<Reshape>(op.movement)) {
     return "";

@@ -16,8 +16,8 @@ constexpr std::size_t kMostMovements = 12;
 
 /// A part of one of the first tensor's axes.
 struct Factor {
-  std::int64_t length = 1;
-  std::int64_t stride = 1;  ///< In that tensor, were it dense.
+  Size length = 1;
+  Size stride = 1;  ///< In that tensor, were it dense.
 };
 
 /// Those of a tensor in row-major order, and the number of them in each of its axes.
@@ -28,7 +28,7 @@ struct AxisFactors {
 
 const Select* as_transposition(const Op& op) {
   const auto* select = std::get_if<Select>(&op.movement);
-  const Shape& from = op.inputs[0].shape;
+  const Sizes& from = op.inputs[0].shape;
   if (!select || select->axes.size() != from.size()) return nullptr;
   for (std::size_t axis = 0; const int source : select->axes) {
     if (source < 0 || std::ranges::count(select->axes, source) > 1 || op.outputs[0].shape[axis++] != from[source])
@@ -43,13 +43,13 @@ bool only_shuffles(const Op& op) {
 }
 
 /// Nothing if an axis of `shape` would end inside a factor without dividing it.
-std::optional<AxisFactors> regrouped(std::vector<Factor> all, const Shape& shape) {
+std::optional<AxisFactors> regrouped(std::vector<Factor> all, const Sizes& shape) {
   AxisFactors result;
   auto next = all.begin();
-  for (std::int64_t left : shape) {
-    for (result.counts.push_back(0); left > 1; ++result.counts.back()) {
-      const std::int64_t taken = std::min(left, next->length);
-      if (left % taken != 0 || next->length % taken != 0) return std::nullopt;
+  for (Size left : shape) {
+    for (result.counts.push_back(0); left != 1; ++result.counts.back()) {
+      const Size taken = is_multiple(left, next->length) ? next->length : left;
+      if (!is_multiple(next->length, taken)) return std::nullopt;
       next->length /= taken;
       result.all.push_back({taken, next->stride * next->length});
       left /= taken;
@@ -79,10 +79,10 @@ std::optional<Operand> shuffle_at_once(Flow& flow, const std::vector<const Op*>&
     factors = select ? transposed(*factors, select->axes) : regrouped(factors->all, op->outputs[0].shape);
   }
   if (!factors || factors->all.empty() || factors->all.size() > kMaxRank) return std::nullopt;
-  Shape split(factors->all.size());
+  Sizes split(factors->all.size());
   std::vector<int> order;
   for (const Factor& factor : factors->all) {
-    const auto is_outer = [&](const Factor& other) { return other.stride > factor.stride; };
+    const auto is_outer = [&](const Factor& other) { return other.stride != factor.stride && is_multiple(other.stride, factor.stride); };
     order.push_back(static_cast<int>(std::ranges::count_if(factors->all, is_outer)));
     split[order.back()] = factor.length;
   }

@@ -8,17 +8,17 @@
 namespace octile::compiler {
 namespace {
 
-Operand padded_in_depth(Flow& flow, const Operand& x, std::int64_t before, std::int64_t after) {
+Operand padded_in_depth(Flow& flow, const Operand& x, const Size& before, const Size& after) {
   const Tensor level = Tensor::from<float>({}, {static_cast<float>(x.grid.zero_point)});
-  const auto zeros = [&](std::int64_t planes) {
-    Shape shape = x.shape;
+  const auto zeros = [&](const Size& planes) {
+    Sizes shape = x.shape;
     shape[2] = planes;
     return flow.broadcast(flow.constant(cast(level, x.type), x.grid), shape);
   };
   std::vector<Operand> parts{x};
   if (before > 0) parts.insert(parts.begin(), zeros(before));
   if (after > 0) parts.push_back(zeros(after));
-  Shape shape = x.shape;
+  Sizes shape = x.shape;
   shape[2] += before + after;
   return parts.size() == 1 ? x : flow.move(Concat{2}, parts, like(x, shape));
 }
@@ -41,29 +41,29 @@ SplitNode split_window(const Node& node) {
 }
 
 Operand planes_as_images(Flow& flow, const Operand& volume) {
-  const Shape& shape = volume.shape;
+  const Sizes& shape = volume.shape;
   return flow.reshape(flow.permute(volume, {0, 2, 1, 3, 4}), {shape[0] * shape[2], shape[1], shape[3], shape[4]});
 }
 
-Operand images_as_planes(Flow& flow, const Operand& images, std::int64_t volumes) {
-  const Shape& shape = images.shape;
+Operand images_as_planes(Flow& flow, const Operand& images, const Size& volumes) {
+  const Sizes& shape = images.shape;
   return flow.permute(flow.reshape(images, {volumes, shape[0] / volumes, shape[1], shape[2], shape[3]}),
                       {0, 2, 1, 3, 4});
 }
 
-Operand unfold_depth(Flow& flow, const Operand& x, const Window& window, std::int64_t planes, std::int64_t groups) {
-  const Shape& shape = x.shape;
+Operand unfold_depth(Flow& flow, const Operand& x, const Window& window, const Size& planes, std::int64_t groups) {
+  const Sizes& shape = x.shape;
   const std::int64_t taps = window.kernel[1];
-  const std::int64_t reach = (planes - 1) * window.stride[1] + (taps - 1) * window.dilation[1] + 1;
+  const Size reach = (planes - 1) * window.stride[1] + (taps - 1) * window.dilation[1] + 1;
   require(std::max(reach, taps * planes) <= 16 * shape[2] + 64, "its windows are too deep to lay side by side");
   if (taps == 1 && window.pad[1] == 0 && reach == planes && planes == shape[2]) return x;
   const Operand padded =
-      padded_in_depth(flow, x, window.pad[1], std::max<std::int64_t>(reach - window.pad[1] - shape[2], 0));
-  const std::int64_t channels = shape[1] / groups;
+      padded_in_depth(flow, x, window.pad[1], larger(reach - window.pad[1] - shape[2], 0));
+  const Size channels = shape[1] / groups;
   const Operand grouped = flow.reshape(padded, {shape[0], groups, channels, padded.shape[2], shape[3], shape[4]});
   const Select slide{.axes = {0, 1, 3, 2, 3, 4, 5},
                      .steps = {1, 1, window.dilation[1], 1, window.stride[1], 1, 1},
-                     .starts = Shape(grouped.shape.size(), 0)};
+                     .starts = Sizes(grouped.shape.size(), 0)};
   const Operand windows =
       flow.move(slide, {grouped}, like(x, {shape[0], groups, taps, channels, planes, shape[3], shape[4]}));
   return flow.reshape(windows, {shape[0], taps * shape[1], planes, shape[3], shape[4]});

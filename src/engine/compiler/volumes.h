@@ -19,14 +19,14 @@ struct SplitNode {
 SplitNode split_window(const Node& node);
 
 /// N x C x D, and N x C x H x W: the shapes that those two nodes would have.
-inline Shape depth_shape(const Shape& volume) { return {volume[0], volume[1], volume[2]}; }
-inline Shape plane_shape(const Shape& volume) { return {volume[0], volume[1], volume[3], volume[4]}; }
+inline Sizes depth_shape(const Sizes& volume) { return {volume[0], volume[1], volume[2]}; }
+inline Sizes plane_shape(const Sizes& volume) { return {volume[0], volume[1], volume[3], volume[4]}; }
 
 Operand planes_as_images(Flow& flow, const Operand& volume);
-Operand images_as_planes(Flow& flow, const Operand& images, std::int64_t volumes);
+Operand images_as_planes(Flow& flow, const Operand& images, const Size& volumes);
 
 /// Puts the planes under each of `planes` positions of a 1-D window side by side, as channels in the order group, tap,
 /// channel of the group. A 2-D convolution of the result sums what a 3-D one of `x` would.
-Operand unfold_depth(Flow& flow, const Operand& x, const Window& window, std::int64_t planes, std::int64_t groups);
+Operand unfold_depth(Flow& flow, const Operand& x, const Window& window, const Size& planes, std::int64_t groups);
 
 }  // namespace octile::compiler

@@ -58,7 +58,8 @@ Bands::Bands(const Layer& layer, const Geometry& shape, std::int64_t count, std:
   if (shape.element == Element::Byte) {
     staging_.zero_byte = input.grid.zero_point + (input.type == DataType::Int8 ? 128 : 0);
   }
-  initial_ = zero_point_terms(layer.convolution.weights, staging_.zero_byte);
+  initial_ = layer.cache.keep(shape.element == Element::Byte ? "byte sums" : "no sums",
+                              [&] { return zero_point_terms(layer.convolution.weights, staging_.zero_byte); });
   if (count >= 2 * shape.height)
     columns_ = std::min(columns_, round_up(ceil_div(columns_, count / shape.height), unit));
   across_ = ceil_div(shape.width, columns_);
@@ -91,8 +92,10 @@ void Bands::lay_out() {
       run_offsets_.push_back(static_cast<std::int32_t>(start + tap * window.dilation[1] * shape_.pixel_bytes()));
     }
   }
-  for (std::int64_t i = 0; i <= rows_ * span_; ++i) {
-    row_offsets_.push_back(static_cast<std::int32_t>(i / span_ * row_bytes_ + i % span_ * window_step));
+  row_offsets_.resize(rows_ * span_ + 1, static_cast<std::int32_t>(rows_ * row_bytes_));
+  for (std::int64_t row = 0; row < rows_; ++row) {
+    for (std::int64_t i = 0; i < span_; ++i)
+      row_offsets_[row * span_ + i] = static_cast<std::int32_t>(row * row_bytes_ + i * window_step);
   }
 }
 

@@ -76,7 +76,7 @@ class Bands {
   [[nodiscard]] std::int64_t span() const { return span_; }
   [[nodiscard]] std::int64_t columns() const { return columns_; }
   /// By filter: what a sum starts from, to cancel a zero point that staged inputs still have.
-  [[nodiscard]] const std::int32_t* initial_sums() const { return initial_.data(); }
+  [[nodiscard]] const std::int32_t* initial_sums() const { return initial_->data(); }
 
   void stage(const Band& band, const Workspace& workspace, std::byte* staged) const;
   [[nodiscard]] Rows rows(const std::byte* staged, std::int64_t first_window, std::int64_t windows) const;
@@ -93,7 +93,7 @@ class Bands {
 
   Geometry shape_;
   Staging staging_;
-  std::vector<std::int32_t> initial_;
+  std::shared_ptr<const std::vector<std::int32_t>> initial_;
   std::int64_t rows_;  ///< Of a whole band.
   std::int64_t columns_;
   std::int64_t across_ = 0;

@@ -139,15 +139,7 @@ Fit best_length(const Tensor& weights, const Geometry& shape) {
 }
 
 Fit fit_of(const Layer& layer, const Geometry& shape) {
-  const auto numbers =
-      layer.cache
-          .fact(layer.convolution, formatted("fit {}", shape.runs),
-                [&] {
-                  const Fit fit = best_length(layer.convolution.weights, shape);
-                  return Tensor::from<double>({3}, {static_cast<double>(fit.length), fit.links, fit.cycles});
-                })
-          .values<double>();
-  return {static_cast<int>(numbers[0]), numbers[1], numbers[2]};
+  return *layer.cache.keep("fit", [&] { return best_length(layer.convolution.weights, shape); });
 }
 
 /// Where each block of filters starts, then the chains by group, block, slice and filter.
@@ -194,7 +186,7 @@ class ChainedConvolution {
         slice_words_(slice_words(shape_)),
         weights_(layer.cache.get(layer.convolution, formatted("chains {}", shape_.runs),
                                  [&] { return pack_chains(layer.convolution.weights, shape_, length_); })),
-        epilogue_(layer.convolution, layer.step, *layer.machine.set.vectors, false),
+        epilogue_(layer, false),
         tiles_per_band_(ceil_div(bands_.at(0).windows, kChainPixels)),
         task_filters_(
             filters_per_task(shape_.filters, kChainFilters, bands_.count() * tiles_per_band_, useful_threads(layer))),

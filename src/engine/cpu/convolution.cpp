@@ -24,7 +24,7 @@ std::optional<double> cycles_of(Algorithm algorithm, const Layer& layer) {
 
 }  // namespace
 
-Kernel make_kernel(const Convolution& convolution, const Step& step, const Machine& machine, WeightCache& cache) {
+Kernel make_kernel(const Convolution& convolution, const Step& step, const Machine& machine, StepCache& cache) {
   const Layer layer{convolution, step, machine, cache};
   if (suits_depthwise(layer)) return depthwise_kernel(layer);
 

@@ -13,7 +13,7 @@ struct Layer {
   const Convolution& convolution;
   const Step& step;
   const Machine& machine;
-  WeightCache& cache;
+  StepCache& cache;
 };
 
 // Each algorithm has a rough cost in cycles on one core, which is nothing if it cannot compute the layer exactly.

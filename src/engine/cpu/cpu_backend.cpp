@@ -13,23 +13,45 @@
 namespace octile::cpu {
 namespace {
 
-class CpuExecutable : public Executable {
- public:
-  CpuExecutable(const Program& program, std::vector<Kernel> kernels, std::shared_ptr<ThreadPool> pool)
-      : kernels_(std::move(kernels)), pool_(std::move(pool)), threads_(pool_->threads()) {
-    std::int64_t scratch_bytes = 0;
-    for (const Kernel& kernel : kernels_) scratch_bytes = std::max(scratch_bytes, kernel.scratch_bytes);
-    scratch_bytes = round_up(scratch_bytes + kMaxVectorBytes, kArenaAlignment);
-    const ArenaPlan plan = plan_arena(program);
-    arena_ = allocate_bytes(plan.bytes + scratch_bytes * pool_->threads());
-    auto* const arena = static_cast<std::byte*>(arena_.data());
+/// What a back end's executables share.
+struct Shared {
+  explicit Shared(const Machine& target) : machine(target), pool(target.threads) {}
 
-    addresses_.resize(program.buffers.size());
-    for (std::size_t i = 0; i < addresses_.size(); ++i) {
-      if (plan.offsets[i] >= 0) addresses_[i] = arena + plan.offsets[i];
-      if (program.buffers[i].kind == Buffer::Kind::Constant) {
-        addresses_[i] = static_cast<std::byte*>(constants_.emplace_back(program.buffers[i].value).data());
-      }
+  Machine machine;
+  ThreadPool pool;
+  WeightCache weights;
+};
+
+class CpuExecutable final : public Executable {
+ public:
+  CpuExecutable(const Program& program, std::shared_ptr<Shared> shared)
+      : program_(program),
+        shared_(std::move(shared)),
+        caches_(program.steps.size(), StepCache(shared_->weights)),
+        kernels_(program.steps.size()),
+        threads_(shared_->pool.threads()),
+        addresses_(program.buffers.size()) {
+    resize(0);
+  }
+
+  void resize(std::uint64_t /*key*/) override {
+    std::int64_t scratch_bytes = 0;
+    for (std::size_t i = 0; const Step& step : program_.steps) {
+      kernels_[i] = std::visit([&](const auto& operation) { return kernel_for(operation, step, caches_[i]); }, step.operation);
+      scratch_bytes = std::max(scratch_bytes, kernels_[i++].scratch_bytes);
+    }
+    scratch_bytes = round_up(scratch_bytes + kMaxVectorBytes, kArenaAlignment);
+    const ArenaPlan plan = plan_arena(program_);
+    if (const std::int64_t bytes = plan.bytes + scratch_bytes * std::ssize(threads_); bytes > arena_bytes_) {
+      const std::int64_t capacity = std::exchange(arena_bytes_, 0) > 0 ? with_room_to_grow(bytes) : bytes;
+      arena_ = {};
+      arena_ = allocate_bytes(capacity);
+      arena_bytes_ = capacity;
+    }
+    auto* const arena = static_cast<std::byte*>(arena_.data());
+    for (std::size_t i = 0; const Buffer& buffer : program_.buffers) {
+      const void* const address = plan.offsets[i] >= 0 ? arena + plan.offsets[i] : buffer.value.data();
+      addresses_[i++] = static_cast<std::byte*>(const_cast<void*>(address));
     }
     for (std::size_t i = 0; i < threads_.size(); ++i) {
       threads_[i].workspace.buffers = addresses_.data();
@@ -42,10 +64,18 @@ class CpuExecutable : public Executable {
     for (const Kernel& kernel : kernels_) launch(kernel);
   }
 
+  std::optional<std::int64_t> take_bad_index() override {
+    std::optional<std::int64_t> found;
+    for (Thread& thread : threads_) {
+      if (const std::int64_t index = std::exchange(thread.workspace.bad_index, 0); index != 0) found = index;
+    }
+    return found;
+  }
+
   [[nodiscard]] std::vector<KernelInfo> kernels() const override {
     std::vector<KernelInfo> infos;
     infos.reserve(kernels_.size());
-    for (const Kernel& kernel : kernels_) infos.push_back({kernel.name, {static_cast<int>(infos.size())}});
+    for (const Kernel& kernel : kernels_) infos.push_back({formatted("{} {}", shared_->machine.set.name, kernel.name), {static_cast<int>(infos.size())}});
     return infos;
   }
 
@@ -71,11 +101,11 @@ class CpuExecutable : public Executable {
     return medians;
   }
 
-  [[nodiscard]] std::int64_t working_bytes() const override { return static_cast<std::int64_t>(arena_.byte_size()); }
+  [[nodiscard]] std::int64_t working_bytes() const override { return arena_bytes_; }
 
   [[nodiscard]] std::int64_t memory_bytes() const override {
-    std::size_t bytes = arena_.byte_size() + threads_.size() * sizeof(Thread);
-    for (const Tensor& constant : constants_) bytes += constant.byte_size();
+    std::size_t bytes = arena_bytes_ + threads_.size() * sizeof(Thread);
+    for (const Buffer& buffer : program_.buffers) bytes += buffer.kind == Buffer::Kind::Constant ? buffer.bytes : 0;
     std::set<const Tensor*> counted;
     for (const Kernel& kernel : kernels_) {
       if (kernel.weights && counted.insert(kernel.weights.get()).second) bytes += kernel.weights->byte_size();
@@ -89,6 +119,15 @@ class CpuExecutable : public Executable {
     Workspace workspace;
   };
 
+  template <typename Kind>
+  Kernel kernel_for(const Kind& operation, const Step& step, StepCache& cache) const {
+    if constexpr (std::is_same_v<Kind, Convolution> || std::is_same_v<Kind, Recurrence>) {
+      return make_kernel(operation, step, shared_->machine, cache);
+    } else {
+      return make_kernel(operation, step, shared_->machine);
+    }
+  }
+
   void bind(std::span<void* const> io) {
     for (std::size_t i = 0; i < io.size(); ++i) addresses_[i] = static_cast<std::byte*>(io[i]);
   }
@@ -98,7 +137,7 @@ class CpuExecutable : public Executable {
   }
 
   void launch_round(const Kernel& kernel, std::int64_t first) {
-    pool_->run(kernel.tasks,
+    shared_->pool.run(kernel.tasks,
                [&kernel, first, threads = threads_.data(), launch = ++launches_](std::int64_t task, int index) {
                  Thread& thread = threads[index];
                  if (std::exchange(thread.launch, launch) != launch) thread.workspace.staged = -1;
@@ -106,22 +145,24 @@ class CpuExecutable : public Executable {
                });
   }
 
+  const Program& program_;
+  std::shared_ptr<Shared> shared_;
+  std::vector<StepCache> caches_;
   std::vector<Kernel> kernels_;
-  std::shared_ptr<ThreadPool> pool_;
   std::vector<Thread> threads_;
   Tensor arena_;
-  std::vector<Tensor> constants_;
+  std::int64_t arena_bytes_ = 0;
   std::vector<std::byte*> addresses_;
   std::uint64_t launches_ = 0;
 };
 
 class CpuBackend : public Backend {
  public:
-  explicit CpuBackend(const Machine& machine)
-      : machine_(machine), pool_(std::make_shared<ThreadPool>(machine.threads)) {}
+  explicit CpuBackend(const Machine& machine) : shared_(std::make_shared<Shared>(machine)) {}
 
   [[nodiscard]] std::string description() const override {
-    return formatted("cpu ({}, {} thread{})", machine_.set.name, machine_.threads, machine_.threads == 1 ? "" : "s");
+    const Machine& machine = shared_->machine;
+    return formatted("cpu ({}, {} thread{})", machine.set.name, machine.threads, machine.threads == 1 ? "" : "s");
   }
 
   [[nodiscard]] std::optional<std::string> refusal(const Step& step) const override {
@@ -133,26 +174,11 @@ class CpuBackend : public Backend {
 
   /// Kernels are chosen by counting their work, so there are no choices to store.
   std::unique_ptr<Executable> compile(const Program& program, KernelChoices& /*choices*/) override {
-    std::vector<Kernel> kernels;
-    for (const Step& step : program.steps) {
-      kernels.push_back(std::visit([&](const auto& operation) { return kernel_for(operation, step); }, step.operation));
-      kernels.back().name = formatted("{} {}", machine_.set.name, kernels.back().name);
-    }
-    return std::make_unique<CpuExecutable>(program, std::move(kernels), pool_);
+    return std::make_unique<CpuExecutable>(program, shared_);
   }
 
  private:
-  Kernel kernel_for(const Convolution& convolution, const Step& step) {
-    return make_kernel(convolution, step, machine_, weights_);
-  }
-  Kernel kernel_for(const Recurrence& recurrence, const Step& step) {
-    return make_kernel(recurrence, step, machine_, weights_);
-  }
-  Kernel kernel_for(const auto& operation, const Step& step) { return make_kernel(operation, step, machine_); }
-
-  Machine machine_;
-  std::shared_ptr<ThreadPool> pool_;
-  WeightCache weights_;
+  std::shared_ptr<Shared> shared_;
 };
 
 Algorithm algorithm_named(const std::string& suffix) {

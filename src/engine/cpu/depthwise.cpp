@@ -23,7 +23,7 @@ class DepthwiseConvolution {
         input_(layer.step.inputs[0]),
         output_(layer.step.outputs[0]),
         window_(layer.convolution.window),
-        epilogue_(layer.convolution, layer.step, *vectors_, true),
+        epilogue_(layer, true),
         ring_rows_((window_.kernel[0] - 1) * window_.dilation[0] + 1),
         channels_(piece_length(input_.channels, kStripChannels,
                                input_.channels > kStripChannels ? 2 * vectors_->lanes : vectors_->lanes)),

@@ -69,7 +69,7 @@ class DirectConvolution {
         bands_(layer, shape_, bands_per_image(shape_, useful_threads(layer)),
                multiplier.granule > 1 ? multiplier.granule : multiplier.tile_rows),
         weights_(packed_weights(layer, shape_, multiplier.panel)),
-        epilogue_(layer.convolution, layer.step, *layer.machine.set.vectors, multiplier.element == Element::Float),
+        epilogue_(layer, multiplier.element == Element::Float),
         task_filters_(filters_per_task(shape_.filters, multiplier.panel, bands_.count(), useful_threads(layer))),
         tasks_per_band_(ceil_div(shape_.filters, task_filters_)) {}
 

@@ -21,46 +21,48 @@ void pad(std::vector<float>& per_channel) { per_channel.resize(per_channel.size(
 
 }  // namespace
 
-Epilogue::Epilogue(const Convolution& convolution, const Step& step, const VectorKernels& vectors, bool float_sums)
-    : vectors_(&vectors),
-      scales_(convolution.weight_scales),
-      biases_(convolution.bias),
-      gains_(step.gains),
-      activation_(convolution.activation),
-      residual_after_activation_(convolution.residual_after_activation),
+Epilogue::Epilogue(const Layer& layer, bool float_sums)
+    : vectors_(layer.machine.set.vectors),
+      activation_{layer.convolution.activation.kind, layer.convolution.activation.alpha, layer.convolution.activation.beta},
+      residual_after_activation_(layer.convolution.residual_after_activation),
       constants_{.float_sums = float_sums} {
+  const Step& step = layer.step;
   if (step.inputs.size() > 1) residual_.emplace(step.inputs[1]);
   for (const Operand& output : step.outputs) outputs_.emplace_back(output);
-  if (fits_one_pass(convolution, step, float_sums)) {
+  if (fits_one_pass(layer.convolution, step, float_sums)) {
     fold_into_one_pass(step);
-  } else {
-    for (float& scale : scales_) scale *= step.inputs[0].grid.scale;
-    if (activation_.kind == Activation::Kind::Clip && (!residual_ || residual_after_activation_)) {
-      low_ = activation_.alpha;
-      high_ = activation_.beta;
-      activation_ = {};
-    }
+  } else if (activation_.kind == Activation::Kind::Clip && (!residual_ || residual_after_activation_)) {
+    low_ = activation_.alpha;
+    high_ = activation_.beta;
+    activation_ = {};
   }
-  pad(scales_);
-  pad(biases_);
-  pad(activation_.slopes);
-  if (!gains_.empty()) pad(gains_);
+  tables_ = layer.cache.keep(one_pass_ ? "levels" : "reals", [&] { return tables_of(layer); });
+}
+
+Epilogue::Tables Epilogue::tables_of(const Layer& layer) const {
+  const Step& step = layer.step;
+  Tables tables{layer.convolution.weight_scales, layer.convolution.bias, step.gains, layer.convolution.activation.slopes};
+  const double unit = one_pass_ ? step.outputs[0].grid.scale : 1;
+  const double residual_zero =
+      one_pass_ && residual_ ? double{constants_.residual_scale} * step.inputs[1].grid.zero_point : 0;
+  for (float& scale : tables.scales) scale = static_cast<float>(double{scale} * step.inputs[0].grid.scale / unit);
+  for (float& bias : tables.biases) bias = static_cast<float>(double{bias} / unit - residual_zero);
+  pad(tables.scales);
+  pad(tables.biases);
+  pad(tables.slopes);
+  if (!tables.gains.empty()) pad(tables.gains);
+  return tables;
 }
 
 /// Restates everything in steps of the output's grid. Rounding keeps order, so Clip may come after it.
 void Epilogue::fold_into_one_pass(const Step& step) {
   one_pass_ = true;
   const Grid grid = step.outputs[0].grid;
-  double residual_zero = 0;
   if (residual_) {
     constants_.signed_residual = step.inputs[1].type == DataType::Int8;
     constants_.residual_pitch = residual_->pitch;
     constants_.residual_scale = step.inputs[1].grid.scale / grid.scale;
-    residual_zero = double{constants_.residual_scale} * step.inputs[1].grid.zero_point;
   }
-  for (float& scale : scales_) scale = static_cast<float>(double{scale} * step.inputs[0].grid.scale / grid.scale);
-  for (float& bias : biases_) bias = static_cast<float>(double{bias} / grid.scale - residual_zero);
-
   constants_.signed_output = step.outputs[0].type == DataType::Int8;
   constants_.output_pitch = outputs_[0].pitch;
   constants_.zero_point = grid.zero_point + (constants_.signed_output ? 128 : 0);
@@ -78,8 +80,8 @@ Requantization Epilogue::scaling_of(const Sums& sums) const {
   work.sums_pitch = sums.pitch;
   work.pixels = sums.pixels;
   work.channels = sums.channels;
-  work.scales = &scales_[sums.first_channel];
-  work.biases = &biases_[sums.first_channel];
+  work.scales = &tables_->scales[sums.first_channel];
+  work.biases = &tables_->biases[sums.first_channel];
   return work;
 }
 
@@ -119,14 +121,14 @@ void Epilogue::finish_in_floats(const Sums& sums, Workspace& workspace) const {
     vectors_->load(residual_->of(sums, workspace), workspace.second, pitch);
     vectors_->combine(Elementwise::Op::Add, workspace.first, workspace.second, count);
   };
-  const float* slopes = activation_.kind == Activation::Kind::PRelu ? &activation_.slopes[sums.first_channel] : nullptr;
+  const float* slopes = activation_.kind == Activation::Kind::PRelu ? &tables_->slopes[sums.first_channel] : nullptr;
 
   vectors_->rescale(scaling_of(sums), low_, high_, workspace.first, pitch);
   if (residual_ && !residual_after_activation_) add_residual();
   vectors_->activate({activation_.kind, activation_.alpha, activation_.beta, slopes, pitch}, workspace.first, count);
   if (residual_ && residual_after_activation_) add_residual();
   if (outputs_.size() > 1) vectors_->store(workspace.first, pitch, outputs_[1].of(sums, workspace));
-  if (!gains_.empty()) vectors_->scale_columns(workspace.first, sums.pixels, pitch, &gains_[sums.first_channel]);
+  if (!tables_->gains.empty()) vectors_->scale_columns(workspace.first, sums.pixels, pitch, &tables_->gains[sums.first_channel]);
   vectors_->store(workspace.first, pitch, outputs_[0].of(sums, workspace));
 }
 

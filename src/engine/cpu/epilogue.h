@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "engine/cpu/kernel.h"
+#include "engine/cpu/convolution.h"
 
 namespace octile::cpu {
 
@@ -23,7 +23,7 @@ struct Sums {
 /// All that a convolution does after summing: scales, bias, residual, activation and the outputs' grids.
 class Epilogue {
  public:
-  Epilogue(const Convolution& convolution, const Step& step, const VectorKernels& vectors, bool float_sums);
+  Epilogue(const Layer& layer, bool float_sums);
 
   void finish(const Sums& sums, Workspace& workspace) const;
   /// Where `finish` will write its last output.
@@ -38,17 +38,21 @@ class Epilogue {
     std::int64_t pitch;
   };
 
+  /// By channel.
+  struct Tables {
+    std::vector<float> scales, biases, gains, slopes;
+  };
+
   void fold_into_one_pass(const Step& step);
+  [[nodiscard]] Tables tables_of(const Layer& layer) const;
   [[nodiscard]] Requantization scaling_of(const Sums& sums) const;
   void finish_in_floats(const Sums& sums, Workspace& workspace) const;
 
   const VectorKernels* vectors_;
-  std::vector<float> scales_;
-  std::vector<float> biases_;
-  std::vector<float> gains_;
+  std::shared_ptr<const Tables> tables_;
   float low_ = -std::numeric_limits<float>::infinity();  ///< A Clip that directly follows the bias.
   float high_ = std::numeric_limits<float>::infinity();
-  Activation activation_;
+  Activation activation_;  ///< Without its slopes.
   std::optional<Pixels> residual_;
   bool residual_after_activation_;
   std::vector<Pixels> outputs_;

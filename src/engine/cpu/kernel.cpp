@@ -24,27 +24,17 @@ void copy_elements(const Block from, const Block to) {
   }
 }
 
-std::string key_of(const Convolution& convolution, const std::string& purpose) {
-  return formatted("{} {} {} {} {}", convolution.weights_hash, type_name(convolution.weights.type()),
-                   shape_text(convolution.weights.shape()), convolution.groups, purpose);
-}
-
 }  // namespace
 
 std::shared_ptr<const Tensor> WeightCache::get(const Convolution& convolution, const std::string& layout,
                                                const std::function<Tensor()>& pack) {
-  const std::string key = key_of(convolution, layout);
+  const std::string key = formatted("{} {} {} {} {}", convolution.weights_hash, type_name(convolution.weights.type()),
+                                    shape_text(convolution.weights.shape()), convolution.groups, layout);
+  const std::scoped_lock lock(mutex_);
   if (std::shared_ptr<const Tensor> shared = packed_[key].lock()) return shared;
   auto packed = std::make_shared<Tensor>(pack());
   packed_[key] = packed;
   return packed;
-}
-
-const Tensor& WeightCache::fact(const Convolution& convolution, const std::string& name,
-                                const std::function<Tensor()>& find) {
-  const std::string key = key_of(convolution, name);
-  const auto known = facts_.find(key);
-  return known != facts_.end() ? known->second : facts_.emplace(key, find()).first->second;
 }
 
 Image::Image(const Operand& operand)

@@ -8,7 +8,9 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "core/tensors.h"
@@ -25,6 +27,7 @@ struct alignas(64) Workspace {
   std::byte* const* buffers = nullptr;  ///< The address of each of the program's buffers.
   std::byte* scratch = nullptr;         ///< As much as the kernel asked for.
   std::int64_t staged = -1;             ///< What the kernel's last task left in `scratch`; -1 before its first.
+  std::int64_t bad_index = 0;           ///< One that was out of range, or 0.
   alignas(64) float first[kBlockFloats + kMaxLanes]{};
   float second[kBlockFloats + kMaxLanes]{};
 };
@@ -39,18 +42,43 @@ struct Kernel {
   std::int64_t rounds = 1;
 };
 
-/// Packed weights, for as long as some kernel uses them.
+/// What all of a back end's kernels share. Any thread may use it.
 class WeightCache {
  public:
-  /// `layout` names all that the packed form depends on, apart from the weights.
+  /// Packed weights, for as long as some kernel uses them. `layout` names all that the packed form depends on, apart
+  /// from the weights.
   std::shared_ptr<const Tensor> get(const Convolution& convolution, const std::string& layout,
                                     const std::function<Tensor()>& pack);
-  /// The same for something small that is slow to work out. It is kept for good.
-  const Tensor& fact(const Convolution& convolution, const std::string& name, const std::function<Tensor()>& find);
 
  private:
-  std::map<std::string, Tensor> facts_;
+  std::mutex mutex_;
   std::map<std::string, std::weak_ptr<const Tensor>> packed_;
+};
+
+/// What the kernels of one step have worked out from its weights, so that those for other sizes need not.
+class StepCache {
+ public:
+  explicit StepCache(WeightCache& shared) : shared_(&shared) {}
+
+  /// The result of `make`, which is called only the first time that `name` is asked for.
+  template <typename Make, typename Result = std::invoke_result_t<Make>>
+  std::shared_ptr<const Result> keep(std::string_view name, const Make& make) {
+    return std::static_pointer_cast<const Result>(find(name, [&] { return std::make_shared<const Result>(make()); }));
+  }
+  /// As in WeightCache.
+  template <typename Pack>
+  std::shared_ptr<const Tensor> get(const Convolution& convolution, const std::string& layout, const Pack& pack) {
+    return std::static_pointer_cast<const Tensor>(find(layout, [&] { return shared_->get(convolution, layout, pack); }));
+  }
+
+ private:
+  std::shared_ptr<const void> find(std::string_view name, const auto& make) {
+    const auto known = kept_.find(name);
+    return known != kept_.end() ? known->second : kept_.emplace(name, make()).first->second;
+  }
+
+  WeightCache* shared_;
+  std::map<std::string, std::shared_ptr<const void>, std::less<>> kept_;
 };
 
 /// How to run convolutions where there is a choice.
@@ -63,8 +91,8 @@ struct Machine {
   int threads = 1;
 };
 
-Kernel make_kernel(const Convolution& convolution, const Step& step, const Machine& machine, WeightCache& cache);
-Kernel make_kernel(const Recurrence& recurrence, const Step& step, const Machine& machine, WeightCache& cache);
+Kernel make_kernel(const Convolution& convolution, const Step& step, const Machine& machine, StepCache& cache);
+Kernel make_kernel(const Recurrence& recurrence, const Step& step, const Machine& machine, StepCache& cache);
 Kernel make_kernel(const Pooling& pooling, const Step& step, const Machine& machine);
 Kernel make_kernel(const Resample& resample, const Step& step, const Machine& machine);
 Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machine& machine);
@@ -73,6 +101,17 @@ Kernel make_kernel(const Softmax& softmax, const Step& step, const Machine& mach
 Kernel make_kernel(const Gather& gather, const Step& step, const Machine& machine);
 Kernel make_kernel(const Moments& moments, const Step& step, const Machine& machine);
 Kernel make_kernel(const GroupFactors& factors, const Step& step, const Machine& machine);
+Kernel make_kernel(const Integers& integers, const Step& step, const Machine& machine);
+Kernel make_kernel(const Scan& scan, const Step& step, const Machine& machine);
+Kernel make_kernel(const Ranking& ranking, const Step& step, const Machine& machine);
+Kernel make_kernel(const Pick& pick, const Step& step, const Machine& machine);
+
+/// `index` from the front. One that is out of range is noted, and stands for the first.
+inline std::int64_t checked_index(std::int64_t index, std::int64_t length, Workspace& workspace) {
+  if (index >= -length && index < length) return index < 0 ? index + length : index;
+  workspace.bad_index = index;
+  return 0;
+}
 
 /// A kernel that calls `run(item, workspace)` for `items` items of about `elements` elements each, in tasks that are
 /// large enough to be worth another thread's while.

@@ -43,9 +43,18 @@ struct StateOperand : Place {
   Shape strides;  ///< From the last axis.
 };
 
+std::vector<int> sum_rows(const Tensor& weights) {
+  std::vector<int> sums(weights.shape()[0]);
+  for (std::int64_t row = 0; int& sum : sums) {
+    const auto levels = weights.values<std::int8_t>().subspan(row++ * weights.shape()[1], weights.shape()[1]);
+    sum = std::accumulate(levels.begin(), levels.end(), 0);
+  }
+  return sums;
+}
+
 class RecurrentLayer {
  public:
-  RecurrentLayer(const Recurrence& recurrence, const Step& step, const Machine& machine, WeightCache& cache)
+  RecurrentLayer(const Recurrence& recurrence, const Step& step, const Machine& machine, StepCache& cache)
       : vectors_(machine.set.vectors),
         length_(step.inputs[0].shape[0]),
         samples_(step.inputs[0].shape[1]),
@@ -70,7 +79,7 @@ class RecurrentLayer {
             [&] { return pack(recurrence.weights); })),
         floats_(DataType::Float32, {2, samples_, pitch_}),
         levels_(DataType::Int8, {2, samples_, pitch_}) {
-    arrange_parameters(recurrence);
+    arrange_parameters(recurrence, *cache.keep("row sums", [&] { return sum_rows(recurrence.weights); }));
     for (std::int64_t row = 0; row < kBlockSamples; ++row)
       row_offsets_[row] = static_cast<std::int32_t>(row * row_bytes());
   }
@@ -152,15 +161,13 @@ class RecurrentLayer {
     return packed;
   }
 
-  void arrange_parameters(const Recurrence& recurrence) {
+  void arrange_parameters(const Recurrence& recurrence, const std::vector<int>& row_sums) {
     const bool shifts_inputs = multiplier_->element == Element::Byte;
     scales_.resize(unit_blocks_ * block_filters());
     initial_sums_.resize(scales_.size());
     for (std::int64_t row = 0; row < gates_ * units_; ++row) {
-      const auto weights = recurrence.weights.values<std::int8_t>().subspan(row * units_, units_);
       scales_[filter_of(row)] = recurrence.weight_scales[row] * recurrence.hidden_scale;
-      if (shifts_inputs)
-        initial_sums_[filter_of(row)] = -kByteShift * std::accumulate(weights.begin(), weights.end(), 0);
+      if (shifts_inputs) initial_sums_[filter_of(row)] = -kByteShift * row_sums[row];
     }
     candidate_bias_ = recurrence.candidate_bias;
     candidate_bias_.resize(pitch_);
@@ -283,7 +290,7 @@ class RecurrentLayer {
 
 }  // namespace
 
-Kernel make_kernel(const Recurrence& recurrence, const Step& step, const Machine& machine, WeightCache& cache) {
+Kernel make_kernel(const Recurrence& recurrence, const Step& step, const Machine& machine, StepCache& cache) {
   return RecurrentLayer(recurrence, step, machine, cache).kernel(machine.threads);
 }
 

@@ -199,16 +199,21 @@ Kernel make_kernel(const Reduction& reduction, const Step& step, const Machine& 
                     output = Place(step.outputs[0])](std::int64_t item, Workspace& workspace) {
     const Tiling::Tile tile = tiling.at(item);
     const std::int64_t count = lines.as_rows ? tile.rows : tile.columns;
-    const bool maximum = op == Reduction::Op::Max;
+    const bool maximum = op == Reduction::Op::Max || op == Reduction::Op::Min;
+    const auto flip_for_minimum = [&](float* values, std::int64_t length) {
+      if (op == Reduction::Op::Min) std::transform(values, values + length, values, std::negate{});
+    };
     std::fill_n(workspace.second, count, maximum ? -std::numeric_limits<float>::infinity() : 0.0F);
     for (std::int64_t done = 0; done < lines.along.length; done += kBlockFloats / count) {
       Tiling::Tile part = tile;
       part.offsets[1] += done * lines.along.strides[1];
       (lines.as_rows ? part.columns : part.rows) = std::min(kBlockFloats / count, lines.along.length - done);
       vectors->load(tiling.block(part, 1, input, workspace), workspace.first, part.columns);
+      flip_for_minimum(workspace.first, part.rows * part.columns);
       const auto fold = lines.as_rows ? vectors->fold_rows : vectors->fold_columns;
       fold(maximum, workspace.first, part.rows, part.columns, workspace.second);
     }
+    flip_for_minimum(workspace.second, count);
     if (op == Reduction::Op::Mean) {
       std::fill_n(workspace.first, count, static_cast<float>(lines.along.length));
       vectors->combine(Elementwise::Op::Div, workspace.second, workspace.first, count);
@@ -256,7 +261,7 @@ Kernel make_kernel(const Gather& /*gather*/, const Step& step, const Machine& ma
                     output = Place(result)](std::int64_t item, Workspace& workspace) {
     Tiling::Tile tile = tiling.at(item);
     const std::int64_t index = read(list.address(workspace, tile.offsets[2]));
-    tile.offsets[1] += std::clamp<std::int64_t>(index < 0 ? index + length : index, 0, length - 1) * stride;
+    tile.offsets[1] += checked_index(index, length, workspace) * stride;
     copy_block(*vectors, tiling.block(tile, 1, input, workspace), tiling.block(tile, 0, output, workspace), workspace);
   };
   return kernel_of_items("gather", tiling.count(), rows.step * columns.step, run);

@@ -307,6 +307,22 @@ struct GatherArguments {
   int output_strides[3] = {}, input_strides[3] = {};
 };
 
+enum class IndexingKernel : std::uint8_t { Integers, Pick, Scan, RankFirst, RankMany };
+constexpr int kRankingThreads = 1024;
+constexpr int kMostRanks = 4096;
+
+struct IndexingArguments {
+  View operands[4];   ///< The output, then the inputs.
+  bool wide[4] = {};  ///< Whether each is Int32 or Int64.
+  Walk walk;          ///< Over elements, or for a scan or a ranking over lines.
+  int length = 0, input_stride = 0;  ///< Of a line of the last input.
+  int count = 0, output_stride = 0;  ///< Of a line of the output.
+  int lanes = 1;                     ///< Threads that share a line for RankFirst: 1 or 32.
+  Integers arithmetic;
+  Ranking ranking;
+  std::int64_t* bad_index = nullptr;
+};
+
 enum class PoolingKernel : std::uint8_t { Warps, Blocks, ByteMaximum, ByteMean };
 constexpr int kByteMeanBlockBits = 8;
 constexpr int kByteMeanMostTaps = 257;  ///< Of one window in one warp, whose sums have 16 bits.

@@ -41,6 +41,7 @@ class Folder {
   void visit(Node node) {
     if (node.is("If") && inline_branch(node)) return;
     if (node.is("CastLike")) fix_target_type(node);
+    if (options_.visited) options_.visited->push_back(node);
     std::string fault = known_.infer(node);
     // A node whose size depends on a waiting value could be of any size.
     if ((!can_wait(node) || bytes_of(node.outputs) == 0) && needs_waiting_value(node)) {
@@ -78,6 +79,7 @@ class Folder {
     const auto branch = node.attribute<std::shared_ptr<const Graph>>(
         to_integers(*condition)[0] != 0 ? "then_branch" : "else_branch", nullptr);
     if (!branch || branch->outputs.size() != node.outputs.size()) return false;
+    if (options_.visited) options_.visited->push_back({.name = node.name, .op = node.op, .inputs = node.inputs});
     for (const auto& [name, value] : branch->constants) define(name, value);
     for (const Node& inner : branch->nodes) visit(inner);
     for (std::size_t i = 0; i < node.outputs.size(); ++i) {

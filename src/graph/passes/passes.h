@@ -17,6 +17,7 @@ struct FoldOptions {
   bool reject_misfits = false;     ///< Whether a node that cannot take its inputs' shapes is an error.
   /// Whether ONNX Runtime's own operators get shapes. Not in a stored model, whose nodes its Plan is bound to.
   bool foreign_shapes = false;
+  std::vector<Node>* visited = nullptr;  ///< If set, receives `SampledModel::nodes`.
 };
 
 /// Infers every spec afresh, replaces the nodes whose results are known by constants, and replaces an If whose
@@ -25,6 +26,10 @@ void fold_constants(Model& model, const Evaluator& evaluate, const FoldOptions& 
 
 /// Bypasses the nodes that return their input unchanged. Specs stay valid.
 bool remove_identities(Graph& graph);
+
+/// What follows folding once shapes are given: removes the empty parts of each Concat, the identities and the dead
+/// nodes, and gives the outputs their specs.
+void tidy_specialized(Graph& graph);
 
 /// Turns each Einsum that is a product of matrices into a MatMul, which keeps its name.
 bool expand_einsums(Graph& graph);

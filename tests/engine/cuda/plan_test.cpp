@@ -13,6 +13,7 @@
 #include "engine/cuda/plan/operands.h"
 #include "engine/cuda/plan/packing.h"
 #include "support/fixtures.h"
+#include "engine/cuda/plan/problem.h"
 
 namespace octile::cuda {
 namespace {
@@ -269,7 +270,7 @@ TEST(CudaPlan, OnlyAResidualThatNothingElseNeedsIsOverwritten) {
     program.buffers[0].kind = Buffer::Kind::Input;
     program.buffers[1].kind = Buffer::Kind::Output;
     std::vector<int> buffers;
-    for (const Step& step : with_residuals_in_place(program).steps) buffers.push_back(step.outputs[0].buffer);
+    for (const Step& step : program.steps) buffers.push_back(residuals_in_place(program)[step.outputs[0].buffer]);
     return buffers;
   };
   EXPECT_EQ(written({layer(0, 2, -1), layer(0, 3, 2), layer(0, 4, 3), layer(0, 1, 4)}), (std::vector{2, 2, 2, 1}));
@@ -278,9 +279,36 @@ TEST(CudaPlan, OnlyAResidualThatNothingElseNeedsIsOverwritten) {
 }
 
 TEST(CudaPlan, CloseSizesShareAChoice) {
-  const auto problem = [](std::int64_t rows) { return plan_tasks(program_of({{rows, 64, 1, 1}, 64}), {})[0].problem; };
+  const auto problem = [](std::int64_t rows) {
+    const Program program = program_of({{rows, 64, 1, 1}, 64});
+    return problem_of(program, plan_tasks(program, {})[0]);
+  };
   EXPECT_EQ(problem(120), problem(128));
   EXPECT_NE(problem(64), problem(128));
+}
+
+TEST(CudaPlan, NewSizesBorrowTheNearestChoiceOfTheirKind) {
+  KernelChoices choices;
+  for (const auto& [rows, filters] : {std::pair(16, 64), {128, 64}, {1024, 64}, {200, 640}}) {
+    const Program program = program_of({{rows, 64, 1, 1}, filters});
+    choices[problem_of(program, plan_tasks(program, {})[0])] = std::to_string(rows);
+  }
+  const Program program = program_of({{200, 64, 1, 1}, 64});
+  const std::vector<TimedChoice> timed = choices_of_kind(choices, kind_of(program, plan_tasks(program, {})[0]));
+  EXPECT_EQ(timed.size(), 3U);
+  EXPECT_EQ(nearest_choice(timed, problem_size(program.steps[0])).candidate, "128");
+  EXPECT_EQ(nearest_choice(timed, 400).candidate, "1024");
+}
+
+TEST(CudaPlan, AKernelThatWasChosenForOtherSizesIsFoundByItsName) {
+  const Program large = program_of({{64, 64, 56, 56}, 64, {{3, 3}, {1, 1}, {1, 1}, {1, 1}}, 1, 1});
+  const Program small = program_of({{32, 64, 40, 56}, 64, {{3, 3}, {1, 1}, {1, 1}, {1, 1}}, 1, 1});
+  for (const Task task = plan_tasks(large, {})[0]; const Candidate& chosen : task.candidates) {
+    const std::array<std::string_view, 1> wanted{chosen.name};
+    const std::vector<Candidate> candidates = plan_tasks(small, {}, wanted)[0].candidates;
+    EXPECT_EQ(candidates[most_alike(candidates, chosen.name)].name, chosen.name);
+  }
+  EXPECT_EQ(most_alike({{"mma 32 *1"}, {"mma 64 *1"}, {"mma 64 *2"}, {"wgmma 64 *1"}}, "mma 64 *3"), 2U);
 }
 
 TEST(CudaPlan, TensorsBeyond32BitIndicesAreRefused) {

@@ -1,6 +1,7 @@
 #include "engine/kernels/oracle.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -212,6 +213,7 @@ double sum_of(const Values& values) { return std::accumulate(values.begin(), val
 
 Values compute(const Reduction& reduction, const Step& step, const Memory& memory) {
   return transform_lines(step, memory, reduction.axis, [&](const Values& line) {
+    if (reduction.op == Reduction::Op::Min) return Values{std::ranges::min(line)};
     if (reduction.op == Reduction::Op::Max) return Values{std::ranges::max(line)};
     return Values{sum_of(line) / (reduction.op == Reduction::Op::Mean ? static_cast<double>(line.size()) : 1)};
   });
@@ -379,6 +381,57 @@ Values compute(const Gather& /*gather*/, const Step& step, const Memory& memory)
     }
     return picked;
   });
+}
+
+/// Doubles hold the integers of the tests exactly.
+Values compute(const Integers& integers, const Step& step, const Memory& memory) {
+  Values results = read_stored(step.inputs[0], memory);
+  const Values second = read_stored(step.inputs[std::min<std::size_t>(1, step.inputs.size() - 1)], memory);
+  const Values third = read_stored(step.inputs.back(), memory);
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    const double a = results[i];
+    const double b = second[i];
+    const std::array all{std::trunc(a),  a + b,          a - b,          a * b,         std::trunc(a / b), a - b * std::floor(a / b),
+                         std::max(a, b), std::min(a, b), a == b ? 1.0 : 0, a < b ? 1.0 : 0, a != 0 ? b : third[i]};
+    results[i] = all.at(static_cast<std::size_t>(integers.op));
+    if (step.outputs[0].type == DataType::Int32) results[i] = std::remainder(results[i], 0x1p32);
+  }
+  return results;
+}
+
+Values compute(const Scan& scan, const Step& step, const Memory& memory) {
+  return transform_lines(step, memory, scan.axis, [](Values line) {
+    std::partial_sum(line.begin(), line.end(), line.begin());
+    return line;
+  });
+}
+
+Values compute(const Ranking& ranking, const Step& step, const Memory& memory) {
+  return transform_lines(step, memory, ranking.axis, [&](const Values& line) {
+    Values order(line.size());
+    std::iota(order.begin(), order.end(), 0);
+    const auto rank = [&](double i) {
+      const double value = line[static_cast<std::size_t>(i)];
+      return std::pair(std::isnan(value), std::isnan(value) ? 0 : value);
+    };
+    std::ranges::stable_sort(order, [&](double a, double b) { return ranking.largest ? rank(a) > rank(b) : rank(a) < rank(b); });
+    order.resize(step.outputs[0].shape[ranking.axis]);
+    return order;
+  });
+}
+
+Values compute(const Pick& pick, const Step& step, const Memory& memory) {
+  Values results = read_stored(step.inputs[0], memory);
+  const Operand& table = step.inputs[1];
+  Operand firsts = table;
+  firsts.shape = step.inputs[0].shape;
+  firsts.strides[pick.axis] = 0;
+  for (std::size_t i = 0; const std::int64_t first : element_positions(firsts)) {
+    const std::int64_t index = static_cast<std::int64_t>(results[i]) + (results[i] < 0 ? table.shape[pick.axis] : 0);
+    const Operand one{.type = table.type, .grid = table.grid, .buffer = table.buffer, .offset = first + index * table.strides[pick.axis]};
+    results[i++] = index >= 0 && index < table.shape[pick.axis] ? read_real(one, memory)[0] : 0;
+  }
+  return results;
 }
 
 Values compute(const Resample& resample, const Step& step, const Memory& memory) {

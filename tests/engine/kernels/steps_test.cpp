@@ -318,7 +318,7 @@ TEST_P(Kernels, Reductions) {
   for (const auto& [shape, axis] : shapes_and_axes()) {
     Shape output = shape;
     output[axis] = 1;
-    for (const Reduction::Op op : {Reduction::Op::Sum, Reduction::Op::Mean, Reduction::Op::Max}) {
+    for (const Reduction::Op op : {Reduction::Op::Sum, Reduction::Op::Mean, Reduction::Op::Max, Reduction::Op::Min}) {
       for (Conversion forms : regridding_conversions()) {
         if (shape.size() == 4) forms.from = unaligned(forms.from, shape[1]);
         check(formatted("op {} along {} of {}", static_cast<int>(op), axis, name_of(forms, shape)),

@@ -193,7 +193,8 @@ std::string TestProgram::faults_on(std::span<const std::unique_ptr<Backend>> bac
 
 std::string TestProgram::faults_on(Backend& backend, const Memory& expected) const {
   KernelChoices choices;
-  const std::unique_ptr<Executable> executable = backend.compile(assemble(buffers_, steps_, memory_), choices);
+  const Program program = assemble(buffers_, steps_, memory_);
+  const std::unique_ptr<Executable> executable = backend.compile(program, choices);
   std::vector<int> io_buffers = program_order(buffers_);
   std::erase_if(io_buffers, [&](int buffer) { return buffers_[buffer].kind > Buffer::Kind::Output; });
   std::vector<std::shared_ptr<void>> blocks;

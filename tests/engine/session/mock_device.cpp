@@ -65,7 +65,7 @@ void check_attention(const Step& step) {
   for (std::size_t i = 0; i < 3; ++i) {
     const Operand& input = step.inputs[i];
     const auto aligned = [&](std::int64_t elements) {
-      return elements * element_size(input.type) % row_alignment(input) == 0;
+      return elements * element_size(input.type) % row_alignment(input.shape[3] * element_size(input.type)) == 0;
     };
     ASSERT_EQ(input.shape, i == 0 ? output.shape : keys);
     EXPECT_TRUE(input.strides[3] == 1 && aligned(input.offset) &&
@@ -107,7 +107,11 @@ void check_step(const Program& program, const Step& step) {
 
 class MockExecutable : public Executable {
  public:
-  MockExecutable(MockDevice& device, Program program) : device_(device), program_(std::move(program)) {}
+  MockExecutable(MockDevice& device, const Program& program) : device_(device), program_(program) {}
+
+  void resize(std::uint64_t /*key*/) override {
+    for (const Step& step : program_.steps) check_step(program_, step);
+  }
 
   void run(std::span<void* const> io, void* stream) override {
     device_.last_stream = stream;
@@ -115,7 +119,7 @@ class MockExecutable : public Executable {
     Memory memory;
     for (const Buffer& buffer : program_.buffers) {
       std::vector<std::uint8_t>& bytes = memory.emplace_back(buffer.bytes, kGarbage);
-      if (buffer.kind == Buffer::Kind::Input) bytes = device_.memory(io[memory.size() - 1]);
+      if (buffer.kind == Buffer::Kind::Input) std::copy_n(lent(io[memory.size() - 1], buffer), buffer.bytes, bytes.begin());
       if (buffer.kind == Buffer::Kind::Constant) std::memcpy(bytes.data(), buffer.value.data(), bytes.size());
     }
     for (const Step& step : program_.steps) {
@@ -127,7 +131,7 @@ class MockExecutable : public Executable {
       }
     }
     for (std::size_t i = 0; i < io.size(); ++i) {
-      if (program_.buffers[i].kind == Buffer::Kind::Output) device_.memory(io[i]) = memory[i];
+      if (program_.buffers[i].kind == Buffer::Kind::Output) std::ranges::copy(memory[i], lent(io[i], program_.buffers[i]));
     }
   }
 
@@ -145,8 +149,13 @@ class MockExecutable : public Executable {
   [[nodiscard]] std::int64_t memory_bytes() const override { return 0; }
 
  private:
+  std::uint8_t* lent(const void* address, const Buffer& buffer) {
+    if (std::ssize(device_.memory(address)) < buffer.bytes) throw std::length_error("a caller's buffer is too small");
+    return device_.memory(address).data();
+  }
+
   MockDevice& device_;
-  Program program_;
+  const Program& program_;
   std::optional<std::int64_t> bad_index_;
 };
 
@@ -177,7 +186,8 @@ std::unique_ptr<Executable> MockDevice::compile(const Program& program, KernelCh
     EXPECT_FALSE(refusal(step).has_value()) << step.name;
   }
   if (choices.emplace("mock steps " + std::to_string(program.steps.size()), "oracle").second) ++tunings;
-  return std::make_unique<MockExecutable>(*this, programs.emplace_back(program));
+  programs.push_back(program);
+  return std::make_unique<MockExecutable>(*this, program);
 }
 
 std::shared_ptr<void> MockDevice::allocate(std::size_t bytes) {
@@ -188,13 +198,13 @@ std::shared_ptr<void> MockDevice::allocate(std::size_t bytes) {
 
 void MockDevice::upload(void* device, const void* host, std::size_t bytes) {
   ++uploads;
-  ASSERT_EQ(memory(device).size(), bytes);
+  ASSERT_GE(memory(device).size(), bytes);
   std::memcpy(memory(device).data(), host, bytes);
 }
 
 void MockDevice::download(void* host, const void* device, std::size_t bytes) {
   ++downloads;
-  ASSERT_EQ(memory(device).size(), bytes);
+  ASSERT_GE(memory(device).size(), bytes);
   std::memcpy(host, memory(device).data(), bytes);
 }
 

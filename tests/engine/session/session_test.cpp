@@ -271,7 +271,9 @@ TEST(Session, PassesTheStreamOnAndCopiesNothing) {
 
 TEST(Session, KeepsOnlyRecentShapesCompiled) {
   Net net(None);
-  Mocked mocked(net.finish({net.add("Relu", {net.input("x", {-1})})}));
+  // No float times this scale is a size that an expression gives, so each length takes a program.
+  const std::string scales = net.constant(Tensor::from<float>({3}, {1, 1, 1.7F}));
+  Mocked mocked(net.finish({net.add("Resize", {net.input("x", {1, 1, -1}), "", scales})}));
   const auto compilations_after = [&](Int length) {
     mocked.session.run(random_feed(mocked.session.model(), length));
     return mocked.device->programs.size();

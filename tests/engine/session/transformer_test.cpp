@@ -422,7 +422,7 @@ TEST_P(OnDevice, ComparesAndChooses) {
   expect_close(reference_outputs(model, feed), open(model).run(feed), least_sqnr(model));
 }
 
-TEST(Compiler, LeavesIntegersWhoseExactValuesMatterToTheFallback) {
+TEST_P(OnDevice, KeepsIntegersExact) {
   using Use = std::function<std::string(Net&, const std::string&)>;
   constexpr Int kOdd = (Int{1} << 40) + 1;
   const std::vector<Use> uses{
@@ -440,7 +440,7 @@ TEST(Compiler, LeavesIntegersWhoseExactValuesMatterToTheFallback) {
         net.add("Slice", {net.input("x", {3, 2}, DataType::Int64), net.integers({1}), net.integers({3})});
     const Model model = net.finish({use(net, x)}, DataType::Unknown);
     const TensorMap feed{{"x", Tensor::from<Int>({3, 2}, {0, 0, kOdd, kOdd + 1, kOdd - 1, 5})}};
-    const TensorMap actual = Mocked(model, {}).session.run(feed);
+    const TensorMap actual = open(model).run(feed);
     EXPECT_EQ(to_integers(actual.begin()->second), to_integers(reference_outputs(model, feed).begin()->second));
   }
 }

@@ -15,6 +15,7 @@
 #include "graph/simplify.h"
 #include "support/fixtures.h"
 #include "support/reference/reference.h"
+#include "engine/sized_program.h"
 
 namespace octile::fuzz {
 namespace {
@@ -42,26 +43,36 @@ TensorMap evaluate_as_ones(Model model) {
   return results;
 }
 
-void run_on_zeros(const compiler::Segment& segment, Backend& backend) {
+void run_on_zeros(compiler::PlacedProgram& placed, const std::optional<std::vector<std::int64_t>>& other, Backend& backend) {
   KernelChoices choices;
-  const std::unique_ptr<Executable> executable = backend.compile(segment.native->program, choices);
+  SizedProgram sized(placed);
+  const std::unique_ptr<Executable> executable = backend.compile(sized.program(), choices);
+  if (other && sized.program().varies) {
+    sized.resize(*other);
+    executable->resize(1);
+  }
   std::vector<Tensor> tensors;
   std::vector<void*> addresses;
-  for (const auto* specs : {&segment.model.graph.inputs, &segment.model.graph.outputs}) {
-    for (const TensorSpec& spec : *specs) addresses.push_back(tensors.emplace_back(spec.type, spec.shape).data());
-  }
+  for (const Buffer& buffer : std::span(sized.program().buffers).first(placed.inputs.size() + placed.outputs.size()))
+    addresses.push_back(tensors.emplace_back(DataType::UInt8, Shape{buffer.bytes}).data());
   executable->run(addresses, nullptr);
 }
 
-/// Returns whether a node fell back.
-bool compile_and_run(const Model& model, bool allow_fallback) {
+std::map<std::string, Shape> input_shapes(const Model& model, std::int64_t dynamic) {
+  std::map<std::string, Shape> shapes;
+  for (const TensorSpec& spec : model.graph.inputs) std::ranges::replace(shapes[spec.name] = spec.shape, -1, dynamic);
+  return shapes;
+}
+
+/// Runs at other sizes than the sample's if the program serves them. Returns whether a node fell back.
+bool compile_and_run(const Model& model, const SampledModel& sampled, bool allow_fallback) {
   // The same kernels on every machine, so that a seeded run repeats.
   const std::unique_ptr<Backend> backend = cpu::make_backend("portable", 1);
   compiler::WeightCache weights;
-  const compiler::CompiledModel compiled =
-      compiler::compile(model, *backend, {.allow_fallback = allow_fallback}, weights);
-  for (const compiler::Segment& segment : compiled.segments) {
-    if (segment.native) run_on_zeros(segment, *backend);
+  compiler::CompiledModel compiled = compiler::compile(sampled, InputSizes(model.graph.inputs, input_shapes(model, 3)),
+                                                       *backend, {.allow_fallback = allow_fallback}, weights);
+  for (compiler::Segment& segment : compiled.segments) {
+    if (segment.native) run_on_zeros(*segment.native, compiled.inputs.bind(input_shapes(model, 2)), *backend);
   }
   return !compiled.fallbacks.empty();
 }
@@ -96,12 +107,10 @@ void read_model(std::string_view input, const Folder& folder) {
   serialize_model(model);
   expand_quantized_operators(model);
   simplify(model, evaluate_as_ones);
-  std::map<std::string, Shape> shapes;
-  for (const TensorSpec& spec : model.graph.inputs) std::ranges::replace(shapes[spec.name] = spec.shape, -1, 2);
-  specialize(model, shapes, evaluate_as_ones);
-  if (!is_quick(model) || !compile_and_run(model, true)) return;
+  const SampledModel sampled = sample_model(model, input_shapes(model, 3), evaluate_as_ones);
+  if (!is_quick(sampled.folded) || !compile_and_run(model, sampled, true)) return;
   // Without the fallback the engine also takes the float layers that it would leave to ONNX Runtime.
-  read_with_any({[&] { compile_and_run(model, false); }, [] {}});
+  read_with_any({[&] { compile_and_run(model, sampled, false); }, [] {}});
 }
 
 /// A whole file, or the keys and values of one.

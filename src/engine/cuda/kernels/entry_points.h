@@ -19,6 +19,8 @@ const void* elementwise_kernel(int bytes);
 const void* chain_kernel(int rows);
 const void* gather_kernel();
 const void* line_kernel();
+/// `variant`: an IndexingKernel.
+const void* indexing_kernel(int variant);
 /// `variant`: a PoolingKernel.
 const void* pooling_kernel(int variant);
 /// `raw`: moves aligned pieces of 16 bytes without converting them.

@@ -4,35 +4,14 @@
 #include "engine/cuda/kernels/arithmetic.cuh"
 #include "engine/cuda/kernels/entry_points.h"
 #include "engine/cuda/kernels/runs.cuh"
+#include "engine/cuda/kernels/walk.cuh"
 
 namespace octile::cuda {
 namespace {
 
-struct Place {
-  int offsets[3] = {};
-  int along = 0;  ///< The index along the axis that was asked for.
-};
-
-OCTILE_DEVICE Place find_place(const Walk& walk, int index, int wanted_axis) {
-  Place place;
-#pragma unroll 1
-  for (int axis = 0; axis < walk.rank; ++axis) {
-    const int along = split_off(index, walk.lengths[axis]);
-    if (axis == wanted_axis) place.along = along;
-#pragma unroll
-    for (int operand = 0; operand < 3; ++operand) place.offsets[operand] += along * walk.strides[operand][axis];
-  }
-  return place;
-}
-
-OCTILE_DEVICE std::int64_t load_integer(const std::byte* data, int bytes, int offset) {
-  return bytes == 8 ? reinterpret_cast<const std::int64_t*>(data)[offset]
-                    : reinterpret_cast<const std::int32_t*>(data)[offset];
-}
-
 __global__ void __launch_bounds__(kBlockThreads) elementwise(const __grid_constant__ ElementwiseArguments a) {
   let_next_kernel_start();
-  const Place place = find_place(a.walk, thread_number(), a.run_axis);
+  const auto place = find_place(a.walk, thread_number(), a.run_axis);
   const int count = a.run_axis_length - place.along * kRun;
   await_previous_kernel();
   if (thread_number() >= a.walk.count) return;
@@ -59,7 +38,7 @@ __global__ void __launch_bounds__(kBlockThreads) elementwise(const __grid_consta
 /// Both loads are under way before either is used, and each moves twice as much.
 __global__ void __launch_bounds__(kBlockThreads) byte_elementwise(const __grid_constant__ ElementwiseArguments a) {
   let_next_kernel_start();
-  const Place place = find_place(a.walk, thread_number(), -1);
+  const auto place = find_place(a.walk, thread_number(), -1);
   await_previous_kernel();
   if (thread_number() >= a.walk.count) return;
   const auto left = words_at<kByteRun / 4>(a.operands[1].data + place.offsets[1]);
@@ -117,14 +96,16 @@ __global__ void __launch_bounds__(kBlockThreads) lines(const __grid_constant__ L
   const int line =
       a.lanes == 1 ? thread_number() : static_cast<int>(blockIdx.x * (kBlockThreads / 32) + threadIdx.x / 32);
   const int lane = static_cast<int>(threadIdx.x) & (a.lanes - 1);
-  const Place place = find_place(a.walk, line, -1);
+  const auto place = find_place(a.walk, line, -1);
   await_previous_kernel();
   if (line >= a.walk.count) return;
   const auto same = [](float x) { return x; };
   const auto plus = [](float x, float y) { return x + y; };
   const int input = place.offsets[1];
-  float result = a.softmax || a.op == Reduction::Op::Max
-                     ? fold_line(a, input, lane, -INFINITY, same, [](float x, float y) { return fmaxf(x, y); })
+  const float sign = !a.softmax && a.op == Reduction::Op::Min ? -1 : 1;
+  const auto signed_value = [sign](float x) { return sign * x; };
+  float result = a.softmax || a.op == Reduction::Op::Max || a.op == Reduction::Op::Min
+                     ? sign * fold_line(a, input, lane, -INFINITY, signed_value, [](float x, float y) { return fmaxf(x, y); })
                      : fold_line(a, input, lane, 0, same, plus);
   if (!a.softmax) {
     if (a.op == Reduction::Op::Mean) result /= static_cast<float>(a.length);

@@ -22,6 +22,8 @@ using Candidates = std::vector<Candidate>;
 
 /// `backwards` starts at the end of the input, which the kernel before has just left in L2.
 Candidates warpgroup_candidates(const Step& step, const Machine& machine, bool backwards);
+/// The one of that name if it can run, however unpromising it is for these sizes.
+std::optional<Candidate> named_warpgroup_candidate(const Step& step, const Machine& machine, bool backwards, std::string_view name);
 Candidates warp_candidates(const Step& step, const Machine& machine);
 Candidates depthwise_candidates(const Step& step, bool backwards);
 Candidates direct_candidates(const Step& step);
@@ -46,13 +48,18 @@ Candidates gather_candidates(const Step& step);
 Candidates pooling_candidates(const Step& step);
 Candidates resample_candidates(const Step& step);
 
+std::optional<std::string> ranking_refusal(const Step& step);
+/// For Integers, Scan, Ranking and Pick.
+Candidates indexing_candidates(const Step& step);
+
 Candidates moments_candidates(const Step& step);
 Candidates group_factors_candidates(const Step& step);
 
 std::optional<std::string> transformer_refusal(const Step& step, const Machine& machine);
 Candidates normalization_candidates(const Step& step, const Machine& machine);
 Candidates product_candidates(const Step& step);
-Candidates attention_candidates(const Step& step, const Machine& machine);
+/// Only the `wanted` one, if that can run.
+Candidates attention_candidates(const Step& step, const Machine& machine, std::string_view wanted);
 
 std::optional<std::string> recurrence_refusal(const Step& step, const Machine& machine);
 Candidates recurrence_candidates(const Step& step, const Machine& machine);

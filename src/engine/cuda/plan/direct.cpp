@@ -41,7 +41,7 @@ Launch bind_depthwise(const Step& step, int rows_index, bool levels, bool backwa
       .input = input,
       .weights = reinterpret_cast<const std::uint32_t*>(upload_weights(step, columns, "kernel rows", pack, memory)),
       .side = depthwise_side(convolution.window),
-      .initial_sums = upload(zero_point_corrections(step, columns, static_cast<int>(input.view.zero)), memory),
+      .initial_sums = upload_corrections(step, columns, static_cast<int>(input.view.zero), memory),
       .padding = padding_of(step.inputs[0]),
       .backwards = backwards,
       .pad = taps.pad,

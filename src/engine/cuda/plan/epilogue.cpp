@@ -110,19 +110,20 @@ Epilogue bind_epilogue(const Step& convolution, Path path, const Columns& column
     epilogue.residual_kind = operation.residual_after_activation ? Epilogue::Residual::AfterActivation
                                                                  : Epilogue::Residual::BeforeActivation;
   }
-  if (operation.activation.kind == Activation::Kind::PRelu) {
-    std::vector<float> slopes = operation.activation.slopes;
-    slopes.resize(columns.count);
-    epilogue.slopes = upload(slopes, memory);
-  }
+  if (operation.activation.kind == Activation::Kind::PRelu)
+    epilogue.slopes = upload_padded("slopes", operation.activation.slopes, columns.count, memory);
+  const std::array form{columns.count, columns.run, static_cast<int>(path)};
   if (!convolution.gains.empty()) {
-    std::vector<float> gains = convolution.gains;
-    for (float& gain : gains) gain /= path == Path::Levels ? epilogue.outputs[0].view.scale : 1;
-    gains.resize(columns.count);
-    epilogue.gains = upload(gains, memory);
+    epilogue.gains = once({"gains", form}, memory, [&] {
+      std::vector<float> gains = convolution.gains;
+      for (float& gain : gains) gain /= path == Path::Levels ? epilogue.outputs[0].view.scale : 1;
+      gains.resize(columns.count);
+      return upload(gains, memory);
+    });
   }
   const Units units = path == Path::Levels ? express_in_levels(epilogue) : Units{};
-  epilogue.columns = upload(column_pairs(convolution, columns, units), memory);
+  epilogue.columns =
+      once({"columns", form}, memory, [&] { return upload(column_pairs(convolution, columns, units), memory); });
   return epilogue;
 }
 

@@ -36,11 +36,11 @@ bool could_share(const Program& program, const Operand& residual, const Operand&
 
 }  // namespace
 
-Program with_residuals_in_place(Program program) {
+std::vector<int> residuals_in_place(const Program& program) {
   const std::vector<Lifetime> lifetimes = lifetimes_of(program);
   std::vector<int> homes(program.buffers.size());
   std::iota(homes.begin(), homes.end(), 0);
-  for (int time = 0; Step& step : program.steps) {
+  for (int time = 0; const Step& step : program.steps) {
     // A narrow convolution may be fused with a step that reads the residual at other pixels.
     if (std::holds_alternative<Convolution>(step.operation) && step.inputs.size() > 1 && !is_narrow(step)) {
       const Operand& residual = step.inputs[1];
@@ -52,12 +52,9 @@ Program with_residuals_in_place(Program program) {
         homes[output.buffer] = homes[residual.buffer];
       }
     }
-    for (auto* operands : {&step.inputs, &step.outputs}) {
-      for (Operand& operand : *operands) operand.buffer = homes[operand.buffer];
-    }
     ++time;
   }
-  return program;
+  return homes;
 }
 
 }  // namespace octile::cuda

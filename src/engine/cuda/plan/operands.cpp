@@ -68,10 +68,36 @@ std::uint32_t padding_of(const Operand& operand) {
   return static_cast<std::uint8_t>(operand.grid.zero_point) * 0x01010101U;
 }
 
+std::vector<StridedAxis> axes_of(const Step& step, int skipped) {
+  std::vector<StridedAxis> axes = merged_axes(step, skipped);
+  if (axes.empty()) axes.emplace_back();
+  return axes;
+}
+
+Walk walk_of(const std::vector<StridedAxis>& axes) {
+  Walk walk{.count = 1};
+  for (const StridedAxis& axis : axes) {
+    walk.lengths[walk.rank] = divisor(axis.length);
+    for (int operand = 0; operand <= kMaxInputs; ++operand)
+      walk.strides[operand][walk.rank] = static_cast<int>(axis.strides[operand]);
+    walk.count *= static_cast<int>(axis.length);
+    ++walk.rank;
+  }
+  return walk;
+}
+
 Extent blocks_for(std::int64_t threads) { return {1, static_cast<int>(ceil_div(threads, kBlockThreads))}; }
 
 const void* upload_bytes(std::span<const std::byte> bytes, const Memory& memory) {
   return memory.table(std::to_string(hash_bytes(bytes)), [&] { return Bytes(bytes.begin(), bytes.end()); });
+}
+
+const float* upload_padded(const char* purpose, const std::vector<float>& values, int length, const Memory& memory) {
+  return once({purpose, {length}}, memory, [&] {
+    std::vector<float> padded = values;
+    padded.resize(length);
+    return upload(padded, memory);
+  });
 }
 
 }  // namespace octile::cuda

@@ -2,6 +2,7 @@
 
 // A Step's operands in the form that kernels take.
 
+#include <algorithm>
 #include <span>
 
 #include "engine/cuda/plan/task.h"
@@ -25,6 +26,10 @@ Strided strided_of(const Operand& operand, const Memory& memory);
 /// Four bytes that stand for real zero.
 std::uint32_t padding_of(const Operand& operand);
 
+/// `merged_axes`, but at least one, as a kernel needs.
+std::vector<StridedAxis> axes_of(const Step& step, int skipped = -1);
+Walk walk_of(const std::vector<StridedAxis>& axes);
+
 /// Blocks of kBlockThreads for so many threads.
 Extent blocks_for(std::int64_t threads);
 
@@ -35,5 +40,17 @@ template <typename T>
 const T* upload(const std::vector<T>& values, const Memory& memory) {
   return static_cast<const T*>(upload_bytes(std::as_bytes(std::span(values)), memory));
 }
+
+/// The address that `find` gives, for a table that is the same at all sizes of its task.
+template <typename Find>
+auto once(const TableKey& key, const Memory& memory, const Find& find) -> decltype(find()) {
+  if (memory.known == nullptr) return find();
+  const auto known = std::ranges::find(*memory.known, key, &KnownTables::value_type::first);
+  return static_cast<decltype(find())>(known != memory.known->end() ? known->second
+                                                                    : memory.known->emplace_back(key, find()).second);
+}
+
+/// `values` of the task's own, filled up with zeros.
+const float* upload_padded(const char* purpose, const std::vector<float>& values, int length, const Memory& memory);
 
 }  // namespace octile::cuda

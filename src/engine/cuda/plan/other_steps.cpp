@@ -15,25 +15,6 @@ using Axis = StridedAxis;
 /// Below this a step takes as long as its launch, and timing another kernel for it would only slow the first run.
 constexpr std::int64_t kLeastElementsForRows = 1 << 18;
 
-/// A kernel needs at least one.
-std::vector<Axis> axes_of(const Step& step, int skipped = -1) {
-  std::vector<Axis> axes = merged_axes(step, skipped);
-  if (axes.empty()) axes.emplace_back();
-  return axes;
-}
-
-Walk walk_of(const std::vector<Axis>& axes) {
-  Walk walk{.count = 1};
-  for (const Axis& axis : axes) {
-    walk.lengths[walk.rank] = divisor(axis.length);
-    for (int operand = 0; operand <= kMaxInputs; ++operand)
-      walk.strides[operand][walk.rank] = static_cast<int>(axis.strides[operand]);
-    walk.count *= static_cast<int>(axis.length);
-    ++walk.rank;
-  }
-  return walk;
-}
-
 int integer_bytes(const Operand& operand) {
   return is_float(operand.type) || is_8bit(operand.type) ? 0 : static_cast<int>(element_size(operand.type));
 }

@@ -62,6 +62,7 @@ Groups groups_of(const Step& convolution) {
 
 int channel_span(const Step& convolution, int tile) {
   const Groups groups = groups_of(convolution);
+  if (operation_of(convolution).groups == 1) return groups.depth;
   const int filters = filters_of(convolution);
   int span = 0;
   for (int first = 0; first < filters; first += tile) {
@@ -128,11 +129,13 @@ Bytes pack_fragments(const Step& convolution, const Columns& columns, int steps)
 const std::byte* upload_weights(const Step& convolution, const Columns& columns, const std::string& layout,
                                 const std::function<Bytes()>& pack, const Memory& memory) {
   const Convolution& operation = operation_of(convolution);
-  const std::string key =
-      formatted("{} {} {} {} {} {} {} {}", operation.weights_hash, shape_text(operation.weights.shape()),
-                element_size(convolution.inputs[0].type), operation.groups, operation.groups > 1 ? columns.tile : 0,
-                columns.count, columns.run, layout);
-  return static_cast<const std::byte*>(memory.table(key, pack));
+  return once({layout, {columns.count, columns.run, columns.tile}}, memory, [&] {
+    const std::string key =
+        formatted("{} {} {} {} {} {} {} {}", operation.weights_hash, shape_text(operation.weights.shape()),
+                  element_size(convolution.inputs[0].type), operation.groups, operation.groups > 1 ? columns.tile : 0,
+                  columns.count, columns.run, layout);
+    return static_cast<const std::byte*>(memory.table(key, pack));
+  });
 }
 
 std::vector<std::int32_t> zero_point_corrections(const Step& convolution, const Columns& columns, int zero_point) {
@@ -150,9 +153,15 @@ std::vector<std::int32_t> zero_point_corrections(const Step& convolution, const 
   return corrections;
 }
 
+const std::int32_t* upload_corrections(const Step& convolution, const Columns& columns, int zero_point,
+                                       const Memory& memory) {
+  return once({"corrections", {columns.count, columns.run, zero_point}}, memory,
+              [&] { return upload(zero_point_corrections(convolution, columns, zero_point), memory); });
+}
+
 const std::int32_t* upload_initial_sums(const Step& convolution, const Columns& columns, const Memory& memory) {
   const int zero_point = convolution.inputs[0].grid.zero_point;
-  return zero_point == 0 ? nullptr : upload(zero_point_corrections(convolution, columns, zero_point), memory);
+  return zero_point == 0 ? nullptr : upload_corrections(convolution, columns, zero_point, memory);
 }
 
 }  // namespace octile::cuda

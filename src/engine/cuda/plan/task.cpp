@@ -1,7 +1,6 @@
 #include "engine/cuda/plan/task.h"
 
 #include <algorithm>
-#include <bit>
 #include <iterator>
 #include <limits>
 
@@ -21,73 +20,40 @@ void for_each_operand(const Step& step, const Visit& visit) {
   std::ranges::for_each(step.outputs, visit);
 }
 
-/// Rounds to three significant bits.
-std::int64_t bucket(std::int64_t size) {
-  return round_up(
-      size, std::int64_t{1} << std::max(0, static_cast<int>(std::bit_width(static_cast<std::uint64_t>(size))) - 3));
-}
-
-std::string describe_window(const Window& window) {
-  return formatted(" k{}x{} s{}x{} d{}x{}", window.kernel[0], window.kernel[1], window.stride[0], window.stride[1],
-                   window.dilation[0], window.dilation[1]);
-}
-
-std::string describe_problem(const Step& step) {
-  std::string text;
-  for_each_operand(step, [&](const Operand& operand) { text += type_name(operand.type) + " "; });
-  if (!step.gains.empty()) text += "gains ";
-  const Shape& output = step.outputs[0].shape;
-  if (const auto* convolution = std::get_if<Convolution>(&step.operation)) {
-    const bool pointwise = convolution->window.kernel[0] * convolution->window.kernel[1] == 1;
-    text += formatted("conv {}>{} g{} a{} pixels {} width {}", step.inputs[0].shape[1], output[1], convolution->groups,
-                      static_cast<int>(convolution->activation.kind), bucket(element_count(output) / output[1]),
-                      pointwise ? 0 : bucket(output[3]));
-    return text + describe_window(convolution->window) + (step.inputs[0].grid.zero_point == 0 ? "" : " shifted");
-  }
-  if (std::holds_alternative<Recurrence>(step.operation)) {
-    return text + formatted("recurrence {}>{} batch {}", step.inputs[0].shape[2], output[2], bucket(output[1]));
-  }
-  if (std::holds_alternative<Normalization>(step.operation))
-    return text + formatted("normalization {} rows {}", output[1], bucket(output[0]));
-  text += formatted("step {} {}>{}", step.operation.index(), bucket(element_count(step.inputs[0].shape)),
-                    bucket(element_count(output)));
-  if (const auto* pooling = std::get_if<Pooling>(&step.operation))
-    return text + describe_window(pooling->window) + (pooling->kind == Pooling::Kind::Max ? "" : " mean");
-  if (const auto* attention = std::get_if<Attention>(&step.operation); attention && attention->diagonal)
-    return text + " causal";
-  if (std::holds_alternative<Elementwise>(step.operation) && turns_an_input(step)) return text + " turned";
-  const auto* softmax = std::get_if<Softmax>(&step.operation);
-  return softmax == nullptr ? text : text + formatted(" along {}", bucket(output[softmax->axis]));
-}
-
 void append(Candidates& all, Candidates more) { std::ranges::move(more, std::back_inserter(all)); }
 
-Candidates convolution_candidates(const Step& step, const Machine& machine, bool backwards) {
+Candidates convolution_candidates(const Step& step, const Machine& machine, bool backwards, std::string_view wanted) {
   if (is_narrow(step)) {
     Candidates stems = stem_candidates({.convolution = &step}, machine);
     return stems.empty() ? direct_candidates(step) : stems;
   }
+  if (std::optional<Candidate> named = named_warpgroup_candidate(step, machine, backwards, wanted))
+    return {*std::move(named)};
   Candidates candidates = depthwise_candidates(step, backwards);
+  if (std::ranges::count(candidates, wanted, &Candidate::name) > 0) return candidates;
+  Candidates warps = warp_candidates(step, machine);
+  if (std::ranges::count(warps, wanted, &Candidate::name) > 0) return warps;
   append(candidates, warpgroup_candidates(step, machine, backwards));
-  append(candidates, warp_candidates(step, machine));
+  append(candidates, std::move(warps));
   if (std::get<Convolution>(step.operation).weights.shape()[1] <= 4) append(candidates, direct_candidates(step));
   return candidates;
 }
 
-Candidates candidates_of(const Step& step, const Machine& machine, bool backwards) {
+Candidates candidates_of(const Step& step, const Machine& machine, bool backwards, std::string_view wanted) {
   const Operation& operation = step.operation;
-  if (std::holds_alternative<Convolution>(operation)) return convolution_candidates(step, machine, backwards);
+  if (std::holds_alternative<Convolution>(operation)) return convolution_candidates(step, machine, backwards, wanted);
   if (std::holds_alternative<Pooling>(operation)) return pooling_candidates(step);
   if (std::holds_alternative<Elementwise>(operation)) return elementwise_candidates(step);
   if (std::holds_alternative<Resample>(operation)) return resample_candidates(step);
   if (std::holds_alternative<Gather>(operation)) return gather_candidates(step);
   if (std::holds_alternative<Normalization>(operation)) return normalization_candidates(step, machine);
   if (std::holds_alternative<MatrixProduct>(operation)) return product_candidates(step);
-  if (std::holds_alternative<Attention>(operation)) return attention_candidates(step, machine);
+  if (std::holds_alternative<Attention>(operation)) return attention_candidates(step, machine, wanted);
   if (std::holds_alternative<Recurrence>(operation)) return recurrence_candidates(step, machine);
   if (std::holds_alternative<Moments>(operation)) return moments_candidates(step);
   if (std::holds_alternative<GroupFactors>(operation)) return group_factors_candidates(step);
-  return line_candidates(step);
+  const bool is_line = std::holds_alternative<Reduction>(operation) || std::holds_alternative<Softmax>(operation);
+  return is_line ? line_candidates(step) : indexing_candidates(step);
 }
 
 /// By buffer: whether it is scratch that only one writer and one reader touch, so that fusing them removes it.
@@ -130,7 +96,6 @@ void complete(Task& task, const Program& program) {
     for_each_operand(step, [&](const Operand& operand) { task.buffers.push_back(operand.buffer); });
     const bool passes_on = index != task.steps.back() && !std::holds_alternative<Pooling>(step.operation);
     if (passes_on) fused_away.push_back(step.outputs[0].buffer);
-    task.problem += (task.problem.empty() ? "" : ", ") + describe_problem(step);
   }
   for (const int buffer : fused_away) std::erase(task.buffers, buffer);
 }
@@ -151,11 +116,12 @@ std::optional<std::string> refusal(const Step& step, const Machine& machine) {
   bool too_large = false;
   for_each_operand(step, [&](const Operand& operand) { too_large |= element_count(operand.shape) > kMaxElements; });
   if (too_large) return "a tensor has over 2^31 elements";
+  if (std::holds_alternative<Ranking>(step.operation)) return ranking_refusal(step);
   return std::holds_alternative<Recurrence>(step.operation) ? recurrence_refusal(step, machine)
                                                             : transformer_refusal(step, machine);
 }
 
-std::vector<Task> plan_tasks(const Program& program, const Machine& machine) {
+std::vector<Task> plan_tasks(const Program& program, const Machine& machine, std::span<const std::string_view> wanted) {
   require_indexable(program);
   const std::vector<bool> is_private = find_private_buffers(program);
   std::vector<Task> tasks;
@@ -164,7 +130,7 @@ std::vector<Task> plan_tasks(const Program& program, const Machine& machine) {
     const Stem stem = find_stem(program.steps, first, is_private);
     if (stem.convolution != nullptr) task.candidates = stem_candidates(stem, machine);
     if (task.candidates.empty()) {
-      task.candidates = candidates_of(program.steps[first], machine, tasks.size() % 2 == 1);
+      task.candidates = candidates_of(program.steps[first], machine, tasks.size() % 2 == 1, wanted.empty() ? "" : wanted[first]);
     } else {
       for (const Step* fused : {stem.conversion, stem.pooling, stem.rounding}) {
         if (fused != nullptr) task.steps.push_back(task.steps.back() + 1);

@@ -6,7 +6,9 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -41,7 +43,7 @@ using Arguments =
     std::variant<WarpgroupConvolution, WarpConvolution, StemConvolution, DepthwiseConvolution, DirectConvolution,
                  ElementwiseArguments, GatherArguments, LineArguments, PoolingArguments, ResampleArguments,
                  NormalizationArguments, ProductArguments, AttentionArguments, RecurrenceArguments, HistogramArguments,
-                 MomentsArguments, GroupFactorsArguments>;
+                 MomentsArguments, GroupFactorsArguments, IndexingArguments>;
 
 struct Launch {
   Arguments arguments;  ///< Its type names the kernel,
@@ -55,12 +57,22 @@ struct Launch {
 
 using Bytes = std::vector<std::byte>;
 
+/// Tells apart the tables of one task.
+struct TableKey {
+  std::string purpose;
+  std::array<int, 3> form{};
+
+  bool operator==(const TableKey&) const = default;
+};
+using KnownTables = std::vector<std::pair<TableKey, const void*>>;
+
 /// Device addresses.
 struct Memory {
   std::function<std::byte*(int buffer)> buffer;
   /// Constant data. `make` is called only if nothing under `key` is on the device yet.
   std::function<const void*(const std::string& key, const std::function<Bytes()>& make)> table;
   std::int64_t* bad_index = nullptr;  ///< Where kernels leave an index that is out of range.
+  KnownTables* known = nullptr;       ///< If set, what binding this task at other sizes has found.
 };
 
 /// One way to do a task. It costs nothing until it is bound.
@@ -73,13 +85,13 @@ struct Candidate {
 struct Task {
   std::vector<int> steps;
   std::vector<int> buffers;  ///< Those it reads or writes.
-  std::string problem;       ///< Equal for tasks whose sizes are close enough to share a choice.
   std::vector<Candidate> candidates;
 };
 
 std::optional<std::string> refusal(const Step& step, const Machine& machine);
 
-/// The candidates refer to `program`, which must outlive them.
-std::vector<Task> plan_tasks(const Program& program, const Machine& machine);
+/// The candidates refer to `program`, which must outlive them. `wanted` may name one for each step that starts a task,
+/// and if that one can run, others may be left out.
+std::vector<Task> plan_tasks(const Program& program, const Machine& machine, std::span<const std::string_view> wanted = {});
 
 }  // namespace octile::cuda

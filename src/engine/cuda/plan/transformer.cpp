@@ -21,15 +21,14 @@ Launch bind_normalization(const Step& step, int runs, int lanes, int warps, cons
   const auto& normalization = std::get<Normalization>(step.operation);
   const Shape& shape = step.inputs[0].shape;
   const auto threads = static_cast<int>(round_up(ceil_div(shape[1], std::int64_t{runs} * kRun), 32));
-  const auto padded = [&](std::vector<float> values) {
-    values.resize(static_cast<std::size_t>(threads) * runs * kRun);
-    return upload(values, memory);
+  const auto padded = [&](const char* purpose, const std::vector<float>& values) {
+    return upload_padded(purpose, values, threads * runs * kRun, memory);
   };
   NormalizationArguments a{
       .input = rows_of(step.inputs[0], memory),
-      .scales = padded(normalization.scales),
-      .biases = padded(normalization.biases),
-      .gains = step.gains.empty() ? nullptr : padded(step.gains),
+      .scales = padded("scales", normalization.scales),
+      .biases = padded("biases", normalization.biases),
+      .gains = step.gains.empty() ? nullptr : padded("gains", step.gains),
       .length = static_cast<int>(shape[1]),
       .inverse_length = 1 / static_cast<float>(shape[1]),
       .epsilon = normalization.epsilon,
@@ -58,6 +57,19 @@ struct AttentionTiling {
   int warps = 0;
   int stages = 0;
 };
+
+std::vector<std::pair<std::string, AttentionTiling>> named_attention_tilings() {
+  std::vector<std::pair<std::string, AttentionTiling>> all;
+  for (const bool warpgroups : {false, true}) {
+    for (int warps = warpgroups ? 4 : 2; warps <= kAttentionMaxWarps; warps += warpgroups ? 4 : 1) {
+      for (int stages = 1; stages <= kAttentionMaxStages; ++stages) {
+        all.emplace_back(formatted("attention {} {} *{}", warpgroups ? "wgmma" : "mma", warps * 16, stages),
+                         AttentionTiling{warpgroups, warps, stages});
+      }
+    }
+  }
+  return all;
+}
 
 int padded_depth(const Step& step, const AttentionTiling& tiling) {
   int depth = tiling.warpgroups ? 64 : 32;
@@ -141,22 +153,17 @@ Candidates product_candidates(const Step& step) {
   return {{"matrix product", [&step](const Memory& memory) { return bind_product(step, memory); }}};
 }
 
-Candidates attention_candidates(const Step& step, const Machine& machine) {
-  const std::int64_t most_stages =
-      std::min<std::int64_t>(ceil_div(step.inputs[1].shape[2], kAttentionKeys), kAttentionMaxStages);
+Candidates attention_candidates(const Step& step, const Machine& machine, std::string_view wanted) {
+  static const std::vector<std::pair<std::string, AttentionTiling>> kTilings = named_attention_tilings();
+  const std::int64_t most_stages = ceil_div(step.inputs[1].shape[2], kAttentionKeys);
   Candidates candidates;
-  for (const bool warpgroups : {false, true}) {
-    if (warpgroups && machine.kernels != KernelSet::Hopper) break;
-    for (int warps = warpgroups ? 4 : 2; warps <= kAttentionMaxWarps; warps += warpgroups ? 4 : 1) {
-      // A block loads a whole number of swizzled blocks of eight rows at once.
-      if (warpgroups && warps * 32 < padded_depth(step, {.warpgroups = true})) continue;
-      for (int stages = 1; stages <= most_stages; ++stages) {
-        const AttentionTiling tiling{warpgroups, warps, stages};
-        if (attention_shared_bytes(step, tiling) > machine.shared_bytes_per_block) break;
-        candidates.push_back({formatted("attention {} {} *{}", warpgroups ? "wgmma" : "mma", warps * 16, stages),
-                              [&step, tiling](const Memory& memory) { return bind_attention(step, tiling, memory); }});
-      }
-    }
+  for (const auto& [name, tiling] : kTilings) {
+    // A block of warpgroups loads a whole number of swizzled blocks of eight rows at once.
+    if (tiling.warpgroups && (machine.kernels != KernelSet::Hopper || tiling.warps * 32 < padded_depth(step, tiling)))
+      continue;
+    if (tiling.stages > most_stages || attention_shared_bytes(step, tiling) > machine.shared_bytes_per_block) continue;
+    candidates.push_back({name, [&step, &tiling](const Memory& memory) { return bind_attention(step, tiling, memory); }});
+    if (name == wanted) return {std::move(candidates.back())};
   }
   return candidates;
 }

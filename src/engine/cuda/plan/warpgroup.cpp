@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 
 #include "core/error.h"
 #include "core/tensors.h"
@@ -159,7 +160,9 @@ int shared_bytes_for(const Machine& machine, int blocks_per_multiprocessor) {
 }
 
 /// Leaves out tilings that cannot win, to keep tuning short.
-bool is_promising(const Tiling& tiling, std::int64_t tiles, int filter_tiles, const Machine& machine) {
+bool is_promising(const Tiling& tiling, const Layout& layout, const Machine& machine) {
+  const int filter_tiles = layout.blocks.x;
+  const std::int64_t tiles = std::int64_t{layout.arguments.row_tiles} * filter_tiles;
   const WarpgroupTile& tile = kWarpgroupTiles[tiling.tile];
   const int area = tile.stack * tiling.warpgroups * tile.columns;
   const int groups_at_once = tiling.warpgroups * tiling.blocks_per_multiprocessor;
@@ -177,7 +180,6 @@ std::optional<Layout> lay_out(const Step& step, const Canvas& canvas, const Tili
   WarpgroupConvolution& a = layout.arguments;
   a.resident = tiling.resident;
   const auto filter_tiles = static_cast<int>(ceil_div(step.outputs[0].shape[1], tile.columns));
-  if (!is_promising(tiling, std::int64_t{a.row_tiles} * filter_tiles, filter_tiles, machine)) return std::nullopt;
   const int slots = machine.multiprocessors * tiling.blocks_per_multiprocessor;
   layout.blocks = {std::clamp(slots / filter_tiles, 1, a.row_tiles), filter_tiles};
   const auto tiles_per_block = static_cast<int>(ceil_div(a.row_tiles, layout.blocks.y));
@@ -218,11 +220,10 @@ Launch bind(const Step& step, const Canvas& canvas, const Tiling& tiling, const 
   return {a, tiling.tile, layout.blocks, tiling.warpgroups * 128 + tile.loader_threads, layout.shared_bytes, map};
 }
 
-std::vector<Tiling> tilings_of(const Step& step) {
+std::vector<Tiling> all_tilings() {
   std::vector<Tiling> tilings;
   for (int index = 0; index < std::ssize(kWarpgroupTiles); ++index) {
     const WarpgroupTile& tile = kWarpgroupTiles[index];
-    if (is_wasteful(step, tile.columns)) continue;
     const std::int64_t most_threads = round_up(tile.max_warpgroups * 128 + tile.loader_threads, 128);
     for (int warpgroups = 1; warpgroups <= tile.max_warpgroups; ++warpgroups) {
       for (int blocks = 1; blocks * (warpgroups * 128 + tile.loader_threads) <= most_threads; ++blocks) {
@@ -233,27 +234,55 @@ std::vector<Tiling> tilings_of(const Step& step) {
   return tilings;
 }
 
+std::string name_of(const Tiling& tiling, bool halo) {
+  const WarpgroupTile& tile = kWarpgroupTiles[tiling.tile];
+  return formatted("wgmma {}x{}x{} *{}{}{}", tiling.warpgroups, tile.stack * 64, tile.columns,
+                   tiling.blocks_per_multiprocessor, halo ? " halo" : "", tiling.resident ? " resident" : "");
+}
+
+bool suits_warpgroups(const Operand& input, const Machine& machine) {
+  return machine.kernels == KernelSet::Hopper && input.type != DataType::Float32 && input.grid.zero_point == 0;
+}
+
+Candidate candidate_of(std::string name, const Step& step, const Canvas& canvas, const Tiling& tiling, Layout layout,
+                       bool backwards) {
+  layout.arguments.backwards = backwards;
+  return {std::move(name), [=, &step](const Memory& memory) { return bind(step, canvas, tiling, layout, memory); }};
+}
+
 }  // namespace
 
 Candidates warpgroup_candidates(const Step& step, const Machine& machine, bool backwards) {
-  const Operand& input = step.inputs[0];
-  if (machine.kernels != KernelSet::Hopper || input.type == DataType::Float32 || input.grid.zero_point != 0) return {};
+  if (!suits_warpgroups(step.inputs[0], machine)) return {};
   Candidates candidates;
   for (const Canvas& canvas : canvases_of(step)) {
-    for (const Tiling& tiling : tilings_of(step)) {
-      std::optional<Layout> layout = lay_out(step, canvas, tiling, machine);
-      if (!layout) continue;
-      layout->arguments.backwards = backwards;
-      const WarpgroupTile& tile = kWarpgroupTiles[tiling.tile];
-      candidates.push_back(
-          {formatted("wgmma {}x{}x{} *{}{}{}", tiling.warpgroups, tile.stack * 64, tile.columns,
-                     tiling.blocks_per_multiprocessor, canvas.halo ? " halo" : "", tiling.resident ? " resident" : ""),
-           [&step, canvas, tiling, layout](const Memory& memory) {
-             return bind(step, canvas, tiling, *layout, memory);
-           }});
+    for (const Tiling& tiling : all_tilings()) {
+      if (is_wasteful(step, kWarpgroupTiles[tiling.tile].columns)) continue;
+      const std::optional<Layout> layout = lay_out(step, canvas, tiling, machine);
+      if (layout && is_promising(tiling, *layout, machine))
+        candidates.push_back(candidate_of(name_of(tiling, canvas.halo), step, canvas, tiling, *layout, backwards));
     }
   }
   return candidates;
+}
+
+std::optional<Candidate> named_warpgroup_candidate(const Step& step, const Machine& machine, bool backwards,
+                                                   std::string_view name) {
+  static const auto kByName = [] {
+    std::map<std::string, std::pair<Tiling, bool>, std::less<>> all;
+    for (const Tiling& tiling : all_tilings()) {
+      for (const bool halo : {false, true}) all[name_of(tiling, halo)] = {tiling, halo};
+    }
+    return all;
+  }();
+  const auto named = kByName.find(name);
+  if (named == kByName.end() || !suits_warpgroups(step.inputs[0], machine)) return std::nullopt;
+  const auto& [tiling, halo] = named->second;
+  for (const Canvas& canvas : canvases_of(step)) {
+    if (const auto layout = canvas.halo == halo ? lay_out(step, canvas, tiling, machine) : std::nullopt)
+      return candidate_of(named->first, step, canvas, tiling, *layout, backwards);
+  }
+  return std::nullopt;
 }
 
 }  // namespace octile::cuda

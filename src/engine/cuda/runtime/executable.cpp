@@ -4,8 +4,9 @@
 
 #include <algorithm>
 #include <atomic>
-#include <list>
 #include <numeric>
+#include <set>
+#include <utility>
 
 #include "core/error.h"
 #include "core/hash.h"
@@ -13,12 +14,21 @@
 #include "engine/cuda/plan/in_place.h"
 #include "engine/cuda/runtime/launcher.h"
 #include "engine/cuda/runtime/tuner.h"
+#include "engine/cuda/plan/problem.h"
+#include "engine/cuda/runtime/recent_runs.h"
 
 namespace octile::cuda {
 namespace {
 
-/// A graph has its inputs' and outputs' addresses built in, and callers usually rotate among a few.
-constexpr std::size_t kKeptGraphs = 16;
+/// Timing kernels takes as long as hundreds of runs, so new sizes borrow the choices of the nearest ones that were timed.
+/// Sizes further from those than this are timed if they stay for a few runs, or once many runs have been that far.
+constexpr double kNearRatio = 1.5;
+constexpr int kFarStreak = 2;
+constexpr int kFarRuns = 100;
+/// No traffic of changing sizes repeats one so often, so the caller has settled on it.
+constexpr int kSettledStreak = 32;
+/// Recording a graph costs what it saves in about so many runs.
+constexpr int kRunsBeforeGraph = 4;
 constexpr std::size_t kProfileChain = 20;
 
 using Tables = std::map<std::string, std::shared_ptr<Table>>;
@@ -36,36 +46,70 @@ class NvtxRange {
   ~NvtxRange() { nvtxRangePop(); }
 };
 
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &capture), "reading the state of the stream");
+  return capture != cudaStreamCaptureStatusNone;
+}
+
 class CudaExecutable final : public Executable {
  public:
-  CudaExecutable(std::shared_ptr<Device> device, Program program, KernelChoices& choices)
-      : device_(std::move(device)), program_(std::move(program)), tasks_(plan_tasks(program_, device_->machine)) {
-    const NvtxRange range("octile: tune");
-    place_buffers();
-    if (std::ranges::any_of(program_.steps, [](const Step& step) { return index_range(step).has_value(); }))
-      bad_index_ = allocate_mailbox();
-    for (Task& task : tasks_) {
-      Tables tried;  // Keeps the winner's weights from being packed twice.
-      task.candidates = {task.candidates[choose(task, choices, tried)]};
-      launches_.push_back(task.candidates[0].bind(memory_with(tables_)));
+  CudaExecutable(std::shared_ptr<Device> device, const Program& program, KernelChoices& choices)
+      : device_(std::move(device)),
+        program_(program),
+        timed_(program.steps.size()),
+        wanted_(program.steps.size()),
+        addresses_(program.buffers.size()) {
+    for (std::size_t i = 0; i < addresses_.size(); ++i) {
+      if (program.buffers[i].kind == Buffer::Kind::Constant) addresses_[i] = upload_constant(program.buffers[i].value);
     }
-    stand_ins_.clear();
-    if (bad_index_) *bad_index_ = 0;  // Tuning reads arbitrary indices.
+    if (std::ranges::any_of(program_.steps, [](const Step& step) { return index_range(step).has_value(); }))
+      *(bad_index_ = allocate_mailbox()) = 0;
+    choose_kernels(choices);
+    if (program.varies) prepare_other_choices();
+  }
+
+  void resize(std::uint64_t key) override {
+    key_ = key;
+    streak_ = 0;
+    tasks_.clear();
+    borrow_choices();
+  }
+
+  [[nodiscard]] bool wants_tuning() const override {
+    const bool far = distance_ > kNearRatio && (streak_ >= kFarStreak || far_runs_ >= kFarRuns);
+    return device_->tunes && (far || streak_ >= kSettledStreak) && !tuned_keys_.contains(key_);
+  }
+
+  void tune(KernelChoices& choices, void* stream) override {
+    const DeviceScope scope(device_->ordinal);
+    auto* const queue = static_cast<cudaStream_t>(stream);
+    if (tuned_keys_.contains(key_) || is_capturing(queue)) return;
+    check(cudaStreamSynchronize(queue), "running the model");  // Timing overwrites the working memory.
+    choose_kernels(choices);
   }
 
   void run(std::span<void* const> io, void* stream) override {
     const DeviceScope scope(device_->ordinal);
     const NvtxRange range("octile: run");
     auto* const queue = static_cast<cudaStream_t>(stream);
-    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    check(cudaStreamIsCapturing(queue, &capture), "reading the state of the stream");
-    if (capture == cudaStreamCaptureStatusNone) {
-      check(cudaGraphLaunch(graph_for(io), queue), "starting the model");
-    } else {
-      bind_to(io);
-      enqueue(launches_, device_->machine, queue);
+    captured_ = is_capturing(queue);
+    if (captured_) {
+      launch_one_by_one(io, queue);
+      kept_arenas_.insert(arena_);
+      return;
     }
+    if (tasks_.empty() && !recent_.has_graph(key_, io)) plan();  // Which may forget the recent runs.
+    RecentRuns::Run& run = recent_.add(key_, io);
+    if (!run.graph && (tuned_keys_.contains(key_) || streak_ > 0 || run.count >= kRunsBeforeGraph))
+      run.graph = record_launches(bind_all(io), device_->machine, stream_.get());
+    streak_ = std::min(streak_ + 1, kSettledStreak);
+    if (distance_ > kNearRatio) far_runs_ = std::min(far_runs_ + 1, kFarRuns);
+    if (!run.graph) return launch_one_by_one(io, queue);
+    check(cudaGraphLaunch(run.graph.get(), queue), "starting the model");
   }
+
+  [[nodiscard]] bool was_captured() const override { return captured_; }
 
   std::optional<std::int64_t> take_bad_index() override {
     const std::int64_t index = bad_index_ ? std::atomic_ref(*bad_index_).exchange(0) : 0;
@@ -83,14 +127,14 @@ class CudaExecutable final : public Executable {
   /// are scaled to add up to the whole graph's.
   std::vector<double> profile(std::span<void* const> io) override {
     const DeviceScope scope(device_->ordinal);
-    bind_to(io);
+    const std::vector<Launch> launches = bind_all(io);
     std::vector<double> milliseconds;
-    milliseconds.reserve(launches_.size());
-    for (const Launch& launch : launches_) {
+    milliseconds.reserve(launches.size());
+    for (const Launch& launch : launches) {
       const NvtxRange range(program_.steps[tasks_[milliseconds.size()].steps.front()].name.c_str());
       milliseconds.push_back(time_launches(std::vector(kProfileChain, launch), device_->machine, stream_.get(), 3));
     }
-    const double factor = time_launches(launches_, device_->machine, stream_.get(), 5) /
+    const double factor = time_launches(launches, device_->machine, stream_.get(), 5) /
                           std::reduce(milliseconds.begin(), milliseconds.end());
     for (double& share : milliseconds) share *= factor;
     return milliseconds;
@@ -116,18 +160,24 @@ class CudaExecutable final : public Executable {
             .bad_index = bad_index_.get()};
   }
 
-  /// Until the first run, the caller's buffers have the arena's address, which is good enough for binding.
-  void place_buffers() {
+  /// Until a run, the caller's buffers have the arena's address, which is good enough for binding.
+  void place_buffers(const std::vector<Task>& tasks) {
+    const std::vector<int> homes = residuals_in_place(program_);
     std::vector<std::vector<int>> touched;
-    touched.reserve(tasks_.size());
-    for (const Task& task : tasks_) touched.push_back(task.buffers);
+    touched.reserve(tasks.size());
+    for (const Task& task : tasks) {
+      for (int& buffer : touched.emplace_back(task.buffers)) buffer = homes[buffer];
+    }
     const ArenaPlan plan = plan_arena(program_.buffers, touched);
-    arena_bytes_ = plan.bytes;
-    arena_ = allocate_on_device(plan.bytes);
-    for (const Buffer& buffer : program_.buffers) {
-      const std::int64_t offset = std::max<std::int64_t>(plan.offsets[addresses_.size()], 0);
-      addresses_.push_back(buffer.kind == Buffer::Kind::Constant ? upload_constant(buffer.value)
-                                                                 : static_cast<std::byte*>(arena_.get()) + offset);
+    if (!arena_ || plan.bytes > arena_bytes_) {
+      recent_.clear();
+      const std::int64_t capacity = std::exchange(arena_, nullptr) ? with_room_to_grow(plan.bytes) : plan.bytes;
+      arena_ = allocate_on_device(capacity);
+      arena_bytes_ = capacity;
+    }
+    for (std::size_t i = 0; i < addresses_.size(); ++i) {
+      if (program_.buffers[i].kind != Buffer::Kind::Constant)
+        addresses_[i] = static_cast<std::byte*>(arena_.get()) + std::max<std::int64_t>(plan.offsets[homes[i]], 0);
     }
   }
 
@@ -143,61 +193,148 @@ class CudaExecutable final : public Executable {
   }
 
   /// Gives the task something to read and write in place of the caller's buffers while it is timed.
-  void lend_buffers(const Task& task) {
+  void lend_buffers(const Task& task, std::map<int, std::shared_ptr<void>>& stand_ins) {
     for (const int buffer : task.buffers) {
-      if (!is_callers(program_.buffers[buffer]) || stand_ins_.contains(buffer)) continue;
-      stand_ins_[buffer] = allocate_on_device(program_.buffers[buffer].bytes + kBufferSlack);
-      addresses_[buffer] = static_cast<std::byte*>(stand_ins_[buffer].get());
+      if (!is_callers(program_.buffers[buffer]) || stand_ins.contains(buffer)) continue;
+      stand_ins[buffer] = allocate_on_device(program_.buffers[buffer].bytes + kBufferSlack);
+      addresses_[buffer] = static_cast<std::byte*>(stand_ins[buffer].get());
     }
   }
 
-  std::size_t choose(const Task& task, KernelChoices& choices, Tables& tried) {
-    if (task.candidates.size() == 1) return 0;
-    if (device_->seed) return hash_text(task.problem, *device_->seed) % task.candidates.size();
-    std::string& choice = choices[formatted("{} {}: {}", device_->name, device_->kernel_set, task.problem)];
+  [[nodiscard]] std::string choice_key(const std::string& problem) const {
+    return formatted("{} {}: {}", device_->name, device_->kernel_set, problem);
+  }
+
+  /// Gives each task the stored choice for its problem, or else the fastest of its candidates.
+  void choose_kernels(KernelChoices& choices) {
+    const NvtxRange range("octile: tune");
+    tasks_.clear();
+    recent_.clear();
+    std::ranges::fill(wanted_, "");
+    std::vector<Task> tasks = plan_tasks(program_, device_->machine);
+    place_buffers(tasks);
+    std::map<int, std::shared_ptr<void>> stand_ins;
+    std::shared_ptr<std::int64_t> wild_index = bad_index_ ? allocate_mailbox() : nullptr;  // Timing reads any bits.
+    for (Task& task : tasks) {
+      Tables tried;  // Keeps the winner's weights from being packed twice.
+      const std::size_t chosen = task.candidates.size() == 1 ? 0 : choose(task, choices, [&] {
+        lend_buffers(task, stand_ins);
+        Memory memory = memory_with(tried);
+        memory.bad_index = wild_index.get();
+        return memory;
+      });
+      std::vector<TimedChoice>& timed = timed_[task.steps[0]];
+      std::ranges::move(choices_of_kind(choices, choice_key(kind_of(program_, task))), std::back_inserter(timed));
+      if (task.candidates.size() > 1 || !timed.empty())
+        timed.insert(timed.begin(), {problem_size(program_.steps[task.steps[0]]), task.candidates[chosen].name});
+      std::set<std::int64_t> sizes;
+      std::erase_if(timed, [&](const TimedChoice& choice) { return !sizes.insert(choice.size).second; });
+      task.candidates = {task.candidates[chosen]};
+      bind(task);
+    }
+    tasks_ = std::move(tasks);
+    tuned_keys_.insert(key_);
+    far_runs_ = 0;
+    borrow_choices();
+  }
+
+  std::size_t choose(const Task& task, KernelChoices& choices, const std::function<Memory()>& trial_memory) {
+    const std::string problem = problem_of(program_, task);
+    if (device_->seed) return hash_text(problem, *device_->seed) % task.candidates.size();
+    std::string& choice = choices[choice_key(problem)];
     const auto stored = std::ranges::find(task.candidates, choice, &Candidate::name);
     if (stored != task.candidates.end()) return stored - task.candidates.begin();
-    lend_buffers(task);
-    const std::size_t fastest = find_fastest(task, memory_with(tried), device_->machine, stream_.get(), device_->tunes);
+    const std::size_t fastest =
+        find_fastest(task, problem, trial_memory(), device_->machine, stream_.get(), device_->tunes);
     choice = task.candidates[fastest].name;
     return fastest;
   }
 
-  void bind_to(std::span<void* const> io) {
-    std::ranges::transform(io, addresses_.begin(), [](void* address) { return static_cast<std::byte*>(address); });
-    for (std::size_t index = 0; index < tasks_.size(); ++index) {
-      if (std::ranges::min(tasks_[index].buffers) < std::ssize(io)) {
-        launches_[index] = tasks_[index].candidates[0].bind(memory_with(tables_));
+  /// Packs the weights and loads the kernels that were chosen for other sizes, so that no run waits for that.
+  void prepare_other_choices() {
+    const std::size_t most = std::ranges::max(timed_, {}, &std::vector<TimedChoice>::size).size();
+    for (std::size_t turn = 1; turn < most; ++turn) {
+      for (std::size_t step = 0; step < timed_.size(); ++step) {
+        if (turn < timed_[step].size()) wanted_[step] = timed_[step][turn].candidate;
       }
+      for (const Task& task : wanted_tasks()) load_kernel(bind(task));
+    }
+    borrow_choices();
+  }
+
+  void borrow_choices() {
+    distance_ = 1;
+    for (std::size_t step = 0; step < timed_.size(); ++step) {
+      if (timed_[step].empty()) continue;
+      const std::int64_t size = problem_size(program_.steps[step]);
+      const TimedChoice& nearest = nearest_choice(timed_[step], size);
+      wanted_[step] = nearest.candidate;
+      distance_ = std::max(distance_, size_ratio(nearest.size, size));
     }
   }
 
-  cudaGraphExec_t graph_for(std::span<void* const> io) {
-    const auto found =
-        std::ranges::find_if(graphs_, [&](const auto& entry) { return std::ranges::equal(entry.first, io); });
-    if (found != graphs_.end()) {
-      graphs_.splice(graphs_.begin(), graphs_, found);
-    } else {
-      bind_to(io);
-      graphs_.emplace_front(std::vector(io.begin(), io.end()),
-                            record_launches(launches_, device_->machine, stream_.get()));
-      if (graphs_.size() > kKeptGraphs) graphs_.pop_back();
+  [[nodiscard]] std::vector<Task> wanted_tasks() const {
+    std::vector<Task> tasks = plan_tasks(program_, device_->machine, wanted_);
+    for (Task& task : tasks) {
+      std::swap(task.candidates[0], task.candidates[most_alike(task.candidates, wanted_[task.steps[0]])]);
+      task.candidates.resize(1);
     }
-    return graphs_.front().second.get();
+    return tasks;
+  }
+
+  void plan() {
+    std::vector<Task> tasks = wanted_tasks();
+    place_buffers(tasks);
+    tasks_ = std::move(tasks);
+  }
+
+  Launch bind(const Task& task) {
+    Memory memory = memory_with(tables_);
+    memory.known = &known_tables_[{task.steps.front(), task.steps.back()}];
+    return task.candidates[0].bind(memory);
+  }
+
+  void point_at(std::span<void* const> io) {
+    if (tasks_.empty()) plan();
+    std::ranges::transform(io, addresses_.begin(), [](void* address) { return static_cast<std::byte*>(address); });
+  }
+
+  std::vector<Launch> bind_all(std::span<void* const> io) {
+    point_at(io);
+    std::vector<Launch> launches;
+    launches.reserve(tasks_.size());
+    for (const Task& task : tasks_) launches.push_back(bind(task));
+    return launches;
+  }
+
+  /// The device works on each kernel while the host prepares the next.
+  void launch_one_by_one(std::span<void* const> io, cudaStream_t stream) {
+    point_at(io);
+    for (const Task& task : tasks_) enqueue(std::array{bind(task)}, device_->machine, stream);
   }
 
   std::shared_ptr<Device> device_;
-  Program program_;
-  std::vector<Task> tasks_;  ///< Once compiled, each has only its chosen candidate.
+  const Program& program_;
   Stream stream_ = make_stream();
+  std::uint64_t key_ = 0;
+  std::vector<Task> tasks_;  ///< Each has only its chosen candidate. Empty until the present sizes need a plan.
+
+  std::vector<std::vector<TimedChoice>> timed_;  ///< By the first step of a task.
+  std::vector<std::string_view> wanted_;         ///< Likewise: the nearest of those.
+  double distance_ = 1;                          ///< The largest ratio of a task's size to the one it borrows from.
+  int streak_ = 0;                               ///< Runs since the sizes changed.
+  int far_runs_ = 0;
+  std::set<std::uint64_t> tuned_keys_;
+
   std::shared_ptr<void> arena_;
   std::int64_t arena_bytes_ = 0;
-  std::vector<std::byte*> addresses_;  ///< By buffer.
-  std::map<int, std::shared_ptr<void>> stand_ins_;
+  std::set<std::shared_ptr<void>> kept_arenas_;  ///< The caller's graphs work in them.
+  bool captured_ = false;
+  std::vector<std::byte*> addresses_;        ///< By buffer.
   std::shared_ptr<std::int64_t> bad_index_;  ///< 0, which is in every range, until a kernel meets one that is not.
   Tables tables_;
-  std::vector<Launch> launches_;
-  std::list<std::pair<std::vector<void*>, Graph>> graphs_;  ///< The most recently used first.
+  std::map<std::pair<int, int>, KnownTables> known_tables_;  ///< By a task's first and last step.
+  RecentRuns recent_;
 };
 
 }  // namespace
@@ -205,7 +342,7 @@ class CudaExecutable final : public Executable {
 std::unique_ptr<Executable> make_executable(std::shared_ptr<Device> device, const Program& program,
                                             KernelChoices& choices) {
   const DeviceScope scope(device->ordinal);
-  return std::make_unique<CudaExecutable>(std::move(device), with_residuals_in_place(program), choices);
+  return std::make_unique<CudaExecutable>(std::move(device), program, choices);
 }
 
 }  // namespace octile::cuda

@@ -28,6 +28,7 @@ struct KernelOf {
   }
   const void* operator()(const GatherArguments& /*a*/) const { return gather_kernel(); }
   const void* operator()(const LineArguments& /*a*/) const { return line_kernel(); }
+  const void* operator()(const IndexingArguments& /*a*/) const { return indexing_kernel(variant); }
   const void* operator()(const PoolingArguments& /*a*/) const { return pooling_kernel(variant); }
   const void* operator()(const ResampleArguments& /*a*/) const { return resample_kernel(variant); }
   const void* operator()(const NormalizationArguments& a) const { return normalization_kernel(variant, a.lanes > 0); }
@@ -127,6 +128,11 @@ void enqueue_one(Launch launch, const Machine& machine, cudaStream_t stream) {
 }
 
 }  // namespace
+
+void load_kernel(const Launch& launch) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, std::visit(KernelOf{launch.variant}, launch.arguments)), "loading a kernel");
+}
 
 void enqueue(std::span<const Launch> launches, const Machine& machine, cudaStream_t stream) {
   for (const Launch& launch : launches) enqueue_one(launch, machine, stream);

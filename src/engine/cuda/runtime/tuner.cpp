@@ -19,8 +19,8 @@ struct Trial {
   double milliseconds = 0;
 };
 
-void print_trials(const Task& task, const std::vector<Trial>& trials) {
-  std::string line = task.problem + ":";
+void print_trials(const Task& task, const std::string& problem, const std::vector<Trial>& trials) {
+  std::string line = problem + ":";
   for (const Trial& trial : trials) {
     line += formatted(" [{}] {:.2f}", task.candidates[trial.candidate].name, trial.milliseconds * 1000);
   }
@@ -29,7 +29,7 @@ void print_trials(const Task& task, const std::vector<Trial>& trials) {
 
 }  // namespace
 
-std::size_t find_fastest(const Task& task, const Memory& memory, const Machine& machine, cudaStream_t stream,
+std::size_t find_fastest(const Task& task, const std::string& problem, const Memory& memory, const Machine& machine, cudaStream_t stream,
                          bool compares) {
   // A chain of launches costs what they cost inside a model, where each one's start overlaps the end of the last.
   const auto time = [&](Trial& trial, double chain, int rounds) {
@@ -58,7 +58,7 @@ std::size_t find_fastest(const Task& task, const Memory& memory, const Machine& 
   chain = std::clamp(2 * kChainMilliseconds / trials[0].milliseconds, 3.0, 40.0);
   for (Trial& trial : finalists) time(trial, chain, 3);
   std::ranges::sort(finalists, {}, &Trial::milliseconds);
-  if (std::getenv("OCTILE_LOG_TUNING") != nullptr) print_trials(task, trials);
+  if (std::getenv("OCTILE_LOG_TUNING") != nullptr) print_trials(task, problem, trials);
   return trials[0].candidate;
 }
 
