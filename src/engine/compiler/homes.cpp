@@ -92,7 +92,7 @@ class HomeFinder {
   void visit(const Op& op) {
     for (const Operand& output : op.outputs) {
       if (output_need(op) != Need::Nothing) wishes_[output.tensor].needs.push_back(output_need(op));
-      const std::optional<Offer> home = choose(output, std::holds_alternative<Concat>(op.movement));
+      const std::optional<Offer> home = choose(output, op);
       if (!home) continue;
       homes_[output.tensor] = home->layout;
       if (op.moves()) pass_back(op, *home);
@@ -102,7 +102,7 @@ class HomeFinder {
     }
   }
 
-  std::optional<Offer> choose(const Operand& tensor, bool always) {
+  std::optional<Offer> choose(const Operand& tensor, const Op& writer) {
     Wishes& wishes = wishes_[tensor.tensor];
     const Size elements = element_count(tensor.shape);
     std::ranges::stable_partition(wishes.offers, &Offer::final);
@@ -110,7 +110,10 @@ class HomeFinder {
       const auto met = [&](Need need) { return buffers_.suits(offer.layout, tensor, need); };
       if (offer.elements == elements && std::ranges::all_of(wishes.needs, met)) return offer;
     }
-    if (wishes.needs.empty() && !always) return std::nullopt;
+    if (wishes.needs.empty() && !std::holds_alternative<Concat>(writer.movement)) return std::nullopt;
+    // What follows joins the heads of each position.
+    if (std::holds_alternative<Attention>(writer.operation) && wishes.needs.size() == 1)
+      return Offer{buffers_.add(tensor, strides_in_order_of(tensor.shape, {4, 2, 3, 1})), false, elements};
     if (wishes.needs.empty() && innermost_.is_last(tensor) && tensor.shape.back() != 1)
       return Offer{buffers_.add_natural(tensor, Need::Rows), false, elements};
     if (wishes.needs.empty() && innermost_.is_volume_with_channels_last(tensor))

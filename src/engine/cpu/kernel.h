@@ -173,6 +173,11 @@ inline bool same_encoding(const Operand& a, const Operand& b) { return a.type ==
 /// Copies between blocks of one shape, at most kBlockFloats elements, converting unless their encodings are the same.
 void copy_block(const VectorKernels& vectors, const Block& from, const Block& to, Workspace& workspace);
 
+/// Rows of floats in working memory, `pitch` apart, in the shape of `like`.
+inline Block floats_like(const Block& like, float* values, std::int64_t pitch) {
+  return {reinterpret_cast<std::byte*>(values), DataType::Float32, {}, like.rows, pitch, like.columns};
+}
+
 /// The length of the pieces that cut `length` as evenly as possible, in multiples of `unit`, none above about `limit`.
 inline std::int64_t piece_length(std::int64_t length, std::int64_t limit, std::int64_t unit = 1) {
   return round_up(ceil_div(length, ceil_div(length, std::max<std::int64_t>(limit, 1))), unit);

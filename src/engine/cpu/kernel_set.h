@@ -168,6 +168,13 @@ struct Function {
   std::int64_t period = 0;
 };
 
+enum class Fold : std::uint8_t { Sum, Max, Min };
+
+/// Whether a block is Float32 with rows of whole vectors, so that it can be used where it lies.
+inline bool has_whole_vectors(const Block& block, int lanes) {
+  return block.type == DataType::Float32 && block.column_stride == 1 && block.columns % lanes == 0;
+}
+
 /// Everything but integer multiplication. Pointers to floats are to working memory.
 struct VectorKernels {
   int lanes = 0;  ///< Floats in a vector.
@@ -183,17 +190,24 @@ struct VectorKernels {
 
   /// left = left op right.
   void (*combine)(Elementwise::Op, float* left, const float* right, std::int64_t count) = nullptr;
+  /// The same, but for Pow, on blocks that have whole vectors. `right` may instead repeat one Float32 along each row.
+  void (*combine_in_place)(Elementwise::Op, const Block& left, const Block& right, const Block& result) = nullptr;
   void (*activate)(const Function&, float* values, std::int64_t count) = nullptr;
   /// Multiplies each row by `gains`, in whole vectors.
   void (*scale_columns)(float* values, std::int64_t rows, std::int64_t pitch, const float* gains) = nullptr;
-  /// Folds each column of `values`, or each row, into its running maximum or sum.
-  void (*fold_columns)(bool maximum, const float* values, std::int64_t rows, std::int64_t columns,
+  /// Folds each column of `values`, or each row, into its running sum or extreme.
+  void (*fold_columns)(Fold, const float* values, std::int64_t rows, std::int64_t columns,
                        float* results) = nullptr;
-  void (*fold_rows)(bool maximum, const float* values, std::int64_t rows, std::int64_t columns,
+  void (*fold_rows)(Fold, const float* values, std::int64_t rows, std::int64_t columns,
                     float* results) = nullptr;
   /// In place, along rows or down columns. `pitch` is a multiple of the lanes.
   void (*softmax_rows)(float* values, std::int64_t rows, std::int64_t columns, std::int64_t pitch) = nullptr;
   void (*softmax_columns)(float* values, std::int64_t rows, std::int64_t pitch) = nullptr;
+  /// One row. All four of its arrays are readable in whole vectors, and `to` may be `from`.
+  void (*normalize)(const Normalization&, const float* from, std::int64_t length, float* to) = nullptr;
+  /// For a block that has whole vectors: the product of each row with a vector, and the weighted sum of the rows.
+  void (*dot_rows)(const Block&, const float* vector, float* results) = nullptr;
+  void (*weigh_rows)(const Block&, const float* weights, float* results) = nullptr;
   /// first += weight * (second - first).
   void (*blend)(float* first, const float* second, float weight, std::int64_t count) = nullptr;
   /// The maximum over all the rows of `lines` blocks that are `line_stride` bytes apart. Their columns are contiguous,

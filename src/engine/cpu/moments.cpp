@@ -30,9 +30,9 @@ std::array<PerChannel, 2> column_moments(const VectorKernels& vectors, const Blo
     part.rows = std::min(most_rows, block.rows - done);
     vectors.load(part, workspace.first, block.columns);
     vectors.combine(Elementwise::Op::Sub, workspace.first, origins, part.rows * block.columns);
-    vectors.fold_columns(false, workspace.first, part.rows, block.columns, sums.data());
+    vectors.fold_columns(Fold::Sum, workspace.first, part.rows, block.columns, sums.data());
     vectors.combine(Elementwise::Op::Mul, workspace.first, workspace.first, part.rows * block.columns);
-    vectors.fold_columns(false, workspace.first, part.rows, block.columns, squares.data());
+    vectors.fold_columns(Fold::Sum, workspace.first, part.rows, block.columns, squares.data());
   }
   for (std::int64_t i = 0; i < block.columns; ++i) {
     const float shift = sums[i] / static_cast<float>(block.rows);

@@ -69,7 +69,7 @@ struct PoolingRows {
         const std::int64_t count = std::min(taps_at_once, taps - tap);
         vectors->load(input.block(workspace, from + tap * tap_stride(), count, tap_stride(), channels), workspace.first,
                       channels);
-        vectors->fold_columns(maximum, workspace.first, count, channels, workspace.second);
+        vectors->fold_columns(maximum ? Fold::Max : Fold::Sum, workspace.first, count, channels, workspace.second);
       }
     }
     if (maximum) return;

@@ -131,8 +131,7 @@ auto integer_reader(DataType type) {
   return type == DataType::Int64 ? read_index<std::int64_t> : read_index<std::int32_t>;
 }
 
-// Wide integers and truth values make masks, which are too small to deserve vectors.
-
+/// Wide integers make masks, which are too small to deserve vectors.
 void load_integers(const Block& block, float* values, std::int64_t pitch) {
   const auto read = integer_reader(block.type);
   const std::int64_t size = element_size(block.type);
@@ -146,11 +145,9 @@ void load_integers(const Block& block, float* values, std::int64_t pitch) {
 
 Function function_of(const Activation& activation) { return {activation.kind, activation.alpha, activation.beta}; }
 
-void compare_or_keep(Elementwise::Op op, float* left, const float* right, std::int64_t count) {
-  const auto map = [&](auto of_pair) { std::transform(left, left + count, right, left, of_pair); };
-  if (op == Elementwise::Op::Equal) return map([](float a, float b) { return a == b ? 1.0F : 0.0F; });
-  if (op == Elementwise::Op::Less) return map([](float a, float b) { return a < b ? 1.0F : 0.0F; });
-  map([](float a, float b) { return b != 0 ? a : 0.0F; });
+/// Whether `combine_in_place` takes it as its right operand.
+bool combines_in_place(const Block& block, int lanes) {
+  return block.type == DataType::Float32 && block.column_stride <= 1 && block.columns % lanes == 0;
 }
 
 }  // namespace
@@ -171,20 +168,39 @@ Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machi
     const std::int64_t count = tile.rows * tile.columns;
     const auto block = [&](int operand) { return tiling.block(tile, operand, places[operand], workspace); };
     if (copies && !colours && !integers) return copy_block(*vectors, block(1), block(0), workspace);
-    load(block(1), workspace.first, tile.columns);
-    for (int next = 2; const auto& [op, activation, product] : links) {
+    const Block output = block(0);
+    const Block working = floats_like(output, workspace.first, tile.columns);
+    Block result = block(1);  // So far. It stays where it lies until something must change it.
+    const auto fetch_result = [&] {
+      if (result.data != working.data) load(std::exchange(result, working), workspace.first, tile.columns);
+    };
+    if (!has_whole_vectors(result, vectors->lanes)) fetch_result();
+    for (int next = 2; const Elementwise::Link& link : links) {
+      const auto& [op, activation, product] = link;
+      const bool activates = activation.kind != Activation::Kind::None;
       if (op != Elementwise::Op::Copy) {
-        vectors->load(block(next++), workspace.second, tile.columns);
+        Block right = block(next++);
+        const bool in_place = op != Elementwise::Op::Pow && tile.columns % vectors->lanes == 0;
+        if (product || !in_place || !combines_in_place(right, vectors->lanes))
+          vectors->load(std::exchange(right, floats_like(output, workspace.second, tile.columns)), workspace.second, tile.columns);
         if (product) {
           auto* const factors = reinterpret_cast<float*>(workspace.scratch);
           vectors->load(block(next++), factors, tile.columns);
           vectors->combine(Elementwise::Op::Mul, workspace.second, factors, count);
         }
-        (op > Elementwise::Op::Pow ? compare_or_keep : vectors->combine)(op, workspace.first, workspace.second, count);
+        if (in_place && &link == &links.back() && !activates && has_whole_vectors(output, vectors->lanes))
+          return vectors->combine_in_place(op, result, right, output);
+        if (in_place) {
+          vectors->combine_in_place(op, std::exchange(result, working), right, working);
+        } else {
+          fetch_result();
+          vectors->combine(op, workspace.first, workspace.second, count);
+        }
       }
-      vectors->activate(function_of(activation), workspace.first, count);
+      fetch_result();
+      if (activates) vectors->activate(function_of(activation), workspace.first, count);
     }
-    (colours ? vectors->store_colours : vectors->store)(workspace.first, tile.columns, block(0));
+    (colours ? vectors->store_colours : vectors->store)(workspace.first, tile.columns, output);
   };
   Kernel kernel =
       kernel_of_items(copies ? "copy" : "elementwise", tiling.count(), tiling.rows().step * tiling.columns().step, run);
@@ -199,21 +215,19 @@ Kernel make_kernel(const Reduction& reduction, const Step& step, const Machine& 
                     output = Place(step.outputs[0])](std::int64_t item, Workspace& workspace) {
     const Tiling::Tile tile = tiling.at(item);
     const std::int64_t count = lines.as_rows ? tile.rows : tile.columns;
-    const bool maximum = op == Reduction::Op::Max || op == Reduction::Op::Min;
-    const auto flip_for_minimum = [&](float* values, std::int64_t length) {
-      if (op == Reduction::Op::Min) std::transform(values, values + length, values, std::negate{});
-    };
-    std::fill_n(workspace.second, count, maximum ? -std::numeric_limits<float>::infinity() : 0.0F);
+    constexpr float kInfinity = std::numeric_limits<float>::infinity();
+    const Fold kind = op == Reduction::Op::Max ? Fold::Max : op == Reduction::Op::Min ? Fold::Min : Fold::Sum;
+    std::fill_n(workspace.second, count, kind == Fold::Sum ? 0 : kind == Fold::Max ? -kInfinity : kInfinity);
     for (std::int64_t done = 0; done < lines.along.length; done += kBlockFloats / count) {
       Tiling::Tile part = tile;
       part.offsets[1] += done * lines.along.strides[1];
       (lines.as_rows ? part.columns : part.rows) = std::min(kBlockFloats / count, lines.along.length - done);
-      vectors->load(tiling.block(part, 1, input, workspace), workspace.first, part.columns);
-      flip_for_minimum(workspace.first, part.rows * part.columns);
+      const Block block = tiling.block(part, 1, input, workspace);
+      const bool in_place = has_whole_vectors(block, vectors->lanes) && (block.rows == 1 || block.row_stride == block.columns);
+      if (!in_place) vectors->load(block, workspace.first, part.columns);
       const auto fold = lines.as_rows ? vectors->fold_rows : vectors->fold_columns;
-      fold(maximum, workspace.first, part.rows, part.columns, workspace.second);
+      fold(kind, in_place ? reinterpret_cast<const float*>(block.data) : workspace.first, part.rows, part.columns, workspace.second);
     }
-    flip_for_minimum(workspace.second, count);
     if (op == Reduction::Op::Mean) {
       std::fill_n(workspace.first, count, static_cast<float>(lines.along.length));
       vectors->combine(Elementwise::Op::Div, workspace.second, workspace.first, count);

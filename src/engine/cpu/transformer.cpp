@@ -14,6 +14,7 @@ namespace {
 
 /// Rows of a result that one task computes: whole tiles of every multiplier.
 constexpr int kTaskRows = 48;
+constexpr int kMostLoneQueries = 4;
 
 /// The matrices of an operand of rank 4.
 class Matrices {
@@ -37,6 +38,9 @@ class Matrices {
   [[nodiscard]] Block band(const Workspace& workspace, std::int64_t matrix, std::int64_t first_row) const {
     return place_.block(workspace, start(matrix) + first_row * strides_[2],
                         std::min<std::int64_t>(kTaskRows, rows() - first_row), strides_[2], columns(), strides_[3]);
+  }
+  [[nodiscard]] Block whole(const Workspace& workspace, std::int64_t matrix) const {
+    return place_.block(workspace, start(matrix), rows(), strides_[2], columns(), strides_[3]);
   }
 
   /// Lays a matrix out as a multiplier's weights, in rows() * pitch() floats.
@@ -92,22 +96,6 @@ class ScratchPlan {
   std::int64_t end_ = 0;
 };
 
-/// values = values op constant. It overwrites `spare`.
-void combine_with(const VectorKernels& vectors, Elementwise::Op op, float* values, float constant, float* spare,
-                  std::int64_t count) {
-  const std::int64_t piece = std::min(count, kBlockFloats);
-  std::fill_n(spare, round_up(piece, vectors.lanes), constant);
-  for (std::int64_t done = 0; done < count; done += piece) {
-    vectors.combine(op, values + done, spare, std::min(piece, count - done));
-  }
-}
-
-float mean_of(const VectorKernels& vectors, const float* values, std::int64_t count) {
-  float sum = 0;
-  vectors.fold_rows(false, values, 1, count, &sum);
-  return sum / static_cast<float>(count);
-}
-
 /// A Softmax that gives zeros for a row of minus infinity.
 void weigh(const VectorKernels& vectors, float* scores, std::int64_t count) {
   if (std::all_of(scores, scores + count,
@@ -134,18 +122,12 @@ Kernel make_kernel(const Normalization& normalization, const Step& step, const M
   for (const Operand& output : step.outputs) outputs.emplace_back(Place(output), output.strides[0]);
   ScratchPlan plan;
   const auto run = [=, &vectors = *machine.set.vectors, source = Place(input), stride = input.strides[0],
-                    values_at = plan.take(length),
-                    squares_at = plan.take(length)](std::int64_t row, Workspace& workspace) {
+                    values_at = plan.take(length)](std::int64_t row, Workspace& workspace) {
     float* const values = reinterpret_cast<float*>(workspace.scratch) + values_at;
-    float* const squares = reinterpret_cast<float*>(workspace.scratch) + squares_at;
-    vectors.load(source.block(workspace, row * stride, 1, 0, length), values, length);
-    if (padded.center) combine_with(vectors, Sub, values, mean_of(vectors, values, length), workspace.first, length);
-    std::copy_n(values, length, squares);
-    vectors.combine(Mul, squares, values, length);
-    const float deviation = std::sqrt(mean_of(vectors, squares, length) + padded.epsilon);
-    combine_with(vectors, Mul, values, 1 / deviation, workspace.first, length);
-    vectors.combine(Mul, values, padded.scales.data(), length);
-    vectors.combine(Add, values, padded.biases.data(), length);
+    const Block line = source.block(workspace, row * stride, 1, 0, length);
+    const bool in_place = has_whole_vectors(line, vectors.lanes);
+    if (!in_place) vectors.load(line, values, length);
+    vectors.normalize(padded, in_place ? reinterpret_cast<const float*>(line.data) : values, length, values);
     for (std::size_t i = outputs.size(); i-- > 0;) {
       const auto& [output, pitch] = outputs[i];
       if (i == 0 && !gains.empty()) vectors.combine(Mul, values, gains.data(), length);
@@ -179,11 +161,16 @@ Kernel make_kernel(const MatrixProduct& /*product*/, const Step& step, const Mac
 
 Kernel make_kernel(const Attention& attention, const Step& step, const Machine& machine) {
   const Matrices queries(step.inputs[0]);
-  const Matrices keys = Matrices(step.inputs[1]).transposed();
+  const Matrices key_rows(step.inputs[1]);
+  const Matrices keys = key_rows.transposed();
   const Matrices values(step.inputs[2]);
   const Matrices output(step.outputs[0]);
   const std::optional<Matrices> mask = step.inputs.size() > 3 ? std::optional(Matrices(step.inputs[3])) : std::nullopt;
   const std::int64_t bands = ceil_div(queries.rows(), kTaskRows);
+  // Packing the keys and values would take a decoder's lone query longer than using them.
+  const bool packs = queries.rows() * (queries.count() / keys.count()) > kMostLoneQueries ||
+                     step.inputs[1].type != DataType::Float32 || step.inputs[2].type != DataType::Float32 ||
+                     queries.columns() % machine.set.vectors->lanes != 0;
   ScratchPlan plan;
   const auto run = [=, &vectors = *machine.set.vectors, packed_keys = plan.take(keys.rows() * keys.pitch()),
                     packed_values = plan.take(values.rows() * values.pitch()),
@@ -192,8 +179,8 @@ Kernel make_kernel(const Attention& attention, const Step& step, const Machine& 
     auto* const scratch = reinterpret_cast<float*>(workspace.scratch);
     const std::int64_t head = task / bands;
     const std::int64_t first = task % bands * kTaskRows;
-    if (const std::int64_t shared = head / (queries.count() / keys.count());
-        std::exchange(workspace.staged, shared) != shared) {
+    const std::int64_t shared = head / (queries.count() / keys.count());
+    if (packs && std::exchange(workspace.staged, shared) != shared) {
       keys.pack(vectors, workspace, shared, scratch + packed_keys);
       values.pack(vectors, workspace, shared, scratch + packed_values);
     }
@@ -201,8 +188,12 @@ Kernel make_kernel(const Attention& attention, const Step& step, const Machine& 
     float* const rows = scratch + rows_at;
     float* const scores = scratch + scores_at;
     vectors.load(band, rows, queries.pitch());
-    combine_with(vectors, Elementwise::Op::Mul, rows, attention.scale, workspace.first, band.rows * queries.pitch());
-    multiply(vectors.floats, rows, band.rows, queries.pitch(), keys, scratch + packed_keys, scores);
+    float scale = attention.scale;
+    const Block scaled = floats_like({.rows = band.rows, .columns = round_up(band.columns, vectors.lanes)}, rows, queries.pitch());
+    vectors.combine_in_place(Elementwise::Op::Mul, scaled, {.data = reinterpret_cast<std::byte*>(&scale), .column_stride = 0}, scaled);
+    if (packs) multiply(vectors.floats, rows, band.rows, queries.pitch(), keys, scratch + packed_keys, scores);
+    for (std::int64_t row = 0; !packs && row < band.rows; ++row)
+      vectors.dot_rows(key_rows.whole(workspace, shared), rows + row * queries.pitch(), scores + row * keys.pitch());
     if (mask) {
       vectors.load(mask->band(workspace, head, first), scratch + mask_at, keys.pitch());
       vectors.combine(Elementwise::Op::Add, scores, scratch + mask_at, band.rows * keys.pitch());
@@ -211,9 +202,11 @@ Kernel make_kernel(const Attention& attention, const Step& step, const Machine& 
       const std::int64_t seen = std::min(keys.columns(), first + row + 1 + attention.diagonal.value_or(keys.columns()));
       float* const line = scores + row * keys.pitch();
       weigh(vectors, line, seen);
-      std::fill(line + seen, line + keys.columns(), 0.0F);
+      if (seen < keys.columns()) std::fill(line + seen, line + keys.columns(), 0.0F);
     }
-    multiply(vectors.floats, scores, band.rows, keys.pitch(), values, scratch + packed_values, rows);
+    if (packs) multiply(vectors.floats, scores, band.rows, keys.pitch(), values, scratch + packed_values, rows);
+    for (std::int64_t row = 0; !packs && row < band.rows; ++row)
+      vectors.weigh_rows(values.whole(workspace, shared), scores + row * keys.pitch(), rows + row * values.pitch());
     vectors.store(rows, values.pitch(), output.band(workspace, head, first));
   };
   return {.name = "attention", .tasks = queries.count() * bands, .scratch_bytes = plan.bytes(), .run = run};

@@ -54,9 +54,13 @@ inline Floats hyperbolic_tangent(Floats x) {
   return magnitude(x) < 0.25F ? series : with_sign_of(1.0F - 2.0F / (exponential(2.0F * magnitude(x)) + 1.0F), x);
 }
 
+/// Within 1e-7. The eighth root of the normal distribution's tail is close to a polynomial, which needs no division.
 inline Floats gelu(Floats x) {
-  const Floats tail = 0.5F * error_complement(magnitude(x) * 0.70710678F);
-  return x * (x < 0 ? tail : 1.0F - tail);
+  const Floats distance = at_most(magnitude(x), splat(6));
+  Floats tail = polynomial(distance, 0.917004049F, -0.0914577916F, -0.0319267251F, -0.000674186856F, 0.00150629529F,
+                           3.33699172e-5F, -6.00162457e-5F, 7.44830777e-6F, -2.94393345e-7F);
+  unrolled<3>([&](auto /*squaring*/) { tail *= tail; });
+  return multiply_add(-distance, tail, at_least(x, Floats{}));
 }
 
 template <typename Map>
@@ -108,26 +112,50 @@ void map_pairs(float* left, const float* right, std::int64_t count, Map map) {
   }
 }
 
-inline void combine(Elementwise::Op op, float* left, const float* right, std::int64_t count) {
-  const auto map = [&](auto of_vectors) { map_pairs(left, right, count, of_vectors); };
+/// Calls `map` with the function of two vectors that `op` is. Pow has none.
+template <typename Map>
+[[gnu::always_inline]] inline void with_operation(Elementwise::Op op, Map map) {
   switch (op) {
     using enum Elementwise::Op;
-    case Equal:  // strided.cpp has these three.
-    case Less:
-    case Keep:
-    case Copy: return;
+    case Copy:
+    case Pow: return;
     case Add: return map([](Floats a, Floats b) { return a + b; });
     case Sub: return map([](Floats a, Floats b) { return a - b; });
     case Mul: return map([](Floats a, Floats b) { return a * b; });
     case Div: return map([](Floats a, Floats b) { return a / b; });
     case Max: return map([](Floats a, Floats b) { return at_least(a, b); });
     case Min: return map([](Floats a, Floats b) { return at_most(a, b); });
-    case Pow:
-      for (std::int64_t i = 0; i < count; ++i) {
-        left[i] = right[i] == 2 ? left[i] * left[i] : __builtin_powf(left[i], right[i]);
-      }
-      return;
+    case Equal: return map([](Floats a, Floats b) { return a == b ? splat(1) : Floats{}; });
+    case Less: return map([](Floats a, Floats b) { return a < b ? splat(1) : Floats{}; });
+    case Keep: return map([](Floats a, Floats b) { return b != 0 ? a : Floats{}; });
   }
+}
+
+inline void combine(Elementwise::Op op, float* left, const float* right, std::int64_t count) {
+  with_operation(op, [&](auto of_vectors) { map_pairs(left, right, count, of_vectors); });
+  for (std::int64_t i = 0; op == Elementwise::Op::Pow && i < count; ++i)
+    left[i] = right[i] == 2 ? left[i] * left[i] : __builtin_powf(left[i], right[i]);
+}
+
+inline void combine_in_place(Elementwise::Op op, const Block& first, const Block& second, const Block& result) {
+  const Block left = first;  // Copies that the stores cannot alias.
+  const Block right = second;
+  const Block target = result;
+  with_operation(op, [&](auto of_vectors) {
+    for (std::int64_t row = 0; row < left.rows; ++row) {
+      const float* const a = reinterpret_cast<const float*>(left.data) + row * left.row_stride;
+      const float* const b = reinterpret_cast<const float*>(right.data) + row * right.row_stride;
+      float* const to = reinterpret_cast<float*>(target.data) + row * target.row_stride;
+      const auto sweep = [&](auto other) {
+        for (std::int64_t i = 0; i < left.columns; i += kLanes) write(to + i, of_vectors(read<Floats>(a + i), other(i)));
+      };
+      if (right.column_stride == 0) {
+        sweep([repeated = splat(*b)](std::int64_t /*i*/) { return repeated; });
+      } else {
+        sweep([b](std::int64_t i) { return read<Floats>(b + i); });
+      }
+    }
+  });
 }
 
 inline void scale_columns(float* values, std::int64_t rows, std::int64_t pitch, const float* gains) {
@@ -138,58 +166,6 @@ inline void scale_columns(float* values, std::int64_t rows, std::int64_t pitch, 
 
 inline void blend(float* first, const float* second, float weight, std::int64_t count) {
   map_pairs(first, second, count, [=](Floats a, Floats b) { return multiply_add(b - a, splat(weight), a); });
-}
-
-template <typename V>
-V fold(bool maximum, V a, V b) {
-  return maximum ? at_least(a, b) : a + b;
-}
-
-inline void fold_columns(bool maximum, const float* values, std::int64_t rows, std::int64_t columns, float* results) {
-  for (std::int64_t column = 0; column < columns; column += kLanes) {
-    auto result = read<Floats>(results + column);
-    for (std::int64_t row = 0; row < rows; ++row) {
-      result = fold(maximum, result, read<Floats>(values + row * columns + column));
-    }
-    write(results + column, result);
-  }
-}
-
-inline void fold_rows(bool maximum, const float* values, std::int64_t rows, std::int64_t columns, float* results) {
-  for (std::int64_t row = 0; row < rows; ++row, values += columns) {
-    Floats partial = splat(maximum ? -kInfinity : 0);
-    std::int64_t i = 0;
-    for (; i + kLanes <= columns; i += kLanes) partial = fold(maximum, partial, read<Floats>(values + i));
-    float result = results[row];
-    for (; i < columns; ++i) result = fold(maximum, result, values[i]);
-    for (int lane = 0; lane < kLanes; ++lane) result = fold(maximum, result, partial[lane]);
-    results[row] = result;
-  }
-}
-
-inline void softmax_rows(float* values, std::int64_t rows, std::int64_t columns, std::int64_t pitch) {
-  for (std::int64_t row = 0; row < rows; ++row, values += pitch) {
-    float largest = -kInfinity;
-    fold_rows(true, values, 1, columns, &largest);
-    map_vectors(values, columns, [=](Floats x) { return exponential(x - largest); });
-    float sum = 0;
-    fold_rows(false, values, 1, columns, &sum);
-    map_vectors(values, columns, [=](Floats x) { return x / sum; });
-  }
-}
-
-inline void softmax_columns(float* values, std::int64_t rows, std::int64_t pitch) {
-  for (float* column = values; column < values + pitch; column += kLanes) {
-    const float* const end = column + rows * pitch;
-    Floats largest = splat(-kInfinity);
-    for (const float* at = column; at < end; at += pitch) largest = at_least(largest, read<Floats>(at));
-    Floats sum{};
-    for (float* at = column; at < end; at += pitch) {
-      write(at, exponential(read<Floats>(at) - largest));
-      sum += read<Floats>(at);
-    }
-    for (float* at = column; at < end; at += pitch) write(at, read<Floats>(at) / sum);
-  }
 }
 
 }  // namespace

@@ -73,6 +73,22 @@ void load_levels(const Block& block, float* values, std::int64_t pitch) {
       [=](T level) { return static_cast<float>(level - zero_point) * scale; });
 }
 
+/// For floats whose columns are contiguous. The last square in each direction overlaps the one before it.
+inline void load_turned(const Block& source, float* values, std::int64_t pitch) {
+  const Block block = source;
+  for (std::int64_t next_column = 0; next_column < block.columns; next_column += kLanes) {
+    const std::int64_t column = std::max<std::int64_t>(std::min(next_column, block.columns - kLanes), 0);
+    for (std::int64_t next_row = 0; next_row < block.rows; next_row += kLanes) {
+      const std::int64_t row = std::min(next_row, block.rows - kLanes);
+      const float* const first = reinterpret_cast<const float*>(block.data) + row;
+      Floats square[kLanes];
+      unrolled<kLanes>([&](auto i) { square[i] = read<Floats>(first + std::min(column + i, block.columns - 1) * block.column_stride); });
+      transpose(square);
+      unrolled<kLanes>([&](auto i) { write(values + (row + i) * pitch + column, square[i]); });
+    }
+  }
+}
+
 inline void load(const Block& block, float* values, std::int64_t pitch) {
   if (block.type == DataType::UInt8) return load_levels<std::uint8_t, true>(block, values, pitch);
   if (block.type == DataType::Int8) return load_levels<std::int8_t, true>(block, values, pitch);
@@ -80,6 +96,8 @@ inline void load(const Block& block, float* values, std::int64_t pitch) {
     return convert_rows<std::uint16_t, 1>(
         block, values, pitch, [](const std::uint16_t* from, float* to) { *to = half_to_float(*from); }, half_to_float);
   }
+  if (block.row_stride == 1 && block.column_stride > 1 && block.rows >= kLanes && pitch >= kLanes)
+    return load_turned(block, values, pitch);
   convert_rows<float, kLanes>(
       block, values, pitch, [](const float* from, float* to) { write(to, read<Floats>(from)); },
       [](float value) { return value; });
@@ -157,10 +175,15 @@ inline void store(const float* values, std::int64_t pitch, const Block& block) {
   const std::uint8_t flip = block.type == DataType::Int8 ? 0x80 : 0;
   const Shorts zero_point = splat_shorts(block.grid.zero_point + flip);
   const float scale = block.grid.scale;
+  // A true quotient, as in ONNX: a product with the reciprocal alone would break some ties the other way.
+  const auto quotient = [=, inverse = splat(1 / scale)](Floats x) {
+    if constexpr (kLanes < 16) return x / scale;  // Only the widest vectors divide slowly.
+    const Floats estimate = at_most(x * inverse, splat(512));
+    return multiply_add(multiply_add(estimate, splat(-scale), x), inverse, estimate);
+  };
   store_rows<std::uint8_t>(values, pitch, block, [=](const float* from, int count) {
-    // A division, as in ONNX: a product with the reciprocal would break some ties the other way.
     const auto levels = [&](int at) {
-      return at < count ? round_to_ints(at_most(read<Floats>(from + at) / scale, splat(512))) : Ints{};
+      return at < count ? round_to_ints(at_most(quotient(read<Floats>(from + at)), splat(512))) : Ints{};
     };
     return narrow(levels(0), levels(kLanes), levels(2 * kLanes), levels(3 * kLanes), zero_point) ^ flip;
   });

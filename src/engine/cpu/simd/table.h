@@ -4,6 +4,7 @@
 #include "engine/cpu/simd/blocks.h"
 #include "engine/cpu/simd/cells.h"
 #include "engine/cpu/simd/depthwise.h"
+#include "engine/cpu/simd/lines.h"
 #include "engine/cpu/simd/multiply.h"
 #include "engine/cpu/simd/requantize.h"
 #include "engine/cpu/simd/winograd.h"
@@ -24,12 +25,16 @@ constexpr VectorKernels vector_kernels() {
           .store_colours = store_colours,
           .stage = stage,
           .combine = combine,
+          .combine_in_place = combine_in_place,
           .activate = activate,
           .scale_columns = scale_columns,
           .fold_columns = fold_columns,
           .fold_rows = fold_rows,
           .softmax_rows = softmax_rows,
           .softmax_columns = softmax_columns,
+          .normalize = normalize,
+          .dot_rows = dot_rows,
+          .weigh_rows = weigh_rows,
           .blend = blend,
           .max_of_rows = max_of_rows,
           .requantize = requantize,

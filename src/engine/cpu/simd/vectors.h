@@ -10,6 +10,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #if OCTILE_VECTOR_BYTES > 16
 #include <immintrin.h>
@@ -72,6 +73,32 @@ template <int kCount, typename Body>
     unrolled<kCount - 1>(body);
     body(std::integral_constant<int, kCount - 1>{});
   }
+}
+
+/// Lane i is lane `source(i)` of `a` followed by `b`.
+template <typename Source>
+[[gnu::always_inline]] inline Floats shuffled(Floats a, Floats b, Source /*source*/) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return __builtin_shufflevector(a, b, Source{}(kLane)...);
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+inline Ints lane_numbers() {
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) { return Ints{kLane...}; }(std::make_integer_sequence<int, kLanes>{});
+}
+
+/// Transposes a square, by exchanging the corners of ever smaller squares.
+template <int kSide = kLanes / 2>
+[[gnu::always_inline]] inline void transpose(Floats (&rows)[kLanes]) {
+  unrolled<kLanes>([&](auto row) {
+    if constexpr ((row & kSide) == 0) {
+      const Floats upper = rows[row];
+      const Floats lower = rows[row + kSide];
+      rows[row] = shuffled(upper, lower, [](int lane) { return (lane & kSide) == 0 ? lane : kLanes + lane - kSide; });
+      rows[row + kSide] = shuffled(upper, lower, [](int lane) { return (lane & kSide) == 0 ? lane + kSide : kLanes + lane; });
+    }
+  });
+  if constexpr (kSide > 1) transpose<kSide / 2>(rows);
 }
 
 // Each instruction set defines:
