@@ -39,7 +39,7 @@ using ShapeMap = std::map<std::string, Shape>;
 
 class Session;
 
-/// A model that is ready to run. It compiles itself for each new set of input shapes and keeps the recent ones.
+/// A model that is ready to run. It compiles itself on the first run, for other input shapes too.
 /// One thread may use an Engine at a time; `new_context` gives another thread its own. Failures throw Error.
 class Engine {
  public:

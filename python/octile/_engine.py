@@ -47,7 +47,7 @@ def in_framework_of(example: Any, arrays: Mapping[str, Any]) -> dict[str, Any]:
 class Engine:
     """A model that is ready to run: ONNX, float or quantized by any tool, or an engine file.
 
-    It compiles itself for each new set of input shapes. Calls release the GIL, and those on one engine take turns;
+    It compiles itself on the first run, for any shape. Calls release the GIL, and those on one engine take turns;
     `new_context` gives a thread its own.
     """
 

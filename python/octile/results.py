@@ -89,16 +89,16 @@ class Pass(TypedDict):
     runs: int
 
 
-class Timing(Pass, total=False):
+class Timing(Pass):
     """A replay has `first_pass` and `shapes` in place of the last three."""
 
     memory_mb: float
     device: str
-    first_pass: Pass
-    shapes: int
-    transfer_ms: float
-    batch: int
-    inputs: dict[str, list[int]]
+    first_pass: NotRequired[Pass]
+    shapes: NotRequired[int]
+    transfer_ms: NotRequired[float]
+    batch: NotRequired[int]
+    inputs: NotRequired[dict[str, list[int]]]
 
 
 class Layer(TypedDict):

@@ -13,6 +13,7 @@
 #include "core/progress.h"
 #include "core/tensors.h"
 #include "core/text.h"
+#include "data/batches.h"
 #include "data/inputs.h"
 #include "engine/engine_file.h"
 #include "graph/model_files.h"
@@ -20,7 +21,6 @@
 #include "pipeline/outputs.h"
 #include "pipeline/publication.h"
 #include "pipeline/samples.h"
-#include "data/batches.h"
 
 namespace octile::cli {
 namespace {
@@ -134,12 +134,14 @@ ReplayReport replay_data(const EngineRequest& request, double seconds) {
   std::vector<TensorMap> feeds;
   std::set<Shapes> shapes;
   std::size_t bytes = 0;
-  for_each_batch(dataset, graph.inputs, std::max<std::int64_t>(request.batch, 1), request.engine.threads, [&](const Batch& batch) {
-    for (const auto& [name, tensor] : feeds.emplace_back(batch.feed)) bytes += tensor.byte_size();
-    if (bytes > kMostBytes) fail_input("Cannot replay more than 2 GiB of inputs. Take fewer with --samples.");
-    shapes.insert(shapes_of(batch.feed));
-    report.samples += samples_in(batch.feed, graph);
-  });
+  for_each_batch(dataset, graph.inputs, std::max<std::int64_t>(request.batch, 1), request.engine.threads,
+                 [&](const Batch& batch) {
+                   for (const auto& [name, tensor] : feeds.emplace_back(batch.feed)) bytes += tensor.byte_size();
+                   if (bytes > kMostBytes)
+                     fail_input("Cannot replay more than 2 GiB of inputs. Take fewer with --samples.");
+                   shapes.insert(shapes_of(batch.feed));
+                   report.samples += samples_in(batch.feed, graph);
+                 });
   report.shapes = std::ssize(shapes);
   report.replay = session.replay(feeds, seconds);
   return report;

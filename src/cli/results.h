@@ -46,7 +46,9 @@ struct ReplayReport {
   std::int64_t shapes = 0;  ///< Different ones.
   Replay replay;
 
-  [[nodiscard]] double samples_per_second(double pass_ms) const { return 1000 * static_cast<double>(samples) / pass_ms; }
+  [[nodiscard]] double samples_per_second(double pass_ms) const {
+    return 1000 * static_cast<double>(samples) / pass_ms;
+  }
 };
 
 struct InspectReport {

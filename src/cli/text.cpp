@@ -158,11 +158,12 @@ std::string as_text(const ReplayReport& report) {
                      report.samples_per_second(ms), timing.median_ms, timing.p99_ms);
   };
   const Replay& replay = report.replay;
-  return table({{"Device", report.device},
-                {"Inputs", formatted("{} of {}", counted(replay.first_pass.runs, "run"), counted(report.shapes, "shape"))},
-                {"First pass", pass(replay.first_pass, replay.first_pass_ms)},
-                {"Later passes", pass(replay.later, replay.later_pass_ms)},
-                {"Memory", formatted("{:.1f} MB", replay.later.memory_mb)}});
+  return table(
+      {{"Device", report.device},
+       {"Inputs", formatted("{} of {}", counted(replay.first_pass.runs, "run"), counted(report.shapes, "shape"))},
+       {"First pass", pass(replay.first_pass, replay.first_pass_ms)},
+       {"Later passes", pass(replay.later, replay.later_pass_ms)},
+       {"Memory", formatted("{:.1f} MB", replay.later.memory_mb)}});
 }
 
 std::string as_text(const LintResult& result) {

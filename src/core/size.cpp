@@ -10,7 +10,6 @@
 
 namespace octile {
 
-
 /// A variable, or a quotient that is rounded down.
 struct Atom {
   int variable = -1;
@@ -123,8 +122,9 @@ struct Polynomial {
   }
 
   static Size quotient_atom(const Size& dividend, const Size& divisor) {
-    return of_atom({-1, dividend, divisor, dividend.sample_ / divisor.sample_, hash_pair(dividend.hash(), divisor.hash())},
-                   assumptions_of(dividend, divisor));
+    return of_atom(
+        {-1, dividend, divisor, dividend.sample_ / divisor.sample_, hash_pair(dividend.hash(), divisor.hash())},
+        assumptions_of(dividend, divisor));
   }
 
   /// Rounded down, in one form for all the ways to reach it: what divides evenly is taken out, the rest is in lowest
@@ -169,7 +169,8 @@ double Size::typical() const {
   for (const Term& term : polynomial_->terms) {
     auto product = static_cast<double>(term.coefficient);
     for (const auto& atom : term.atoms)
-      product *= atom->variable >= 0 ? kTypicalVariable : std::floor(atom->dividend.typical() / atom->divisor.typical());
+      product *=
+          atom->variable >= 0 ? kTypicalVariable : std::floor(atom->dividend.typical() / atom->divisor.typical());
     sum += product;
   }
   return sum;
@@ -273,7 +274,9 @@ bool operator<(const Size& a, const Size& b) {
   return less;
 }
 
-Size element_count(const Sizes& shape) { return std::accumulate(shape.begin(), shape.end(), Size(1), std::multiplies{}); }
+Size element_count(const Sizes& shape) {
+  return std::accumulate(shape.begin(), shape.end(), Size(1), std::multiplies{});
+}
 
 Sizes dense_strides(const Sizes& shape) {
   Sizes strides(shape.size(), 1);

@@ -5,14 +5,19 @@
 #include "core/hash.h"
 #include "core/tensors.h"
 #include "engine/compiler/compiler.h"
+#include "engine/compiler/late_part.h"
 #include "engine/layers.h"
 #include "graph/edit.h"
+#include "graph/fused.h"
 #include "graph/onnx_io.h"
 #include "graph/qlinear.h"
 #include "graph/simplify.h"
 
 namespace octile {
 namespace {
+
+/// Each late part is analyzed again with all that follows it, and costs a trip to the host.
+constexpr int kMostNesting = 8;
 
 /// Once QLinear operators are expanded, all that the INT8 kernels can take is marked so.
 bool has_int8_work(const Graph& graph) {
@@ -43,23 +48,32 @@ void forget_dimensions(Graph& graph) {
 
 }  // namespace
 
-Builder::Builder(Model model, EngineOptions options, std::shared_ptr<Backend> backend, KernelChoices choices)
+Builder::Builder(Model model, EngineOptions options, std::shared_ptr<Backend> backend, KernelChoices choices,
+                 int nesting)
     : model_(std::move(model)),
       prepared_(model_),
       options_(std::move(options)),
       backend_(std::move(backend)),
+      nesting_(nesting),
       choices_(std::move(choices)) {
   expand_quantized_operators(prepared_);
-  if (backend_->uses_host_memory() && options_.allow_fallback && !has_int8_work(prepared_.graph)) {
+  Model plain = prepared_;
+  expand_fused_operators(plain);
+  if (backend_->uses_host_memory() && options_.allow_fallback && !has_int8_work(plain.graph)) {
     whole_model_ = std::make_shared<const OrtSession>(prepared_, ort_options(options_));
   } else {
+    prepared_ = std::move(plain);
     simplify(prepared_, evaluate_constants);
   }
 }
 
 KernelChoices Builder::kernel_choices() const {
   const std::scoped_lock lock(mutex_);
-  return choices_;
+  KernelChoices all = choices_;
+  for (const auto& [hash, part] : late_parts_) {
+    if (const std::shared_ptr<const Session> session = part.lock()) all.merge(session->kernel_choices());
+  }
+  return all;
 }
 
 StageList Builder::build(const InputShapes& shapes) {
@@ -79,15 +93,21 @@ StageList Builder::build(const InputShapes& shapes) {
     if (const Tensor* value = graph.constant(output.name)) schedule.constant_outputs[output.name] = *value;
   }
   std::erase_if(fallbacks_, [](const auto& entry) { return entry.second.expired(); });
+  std::erase_if(late_parts_, [](const auto& entry) { return entry.second.expired(); });
   schedule.varying = VaryingConstants(compiled);
   schedule.fallbacks = std::move(compiled.fallbacks);
   for (compiler::Segment& segment : compiled.segments) {
-    if (!segment.native) {
-      std::shared_ptr<const OrtSession> fallback = open_fallback(segment.model);
-      schedule.stages.push_back({.model = segment.model, .fallback = std::move(fallback)});
+    if (segment.native) {
+      schedule.stages.push_back(native_stage(segment.model.graph, *segment.native));
       continue;
     }
-    schedule.stages.push_back(native_stage(segment.model.graph, *segment.native));
+    const std::optional<compiler::LateSplit> split =
+        nesting_ < kMostNesting
+            ? compiler::split_off_late_part(segment.model, compiled.general, backend_->uses_host_memory())
+            : std::nullopt;
+    const Model& early = split ? split->early : segment.model;
+    if (!split || !early.graph.nodes.empty()) schedule.stages.push_back(fallback_stage(early));
+    if (split) schedule.stages.push_back(late_stage(split->late));
   }
   schedule.sizes = std::move(compiled.inputs);
   schedule.tune = [this](Executable& executable, void* stream) {
@@ -98,14 +118,22 @@ StageList Builder::build(const InputShapes& shapes) {
 }
 
 /// Schedules for other shapes, and those of other contexts, often have the same sub-graph and can share its session.
-std::shared_ptr<const OrtSession> Builder::open_fallback(Model model) {
+Stage Builder::fallback_stage(const Model& given) {
+  Model model = given;
   OrtOptions options = ort_options(options_);
   if (is_little_work(model.graph)) options.threads = 1;
   if (!has_fixed_shapes()) forget_dimensions(model.graph);
   std::weak_ptr<const OrtSession>& known = fallbacks_[hash_model(model, options.threads)];
   std::shared_ptr<const OrtSession> session = known.lock();
   if (!session) known = session = std::make_shared<const OrtSession>(model, options);
-  return session;
+  return {.model = given, .fallback = std::move(session)};
+}
+
+Stage Builder::late_stage(const Model& model) {
+  std::weak_ptr<const Session>& known = late_parts_[hash_model(model, 0)];
+  std::shared_ptr<const Session> origin = known.lock();
+  if (!origin) known = origin = std::make_shared<const Session>(model, options_, backend_, choices_, nesting_ + 1);
+  return {.model = model, .late = std::make_unique<Session>(origin->new_context()), .late_origin = origin};
 }
 
 bool Builder::has_fixed_shapes() const { return std::ranges::all_of(model_.graph.inputs, is_static); }

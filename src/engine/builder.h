@@ -14,7 +14,7 @@ namespace octile {
 /// What the contexts of one engine share. It compiles their schedules, one at a time.
 class Builder {
  public:
-  Builder(Model model, EngineOptions options, std::shared_ptr<Backend> backend, KernelChoices choices);
+  Builder(Model model, EngineOptions options, std::shared_ptr<Backend> backend, KernelChoices choices, int nesting);
 
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const EngineOptions& options() const { return options_; }
@@ -25,7 +25,8 @@ class Builder {
   StageList build(const InputShapes& shapes);
 
  private:
-  std::shared_ptr<const OrtSession> open_fallback(Model model);
+  Stage fallback_stage(const Model& given);
+  Stage late_stage(const Model& model);
   [[nodiscard]] bool has_fixed_shapes() const;
   Stage native_stage(const Graph& graph, compiler::PlacedProgram& placed);
 
@@ -33,12 +34,14 @@ class Builder {
   Model prepared_;  ///< As far as it can be without input shapes.
   EngineOptions options_;
   std::shared_ptr<Backend> backend_;
+  int nesting_;
   std::shared_ptr<const OrtSession> whole_model_;  ///< Only for a model without Q/DQ on the CPU.
 
   mutable std::mutex mutex_;
   KernelChoices choices_;
   compiler::WeightCache weights_;
   std::map<std::uint64_t, std::weak_ptr<const OrtSession>> fallbacks_;  ///< By the hash of their models.
+  std::map<std::uint64_t, std::weak_ptr<const Session>> late_parts_;    ///< Likewise.
 };
 
 }  // namespace octile

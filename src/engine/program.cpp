@@ -8,7 +8,8 @@ namespace octile {
 
 std::int64_t distinct_elements(const Operand& operand) {
   std::int64_t count = 1;
-  for (std::size_t axis = 0; axis < operand.shape.size(); ++axis) count *= operand.strides[axis] != 0 ? operand.shape[axis] : 1;
+  for (std::size_t axis = 0; axis < operand.shape.size(); ++axis)
+    count *= operand.strides[axis] != 0 ? operand.shape[axis] : 1;
   return count;
 }
 

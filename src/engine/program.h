@@ -242,7 +242,9 @@ struct Integers {
 };
 
 /// Rounds towards zero. Whatever has no such integer gives the lowest one.
-constexpr std::int64_t truncated(float x) { return x >= -0x1p63F && x < 0x1p63F ? static_cast<std::int64_t>(x) : INT64_MIN; }
+constexpr std::int64_t truncated(float x) {
+  return x >= -0x1p63F && x < 0x1p63F ? static_cast<std::int64_t>(x) : INT64_MIN;
+}
 
 /// Running sums along one axis: as in Integers if the output is Int32 or Int64, and else in FP32. Any strides.
 struct Scan {
@@ -271,8 +273,9 @@ struct Pick {
   int axis = 0;
 };
 
-using Operation = std::variant<Convolution, Pooling, Elementwise, Reduction, Softmax, Resample, Gather, Normalization,
-                               MatrixProduct, Attention, Recurrence, Moments, GroupFactors, Integers, Scan, Ranking, Pick>;
+using Operation =
+    std::variant<Convolution, Pooling, Elementwise, Reduction, Softmax, Resample, Gather, Normalization, MatrixProduct,
+                 Attention, Recurrence, Moments, GroupFactors, Integers, Scan, Ranking, Pick>;
 
 template <typename Length>
 struct BasicStep {

@@ -7,8 +7,8 @@
 
 #include "core/error.h"
 #include "core/tensors.h"
-#include "engine/layers.h"
 #include "engine/arena.h"
+#include "engine/layers.h"
 
 namespace octile {
 namespace {
@@ -127,7 +127,7 @@ void Runner::add_constants(Values& values) {
 void Runner::run(Values& values, void* stream) {
   add_constants(values);
   for (const Stage& stage : schedule_.stages) {
-    if (stage.fallback) {
+    if (!stage.executable) {
       run_fallback(stage, values);
       continue;
     }
@@ -161,6 +161,10 @@ std::vector<LayerReport> Runner::profile(Values& values) {
   run(values);
   std::vector<LayerReport> layers;
   for (const Stage& stage : schedule_.stages) {
+    if (stage.late) {
+      std::ranges::move(stage.late->inspect(values.host), std::back_inserter(layers));
+      continue;
+    }
     if (stage.fallback) {
       double ms = std::numeric_limits<double>::infinity();
       for (int i = 0; i < kFallbackTimings; ++i)
@@ -196,8 +200,8 @@ void* Runner::on_device(Values& values, const std::string& tensor) {
     fail_input(
         "Cannot run '{}': its tensor '{}' came out as {} {}, where ONNX's rules give {} {}. Export it again with "
         "explicit shapes and padding.",
-        schedule_.source, tensor, type_name(value.type()), shape_text(value.shape()),
-        type_name(port.spec.type), shape_text(port.spec.shape));
+        schedule_.source, tensor, type_name(value.type()), shape_text(value.shape()), type_name(port.spec.type),
+        shape_text(port.spec.shape));
   }
   if (backend_->uses_host_memory()) {
     if (!is_aligned(value.data())) value = value.clone();
@@ -269,7 +273,7 @@ void Runner::run_fallback(const Stage& stage, Values& values) {
   for (const TensorSpec& input : stage.model.graph.inputs) {
     if (ports_.contains(input.name)) on_host(values, input.name);
   }
-  for (auto& [name, value] : stage.fallback->run(values.host)) {
+  for (auto& [name, value] : stage.late ? stage.late->run(values.host) : stage.fallback->run(values.host)) {
     values.host[name] = std::move(value);
     values.device.erase(name);
   }

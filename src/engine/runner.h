@@ -27,10 +27,13 @@ struct SizedPort {
   Sizes shape;
 };
 
-/// A segment that is ready to run: on the device or, with `fallback` set, in ONNX Runtime.
+/// A segment that is ready to run: on the device, with `fallback` set in ONNX Runtime, or with `late` set in a session
+/// of its own, because its shapes depend on the data.
 struct Stage {
-  Model model;  ///< Only a fallback's.
+  Model model;  ///< Empty for one on the device.
   std::shared_ptr<const OrtSession> fallback;
+  std::unique_ptr<Session> late;
+  std::shared_ptr<const Session> late_origin;  ///< Other schedules make their contexts from it too.
 
   std::vector<SizedPort> inputs;
   std::vector<SizedPort> outputs;

@@ -160,9 +160,10 @@ struct Session::State {
 
 Session::Session(Model model, const EngineOptions& options, KernelChoices choices)
     : Session(std::move(model), options, open_backend(options), std::move(choices)) {}
-Session::Session(Model model, const EngineOptions& options, std::shared_ptr<Backend> backend, KernelChoices choices)
+Session::Session(Model model, const EngineOptions& options, std::shared_ptr<Backend> backend, KernelChoices choices,
+                 int nesting)
     : Session(std::make_unique<State>(
-          std::make_shared<Builder>(std::move(model), options, std::move(backend), std::move(choices)))) {}
+          std::make_shared<Builder>(std::move(model), options, std::move(backend), std::move(choices), nesting))) {}
 Session::Session(std::unique_ptr<State> state) : state_(std::move(state)) {}
 Session::Session(Session&&) noexcept = default;
 
@@ -229,7 +230,7 @@ std::optional<ShapeMap> Session::output_shapes(const ShapeMap& input_shapes) {
     require_input_shape(shape, input, model());
   }
   const Runner& runner = state_->runner_for(inputs);
-  if (std::ranges::any_of(runner.schedule().stages, [](const Stage& stage) { return stage.fallback != nullptr; }))
+  if (std::ranges::any_of(runner.schedule().stages, [](const Stage& stage) { return !stage.executable; }))
     return std::nullopt;
   ShapeMap outputs;
   for (const TensorSpec& output : graph.outputs) {

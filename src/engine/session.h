@@ -68,8 +68,9 @@ struct Relay {
 class Session {
  public:
   Session(Model model, const EngineOptions& options, KernelChoices choices = {});
-  /// On a given back end, whatever device the options name.
-  Session(Model model, const EngineOptions& options, std::shared_ptr<Backend> backend, KernelChoices choices);
+  /// On a given back end, whatever device the options name. `nesting` counts the sessions that it is a part of.
+  Session(Model model, const EngineOptions& options, std::shared_ptr<Backend> backend, KernelChoices choices,
+          int nesting = 0);
   Session(Session&&) noexcept;
   Session& operator=(Session&&) noexcept;
   Session(const Session&) = delete;

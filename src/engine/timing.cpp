@@ -95,7 +95,8 @@ Replay time_passes(Session& session, const std::vector<TensorMap>& feeds, double
   };
   const auto take_timing = [&] {
     const std::vector<double> taken = std::exchange(runs, {});
-    return Timing{.median_ms = quantile(taken, 0.5), .p99_ms = quantile(taken, 0.99), .runs = static_cast<int>(taken.size())};
+    return Timing{
+        .median_ms = quantile(taken, 0.5), .p99_ms = quantile(taken, 0.99), .runs = static_cast<int>(taken.size())};
   };
   session.run(feeds.front());
   Replay replay{.first_pass_ms = pass_ms()};

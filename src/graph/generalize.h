@@ -73,6 +73,9 @@ struct GeneralModel {
   std::map<std::string, VaryingConstant> varying;
   std::vector<std::int64_t> sample;  ///< The variables.
   Model preamble;  ///< Computes the varying constants that have no `elements`. It declares no inputs or outputs.
+
+  /// Whether its shape is known only once the model has computed it.
+  [[nodiscard]] bool has_late_shape(const std::string& tensor) const;
 };
 
 /// Removes the nodes whose results are known, as `specialize` does, but keeps the sizes open as far as it can: it

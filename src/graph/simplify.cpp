@@ -7,9 +7,9 @@
 #include "core/error.h"
 #include "core/tensors.h"
 #include "graph/edit.h"
+#include "graph/generalize.h"
 #include "graph/onnx_io.h"
 #include "graph/passes/passes.h"
-#include "graph/generalize.h"
 
 namespace octile {
 namespace {

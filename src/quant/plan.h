@@ -84,6 +84,7 @@ struct Plan {
   std::vector<Equalization> equalizations;  ///< Applied first; scales refer to the equalized model.
   std::vector<TensorPlan> tensors;          ///< In graph order.
   std::vector<LayerPlan> layers;            ///< In graph order.
+  std::vector<std::string> tables;          ///< The Gather nodes that read their embedding table in INT8.
   LearnedInputs learned;                    ///< From rounding, pruning or training. They refer to the equalized model.
 
   std::vector<std::string> outputs;             ///< The tensors at which the graph is cut; empty for its own outputs.

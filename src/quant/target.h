@@ -89,6 +89,7 @@ struct Target {
   bool fuses_channel_gains = false;     ///< A convolution multiplies each channel after its activation at no cost.
   bool multiplies_activations = false;  ///< A MatMul or Gemm of two activations has an integer kernel.
   bool quantizes_everywhere = false;    ///< Listed operators are quantized even between float neighbours.
+  bool quantizes_tables = false;        ///< A Gather of 8-bit rows, then a Cast and a Mul, runs as it is written.
   bool quantizes_outputs = false;       ///< Graph outputs pass through Q/DQ.
   bool types_by_magnitude = false;      ///< `finish` and `write` read of the statistics only how large each tensor is.
   /// It is given a float model and a range for each tensor, so calibration watches them all.

@@ -7,8 +7,11 @@ namespace octile {
 
 Target octile_target(const std::string& variant) {
   if (!variant.empty()) fail_input("The target 'octile' has no variant '{}'. Use --target octile.", variant);
-  Target target{
-      .name = "octile", .weights = {.stored_unsigned = true}, .fuses_residual = true, .fuses_channel_gains = true};
+  Target target{.name = "octile",
+                .weights = {.stored_unsigned = true},
+                .fuses_residual = true,
+                .fuses_channel_gains = true,
+                .quantizes_tables = true};
   using Role = OperatorRule::Role;
   for (const char* op : {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU"})
     target.operators[op] = {Role::Weighted};

@@ -8,6 +8,7 @@ Target openvino_target(const std::string& variant) {
   const bool vnni = variant_words("openvino", variant, {"vnni"}).contains("vnni");
   // It moves dequantization through an Add only if both inputs are quantized, and fuses the sum itself.
   Target target{.name = vnni ? "openvino:vnni" : "openvino", .fused_functions = pointwise_functions()};
+  target.quantizes_tables = true;
   limit_weights_for_x86(target, "openvino", vnni);
 
   using Role = OperatorRule::Role;

@@ -25,6 +25,7 @@ Target ort_target(const std::string& variant) {
                 .weights = {.int32_bias = true},
                 .fused_functions = {"Clip", "Relu"},
                 .declines = ort_declines};
+  target.quantizes_tables = true;
   limit_weights_for_x86(target, "ort", words.contains("vnni"));
 
   using Role = OperatorRule::Role;

@@ -15,6 +15,7 @@ JSON_COMMANDS = [
     "quantize model.onnx --data images --preprocess unit --eval-data val.txt --max-drop 1 --tune-for cpu -o q.onnx",
     "eval int8.onnx --data val.txt --reference model.onnx",
     "bench int8.onnx --seconds 0.1",
+    "bench int8.onnx --seconds 0.1 --replay --data samples.npz",
     "inspect int8.onnx",
     "analyze model.onnx int8.onnx --data images",
     "lint other.onnx --target tensorrt --fix --data samples.npz -o fixed.onnx",

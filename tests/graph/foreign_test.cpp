@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/tensors.h"
 #include "engine/ort/ort_session.h"
+#include "graph/fused.h"
 #include "graph/operators.h"
 #include "graph/simplify.h"
 #include "support/fixtures.h"
@@ -36,6 +37,70 @@ TEST(ForeignShapes, AreThoseThatOnnxRuntimeGives) {
     const Shape expected = OrtSession(model, {.optimize = false}).run(feed).at("y").shape();
     specialize(model, shapes_of(feed), evaluate_constants);
     EXPECT_EQ(model.graph.outputs.at(0).shape, expected);
+  }
+}
+
+Model fused_model(const std::string& nodes, std::int64_t opset = 17) {
+  return model_from_text(
+      R"((float[N,S,32] x, float[N,T,32] other, int32[N,S] ids, int32[N,S] mask, float[32] v, float[32] v1,
+          float[96] w1, float[5,32] table, float[9,32] places, float[N,2,S,S] lean, float[32,96] w, uint8[32,96] levels)
+          => (float[] y) <float step = {0.01}, uint8 middle = {128}> {)" +
+          nodes + "}",
+      opset);
+}
+
+TEST(FusedOperators, GiveWhatOnnxRuntimeGivesOnceExpanded) {
+  const std::string embed =
+      "e, m, s = com.microsoft.EmbedLayerNormalization(ids, ids, table, places, table, v, v1, mask)  ";
+  const std::string levels = "q, scale, zero = DynamicQuantizeLinear(x)  ";
+  for (const std::string& nodes : std::vector<std::string>{
+           "y = com.microsoft.Gelu(x)", "y = com.microsoft.BiasGelu(x, v)", "y = com.microsoft.FastGelu(x, v)",
+           "y = com.microsoft.QuickGelu(x)", "y = SimplifiedLayerNormalization(x, v)",
+           "y = com.microsoft.SkipLayerNormalization(x, x, v, v1, v)",
+           "n, m, d, s = com.microsoft.SkipSimplifiedLayerNormalization(x, x, v, v1)  y = Add(n, s)",
+           "y = com.microsoft.Attention<num_heads = 2>(x, w, w1, mask, , lean)",
+           "y = com.microsoft.Attention<num_heads = 2, qkv_hidden_sizes = [40, 40, 16], scale = 0.1>(x, w, w1)",
+           "y = com.microsoft.MultiHeadAttention<num_heads = 4>(x, other, other, w1)",
+           "y = com.microsoft.MultiHeadAttention<num_heads = 4>(x, x, x, , mask)",
+           "y = com.microsoft.FusedMatMul<transB = 1, alpha = 0.5>(x, other)",
+           "y = com.microsoft.DynamicQuantizeMatMul(x, levels, step, middle, w1)",
+           levels + "y = com.microsoft.MatMulIntegerToFloat(q, levels, scale, step, zero, middle, w1)",
+           levels + "y = com.microsoft.QAttention<num_heads = 2>(q, levels, w1, scale, step, mask, zero, middle)",
+           embed + "a = com.microsoft.Attention<num_heads = 2>(e, w, w1, m)  y = Add(a, s)"}) {
+    for (const std::int64_t opset : {13, 18}) {
+      SCOPED_TRACE(nodes);
+      Model model = fused_model(nodes, opset);
+      TensorMap feed;
+      const std::map<std::string, std::int64_t> sizes = {{"N", 2}, {"S", 3}, {"T", 6}};
+      for (std::uint32_t seed = 0; const TensorSpec& input : model.graph.inputs) {
+        Shape shape = input.shape;
+        for (std::size_t axis = 0; axis < shape.size(); ++axis)
+          shape[axis] = shape[axis] < 0 ? sizes.at(input.dim_names[axis]) : shape[axis];
+        const bool is_real = is_float(input.type);
+        feed[input.name] = random_tensor(input.type, shape, ++seed, is_real ? -1 : 0,
+                                         is_real               ? 1
+                                         : input.name == "ids" ? 4
+                                                               : 255);
+      }
+      feed["mask"] = Tensor::from<std::int32_t>({2, 3}, {1, 1, 1, 1, 1, 0});
+      for (const std::string name : {"w", "levels"}) {
+        model.graph.constants[name] = feed.extract(name).mapped();
+        std::erase_if(model.graph.inputs, [&](const TensorSpec& input) { return input.name == name; });
+      }
+      const Tensor expected = OrtSession(model, {.optimize = false}).run(feed).at("y");
+      ASSERT_TRUE(expand_fused_operators(model));
+      for (const Node& node : model.graph.nodes) EXPECT_TRUE(node.domain.empty()) << node.op;
+      EXPECT_GT(sqnr_between(expected, OrtSession(model, {.optimize = false}).run(feed).at("y")), 80);
+    }
+  }
+}
+
+TEST(FusedOperators, StayInFormsThatHaveNoPlainSpellingHere) {
+  for (const std::string nodes : {"y = com.microsoft.MultiHeadAttention<num_heads = 2, unidirectional = 1>(x, x, x)",
+                                  "n, y = com.microsoft.SkipLayerNormalization(x, x, v)",
+                                  "h = Cast<to = 10>(x)  g = com.microsoft.Gelu(h)  y = Cast<to = 1>(g)"}) {
+    Model model = fused_model(nodes);
+    EXPECT_FALSE(expand_fused_operators(model)) << nodes;
   }
 }
 

@@ -48,8 +48,8 @@ void lower_node(Lowering& lowering, const Node& node, const Backend& backend, co
 }
 
 /// Returns nothing, and adds to `fallbacks`, unless every node can be lowered.
-std::optional<Flow> lower(const Model& model, const GeneralModel& whole, const Backend& backend, const EngineOptions& options,
-                          WeightCache& weights, Fallbacks& fallbacks) {
+std::optional<Flow> lower(const Model& model, const GeneralModel& whole, const Backend& backend,
+                          const EngineOptions& options, WeightCache& weights, Fallbacks& fallbacks) {
   Lowering lowering(model, whole, backend.uses_host_memory() ? FloatPrecision::Fp32 : options.float_precision, weights);
   bool complete = true;
   for (const Node& node : model.graph.nodes) {
@@ -148,7 +148,8 @@ struct Cut {
   Fallbacks fallbacks;
 };
 
-Cut cut_and_lower(const GeneralModel& whole, const Backend& backend, const EngineOptions& options, WeightCache& weights) {
+Cut cut_and_lower(const GeneralModel& whole, const Backend& backend, const EngineOptions& options,
+                  WeightCache& weights) {
   Fallbacks fallbacks;
   // A cut can take a grid from a convolution's input, so repeat until no more nodes leave. Three rounds are usual.
   for (;;) {
@@ -175,6 +176,9 @@ void require_no_more_fallbacks(const GeneralModel& general, const Fallbacks& fal
   for (const Node& node : general.model.graph.nodes) {
     if (!fallbacks.contains(node.name) || unavoidable.contains(node.name) || !(strict || kept.contains(node.name)))
       continue;
+    // A late part serves these better than a program for each shape.
+    const auto is_late = [&](const std::string& input) { return general.has_late_shape(input); };
+    if (!strict && std::ranges::any_of(node.inputs, is_late)) continue;
     MustBeFixed demand;
     for (const std::string& input : node.inputs) {
       if (const Sizes* shape = general.shapes.find(input)) std::ranges::copy(*shape, std::back_inserter(demand.sizes));
@@ -194,15 +198,16 @@ CompiledModel compile(const SampledModel& sampled, InputSizes inputs, const Back
       if (!cut.fallbacks.empty() && inputs.vary()) {
         InputSizes fixed_inputs = inputs.at_sample();
         const GeneralModel fixed = generalize(sampled, fixed_inputs);
-        require_no_more_fallbacks(general, cut.fallbacks, fixed, cut_and_lower(fixed, backend, options, weights).fallbacks,
-                                  !options.allow_fallback);
+        require_no_more_fallbacks(general, cut.fallbacks, fixed,
+                                  cut_and_lower(fixed, backend, options, weights).fallbacks, !options.allow_fallback);
       }
       if (!options.allow_fallback && !cut.fallbacks.empty()) fail_for_fallbacks(general.model, cut.fallbacks);
       std::vector<Segment> segments;
       for (std::size_t i = 0; i < cut.parts.size(); ++i) {
         Segment& segment = segments.emplace_back(std::move(cut.parts[i].model));
         if (std::optional<Flow>& flow = cut.flows[i])
-          segment.native = optimize_and_place(*std::move(flow), general.model, backend, options.float_precision, weights);
+          segment.native =
+              optimize_and_place(*std::move(flow), general.model, backend, options.float_precision, weights);
       }
       return {std::move(inputs), std::move(general), std::move(segments), std::move(cut.fallbacks)};
     } catch (const MustBeFixed& demand) {

@@ -20,8 +20,8 @@ struct Segment {
 };
 
 struct CompiledModel {
-  InputSizes inputs;     ///< The shapes that it serves, if its programs' premises hold too.
-  GeneralModel general;  ///< What the segments were cut from.
+  InputSizes inputs;              ///< The shapes that it serves, if its programs' premises hold too.
+  GeneralModel general;           ///< What the segments were cut from.
   std::vector<Segment> segments;  ///< In the order in which they run.
   Fallbacks fallbacks;
 };

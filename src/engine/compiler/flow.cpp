@@ -123,7 +123,8 @@ Operand Flow::choose(const Operand& condition, const Operand& chosen, const Oper
 }
 
 Operand Flow::constant(Tensor value, Grid grid) {
-  Operand operand{.tensor = take_name("constant"), .type = value.type(), .shape = sizes_of(value.shape()), .grid = grid};
+  Operand operand{
+      .tensor = take_name("constant"), .type = value.type(), .shape = sizes_of(value.shape()), .grid = grid};
   constants.emplace(operand.tensor, std::move(value));
   return operand;
 }
@@ -257,7 +258,7 @@ Step at_sample(SizedStep step) {
     }
     return numbers;
   };
-  return {std::move(step.name), std::move(step.nodes),  std::move(step.operation),
+  return {std::move(step.name), std::move(step.nodes), std::move(step.operation),
           sampled(step.inputs), sampled(step.outputs), std::move(step.gains)};
 }
 

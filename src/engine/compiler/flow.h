@@ -15,9 +15,9 @@
 #include <vector>
 
 #include "core/name_table.h"
+#include "core/size.h"
 #include "engine/backend.h"
 #include "engine/program.h"
-#include "core/size.h"
 
 namespace octile::compiler {
 
@@ -104,7 +104,8 @@ class Flow {
   // Each of these appends an op and returns its result.
   Operand add(Operation operation, std::vector<Operand> operands, Operand result);
   /// For an operation that `refit` completes from `sizes`, which it must have captured.
-  Operand add_fitted(Operation operation, const Sizes& sizes, Refit refit, std::vector<Operand> operands, Operand result);
+  Operand add_fitted(Operation operation, const Sizes& sizes, Refit refit, std::vector<Operand> operands,
+                     Operand result);
   Operand move(Movement movement, std::vector<Operand> operands, Operand result);
   Operand reshape(const Operand& x, const Sizes& shape);
   Operand permute(const Operand& x, const std::vector<int>& order);

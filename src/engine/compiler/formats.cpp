@@ -47,10 +47,11 @@ std::vector<Demand> demands_on(const Flow& flow, const Operand& tensor, std::spa
     const Op& reader = flow.ops[use.op];
     if (!same_format(reader.inputs[use.input], tensor)) return {};
     // A clip to another float type may be there to bring the values within that type's range.
-    const bool passes = commutes_with_rounding(reader) && !is_wide_integer(reader.outputs[0].type) && (!lone_clip(reader) || is_8bit(reader.outputs[0].type));
+    const bool passes = commutes_with_rounding(reader) && !is_wide_integer(reader.outputs[0].type) &&
+                        (!lone_clip(reader) || is_8bit(reader.outputs[0].type));
     // A table would be rounded whole in every run.
-    const bool picks_few =
-        std::holds_alternative<Gather>(reader.operation) && (use.input > 0 || may_be_shorter(reader.outputs[0], tensor));
+    const bool picks_few = std::holds_alternative<Gather>(reader.operation) &&
+                           (use.input > 0 || may_be_shorter(reader.outputs[0], tensor));
     const Operand& format = passes && !picks_few ? reader.outputs[0] : tensor;
     auto demand = std::ranges::find_if(demands, [&](const Demand& known) { return same_format(known.format, format); });
     if (demand == demands.end()) demand = demands.insert(demand, {like(format, tensor.shape)});

@@ -13,8 +13,8 @@ constexpr std::int64_t kNarrowChannels = 4;
 /// A place from which a reader would not have to copy a tensor.
 struct Offer {
   Layout layout;
-  bool final = false;         ///< It is part of a Concat or an output, and so nothing else will do for that reader.
-  Size elements;  ///< How much of the tensor it is for. The parts of a Split may together cover it all.
+  bool final = false;  ///< It is part of a Concat or an output, and so nothing else will do for that reader.
+  Size elements;       ///< How much of the tensor it is for. The parts of a Split may together cover it all.
 };
 
 struct Wishes {

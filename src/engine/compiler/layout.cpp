@@ -89,8 +89,11 @@ Need output_need(const Op& op) {
 bool satisfies(const Layout& layout, const Operand& operand, Need need, bool has_slack) {
   if (need == Need::Nothing || need == Need::Narrow) return true;
   const Sizes& shape = operand.shape;
-  const std::int64_t alignment = need == Need::AlignedRows ? row_alignment(shape.back().sample() * element_size(operand.type)) : kVectorBytes;
-  const auto aligned = [&](const Size& elements) { return is_multiple(elements * element_size(operand.type), alignment); };
+  const std::int64_t alignment =
+      need == Need::AlignedRows ? row_alignment(shape.back().sample() * element_size(operand.type)) : kVectorBytes;
+  const auto aligned = [&](const Size& elements) {
+    return is_multiple(elements * element_size(operand.type), alignment);
+  };
   if (needs_rows(need)) {
     const Sizes rows = regular_row_strides(shape, layout.strides);
     return rows.back() == 1 &&
@@ -110,7 +113,8 @@ Sizes channels_last_strides(const Sizes& shape, const Size& pitch) {
 Sizes strides_in_order_of(const Sizes& shape, const Sizes& model) {
   std::vector<int> inner_first(shape.size());
   std::iota(inner_first.rbegin(), inner_first.rend(), 0);
-  std::ranges::stable_sort(inner_first, {}, [&](int axis) { return std::pair(model[axis] == 0, model[axis].typical()); });
+  std::ranges::stable_sort(inner_first, {},
+                           [&](int axis) { return std::pair(model[axis] == 0, model[axis].typical()); });
   Sizes strides(shape.size());
   for (Size stride = 1; const int axis : inner_first) {
     strides[axis] = stride;
@@ -121,8 +125,9 @@ Sizes strides_in_order_of(const Sizes& shape, const Sizes& model) {
 
 bool is_channels_last(const Sizes& shape, const Sizes& strides) {
   if (shape.size() != 4 || shape[1] == 1 || strides[1] == 0) return false;
-  return std::ranges::all_of(std::array{0, 2, 3},
-                             [&](int axis) { return shape[axis] == 1 || strides[axis].typical() > strides[1].typical(); });
+  return std::ranges::all_of(std::array{0, 2, 3}, [&](int axis) {
+    return shape[axis] == 1 || strides[axis].typical() > strides[1].typical();
+  });
 }
 
 Sizes regular_image_strides(const Sizes& shape, Sizes strides) {

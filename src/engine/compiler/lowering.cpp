@@ -39,7 +39,8 @@ Lowering::Lowering(const Model& model, const GeneralModel& whole, FloatPrecision
 void Lowering::begin(const Node& node) {
   for (const std::string& input : node.inputs) {
     // Even an input that the rule ignores becomes a buffer of the program.
-    if (!input.empty() && !graph_.constant(input) && !whole_.varying.contains(input)) static_cast<void>(static_spec(input));
+    if (!input.empty() && !graph_.constant(input) && !whole_.varying.contains(input))
+      static_cast<void>(static_spec(input));
   }
   node_ = &node;
   first_op_ = flow_.ops.size();
@@ -71,7 +72,8 @@ Operand Lowering::number(std::size_t input) {
   if (!is_real(input)) operand.grid = {};
   if (!is_wide_integer(operand.type)) return operand;
   if (!graph_.constant(input_name(input)) && !varying(input)) return flow_.activate(operand, {}, DataType::Float32);
-  return derived(input, operand.shape, {}, [](const Tensor& value, const Shape&) { return cast(value, DataType::Float32); });
+  return derived(input, operand.shape, {},
+                 [](const Tensor& value, const Shape&) { return cast(value, DataType::Float32); });
 }
 
 Operand Lowering::real(std::size_t input) {
@@ -84,7 +86,8 @@ bool Lowering::is_real(std::size_t input) const { return is_engine_float(input_t
 
 Operand Lowering::integer(std::size_t input) {
   const DataType type = input_type(input);
-  require(is_wide_integer(type) || type == DataType::Bool, "the engine has no kernels for arithmetic on {}", type_name(type));
+  require(is_wide_integer(type) || type == DataType::Bool, "the engine has no kernels for arithmetic on {}",
+          type_name(type));
   return stored(input);
 }
 
@@ -122,7 +125,9 @@ Operand Lowering::derived_from(const std::string& tensor, const Sizes& shape, co
                                const std::function<Tensor(const Tensor&, const Shape&)>& make) {
   if (const Tensor* value = graph_.constant(tensor))
     return flow_.computed(shape, sizes, [make, value = *value](const Shape& numbers) { return make(value, numbers); });
-  const auto remake = [=](const Tensor& source, Variables variables) { return make(source, shape_at(sizes, variables)); };
+  const auto remake = [=](const Tensor& source, Variables variables) {
+    return make(source, shape_at(sizes, variables));
+  };
   Tensor sample = remake(whole_.varying.at(tensor).sample, flow_.sample);
   return flow_.add_recipe({tensor, remake, std::move(sample)}, shape);
 }
@@ -228,8 +233,11 @@ Operand Lowering::first_operand_of(const std::string& tensor) {
   }
   const SizedSpec& spec = static_spec(tensor);
   if (whole_.varying.contains(tensor)) {
-    const DataType type = spec.type == DataType::Bool ? DataType::UInt8 : is_float(spec.type) ? DataType::Float32 : spec.type;
-    return derived_from(tensor, spec.shape, {}, [type](const Tensor& value, const Shape&) { return cast(value, type); });
+    const DataType type = spec.type == DataType::Bool ? DataType::UInt8
+                          : is_float(spec.type)       ? DataType::Float32
+                                                      : spec.type;
+    return derived_from(tensor, spec.shape, {},
+                        [type](const Tensor& value, const Shape&) { return cast(value, type); });
   }
   const Operand input = boundary_operand(*graph_.spec(tensor));
   const bool widen = input.type == DataType::Float16 && precision_ == FloatPrecision::Fp32;

@@ -34,7 +34,8 @@ struct SizedSpec {
   Sizes shape;
 };
 
-/// What a rule sees: one node of a graph whose shapes follow from its inputs', and the flow so far. Inputs and outputs are by position.
+/// What a rule sees: one node of a graph whose shapes follow from its inputs', and the flow so far. Inputs and outputs
+/// are by position.
 class Lowering {
  public:
   /// With `precision` Auto, float tensors keep the types that the graph gives them.

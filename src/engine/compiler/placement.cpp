@@ -112,14 +112,17 @@ class Placer {
   /// Credits a movement that needs no step to the step that wrote its data, or else to the first that reads it.
   void credit(const Op& op, int buffer) {
     const auto writer = last_writers_.find(buffer);
-    auto& nodes =
-        writer == last_writers_.end() ? unclaimed_nodes_[buffer] : result_.steps[writer->second].nodes;
+    auto& nodes = writer == last_writers_.end() ? unclaimed_nodes_[buffer] : result_.steps[writer->second].nodes;
     nodes.insert(nodes.end(), op.nodes.begin(), op.nodes.end());
   }
 
   void copy(const Op& op, const Operand& from, const Operand& to, const std::string& reason) {
     const bool is_input = from.buffer < std::ssize(flow_.inputs);
-    add_step({op.name, op.moves() ? op.nodes : std::vector<std::string>(), is_wide_integer(to.type) ? Operation(Integers{}) : Elementwise{}, {from}, {to}},
+    add_step({op.name,
+              op.moves() ? op.nodes : std::vector<std::string>(),
+              is_wide_integer(to.type) ? Operation(Integers{}) : Elementwise{},
+              {from},
+              {to}},
              {same_format(from, to) ? reason : conversion_reason(from, to, is_input)});
   }
 

@@ -40,9 +40,10 @@ void lower_combination(Lowering& lowering) {
     const auto is_large_scalar = [&](const Operand& x) {
       return lowering.exceeds_half(x) || (x.shape.empty() && lowering.is_large(x));
     };
-    const bool large = kOp == Pow ||
-                       (kOp == Mul && (result.tensor == other.tensor || is_large_scalar(result) || is_large_scalar(other))) ||
-                       (kOp == Add && (lowering.is_large(result) || lowering.is_large(other)));
+    const bool large =
+        kOp == Pow ||
+        (kOp == Mul && (result.tensor == other.tensor || is_large_scalar(result) || is_large_scalar(other))) ||
+        (kOp == Add && (lowering.is_large(result) || lowering.is_large(other)));
     result = lowering.flow().combine(kOp, result, other, large ? DataType::Float32 : lowering.float_type());
     if (large) lowering.mark_large(result);
   }
@@ -84,7 +85,8 @@ void lower_clip(Lowering& lowering) {
   if (is_wide_integer(x.type)) {
     for (const std::size_t input : {1, 2}) {
       if (!lowering.node().has_input(input)) continue;
-      x = integer_arithmetic(lowering, input == 1 ? Integers::Op::Max : Integers::Op::Min, {x, lowering.integer(input)});
+      x = integer_arithmetic(lowering, input == 1 ? Integers::Op::Max : Integers::Op::Min,
+                             {x, lowering.integer(input)});
     }
     return lowering.define(x);
   }

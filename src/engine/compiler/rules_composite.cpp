@@ -73,11 +73,12 @@ Operand normalize_groups(Lowering& lowering, const Operand& x, std::int64_t grou
     std::get<GroupFactors>(step).pixels = pixels.at(variables).value();
     std::get<GroupFactors>(step).span = span.at(variables).value();
   };
-  const Operand moments =
-      flow.add_fitted(Moments{}, {span}, fit_moments, {image}, {.type = kInner, .shape = {samples, channels, ceil_div(pixels, span), 2}});
+  const Operand moments = flow.add_fitted(Moments{}, {span}, fit_moments, {image},
+                                          {.type = kInner, .shape = {samples, channels, ceil_div(pixels, span), 2}});
   const float epsilon = lowering.node().attribute("epsilon", 1e-5F);
-  const Operand factors = flow.add_fitted(GroupFactors{groups, 1, 1, epsilon, std::move(scales), std::move(biases)}, {pixels, span}, fit_factors,
-                                   {moments}, {.type = kInner, .shape = {2, samples, channels}});
+  const Operand factors =
+      flow.add_fitted(GroupFactors{groups, 1, 1, epsilon, std::move(scales), std::move(biases)}, {pixels, span},
+                      fit_factors, {moments}, {.type = kInner, .shape = {2, samples, channels}});
   const auto part = [&](std::int64_t index) {
     Sizes shape{samples, channels};
     shape.resize(x.shape.size(), 1);

@@ -31,8 +31,10 @@ void lower_dynamic_quantize(Lowering& lowering) {
   constexpr float kRounder = 0x1.8p23F;  // Adding it leaves no bit for a fraction.
   Flow& flow = lowering.flow();
   const Operand x = lowering.real(0);
-  const Operand high = flow.activate(extreme_of(flow, x, Reduction::Op::Max), {Activation::Kind::Clip, 0, kInfinity}, kFloat);
-  const Operand low = flow.activate(extreme_of(flow, x, Reduction::Op::Min), {Activation::Kind::Clip, -kInfinity, 0}, kFloat);
+  const Operand high =
+      flow.activate(extreme_of(flow, x, Reduction::Op::Max), {Activation::Kind::Clip, 0, kInfinity}, kFloat);
+  const Operand low =
+      flow.activate(extreme_of(flow, x, Reduction::Op::Min), {Activation::Kind::Clip, -kInfinity, 0}, kFloat);
   const Operand step = flow.combine(Div, flow.combine(Sub, high, low, kFloat), flow.scalar(255), kFloat);
   // Zeros alone get a scale of 1, as in ONNX Runtime.
   const Operand scale = flow.combine(Add, flow.combine(Equal, step, flow.scalar(0), kFloat), step, kFloat);

@@ -100,7 +100,8 @@ void lower_triangle(Lowering& lowering) {
   if (!lowering.is_real(0))
     return lowering.define(flow.integers(Integers::Op::Mul, {lowering.integer(0), kept}, lowering.integer(0).type));
   const bool large = lowering.is_large(x);
-  const Operand result = flow.combine(Elementwise::Op::Keep, x, kept, large ? DataType::Float32 : lowering.float_type());
+  const Operand result =
+      flow.combine(Elementwise::Op::Keep, x, kept, large ? DataType::Float32 : lowering.float_type());
   if (large) lowering.mark_large(result);
   lowering.define(result);
 }

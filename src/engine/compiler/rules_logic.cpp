@@ -58,7 +58,8 @@ void lower_is_nan(Lowering& lowering) {
 void lower_where(Lowering& lowering) {
   const Operand condition = lowering.number(0);
   if (!lowering.is_real(1))
-    return lowering.define(integer_arithmetic(lowering, Integers::Op::Choose, {condition, lowering.integer(1), lowering.integer(2)}));
+    return lowering.define(
+        integer_arithmetic(lowering, Integers::Op::Choose, {condition, lowering.integer(1), lowering.integer(2)}));
   const Operand chosen = lowering.real(1);
   const Operand otherwise = lowering.real(2);
   const Sizes& shape = lowering.output().shape;

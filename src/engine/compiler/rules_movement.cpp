@@ -112,8 +112,9 @@ Operand constant_positions(Lowering& lowering, const Sizes& lengths) {
   const Size count = element_count(lowering.input_shape(1)) / lengths.size();
   Operand positions = lowering.derived(1, {count}, lengths, flat_positions);
   const auto fixed = lowering.flow().constants.find(positions.tensor);
-  require(fixed == lowering.flow().constants.end() || std::ranges::max(to_integers(fixed->second)) < element_count(lengths),
-          "one of its indices is out of range");
+  require(
+      fixed == lowering.flow().constants.end() || std::ranges::max(to_integers(fixed->second)) < element_count(lengths),
+      "one of its indices is out of range");
   return positions;
 }
 
@@ -212,8 +213,7 @@ void lower_pad(Lowering& lowering) {
   for (std::size_t i = 0; i < axes.size(); ++i) {
     const int axis = checked_axis(axes[i], x.shape.size());
     const auto border = [&](const Size& first, const Size& count) {
-      if (mode != "constant")
-        return copied_border(flow, x, axis, mode == "reflect", first, count);
+      if (mode != "constant") return copied_border(flow, x, axis, mode == "reflect", first, count);
       Sizes shape = x.shape;
       shape[axis] = count;
       return flow.broadcast(padding_value(lowering, x), shape);

@@ -4,10 +4,10 @@
 #include <cmath>
 
 #include "core/hash.h"
+#include "core/magnitude.h"
 #include "core/tensors.h"
 #include "engine/compiler/rules.h"
 #include "graph/recurrent.h"
-#include "core/magnitude.h"
 
 namespace octile::compiler {
 namespace {
@@ -115,7 +115,8 @@ std::vector<Recurrence> read_recurrences(Lowering& lowering, const CellSizes& si
 Operand first_state(Lowering& lowering, int input, const CellSizes& sizes, std::int64_t direction) {
   Flow& flow = lowering.flow();
   const Sizes shape{sizes.samples, sizes.units};
-  if (!lowering.node().has_input(input)) return flow.computed(shape, shape, [](const Shape& at) { return Tensor(DataType::Float32, at); });
+  if (!lowering.node().has_input(input))
+    return flow.computed(shape, shape, [](const Shape& at) { return Tensor(DataType::Float32, at); });
   Operand states = lowering.real(input);
   if (sizes.samples_first && states.shape.size() == 3) states = flow.permute(states, {1, 0, 2});
   require(states.shape == Sizes{sizes.directions, sizes.samples, sizes.units},

@@ -130,8 +130,7 @@ void require_modest_padding(const Window& window, const Sizes& input, const Size
     require(length < std::numeric_limits<int>::max(), "its input is too long");
     padded *= length;
   }
-  require(padded <= (1 << 16) + 16 * (pixels(input) + pixels(output)),
-          "its windows hold almost nothing but padding");
+  require(padded <= (1 << 16) + 16 * (pixels(input) + pixels(output)), "its windows hold almost nothing but padding");
 }
 
 void lower_conv(Lowering& lowering) {

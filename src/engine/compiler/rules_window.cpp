@@ -41,7 +41,8 @@ Operand pool_image(Lowering& lowering, const Operand& x, Pooling::Kind kind) {
   const auto cover = [area](Operation& step, Variables variables) {
     std::ranges::copy(shape_at(area, variables), std::get<Pooling>(step).window.kernel.begin());
   };
-  return lowering.flow().add_fitted(Pooling{kind}, area, cover, {x}, pooled(lowering, x, kind, {x.shape[0], x.shape[1], 1, 1}));
+  return lowering.flow().add_fitted(Pooling{kind}, area, cover, {x},
+                                    pooled(lowering, x, kind, {x.shape[0], x.shape[1], 1, 1}));
 }
 
 /// Whether a mean divides by the whole window. What `ceil_mode` adds to the padding counts only with dilations.
@@ -62,7 +63,7 @@ bool counts_padding(const Node& node, bool dilated, const Window& window, const 
 
 /// For a 1-D or 2-D `node`, which may be a part of the one that is being lowered.
 SizedPooling read_pooling(const Lowering& lowering, const Node& node, Pooling::Kind kind, const Sizes& from,
-                     const Sizes& to) {
+                          const Sizes& to) {
   const Sizes input = planar_shape(from);
   const Sizes output = planar_shape(to);
   const SizedWindow sized = read_window(node, node.integers("kernel_shape"), from, to);
@@ -104,7 +105,8 @@ template <Pooling::Kind kKind>
 void lower_pool(Lowering& lowering) {
   const Node& node = lowering.node();
   require(node.outputs.size() == 1 || node.outputs[1].empty(), "it also returns indices");
-  const Operand x = kKind == Pooling::Kind::Max && is_8bit(lowering.input_type(0)) ? lowering.stored(0) : lowering.real(0);
+  const Operand x =
+      kKind == Pooling::Kind::Max && is_8bit(lowering.input_type(0)) ? lowering.stored(0) : lowering.real(0);
   if (x.shape.size() == 5) return lowering.define(pool_volume(lowering, x, kKind));
   const Sizes& output = lowering.output().shape;
   const SizedPooling pooling = read_pooling(lowering, node, kKind, x.shape, output);
@@ -146,7 +148,8 @@ Operand sum_integers(Flow& flow, Operand x, const std::vector<int>& axes) {
 }
 
 void define_reduction(Lowering& lowering, const Operand& x, Reduction::Op op, const std::vector<int>& axes) {
-  const Operand result = is_wide_integer(x.type) ? sum_integers(lowering.flow(), x, axes) : reduce(lowering, x, op, axes);
+  const Operand result =
+      is_wide_integer(x.type) ? sum_integers(lowering.flow(), x, axes) : reduce(lowering, x, op, axes);
   const Sizes& shape = lowering.output().shape;
   require(element_count(shape) == element_count(result.shape), "its output is declared as {}", shape_text(shape));
   const Operand shaped = lowering.flow().reshape(result, shape);
@@ -212,7 +215,8 @@ std::vector<Resample::Tap> resize_taps(const Node& node, bool nearest, const Res
   std::vector<Resample::Tap> taps(axis.outputs.at(variables).value());
   const auto outputs = static_cast<float>(taps.size());
   for (std::size_t i = 0; i < taps.size(); ++i) {
-    float position = source_position(mode, static_cast<float>(i), axis.scale.value_or(outputs / inputs), inputs, outputs);
+    float position =
+        source_position(mode, static_cast<float>(i), axis.scale.value_or(outputs / inputs), inputs, outputs);
     if (nearest) position = nearest_position(rounding, position);
     position = std::clamp(position, 0.0F, inputs - 1);
     const auto first = static_cast<std::int32_t>(position);
@@ -230,18 +234,21 @@ std::vector<ResizedAxis> resized_axes(const Lowering& lowering, const Sizes& inp
   const std::vector<float> given = node.has_input(2) ? to_floats(lowering.constant(2)) : std::vector<float>();
   const std::vector<std::int64_t> axes = node.integers("axes");
   require(given.empty() || given.size() == (axes.empty() ? input.size() : axes.size()), "it lacks scales");
-  for (int i = 0; i < std::ssize(given); ++i) all[axes.empty() ? i : checked_axis(axes[i], input.size())].scale = given[i];
+  for (int i = 0; i < std::ssize(given); ++i)
+    all[axes.empty() ? i : checked_axis(axes[i], input.size())].scale = given[i];
   return all;
 }
 
 Operand resample(Lowering& lowering, const Operand& images, bool nearest, const ResizedAxis& rows,
                  const ResizedAxis& columns) {
   const auto fit = [=, node = lowering.node()](Operation& step, Variables variables) {
-    step = Resample{resize_taps(node, nearest, rows, variables), resize_taps(node, nearest, columns, variables), nearest};
+    step =
+        Resample{resize_taps(node, nearest, rows, variables), resize_taps(node, nearest, columns, variables), nearest};
   };
   const Sizes shape{images.shape[0], images.shape[1], rows.outputs, columns.outputs};
-  return lowering.flow().add_fitted(Resample{}, {rows.inputs, rows.outputs, columns.inputs, columns.outputs}, fit, {images},
-                                    nearest ? like(images, shape) : Operand{.type = lowering.float_type(), .shape = shape});
+  return lowering.flow().add_fitted(
+      Resample{}, {rows.inputs, rows.outputs, columns.inputs, columns.outputs}, fit, {images},
+      nearest ? like(images, shape) : Operand{.type = lowering.float_type(), .shape = shape});
 }
 
 /// Resizes each plane, and along the depth. The smaller result lies in between.
@@ -276,7 +283,8 @@ void lower_resize(Lowering& lowering) {
   const Sizes& declared = lowering.output().shape;
   require(declared.size() == x.shape.size(), "its output is declared as {}", shape_text(declared));
   if (declared == x.shape) return lowering.define(x);
-  constexpr std::array kModes{"align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel", "tf_half_pixel_for_nn"};
+  constexpr std::array kModes{"align_corners", "asymmetric", "half_pixel", "pytorch_half_pixel",
+                              "tf_half_pixel_for_nn"};
   require(std::ranges::count(kModes, coordinates) > 0, "the engine has no coordinate mode '{}'", coordinates);
 
   Flow& flow = lowering.flow();
@@ -330,7 +338,8 @@ Refit SizedWindow::refit() const {
   if (is_fixed(pad)) return {};
   return [pad = pad](Operation& step, Variables variables) {
     auto* const pooling = std::get_if<Pooling>(&step);
-    std::ranges::copy(shape_at(pad, variables), (pooling ? pooling->window : std::get<Convolution>(step).window).pad.begin());
+    std::ranges::copy(shape_at(pad, variables),
+                      (pooling ? pooling->window : std::get<Convolution>(step).window).pad.begin());
   };
 }
 

@@ -67,7 +67,9 @@ class Shrinker {
         const std::size_t missing = shape.size() - input.shape.size();
         for (std::size_t axis = 0; axis < input.shape.size(); ++axis) {
           if (core_of(input)[axis] == 1 || core[missing + axis] != 1) continue;
-          const auto repeats = [axis](const auto& values, const Shape& own) { return is_constant_along(values, own, axis); };
+          const auto repeats = [axis](const auto& values, const Shape& own) {
+            return is_constant_along(values, own, axis);
+          };
           if (!flow_.is_constant_that(input, repeats)) core[missing + axis] = input.shape[axis];
         }
       }

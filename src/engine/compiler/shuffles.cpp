@@ -82,7 +82,9 @@ std::optional<Operand> shuffle_at_once(Flow& flow, const std::vector<const Op*>&
   Sizes split(factors->all.size());
   std::vector<int> order;
   for (const Factor& factor : factors->all) {
-    const auto is_outer = [&](const Factor& other) { return other.stride != factor.stride && is_multiple(other.stride, factor.stride); };
+    const auto is_outer = [&](const Factor& other) {
+      return other.stride != factor.stride && is_multiple(other.stride, factor.stride);
+    };
     order.push_back(static_cast<int>(std::ranges::count_if(factors->all, is_outer)));
     split[order.back()] = factor.length;
   }

@@ -57,8 +57,7 @@ Operand unfold_depth(Flow& flow, const Operand& x, const Window& window, const S
   const Size reach = (planes - 1) * window.stride[1] + (taps - 1) * window.dilation[1] + 1;
   require(std::max(reach, taps * planes) <= 16 * shape[2] + 64, "its windows are too deep to lay side by side");
   if (taps == 1 && window.pad[1] == 0 && reach == planes && planes == shape[2]) return x;
-  const Operand padded =
-      padded_in_depth(flow, x, window.pad[1], larger(reach - window.pad[1] - shape[2], 0));
+  const Operand padded = padded_in_depth(flow, x, window.pad[1], larger(reach - window.pad[1] - shape[2], 0));
   const Size channels = shape[1] / groups;
   const Operand grouped = flow.reshape(padded, {shape[0], groups, channels, padded.shape[2], shape[3], shape[4]});
   const Select slide{.axes = {0, 1, 3, 2, 3, 4, 5},

@@ -37,7 +37,8 @@ class CpuExecutable final : public Executable {
   void resize(std::uint64_t /*key*/) override {
     std::int64_t scratch_bytes = 0;
     for (std::size_t i = 0; const Step& step : program_.steps) {
-      kernels_[i] = std::visit([&](const auto& operation) { return kernel_for(operation, step, caches_[i]); }, step.operation);
+      kernels_[i] =
+          std::visit([&](const auto& operation) { return kernel_for(operation, step, caches_[i]); }, step.operation);
       scratch_bytes = std::max(scratch_bytes, kernels_[i++].scratch_bytes);
     }
     scratch_bytes = round_up(scratch_bytes + kMaxVectorBytes, kArenaAlignment);
@@ -75,7 +76,8 @@ class CpuExecutable final : public Executable {
   [[nodiscard]] std::vector<KernelInfo> kernels() const override {
     std::vector<KernelInfo> infos;
     infos.reserve(kernels_.size());
-    for (const Kernel& kernel : kernels_) infos.push_back({formatted("{} {}", shared_->machine.set.name, kernel.name), {static_cast<int>(infos.size())}});
+    for (const Kernel& kernel : kernels_)
+      infos.push_back({formatted("{} {}", shared_->machine.set.name, kernel.name), {static_cast<int>(infos.size())}});
     return infos;
   }
 
@@ -138,11 +140,11 @@ class CpuExecutable final : public Executable {
 
   void launch_round(const Kernel& kernel, std::int64_t first) {
     shared_->pool.run(kernel.tasks,
-               [&kernel, first, threads = threads_.data(), launch = ++launches_](std::int64_t task, int index) {
-                 Thread& thread = threads[index];
-                 if (std::exchange(thread.launch, launch) != launch) thread.workspace.staged = -1;
-                 kernel.run(first + task, thread.workspace);
-               });
+                      [&kernel, first, threads = threads_.data(), launch = ++launches_](std::int64_t task, int index) {
+                        Thread& thread = threads[index];
+                        if (std::exchange(thread.launch, launch) != launch) thread.workspace.staged = -1;
+                        kernel.run(first + task, thread.workspace);
+                      });
   }
 
   const Program& program_;

@@ -23,7 +23,8 @@ void pad(std::vector<float>& per_channel) { per_channel.resize(per_channel.size(
 
 Epilogue::Epilogue(const Layer& layer, bool float_sums)
     : vectors_(layer.machine.set.vectors),
-      activation_{layer.convolution.activation.kind, layer.convolution.activation.alpha, layer.convolution.activation.beta},
+      activation_{layer.convolution.activation.kind, layer.convolution.activation.alpha,
+                  layer.convolution.activation.beta},
       residual_after_activation_(layer.convolution.residual_after_activation),
       constants_{.float_sums = float_sums} {
   const Step& step = layer.step;
@@ -41,7 +42,8 @@ Epilogue::Epilogue(const Layer& layer, bool float_sums)
 
 Epilogue::Tables Epilogue::tables_of(const Layer& layer) const {
   const Step& step = layer.step;
-  Tables tables{layer.convolution.weight_scales, layer.convolution.bias, step.gains, layer.convolution.activation.slopes};
+  Tables tables{layer.convolution.weight_scales, layer.convolution.bias, step.gains,
+                layer.convolution.activation.slopes};
   const double unit = one_pass_ ? step.outputs[0].grid.scale : 1;
   const double residual_zero =
       one_pass_ && residual_ ? double{constants_.residual_scale} * step.inputs[1].grid.zero_point : 0;
@@ -128,7 +130,8 @@ void Epilogue::finish_in_floats(const Sums& sums, Workspace& workspace) const {
   vectors_->activate({activation_.kind, activation_.alpha, activation_.beta, slopes, pitch}, workspace.first, count);
   if (residual_ && residual_after_activation_) add_residual();
   if (outputs_.size() > 1) vectors_->store(workspace.first, pitch, outputs_[1].of(sums, workspace));
-  if (!tables_->gains.empty()) vectors_->scale_columns(workspace.first, sums.pixels, pitch, &tables_->gains[sums.first_channel]);
+  if (!tables_->gains.empty())
+    vectors_->scale_columns(workspace.first, sums.pixels, pitch, &tables_->gains[sums.first_channel]);
   vectors_->store(workspace.first, pitch, outputs_[0].of(sums, workspace));
 }
 

@@ -27,16 +27,19 @@ class LineWalk {
   [[nodiscard]] Kernel kernel(std::string name, std::int64_t scratch_bytes, Run run) const {
     std::int64_t lines = 1;
     for (const StridedAxis& axis : others_) lines *= axis.length;
-    Kernel kernel = kernel_of_items(std::move(name), lines, 8 * length(), [*this, run](std::int64_t item, Workspace& workspace) {
-      Offsets offsets{};
-      for (const StridedAxis& axis : others_) {
-        for (std::size_t i = 0; i < places_.size(); ++i) offsets[i] += item % axis.length * axis.strides[i];
-        item /= axis.length;
-      }
-      run([&](int operand, std::int64_t count) {
-        return places_[operand].block(workspace, offsets[operand], 1, 0, count, along_.strides[operand]);
-      }, workspace);
-    });
+    Kernel kernel =
+        kernel_of_items(std::move(name), lines, 8 * length(), [*this, run](std::int64_t item, Workspace& workspace) {
+          Offsets offsets{};
+          for (const StridedAxis& axis : others_) {
+            for (std::size_t i = 0; i < places_.size(); ++i) offsets[i] += item % axis.length * axis.strides[i];
+            item /= axis.length;
+          }
+          run(
+              [&](int operand, std::int64_t count) {
+                return places_[operand].block(workspace, offsets[operand], 1, 0, count, along_.strides[operand]);
+              },
+              workspace);
+        });
     kernel.scratch_bytes = scratch_bytes;
     return kernel;
   }
@@ -131,13 +134,14 @@ Kernel make_kernel(const Ranking& ranking, const Step& step, const Machine& mach
 
 Kernel make_kernel(const Pick& pick, const Step& step, const Machine& machine) {
   const LineWalk walk(step, pick.axis);
-  const auto run = [vectors = machine.set.vectors, count = walk.length(),
-                    length = step.inputs[1].shape[pick.axis]](const auto& line, Workspace& workspace) {
+  const auto run = [vectors = machine.set.vectors, count = walk.length(), length = step.inputs[1].shape[pick.axis]](
+                       const auto& line, Workspace& workspace) {
     const Block indices = line(1, count);
     for (std::int64_t i = 0; i < count; ++i) {
       Block from = line(2, 1);
       Block to = line(0, 1);
-      from.data += checked_index(integer_at(indices, i), length, workspace) * from.column_stride * element_size(from.type);
+      from.data +=
+          checked_index(integer_at(indices, i), length, workspace) * from.column_stride * element_size(from.type);
       to.data += i * to.column_stride * element_size(to.type);
       is_wide_integer(to.type) ? set_integer(to, 0, integer_at(from, 0)) : copy_block(*vectors, from, to, workspace);
     }

@@ -68,7 +68,8 @@ class StepCache {
   /// As in WeightCache.
   template <typename Pack>
   std::shared_ptr<const Tensor> get(const Convolution& convolution, const std::string& layout, const Pack& pack) {
-    return std::static_pointer_cast<const Tensor>(find(layout, [&] { return shared_->get(convolution, layout, pack); }));
+    return std::static_pointer_cast<const Tensor>(
+        find(layout, [&] { return shared_->get(convolution, layout, pack); }));
   }
 
  private:

@@ -196,10 +196,8 @@ struct VectorKernels {
   /// Multiplies each row by `gains`, in whole vectors.
   void (*scale_columns)(float* values, std::int64_t rows, std::int64_t pitch, const float* gains) = nullptr;
   /// Folds each column of `values`, or each row, into its running sum or extreme.
-  void (*fold_columns)(Fold, const float* values, std::int64_t rows, std::int64_t columns,
-                       float* results) = nullptr;
-  void (*fold_rows)(Fold, const float* values, std::int64_t rows, std::int64_t columns,
-                    float* results) = nullptr;
+  void (*fold_columns)(Fold, const float* values, std::int64_t rows, std::int64_t columns, float* results) = nullptr;
+  void (*fold_rows)(Fold, const float* values, std::int64_t rows, std::int64_t columns, float* results) = nullptr;
   /// In place, along rows or down columns. `pitch` is a multiple of the lanes.
   void (*softmax_rows)(float* values, std::int64_t rows, std::int64_t columns, std::int64_t pitch) = nullptr;
   void (*softmax_columns)(float* values, std::int64_t rows, std::int64_t pitch) = nullptr;

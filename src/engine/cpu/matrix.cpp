@@ -61,8 +61,7 @@ Kernel matrix_kernel(const Layer& layer) {
   const std::int64_t task_filters = filters_per_task(matrix.filters, kPanel, matrix.blocks, useful_threads(layer));
   const std::int64_t tasks_per_block = ceil_div(matrix.filters, task_filters);
   const auto run = [=, input = Place(layer.step.inputs[0]), pitch = pixel_pitch(layer.step.inputs[0]),
-                    epilogue = Epilogue(layer, false)](
-                       std::int64_t task, Workspace& workspace) {
+                    epilogue = Epilogue(layer, false)](std::int64_t task, Workspace& workspace) {
     const std::int64_t block = task / tasks_per_block;
     const std::int64_t first = block * matrix.rows / matrix.blocks;
     const std::int64_t rows = (block + 1) * matrix.rows / matrix.blocks - first;

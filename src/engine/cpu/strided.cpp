@@ -182,7 +182,8 @@ Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machi
         Block right = block(next++);
         const bool in_place = op != Elementwise::Op::Pow && tile.columns % vectors->lanes == 0;
         if (product || !in_place || !combines_in_place(right, vectors->lanes))
-          vectors->load(std::exchange(right, floats_like(output, workspace.second, tile.columns)), workspace.second, tile.columns);
+          vectors->load(std::exchange(right, floats_like(output, workspace.second, tile.columns)), workspace.second,
+                        tile.columns);
         if (product) {
           auto* const factors = reinterpret_cast<float*>(workspace.scratch);
           vectors->load(block(next++), factors, tile.columns);
@@ -223,10 +224,12 @@ Kernel make_kernel(const Reduction& reduction, const Step& step, const Machine& 
       part.offsets[1] += done * lines.along.strides[1];
       (lines.as_rows ? part.columns : part.rows) = std::min(kBlockFloats / count, lines.along.length - done);
       const Block block = tiling.block(part, 1, input, workspace);
-      const bool in_place = has_whole_vectors(block, vectors->lanes) && (block.rows == 1 || block.row_stride == block.columns);
+      const bool in_place =
+          has_whole_vectors(block, vectors->lanes) && (block.rows == 1 || block.row_stride == block.columns);
       if (!in_place) vectors->load(block, workspace.first, part.columns);
       const auto fold = lines.as_rows ? vectors->fold_rows : vectors->fold_columns;
-      fold(kind, in_place ? reinterpret_cast<const float*>(block.data) : workspace.first, part.rows, part.columns, workspace.second);
+      fold(kind, in_place ? reinterpret_cast<const float*>(block.data) : workspace.first, part.rows, part.columns,
+           workspace.second);
     }
     if (op == Reduction::Op::Mean) {
       std::fill_n(workspace.first, count, static_cast<float>(lines.along.length));

@@ -189,8 +189,10 @@ Kernel make_kernel(const Attention& attention, const Step& step, const Machine& 
     float* const scores = scratch + scores_at;
     vectors.load(band, rows, queries.pitch());
     float scale = attention.scale;
-    const Block scaled = floats_like({.rows = band.rows, .columns = round_up(band.columns, vectors.lanes)}, rows, queries.pitch());
-    vectors.combine_in_place(Elementwise::Op::Mul, scaled, {.data = reinterpret_cast<std::byte*>(&scale), .column_stride = 0}, scaled);
+    const Block scaled =
+        floats_like({.rows = band.rows, .columns = round_up(band.columns, vectors.lanes)}, rows, queries.pitch());
+    vectors.combine_in_place(Elementwise::Op::Mul, scaled,
+                             {.data = reinterpret_cast<std::byte*>(&scale), .column_stride = 0}, scaled);
     if (packs) multiply(vectors.floats, rows, band.rows, queries.pitch(), keys, scratch + packed_keys, scores);
     for (std::int64_t row = 0; !packs && row < band.rows; ++row)
       vectors.dot_rows(key_rows.whole(workspace, shared), rows + row * queries.pitch(), scores + row * keys.pitch());

@@ -238,7 +238,8 @@ std::optional<double> winograd_cycles(const Layer& layer, int outputs) {
   const Window& window = convolution.window;
   if (convolution.weights.type() != DataType::Int8 || convolution.groups != 1 || is_narrow(layer.step) ||
       window.kernel != std::array{3, 3} || window.stride != std::array{1, 1} || window.dilation != std::array{1, 1} ||
-      *layer.cache.keep("largest sum", [&] { return largest_sum(convolution.weights, layer.step.inputs[0]); }) >= (outputs == 2 ? 1 << 29 : 1 << 25)) {
+      *layer.cache.keep("largest sum", [&] { return largest_sum(convolution.weights, layer.step.inputs[0]); }) >=
+          (outputs == 2 ? 1 << 29 : 1 << 25)) {
     return std::nullopt;
   }
   const Multiplier& multiplier = *layer.machine.set.shorts;

@@ -312,9 +312,9 @@ constexpr int kRankingThreads = 1024;
 constexpr int kMostRanks = 4096;
 
 struct IndexingArguments {
-  View operands[4];   ///< The output, then the inputs.
-  bool wide[4] = {};  ///< Whether each is Int32 or Int64.
-  Walk walk;          ///< Over elements, or for a scan or a ranking over lines.
+  View operands[4];                  ///< The output, then the inputs.
+  bool wide[4] = {};                 ///< Whether each is Int32 or Int64.
+  Walk walk;                         ///< Over elements, or for a scan or a ranking over lines.
   int length = 0, input_stride = 0;  ///< Of a line of the last input.
   int count = 0, output_stride = 0;  ///< Of a line of the output.
   int lanes = 1;                     ///< Threads that share a line for RankFirst: 1 or 32.

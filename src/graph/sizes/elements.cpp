@@ -128,7 +128,8 @@ std::optional<Sizes> output_elements(const SizedNode& sized) {
   if (!node.is("Concat")) return computed_elements(sized);
   if (sized.inputs[0].shape.size() > 1 && node.integer("axis", 0) != 0) return std::nullopt;
   Sizes joined;
-  for (std::size_t i = 0; i < sized.inputs.size(); ++i) std::ranges::copy(sized.elements(i), std::back_inserter(joined));
+  for (std::size_t i = 0; i < sized.inputs.size(); ++i)
+    std::ranges::copy(sized.elements(i), std::back_inserter(joined));
   return joined;
 }
 

@@ -131,7 +131,13 @@ class Generalizer {
         node.outputs, [&](const std::string& output) { return output.empty() || sample_.constant(output); });
     const auto is_sized = [&](const std::string& tensor) { return has_sizes(tensor); };
     if (vary_ && !(std::ranges::all_of(reads, is_sized) && std::ranges::all_of(node.outputs, is_sized))) {
-      for (const std::string& output : node.outputs) unknown_.add(output);
+      // However many elements are replaced, the shape stays.
+      if (is_one_of(node, {"ScatterElements", "ScatterND"}) && has_sizes(node.inputs[0]) &&
+          has_sizes(node.outputs[0])) {
+        if (const Sizes* shape = result_.shapes.find(node.inputs[0])) note_shape(node.outputs[0], Sizes(*shape));
+      } else {
+        for (const std::string& output : node.outputs) unknown_.add(output);
+      }
       return compute_in_each_run(node);
     }
     const bool depends_on_sizes = std::ranges::any_of(reads, [&](const std::string& read) { return varies(read); });
@@ -199,6 +205,11 @@ class Generalizer {
 };
 
 }  // namespace
+
+bool GeneralModel::has_late_shape(const std::string& tensor) const {
+  const TensorSpec* spec = model.graph.spec(tensor);
+  return spec && !is_static(*spec) && !shapes.find(tensor);
+}
 
 GeneralModel generalize(const SampledModel& sampled, InputSizes& inputs) {
   for (;;) {

@@ -159,6 +159,17 @@ Sizes expanded_sizes(const SizedNode& node) { return broadcast_sizes(node.inputs
 
 Sizes filled_sizes(const SizedNode& node) { return node.elements(0); }
 
+Sizes gathered_sizes(const SizedNode& node) {
+  const Sizes& data = node.inputs[0].shape;
+  Sizes shape = node.inputs[1].shape;
+  expect(!shape.empty());
+  const std::int64_t used = node.node.integer("batch_dims", 0) + fixed_shape({shape.back()})[0];
+  expect(used >= 0 && used <= std::ssize(data));
+  shape.pop_back();
+  shape.insert(shape.end(), data.begin() + used, data.end());
+  return shape;
+}
+
 Sizes tiled_sizes(const SizedNode& node) {
   Sizes shape = node.inputs[0].shape;
   expect(node.elements(1).size() == shape.size());
@@ -218,8 +229,9 @@ Sizes shuffled_sizes(const SizedNode& node) {
   const Sizes& from = node.inputs[0].shape;
   const Size block = node.node.integer("blocksize", 0);
   expect(from.size() == 4 && block > 0);
-  Sizes shape = node.node.is("DepthToSpace") ? Sizes{from[0], from[1] / block / block, from[2] * block, from[3] * block}
-                                             : Sizes{from[0], from[1] * block * block, from[2] / block, from[3] / block};
+  Sizes shape = node.node.is("DepthToSpace")
+                    ? Sizes{from[0], from[1] / block / block, from[2] * block, from[3] * block}
+                    : Sizes{from[0], from[1] * block * block, from[2] / block, from[3] / block};
   equate(element_count(from), element_count(shape));
   return shape;
 }
@@ -290,14 +302,16 @@ struct SizeRule {
 
 constexpr std::array kSizeRules{
     SizeRule{" Cast DequantizeLinear QuantizeLinear Relu ", unchanged_sizes},
-    SizeRule{" Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum Where Xor ",
-             combined_sizes},
+    SizeRule{
+        " Add And Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min Mod Mul Or Pow Sub Sum Where Xor ",
+        combined_sizes},
     SizeRule{" AveragePool Conv ConvInteger ConvTranspose LpPool MaxPool ", window_sizes},
     SizeRule{" Concat ", concatenated_sizes},
     SizeRule{" ConstantOfShape ", filled_sizes},
     SizeRule{" DepthToSpace SpaceToDepth ", shuffled_sizes},
     SizeRule{" Expand ", expanded_sizes},
     SizeRule{" Flatten ", flattened_sizes},
+    SizeRule{" GatherND ", gathered_sizes},
     SizeRule{" MatMul MatMulInteger ", product_sizes},
     SizeRule{" Pad ", padded_sizes},
     SizeRule{" Range ", range_sizes},
@@ -338,7 +352,8 @@ std::vector<SliceRange> slice_ranges(const SizedNode& node) {
   for (const Size& length : shape) ranges.push_back({.count = length});
   const Sizes& starts = node.elements(1);
   const Shape steps = node.has_input(4) ? fixed_shape(node.elements(4)) : Shape(starts.size(), 1);
-  expect(node.elements(2).size() == starts.size() && steps.size() == starts.size() && std::ranges::count(steps, 0) == 0);
+  expect(node.elements(2).size() == starts.size() && steps.size() == starts.size() &&
+         std::ranges::count(steps, 0) == 0);
   for (std::size_t i = 0; const std::int64_t listed : listed_axes(node, 3, starts.size())) {
     const std::size_t axis = axis_from_front(listed, shape);
     ranges[axis] = slice_range(starts[i], node.elements(2)[i], steps[i], shape[axis]);

@@ -9,6 +9,7 @@
 #include "core/files.h"
 #include "data/inputs.h"
 #include "graph/defaults.h"
+#include "graph/fused.h"
 #include "graph/onnx_io.h"
 #include "graph/quantized.h"
 #include "graph/simplify.h"
@@ -35,12 +36,6 @@ Model simplified(Model model, bool fold_batch_norm) {
   return model;
 }
 
-/// Whether the Plan's model had its BatchNorm folded; nothing if the Plan is for another model.
-std::optional<bool> folding_of(const Plan& plan, const Model& original) {
-  if (plan.model_hash == hash_graph(original.graph, 0)) return true;
-  return plan.model_hash == hash_graph(original.graph, 1) ? std::optional(false) : std::nullopt;
-}
-
 /// What the quantizer may have been looking at. A Plan says so, and which channels were rescaled.
 std::vector<FloatForm> float_forms(const Model& original, const Model& quantized, const fs::path& given_plan) {
   Model model = cut_like(original, quantized.graph).value_or(original);
@@ -53,12 +48,13 @@ std::vector<FloatForm> float_forms(const Model& original, const Model& quantized
   const fs::path file = given_plan.empty() ? beside(quantized.source, ".plan.json") : given_plan;
   if (!given_plan.empty() || fs::exists(file)) {
     const Plan plan = load_plan(file);
-    const std::optional<bool> folded = folding_of(plan, original);
-    if (!folded) {
+    const std::optional<Preparation> preparation = preparation_of(original.graph, plan.model_hash);
+    if (!preparation) {
       fail_input("Cannot analyze '{}': its Plan '{}' was made for another model than '{}'. Give that float model.",
                  quantized.source, file.string(), original.source);
     }
-    model = simplified(model, *folded);
+    if (preparation->expands_fused) expand_fused_operators(model);
+    model = simplified(model, preparation->folds_batch_norm);
     equalize(model, plan.equalizations);
     return {{model, true}};
   }

@@ -32,6 +32,7 @@ Plan fresh_plan(const Workbench& bench, const Candidate& candidate) {
   Plan plan = make_plan(basis.model.graph, bench.target, basis.statistics, candidate.choices, &basis.grids);
   plan.model_hash = bench.model_hash;
   plan.equalizations = candidate.plan.equalizations;
+  plan.tables = candidate.plan.tables;
   return plan;
 }
 

@@ -20,6 +20,7 @@ QuantizeResult quantize(const std::filesystem::path& model, const std::filesyste
   const Request request = parse_request(model, output, options);
   const Workbench bench = prepare(request);
   Candidate candidate = search(request, bench);
+  candidate = choose_tables(request, bench, std::move(candidate));
   candidate = meet_users_goals(request, bench, std::move(candidate));
   candidate = with_records(request, bench, std::move(candidate));
   const Verdict verdict = check(request, bench, candidate);

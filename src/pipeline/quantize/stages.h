@@ -34,6 +34,9 @@ Candidate refine_weights(const Request& request, const Workbench& bench, Candida
 /// The last four in turn.
 Candidate search(const Request& request, const Workbench& bench);
 
+/// Puts embedding tables in INT8, as far as that does no harm.
+Candidate choose_tables(const Request& request, const Workbench& bench, Candidate candidate);
+
 /// Keeps in float the layers that are slower in INT8 and those that a budget needs, if the user asked for either.
 Candidate meet_users_goals(const Request& request, const Workbench& bench, Candidate candidate);
 

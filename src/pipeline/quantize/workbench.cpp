@@ -10,6 +10,7 @@
 #include "data/feeder.h"
 #include "engine/devices.h"
 #include "graph/defaults.h"
+#include "graph/fused.h"
 #include "graph/simplify.h"
 #include "graph/widening.h"
 #include "pipeline/measuring.h"
@@ -53,11 +54,16 @@ Workbench bench_without_samples(const Request& request) {
     bench.remarks.notes.emplace_back(
         "The model's 16-bit float layers were widened to FP32; its inputs and outputs keep their types.");
   }
-  const bool folds =
-      options.fold_batch_norm && !(request.plan && request.plan->model_hash == hash_graph(bench.original.graph, 1));
-  simplify(bench.model, evaluate_constants, {.fold_batch_norm = folds});
+  Preparation preparation{.expands_fused = true};
+  if (request.plan) preparation = preparation_of(bench.original.graph, request.plan->model_hash).value_or(preparation);
+  preparation.folds_batch_norm &= options.fold_batch_norm;
+  preparation.expands_fused = preparation.expands_fused && expand_fused_operators(bench.model);
+  if (preparation.expands_fused)
+    bench.remarks.notes.emplace_back(
+        "ONNX Runtime's fused operators were written as standard ones, so that they can be quantized.");
+  simplify(bench.model, evaluate_constants, {.fold_batch_norm = preparation.folds_batch_norm});
   // Of the model as given, so that a Plan outlives changes to the simplifier that keep the names it uses.
-  bench.model_hash = hash_graph(bench.original.graph, folds ? 0 : 1);
+  bench.model_hash = hash_graph(bench.original.graph, preparation);
 
   Measuring part = prepare_measuring(with_hidden_states(bench.model), options.engine, options.pad_mask);
   bench.measurable = std::move(part.model);

@@ -79,4 +79,17 @@ std::uint64_t hash_graph(const Graph& graph, std::uint64_t seed) {
   return seed;
 }
 
+std::uint64_t hash_graph(const Graph& graph, Preparation preparation) {
+  return hash_graph(graph, (preparation.folds_batch_norm ? 0 : 1) + (preparation.expands_fused ? 2 : 0));
+}
+
+std::optional<Preparation> preparation_of(const Graph& graph, std::uint64_t hash) {
+  for (const bool expands : {false, true}) {
+    for (const bool folds : {true, false}) {
+      if (hash_graph(graph, Preparation{folds, expands}) == hash) return Preparation{folds, expands};
+    }
+  }
+  return std::nullopt;
+}
+
 }  // namespace octile

@@ -3,6 +3,7 @@
 // What happens to a float model before it is calibrated.
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -21,5 +22,16 @@ const Node* source_of(const Graph& graph, const GraphIndex& index, const std::st
 
 /// Covers the nodes, their attributes and the constants.
 std::uint64_t hash_graph(const Graph& graph, std::uint64_t seed = 0);
+
+/// What was done to a model before its nodes and tensors were given the names that a Plan uses.
+struct Preparation {
+  bool folds_batch_norm = true;
+  bool expands_fused = false;  ///< Only if the model has such operators.
+};
+
+/// `Plan::model_hash`, which also tells the preparation.
+std::uint64_t hash_graph(const Graph& graph, Preparation preparation);
+/// Nothing if the hash is that of another model.
+std::optional<Preparation> preparation_of(const Graph& graph, std::uint64_t hash);
 
 }  // namespace octile

@@ -18,6 +18,7 @@
 #include "quant/model/operator_traits.h"
 #include "quant/plan/grids.h"
 #include "quant/plan/learned.h"
+#include "quant/plan/tables.h"
 #include "quant/plan/weights.h"
 
 namespace octile {
@@ -44,8 +45,6 @@ class Writer {
       }
       append_with_results(std::move(node));
     }
-    graph_.specs.clear();
-    remove_dead_nodes(graph_);
   }
 
  private:
@@ -229,6 +228,9 @@ Model apply_plan(const Model& float_model, const Plan& plan, const WeightFormat&
   equalize(model, plan.equalizations);
   apply_learned(model.graph, plan);
   Writer(model.graph, plan, format).run();
+  quantize_tables(model, plan.tables);
+  model.graph.specs.clear();
+  remove_dead_nodes(model.graph);
   forget_fp16_verdicts(model);
   for (const LayerPlan& layer : plan.layers) {
     if (!layer.int8 && layer.fp16) set_fp16_verdict(model, layer.name, *layer.fp16);

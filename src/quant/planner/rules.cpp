@@ -9,6 +9,7 @@
 #include "core/text.h"
 #include "core/text_files.h"
 #include "graph/edit.h"
+#include "quant/plan/tables.h"
 
 namespace octile {
 namespace {
@@ -123,6 +124,11 @@ std::vector<Rule> read_rules(const std::filesystem::path& config) {
 
 std::vector<std::string> apply_rules(const std::vector<Rule>& rules, const Graph& original, const Graph& graph,
                                      const Target& target, Choices& choices) {
+  std::vector<std::string> lookups;
+  if (target.quantizes_tables && !rules.empty()) {
+    for (const Table& table : find_tables(graph))
+      lookups.insert(lookups.end(), table.lookups.begin(), table.lookups.end());
+  }
   std::vector<std::string> effects;
   for (const Rule& rule : rules) {
     Names names = select_nodes(original, rule.selector);
@@ -142,10 +148,18 @@ std::vector<std::string> apply_rules(const std::vector<Rule>& rules, const Graph
       positions.push_back(position);
       apply_setting(rule, node.name, choices);
     }
-    effects.push_back(formatted("The rule '{}={}' matches {}, of which {} would be INT8 without it and {} with it.",
-                                rule.selector, rule.setting, counted(std::ssize(names), "node"),
-                                count_int8(before, positions),
-                                count_int8(place_chosen(graph, target, choices), positions)));
+    const auto int8_before = count_int8(before, positions);
+    const auto int8_after = count_int8(place_chosen(graph, target, choices), positions);
+    const auto tables = std::ranges::count_if(lookups, is_selected);
+    std::string effect =
+        formatted("The rule '{}={}' matches {}, of which {} would be INT8 without it and {} with it.", rule.selector,
+                  rule.setting, counted(std::ssize(names), "node"), int8_before, int8_after);
+    if (tables > 0 && (rule.setting == "float" || rule.setting == "int8")) {
+      effect += formatted(" It also decides the table of {}.", counted(tables, "lookup"));
+    } else if (int8_before == 0 && int8_after == 0) {
+      effect += formatted(" It changes nothing: none of them is INT8 for the target {}.", target.name);
+    }
+    effects.push_back(std::move(effect));
   }
   return effects;
 }

@@ -106,8 +106,9 @@ TEST(CpuBackend, AllocatesNothingInARun) {
 
 TEST(CpuBackend, SharesPackedWeightsBetweenShapes) {
   const Machine machine{kernel_sets().back(), Algorithm::Direct};
-  WeightCache cache;
+  WeightCache shared;
   const auto kernel = [&](std::uint64_t hash, std::int64_t side) {
+    StepCache cache(shared);
     return make_kernel(
         convolution_of(3, 1, hash),
         {.operation = convolution_of(3, 1, hash), .inputs = {image(0, side)}, .outputs = {image(1, side)}}, machine,

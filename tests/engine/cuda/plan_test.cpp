@@ -12,8 +12,8 @@
 #include "engine/cuda/plan/in_place.h"
 #include "engine/cuda/plan/operands.h"
 #include "engine/cuda/plan/packing.h"
-#include "support/fixtures.h"
 #include "engine/cuda/plan/problem.h"
+#include "support/fixtures.h"
 
 namespace octile::cuda {
 namespace {
@@ -194,7 +194,7 @@ TEST(CudaPlan, WarpgroupLaunchesDescribeTheConvolution) {
         const int filter = filter_in(columns, column);
         ASSERT_EQ(modelled_sum(launch, pixel, column),
                   filter < layer.filters ? direct_sum(step, host.activations, pixel, filter) : 0)
-            << tasks[0].problem << ", " << candidate.name << ", pixel " << shape_text(pixel);
+            << candidate.name << ", pixel " << shape_text(pixel);
       }
     }
   }
@@ -211,7 +211,7 @@ TEST(CudaPlan, EveryCardHasCandidatesThatFitIt) {
     for (const Layer& layer : layers) {
       const Program program = program_of(layer);
       const Task task = plan_tasks(program, machine)[0];
-      ASSERT_FALSE(task.candidates.empty()) << task.problem;
+      ASSERT_FALSE(task.candidates.empty()) << problem_of(program, task);
       HostMemory host;
       std::set<std::string> names;
       for (const Candidate& candidate : task.candidates) {

@@ -52,7 +52,8 @@ TEST_P(Kernels, Ranks) {
     std::int64_t count;
   };
   for (const Form& form : {kF32, kF16, kShiftedU8, kI64}) {
-    for (auto [shape, axis, count] : std::vector<Case>{{{4, 21, 9}, 1, 1}, {{2, 3000}, 1, 1}, {{2, 5000}, 1, 300}, {{7, 3}, 0, 7}, {{1, 1500}, 1, 1400}}) {
+    for (auto [shape, axis, count] : std::vector<Case>{
+             {{4, 21, 9}, 1, 1}, {{2, 3000}, 1, 1}, {{2, 5000}, 1, 300}, {{7, 3}, 0, 7}, {{1, 1500}, 1, 1400}}) {
       if (form.type == DataType::Int64 && count > 1) continue;
       for (const bool largest : {true, false}) {
         TestProgram program;
@@ -69,7 +70,8 @@ TEST_P(Kernels, Ranks) {
 }
 
 TEST_P(Kernels, Picks) {
-  for (const auto& [from, to] : {std::pair(kTurnedI64, kI64), {kI32, kI32}, {kF32, kF32}, {kShiftedS8, kF16}, {kF16, kU8}}) {
+  for (const auto& [from, to] :
+       {std::pair(kTurnedI64, kI64), {kI32, kI32}, {kF32, kF32}, {kShiftedS8, kF16}, {kF16, kU8}}) {
     for (const int axis : {0, 1, 2}) {
       TestProgram program;
       Shape shape{5, 4, 6};

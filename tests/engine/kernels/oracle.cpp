@@ -391,8 +391,17 @@ Values compute(const Integers& integers, const Step& step, const Memory& memory)
   for (std::size_t i = 0; i < results.size(); ++i) {
     const double a = results[i];
     const double b = second[i];
-    const std::array all{std::trunc(a),  a + b,          a - b,          a * b,         std::trunc(a / b), a - b * std::floor(a / b),
-                         std::max(a, b), std::min(a, b), a == b ? 1.0 : 0, a < b ? 1.0 : 0, a != 0 ? b : third[i]};
+    const std::array all{std::trunc(a),
+                         a + b,
+                         a - b,
+                         a * b,
+                         std::trunc(a / b),
+                         a - b * std::floor(a / b),
+                         std::max(a, b),
+                         std::min(a, b),
+                         a == b ? 1.0 : 0,
+                         a < b ? 1.0 : 0,
+                         a != 0 ? b : third[i]};
     results[i] = all.at(static_cast<std::size_t>(integers.op));
     if (step.outputs[0].type == DataType::Int32) results[i] = std::remainder(results[i], 0x1p32);
   }
@@ -414,7 +423,8 @@ Values compute(const Ranking& ranking, const Step& step, const Memory& memory) {
       const double value = line[static_cast<std::size_t>(i)];
       return std::pair(std::isnan(value), std::isnan(value) ? 0 : value);
     };
-    std::ranges::stable_sort(order, [&](double a, double b) { return ranking.largest ? rank(a) > rank(b) : rank(a) < rank(b); });
+    std::ranges::stable_sort(
+        order, [&](double a, double b) { return ranking.largest ? rank(a) > rank(b) : rank(a) < rank(b); });
     order.resize(step.outputs[0].shape[ranking.axis]);
     return order;
   });
@@ -428,7 +438,10 @@ Values compute(const Pick& pick, const Step& step, const Memory& memory) {
   firsts.strides[pick.axis] = 0;
   for (std::size_t i = 0; const std::int64_t first : element_positions(firsts)) {
     const std::int64_t index = static_cast<std::int64_t>(results[i]) + (results[i] < 0 ? table.shape[pick.axis] : 0);
-    const Operand one{.type = table.type, .grid = table.grid, .buffer = table.buffer, .offset = first + index * table.strides[pick.axis]};
+    const Operand one{.type = table.type,
+                      .grid = table.grid,
+                      .buffer = table.buffer,
+                      .offset = first + index * table.strides[pick.axis]};
     results[i++] = index >= 0 && index < table.shape[pick.axis] ? read_real(one, memory)[0] : 0;
   }
   return results;

@@ -119,7 +119,8 @@ class MockExecutable : public Executable {
     Memory memory;
     for (const Buffer& buffer : program_.buffers) {
       std::vector<std::uint8_t>& bytes = memory.emplace_back(buffer.bytes, kGarbage);
-      if (buffer.kind == Buffer::Kind::Input) std::copy_n(lent(io[memory.size() - 1], buffer), buffer.bytes, bytes.begin());
+      if (buffer.kind == Buffer::Kind::Input)
+        std::copy_n(lent(io[memory.size() - 1], buffer), buffer.bytes, bytes.begin());
       if (buffer.kind == Buffer::Kind::Constant) std::memcpy(bytes.data(), buffer.value.data(), bytes.size());
     }
     for (const Step& step : program_.steps) {
@@ -131,7 +132,8 @@ class MockExecutable : public Executable {
       }
     }
     for (std::size_t i = 0; i < io.size(); ++i) {
-      if (program_.buffers[i].kind == Buffer::Kind::Output) std::ranges::copy(memory[i], lent(io[i], program_.buffers[i]));
+      if (program_.buffers[i].kind == Buffer::Kind::Output)
+        std::ranges::copy(memory[i], lent(io[i], program_.buffers[i]));
     }
   }
 

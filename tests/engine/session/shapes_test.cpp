@@ -45,7 +45,8 @@ class ShapedNet : public Net {
     const std::string shape = list({length(x, 0), length(x, 1), number(kHeads), number(-1)});
     return transpose(add("Reshape", {linear(x), shape}), {0, 2, 1, 3});
   }
-  std::string attend(const std::string& x, const std::string& keys, const std::string& values, const std::string& mask) {
+  std::string attend(const std::string& x, const std::string& keys, const std::string& values,
+                     const std::string& mask) {
     const std::string scores = add("Mul", {add("MatMul", {heads(x), transpose(keys, {0, 1, 3, 2})}), scalar(0.25F)});
     const std::string context = add("MatMul", {add("Softmax", {add("Add", {scores, mask})}), values});
     return add("Add", {x, linear(add("Reshape", {transpose(context, {0, 2, 1, 3}), add("Shape", {x})}))});
@@ -67,7 +68,8 @@ Traffic encoder() {
   const std::string x = net.embed(ids, net.range(net.number(0), net.length(ids, 1)));
   const std::string y =
       net.attend(x, net.heads(x), net.heads(x), net.hiding(net.add("Unsqueeze", {shown, net.integers({1, 2})})));
-  const std::string last = net.add("Gather", {y, net.add("Sub", {net.length(ids, 1), net.number(1)})}, {{"axis", Int{1}}});
+  const std::string last =
+      net.add("Gather", {y, net.add("Sub", {net.length(ids, 1), net.number(1)})}, {{"axis", Int{1}}});
   // The first sample's sizes are those of the heads, which must not be mistaken for them.
   Traffic traffic{"encoder", net.finish({y, net.linear(last)}), {}, 2};
   for (const Shape& shape : {Shape{2, 2}, {3, 16}, {2, 7}, {5, 40}, {1, 9}, {1, 33}, {3, 16}, {4, 3}})
@@ -82,7 +84,8 @@ Traffic cached_decoder() {
   const std::string total = net.add("Add", {net.length(past, 2), net.length(ids, 1)});
   const std::string x = net.embed(ids, net.range(net.length(past, 2), total));
   const std::string present = net.concat({past, net.heads(x)}, 2);
-  const std::string mask = net.add("Add", {net.hiding(net.causal(net.length(past, 2), total)), net.input("bias", {-1})});
+  const std::string mask =
+      net.add("Add", {net.hiding(net.causal(net.length(past, 2), total)), net.input("bias", {-1})});
   Traffic traffic{"cached decoder", net.finish({net.attend(x, present, present, mask), present}), {}, 3};
   for (const auto& [earlier, tokens] : {std::pair(0, 5), {5, 1}, {6, 1}, {7, 1}, {8, 4}, {0, 19}, {19, 1}, {20, 9}})
     traffic.shapes.push_back({{"ids", {1, tokens}}, {"past", {1, kHeads, earlier, 16}}, {"bias", {earlier + tokens}}});
@@ -93,7 +96,8 @@ Traffic causal_decoder() {
   ShapedNet net;
   const std::string x = net.input("x", {-1, -1, kWidth});
   const std::string mask = net.hiding(net.causal(net.number(0), net.length(x, 1)));
-  return {"causal decoder", net.finish({net.attend(x, net.heads(x), net.heads(x), mask)}),
+  return {"causal decoder",
+          net.finish({net.attend(x, net.heads(x), net.heads(x), mask)}),
           {{{"x", {2, 6, kWidth}}}, {{"x", {3, 70, kWidth}}}, {{"x", {2, 2, kWidth}}}}};
 }
 
@@ -105,8 +109,36 @@ Traffic windowed_decoder() {
   const std::string age = net.add("Sub", {net.add("Unsqueeze", {positions, net.integers({1})}), positions});
   const std::string shown =
       net.add("And", {net.add("GreaterOrEqual", {age, net.number(0)}), net.add("Less", {age, net.number(8)})});
-  return {"windowed decoder", net.finish({net.attend(x, net.heads(x), net.heads(x), net.hiding(shown))}),
-          {{{"x", {1, 5, kWidth}}}, {{"x", {1, 8, kWidth}}}, {{"x", {1, 9, kWidth}}}, {{"x", {1, 30, kWidth}}}}, 2};
+  return {"windowed decoder",
+          net.finish({net.attend(x, net.heads(x), net.heads(x), net.hiding(shown))}),
+          {{{"x", {1, 5, kWidth}}}, {{"x", {1, 8, kWidth}}}, {{"x", {1, 9, kWidth}}}, {{"x", {1, 30, kWidth}}}},
+          2};
+}
+
+/// Counts positions past the padding, as RoBERTa does, and ranks its results.
+Traffic counting_encoder() {
+  ShapedNet net;
+  const std::string ids = net.input("ids", {-1, -1}, DataType::Int64);
+  const std::string shown = net.to(net.add("Not", {net.add("Equal", {ids, net.number(1)})}), DataType::Int32);
+  const std::string counts = net.add("Mul", {net.add("CumSum", {shown, net.number(1)}), shown});
+  const std::string x = net.embed(ids, net.add("Add", {net.to(counts, DataType::Int64), net.number(1)}));
+  const std::string best = net.add_with_outputs("TopK", {net.linear(x), net.integers({3})}, 2)[0];
+  const std::string square = net.add("Trilu", {net.add("MatMul", {x, net.transpose(x, {0, 2, 1})})});
+  return {"counting encoder",
+          net.finish({net.add("Tile", {best, net.integers({1, 2, 1})}), square}),
+          {{{"ids", {2, 6}}}, {{"ids", {3, 31}}}, {{"ids", {2, 9}}}}};
+}
+
+/// As ONNX Runtime's `quantize_dynamic` writes a layer.
+Traffic dynamically_quantized() {
+  ShapedNet net;
+  const auto data = net.add_with_outputs("DynamicQuantizeLinear", {net.input("x", {-1, -1, kWidth})}, 3);
+  const std::string weights = net.constant(random_tensor(DataType::Int8, {kWidth, 48}, 3, -64, 63));
+  const std::string sums = net.to(net.add("MatMulInteger", {data[0], weights, data[2]}), DataType::Float32);
+  const std::string y = net.add("Mul", {sums, net.add("Mul", {data[1], net.random_constant({48}, 0.01F, 0.02F)})});
+  return {"dynamic INT8",
+          net.finish({net.add("Add", {y, net.random_constant({48})})}),
+          {{{"x", {2, 6, kWidth}}}, {{"x", {3, 41, kWidth}}}, {{"x", {2, 2, kWidth}}}}};
 }
 
 Traffic images(std::string name, Model model, const std::vector<Shape>& shapes, std::size_t programs = 1) {
@@ -122,10 +154,12 @@ Traffic pyramid() {
   const std::string fine = net.layer(net.input("x", {-1, 3, -1, -1}), 3, 16, 3);
   const std::string coarse =
       net.weighted("Conv", fine, {16, 16, 3, 3}, {{"strides", Ints{2, 2}}, {"auto_pad", std::string("SAME_UPPER")}});
-  const std::string back = net.add("Resize", {coarse, "", "", net.add("Shape", {fine})}, {{"mode", std::string("linear")}});
-  const std::string sum = net.add("InstanceNormalization", {net.add("Add", {fine, back}), net.random_constant({16}),
-                                                            net.random_constant({16})});
-  const std::string mirrored = net.add("Pad", {sum, net.integers({0, 0, 1, 2, 0, 0, 2, 1})}, {{"mode", std::string("reflect")}});
+  const std::string back =
+      net.add("Resize", {coarse, "", "", net.add("Shape", {fine})}, {{"mode", std::string("linear")}});
+  const std::string sum = net.add("InstanceNormalization",
+                                  {net.add("Add", {fine, back}), net.random_constant({16}), net.random_constant({16})});
+  const std::string mirrored =
+      net.add("Pad", {sum, net.integers({0, 0, 1, 2, 0, 0, 2, 1})}, {{"mode", std::string("reflect")}});
   const std::string boxes = net.reshape(net.transpose(net.layer(mirrored, 16, 8, 3), {0, 2, 3, 1}), {0, -1, 4});
   return images("pyramid", net.finish({boxes}), {{2, 3, 9, 12}, {2, 3, 10, 11}, {3, 3, 31, 6}, {2, 3, 9, 12}});
 }
@@ -136,6 +170,8 @@ std::vector<Traffic> all_traffic() {
           cached_decoder(),
           causal_decoder(),
           windowed_decoder(),
+          counting_encoder(),
+          dynamically_quantized(),
           pyramid(),
           images("resnet", resnet(kQuantized), {{2, 3, 24, 24}, {3, 3, 37, 50}, {2, 3, 17, 19}, {1, 3, 24, 40}}, 2),
           images("mobilenet", mobilenet(kQuantized), {{2, 3, 18, 18}, {4, 3, 10, 35}, {2, 3, 27, 9}}),
@@ -181,6 +217,35 @@ TEST_P(OnDevice, ContextsRunChangingShapesAtOnce) {
   }
 }
 
+TEST_P(OnDevice, RunsLayersBehindSelectionsNatively) {
+  ShapedNet net;
+  const auto positive_rows = [&](const std::string& rows, const std::string& scores) {
+    return net.add("Compress", {rows, net.add("Greater", {scores, net.scalar(0)})}, {{"axis", Int{0}}});
+  };
+  const std::string scores = net.input("scores", {-1});
+  const std::string chosen = net.linear(positive_rows(net.linear(net.input("x", {-1, kWidth})), scores));
+  const std::string margins = net.add("Sub", {positive_rows(scores, scores), net.scalar(1)});
+  const Model model = net.finish({net.linear(positive_rows(chosen, margins)), chosen});
+  Session session = open(model, true);
+  TensorMap feed;
+  for (const auto& [rows, highest] : {std::pair(30, 2.0F), {9, 2.0F}, {30, 0.5F}, {30, -1.0F}, {1, 2.0F}, {50, 3.0F}}) {
+    feed = {{"x", random_tensor(DataType::Float32, {rows, kWidth}, 1, -2, 2)},
+            {"scores", random_tensor(DataType::Float32, {rows}, rows, -2, highest)}};
+    const TensorMap expected = reference_outputs(model, feed);
+    for (const auto& [name, actual] : session.run(feed)) {
+      ASSERT_EQ(actual.shape(), expected.at(name).shape());
+      if (actual.size() > 0) expect_close({{name, expected.at(name)}}, {{name, actual}}, 27);
+    }
+  }
+  const std::vector<LayerReport> layers = session.inspect(feed);
+  EXPECT_EQ(std::ranges::count_if(layers,
+                                  [](const LayerReport& layer) {
+                                    return !layer.fallback && layer.precision == "int8" && layer.multiply_adds > 0;
+                                  }),
+            3)
+      << listing(layers);
+}
+
 TEST(Shapes, FewProgramsServeThemAll) {
   for (const Traffic& traffic : all_traffic()) {
     Mocked mocked(traffic.model);
@@ -220,7 +285,8 @@ TEST_P(OnDevice, RefusesAShapeThatTheModelCannotTakeAfterOthers) {
     expect_close(reference_outputs(traffic.model, feed), session.run(feed), 27);
     return error;
   };
-  EXPECT_TRUE(contains(refusal(encoder(), {{"ids", {2, 5}}, {"mask", {2, 6}}}), "Use the shapes that it was exported for"));
+  EXPECT_TRUE(
+      contains(refusal(encoder(), {{"ids", {2, 5}}, {"mask", {2, 6}}}), "Use the shapes that it was exported for"));
   EXPECT_TRUE(contains(refusal(encoder(), {{"ids", {2, kWords + 1}}, {"mask", {2, kWords + 1}}}), "out of range"));
   EXPECT_TRUE(contains(refusal(all_traffic().back(), {{"x", {2, 3, 20, 16}}}), "(Concat) fails"));
 }

@@ -8,6 +8,7 @@
 #include "engine/compiler/compiler.h"
 #include "engine/cpu/cpu_backend.h"
 #include "engine/engine_file.h"
+#include "engine/sized_program.h"
 #include "fuzz/targets/inputs.h"
 #include "fuzz/targets/targets.h"
 #include "graph/onnx_io.h"
@@ -15,7 +16,6 @@
 #include "graph/simplify.h"
 #include "support/fixtures.h"
 #include "support/reference/reference.h"
-#include "engine/sized_program.h"
 
 namespace octile::fuzz {
 namespace {
@@ -43,7 +43,8 @@ TensorMap evaluate_as_ones(Model model) {
   return results;
 }
 
-void run_on_zeros(compiler::PlacedProgram& placed, const std::optional<std::vector<std::int64_t>>& other, Backend& backend) {
+void run_on_zeros(compiler::PlacedProgram& placed, const std::optional<std::vector<std::int64_t>>& other,
+                  Backend& backend) {
   KernelChoices choices;
   SizedProgram sized(placed);
   const std::unique_ptr<Executable> executable = backend.compile(sized.program(), choices);

@@ -147,7 +147,8 @@ inline void combine_in_place(Elementwise::Op op, const Block& first, const Block
       const float* const b = reinterpret_cast<const float*>(right.data) + row * right.row_stride;
       float* const to = reinterpret_cast<float*>(target.data) + row * target.row_stride;
       const auto sweep = [&](auto other) {
-        for (std::int64_t i = 0; i < left.columns; i += kLanes) write(to + i, of_vectors(read<Floats>(a + i), other(i)));
+        for (std::int64_t i = 0; i < left.columns; i += kLanes)
+          write(to + i, of_vectors(read<Floats>(a + i), other(i)));
       };
       if (right.column_stride == 0) {
         sweep([repeated = splat(*b)](std::int64_t /*i*/) { return repeated; });

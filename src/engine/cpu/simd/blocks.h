@@ -82,7 +82,9 @@ inline void load_turned(const Block& source, float* values, std::int64_t pitch) 
       const std::int64_t row = std::min(next_row, block.rows - kLanes);
       const float* const first = reinterpret_cast<const float*>(block.data) + row;
       Floats square[kLanes];
-      unrolled<kLanes>([&](auto i) { square[i] = read<Floats>(first + std::min(column + i, block.columns - 1) * block.column_stride); });
+      unrolled<kLanes>([&](auto i) {
+        square[i] = read<Floats>(first + std::min(column + i, block.columns - 1) * block.column_stride);
+      });
       transpose(square);
       unrolled<kLanes>([&](auto i) { write(values + (row + i) * pitch + column, square[i]); });
     }

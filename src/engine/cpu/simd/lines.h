@@ -14,7 +14,9 @@ Floats fold(Floats a, Floats b) {
 }
 
 template <Fold kFold>
-inline constexpr float kNeutral = kFold == Fold::Sum ? 0 : kFold == Fold::Max ? -kInfinity : kInfinity;
+inline constexpr float kNeutral = kFold == Fold::Sum   ? 0
+                                  : kFold == Fold::Max ? -kInfinity
+                                                       : kInfinity;
 
 /// Leaves the result in every lane.
 template <Fold kFold, int kDistance = kLanes / 2>
@@ -38,7 +40,8 @@ template <Fold kFold, typename Map>
     even = fold<kFold>(even, map(i));
     odd = fold<kFold>(odd, map(i + kLanes));
   }
-  for (; i < count; i += kLanes) even = fold<kFold>(even, lane_numbers() < static_cast<int>(count - i) ? map(i) : neutral);
+  for (; i < count; i += kLanes)
+    even = fold<kFold>(even, lane_numbers() < static_cast<int>(count - i) ? map(i) : neutral);
   return fold_lanes<kFold>(fold<kFold>(even, odd));
 }
 
@@ -52,7 +55,8 @@ inline void fold_columns(Fold kind, const float* values, std::int64_t rows, std:
   with_fold(kind, [&](auto constant) {
     for (std::int64_t column = 0; column < columns; column += kLanes) {
       auto result = read<Floats>(results + column);
-      for (std::int64_t row = 0; row < rows; ++row) result = fold<constant>(result, read<Floats>(values + row * columns + column));
+      for (std::int64_t row = 0; row < rows; ++row)
+        result = fold<constant>(result, read<Floats>(values + row * columns + column));
       write(results + column, result);
     }
   });
@@ -97,7 +101,8 @@ inline void normalize(const Normalization& normalization, const float* from, std
   const auto count = static_cast<float>(length);
   const auto value = [=](std::int64_t i) { return read<Floats>(from + i); };
   const Floats mean = normalization.center ? fold_line<Fold::Sum>(length, value) / count : Floats{};
-  const Floats squares = fold_line<Fold::Sum>(length, [=](std::int64_t i) { return (value(i) - mean) * (value(i) - mean); });
+  const Floats squares =
+      fold_line<Fold::Sum>(length, [=](std::int64_t i) { return (value(i) - mean) * (value(i) - mean); });
   const float factor = 1 / __builtin_sqrtf(squares[0] / count + normalization.epsilon);
   const float* const scales = normalization.scales.data();
   const float* const biases = normalization.biases.data();
@@ -109,7 +114,8 @@ inline void dot_rows(const Block& matrix, const float* vector, float* results) {
   const auto* row = reinterpret_cast<const float*>(matrix.data);
   for (std::int64_t r = 0; r < matrix.rows; ++r, row += matrix.row_stride) {
     Floats sums{};
-    for (std::int64_t i = 0; i < matrix.columns; i += kLanes) sums = multiply_add(read<Floats>(row + i), read<Floats>(vector + i), sums);
+    for (std::int64_t i = 0; i < matrix.columns; i += kLanes)
+      sums = multiply_add(read<Floats>(row + i), read<Floats>(vector + i), sums);
     results[r] = fold_lanes<Fold::Sum>(sums)[0];
   }
 }
@@ -119,13 +125,15 @@ void weigh_columns(const Block& matrix, std::int64_t column, const float* weight
   Floats sums[kVectors]{};
   const float* row = reinterpret_cast<const float*>(matrix.data) + column;
   for (std::int64_t r = 0; r < matrix.rows; ++r, row += matrix.row_stride)
-    unrolled<kVectors>([&](auto v) { sums[v] = multiply_add(read<Floats>(row + v * kLanes), splat(weights[r]), sums[v]); });
+    unrolled<kVectors>(
+        [&](auto v) { sums[v] = multiply_add(read<Floats>(row + v * kLanes), splat(weights[r]), sums[v]); });
   unrolled<kVectors>([&](auto v) { write(results + column + v * kLanes, sums[v]); });
 }
 
 inline void weigh_rows(const Block& matrix, const float* weights, float* results) {
   std::int64_t column = 0;
-  for (; column + 4 * kLanes <= matrix.columns; column += 4 * kLanes) weigh_columns<4>(matrix, column, weights, results);
+  for (; column + 4 * kLanes <= matrix.columns; column += 4 * kLanes)
+    weigh_columns<4>(matrix, column, weights, results);
   for (; column < matrix.columns; column += kLanes) weigh_columns<1>(matrix, column, weights, results);
 }
 

@@ -84,7 +84,9 @@ template <typename Source>
 }
 
 inline Ints lane_numbers() {
-  return []<int... kLane>(std::integer_sequence<int, kLane...>) { return Ints{kLane...}; }(std::make_integer_sequence<int, kLanes>{});
+  return []<int... kLane>(std::integer_sequence<int, kLane...>) {
+    return Ints{kLane...};
+  }(std::make_integer_sequence<int, kLanes>{});
 }
 
 /// Transposes a square, by exchanging the corners of ever smaller squares.
@@ -95,7 +97,8 @@ template <int kSide = kLanes / 2>
       const Floats upper = rows[row];
       const Floats lower = rows[row + kSide];
       rows[row] = shuffled(upper, lower, [](int lane) { return (lane & kSide) == 0 ? lane : kLanes + lane - kSide; });
-      rows[row + kSide] = shuffled(upper, lower, [](int lane) { return (lane & kSide) == 0 ? lane + kSide : kLanes + lane; });
+      rows[row + kSide] =
+          shuffled(upper, lower, [](int lane) { return (lane & kSide) == 0 ? lane + kSide : kLanes + lane; });
     }
   });
   if constexpr (kSide > 1) transpose<kSide / 2>(rows);

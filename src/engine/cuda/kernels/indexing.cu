@@ -76,11 +76,13 @@ __global__ void __launch_bounds__(kBlockThreads) scan(const __grid_constant__ In
   const auto from = [&](int i) { return place.offsets[1] + i * a.input_stride; };
   const auto to = [&](int i) { return place.offsets[0] + i * a.output_stride; };
   if (a.wide[0]) {
-    scan_line<uint64_t>(a.length, [&](int i) { return integer_at(a, 1, from(i)); },
-                        [&](int i, uint64_t sum) { set_integer(a, to(i), static_cast<int64_t>(sum)); });
+    scan_line<uint64_t>(
+        a.length, [&](int i) { return integer_at(a, 1, from(i)); },
+        [&](int i, uint64_t sum) { set_integer(a, to(i), static_cast<int64_t>(sum)); });
   } else {
-    scan_line<float>(a.length, [&](int i) { return load_one(a.operands[1], from(i)); },
-                     [&](int i, float sum) { store_one(a.operands[0], to(i), sum); });
+    scan_line<float>(
+        a.length, [&](int i) { return load_one(a.operands[1], from(i)); },
+        [&](int i, float sum) { store_one(a.operands[0], to(i), sum); });
   }
 }
 

@@ -104,9 +104,10 @@ __global__ void __launch_bounds__(kBlockThreads) lines(const __grid_constant__ L
   const int input = place.offsets[1];
   const float sign = !a.softmax && a.op == Reduction::Op::Min ? -1 : 1;
   const auto signed_value = [sign](float x) { return sign * x; };
-  float result = a.softmax || a.op == Reduction::Op::Max || a.op == Reduction::Op::Min
-                     ? sign * fold_line(a, input, lane, -INFINITY, signed_value, [](float x, float y) { return fmaxf(x, y); })
-                     : fold_line(a, input, lane, 0, same, plus);
+  float result =
+      a.softmax || a.op == Reduction::Op::Max || a.op == Reduction::Op::Min
+          ? sign * fold_line(a, input, lane, -INFINITY, signed_value, [](float x, float y) { return fmaxf(x, y); })
+          : fold_line(a, input, lane, 0, same, plus);
   if (!a.softmax) {
     if (a.op == Reduction::Op::Mean) result /= static_cast<float>(a.length);
     if (lane == 0) store_one(a.output, place.offsets[0], result);

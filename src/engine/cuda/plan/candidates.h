@@ -23,7 +23,8 @@ using Candidates = std::vector<Candidate>;
 /// `backwards` starts at the end of the input, which the kernel before has just left in L2.
 Candidates warpgroup_candidates(const Step& step, const Machine& machine, bool backwards);
 /// The one of that name if it can run, however unpromising it is for these sizes.
-std::optional<Candidate> named_warpgroup_candidate(const Step& step, const Machine& machine, bool backwards, std::string_view name);
+std::optional<Candidate> named_warpgroup_candidate(const Step& step, const Machine& machine, bool backwards,
+                                                   std::string_view name);
 Candidates warp_candidates(const Step& step, const Machine& machine);
 Candidates depthwise_candidates(const Step& step, bool backwards);
 Candidates direct_candidates(const Step& step);

@@ -76,7 +76,8 @@ Candidates indexing_candidates(const Step& step) {
   const bool first_only = step.outputs[0].shape[axis] == 1;
   Candidates candidates;
   for (const int lanes : {1, 32, kRankingThreads}) {
-    const bool by_block = !first_only || (step.inputs[0].shape[axis] > kRankingThreads && !is_wide_integer(step.inputs[0].type));
+    const bool by_block =
+        !first_only || (step.inputs[0].shape[axis] > kRankingThreads && !is_wide_integer(step.inputs[0].type));
     if (lanes < kRankingThreads ? !first_only : !by_block) continue;
     candidates.push_back({formatted("ranking /{}", lanes),
                           [&step, lanes](const Memory& memory) { return bind_ranking(step, lanes, memory); }});

@@ -38,7 +38,8 @@ const std::byte* upload_weights(const Step& convolution, const Columns& columns,
 /// By column: -zero_point * the sum of the weights.
 std::vector<std::int32_t> zero_point_corrections(const Step& convolution, const Columns& columns, int zero_point);
 /// The same on the device.
-const std::int32_t* upload_corrections(const Step& convolution, const Columns& columns, int zero_point, const Memory& memory);
+const std::int32_t* upload_corrections(const Step& convolution, const Columns& columns, int zero_point,
+                                       const Memory& memory);
 /// Those for the input's zero point; null if there is nothing to correct.
 const std::int32_t* upload_initial_sums(const Step& convolution, const Columns& columns, const Memory& memory);
 

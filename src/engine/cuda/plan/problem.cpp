@@ -18,7 +18,9 @@ std::int64_t bucket(std::int64_t size) {
 }
 
 std::string describe_window(const Window& window, bool whole_image, const auto& size) {
-  const auto side = [&](int axis) { return whole_image ? size(window.kernel[axis]) : std::to_string(window.kernel[axis]); };
+  const auto side = [&](int axis) {
+    return whole_image ? size(window.kernel[axis]) : std::to_string(window.kernel[axis]);
+  };
   return formatted(" k{}x{} s{}x{} d{}x{}", side(0), side(1), window.stride[0], window.stride[1], window.dilation[0],
                    window.dilation[1]);
 }
@@ -66,8 +68,9 @@ std::optional<std::int64_t> first_size(std::string_view key, std::string_view ki
   std::optional<std::int64_t> first;
   for (const char wanted : kind) {
     std::int64_t number = 0;
-    const std::size_t length = wanted == '#' ? std::from_chars(key.data(), key.data() + key.size(), number).ptr - key.data()
-                                             : static_cast<std::size_t>(key.starts_with(wanted));
+    const std::size_t length = wanted == '#'
+                                   ? std::from_chars(key.data(), key.data() + key.size(), number).ptr - key.data()
+                                   : static_cast<std::size_t>(key.starts_with(wanted));
     if (length == 0) return std::nullopt;
     if (wanted == '#' && !first) first = number;
     key.remove_prefix(length);
@@ -89,14 +92,16 @@ std::int64_t problem_size(const Step& step) {
   const Shape& output = step.outputs[0].shape;
   if (std::holds_alternative<Convolution>(step.operation)) return bucket(output[0] * output[2] * output[3]);
   if (std::holds_alternative<Recurrence>(step.operation)) return bucket(output[1]);
-  return bucket(std::holds_alternative<Normalization>(step.operation) ? output[0] : element_count(step.inputs[0].shape));
+  return bucket(std::holds_alternative<Normalization>(step.operation) ? output[0]
+                                                                      : element_count(step.inputs[0].shape));
 }
 
 std::vector<TimedChoice> choices_of_kind(const KernelChoices& choices, const std::string& kind) {
   const std::string start = kind.substr(0, kind.find('#'));
   std::vector<TimedChoice> found;
   for (auto entry = choices.lower_bound(start); entry != choices.end() && entry->first.starts_with(start); ++entry) {
-    if (const std::optional<std::int64_t> size = first_size(entry->first, kind)) found.push_back({*size, entry->second});
+    if (const std::optional<std::int64_t> size = first_size(entry->first, kind))
+      found.push_back({*size, entry->second});
   }
   return found;
 }
@@ -106,7 +111,8 @@ double size_ratio(std::int64_t a, std::int64_t b) {
 }
 
 const TimedChoice& nearest_choice(const std::vector<TimedChoice>& choices, std::int64_t size) {
-  return *std::ranges::min_element(choices, {}, [&](const TimedChoice& choice) { return size_ratio(choice.size, size); });
+  return *std::ranges::min_element(choices, {},
+                                   [&](const TimedChoice& choice) { return size_ratio(choice.size, size); });
 }
 
 std::size_t most_alike(const std::vector<Candidate>& candidates, std::string_view name) {

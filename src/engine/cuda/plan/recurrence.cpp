@@ -87,7 +87,8 @@ Launch bind(const Step& step, const Layout& layout, const Memory& memory) {
                               .bad_index = memory.bad_index,
                               .weights = static_cast<const std::byte*>(
                                   memory.table(formatted("{} gates {}", recurrence.weights_hash, padded_units), pack)),
-                              .scales = once({"scales", {padded_units}}, memory, [&] { return upload(scales_by_unit(recurrence, padded_units), memory); }),
+                              .scales = once({"scales", {padded_units}}, memory,
+                                             [&] { return upload(scales_by_unit(recurrence, padded_units), memory); }),
                               .inverse_hidden_scale = 1 / recurrence.hidden_scale,
                               .length = static_cast<int>(shape[0]),
                               .samples = static_cast<int>(shape[1]),

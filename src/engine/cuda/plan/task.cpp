@@ -130,7 +130,8 @@ std::vector<Task> plan_tasks(const Program& program, const Machine& machine, std
     const Stem stem = find_stem(program.steps, first, is_private);
     if (stem.convolution != nullptr) task.candidates = stem_candidates(stem, machine);
     if (task.candidates.empty()) {
-      task.candidates = candidates_of(program.steps[first], machine, tasks.size() % 2 == 1, wanted.empty() ? "" : wanted[first]);
+      task.candidates =
+          candidates_of(program.steps[first], machine, tasks.size() % 2 == 1, wanted.empty() ? "" : wanted[first]);
     } else {
       for (const Step* fused : {stem.conversion, stem.pooling, stem.rounding}) {
         if (fused != nullptr) task.steps.push_back(task.steps.back() + 1);

@@ -92,6 +92,7 @@ std::optional<std::string> refusal(const Step& step, const Machine& machine);
 
 /// The candidates refer to `program`, which must outlive them. `wanted` may name one for each step that starts a task,
 /// and if that one can run, others may be left out.
-std::vector<Task> plan_tasks(const Program& program, const Machine& machine, std::span<const std::string_view> wanted = {});
+std::vector<Task> plan_tasks(const Program& program, const Machine& machine,
+                             std::span<const std::string_view> wanted = {});
 
 }  // namespace octile::cuda

@@ -162,7 +162,8 @@ Candidates attention_candidates(const Step& step, const Machine& machine, std::s
     if (tiling.warpgroups && (machine.kernels != KernelSet::Hopper || tiling.warps * 32 < padded_depth(step, tiling)))
       continue;
     if (tiling.stages > most_stages || attention_shared_bytes(step, tiling) > machine.shared_bytes_per_block) continue;
-    candidates.push_back({name, [&step, &tiling](const Memory& memory) { return bind_attention(step, tiling, memory); }});
+    candidates.push_back(
+        {name, [&step, &tiling](const Memory& memory) { return bind_attention(step, tiling, memory); }});
     if (name == wanted) return {std::move(candidates.back())};
   }
   return candidates;

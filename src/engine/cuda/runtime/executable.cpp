@@ -12,16 +12,17 @@
 #include "core/hash.h"
 #include "engine/arena.h"
 #include "engine/cuda/plan/in_place.h"
-#include "engine/cuda/runtime/launcher.h"
-#include "engine/cuda/runtime/tuner.h"
 #include "engine/cuda/plan/problem.h"
+#include "engine/cuda/runtime/launcher.h"
 #include "engine/cuda/runtime/recent_runs.h"
+#include "engine/cuda/runtime/tuner.h"
 
 namespace octile::cuda {
 namespace {
 
-/// Timing kernels takes as long as hundreds of runs, so new sizes borrow the choices of the nearest ones that were timed.
-/// Sizes further from those than this are timed if they stay for a few runs, or once many runs have been that far.
+/// Timing kernels takes as long as hundreds of runs, so new sizes borrow the choices of the nearest ones that were
+/// timed. Sizes further from those than this are timed if they stay for a few runs, or once many runs have been that
+/// far.
 constexpr double kNearRatio = 1.5;
 constexpr int kFarStreak = 2;
 constexpr int kFarRuns = 100;

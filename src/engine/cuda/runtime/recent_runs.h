@@ -33,7 +33,8 @@ class RecentRuns {
       runs_.push_front({key, {io.begin(), io.end()}});
       std::size_t all = 0;
       std::size_t alike = 0;
-      runs_.remove_if([&](const Run& run) { return ++all > kMostRuns || (run.key == key && ++alike > kMostAddresses); });
+      runs_.remove_if(
+          [&](const Run& run) { return ++all > kMostRuns || (run.key == key && ++alike > kMostAddresses); });
     }
     ++runs_.front().count;
     return runs_.front();
@@ -46,7 +47,8 @@ class RecentRuns {
   static constexpr std::size_t kMostAddresses = 16;  ///< For one set of sizes.
 
   [[nodiscard]] std::list<Run>::const_iterator find(std::uint64_t key, std::span<void* const> io) const {
-    return std::ranges::find_if(runs_, [&](const Run& run) { return run.key == key && std::ranges::equal(run.io, io); });
+    return std::ranges::find_if(runs_,
+                                [&](const Run& run) { return run.key == key && std::ranges::equal(run.io, io); });
   }
 
   std::list<Run> runs_;  ///< The most recent first.

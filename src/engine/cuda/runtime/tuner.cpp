@@ -29,8 +29,8 @@ void print_trials(const Task& task, const std::string& problem, const std::vecto
 
 }  // namespace
 
-std::size_t find_fastest(const Task& task, const std::string& problem, const Memory& memory, const Machine& machine, cudaStream_t stream,
-                         bool compares) {
+std::size_t find_fastest(const Task& task, const std::string& problem, const Memory& memory, const Machine& machine,
+                         cudaStream_t stream, bool compares) {
   // A chain of launches costs what they cost inside a model, where each one's start overlaps the end of the last.
   const auto time = [&](Trial& trial, double chain, int rounds) {
     const std::vector<Launch> launches(static_cast<std::size_t>(chain), trial.launch);
