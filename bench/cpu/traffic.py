@@ -85,9 +85,8 @@ def main() -> None:
     ):
         rate = statistics.median(items / sum(seconds) for seconds in passes)
         tail = statistics.median(float(np.quantile(seconds, 0.99)) for seconds in passes)
-        print(
-            f"{name}: {rate:.1f} a second, {tail * 1e3:.1f} ms at the 99th percentile, {file.stat().st_size / 1e6:.1f} MB"
-        )
+        size = file.stat().st_size / 1e6
+        print(f"{name}: {rate:.1f} a second, {tail * 1e3:.1f} ms at the 99th percentile, {size:.1f} MB")
 
 
 if __name__ == "__main__":

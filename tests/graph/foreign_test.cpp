@@ -83,10 +83,8 @@ TEST(FusedOperators, GiveWhatOnnxRuntimeGivesOnceExpanded) {
                                                                : 255);
       }
       feed["mask"] = Tensor::from<std::int32_t>({2, 3}, {1, 1, 1, 1, 1, 0});
-      for (const std::string name : {"w", "levels"}) {
-        model.graph.constants[name] = feed.extract(name).mapped();
-        std::erase_if(model.graph.inputs, [&](const TensorSpec& input) { return input.name == name; });
-      }
+      model.graph.constants["levels"] = feed.at("levels");
+      std::erase_if(model.graph.inputs, [](const TensorSpec& input) { return input.name == "levels"; });
       const Tensor expected = OrtSession(model, {.optimize = false}).run(feed).at("y");
       ASSERT_TRUE(expand_fused_operators(model));
       for (const Node& node : model.graph.nodes) EXPECT_TRUE(node.domain.empty()) << node.op;

@@ -120,10 +120,18 @@ TEST_F(SelectingJob, AMaskIsJudgedByTheValuesThatItWasMadeFrom) {
   EXPECT_EQ(result.int8_layers, 3);
 }
 
-TEST_F(SelectingJob, LayersWhoseSizeDependsOnTheDataCountInTheInt8Share) {
+TEST_F(SelectingJob, LayersWhoseSizeDependsOnTheDataRunInInt8) {
   score_rows();
   const auto kept = b.add("Compress", {rows, b.add("Greater", {scores, b.scalar(-100)})}, {{"axis", std::int64_t{0}}});
   quantize_model(b.finish({linear(kept, 8, 27)}), samples);
+  EXPECT_DOUBLE_EQ(result.int8_mac_share, 1);
+}
+
+TEST_F(SelectingJob, QuantizedLayersThatFallBackCountInTheInt8Share) {
+  score_rows();
+  const auto stacked = b.add(
+      "MatMul", {b.add("Reshape", {rows, b.integers({1, 1, 1, 1, 1, 1, 1, kRows, 8})}), b.random_constant({8, 27})});
+  quantize_model(b.finish({stacked, scores}), samples);
   EXPECT_DOUBLE_EQ(result.int8_mac_share, (8 + 1) / (8 + 1 + 27.0));
   EXPECT_TRUE(contains(said(), "leaves 1 quantized layer to ONNX Runtime")) << said();
 }

@@ -82,12 +82,18 @@ TEST_F(QuantizeJob, FusedAttentionIsQuantizedUnlessThePlanKnewItFused) {
   Model model = b.finish({y});
   model.graph.nodes.back().domain = "com.microsoft";
   model.opsets["com.microsoft"] = 1;
+  model.graph.outputs[0] = {y, DataType::Float32, true, {1, 6, kWidth}};
   quantize_model(model, uniform({1, 6, kWidth}));
   EXPECT_EQ(std::ranges::count(plan().layers, true, &LayerPlan::int8), 2);
   EXPECT_GT(sqnr(y), 30);
 
+  Plan earlier = plan();
+  earlier.model_hash = hash_graph(load_model(folder / "float.onnx").graph);
+  earlier.equalizations.clear();
+  earlier.layers.resize(1);
+  std::erase_if(earlier.tensors, [](const TensorPlan& tensor) { return tensor.name != "x"; });
   options.plan = folder / "earlier.plan.json";
-  save_plan({.target = "octile", .model_hash = hash_graph(load_model(folder / "float.onnx").graph)}, options.plan);
+  save_plan(earlier, options.plan);
   run();
   EXPECT_EQ(load_model(folder / "q.onnx").graph.nodes.back().op, "Attention");
 }

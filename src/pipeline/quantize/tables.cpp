@@ -21,9 +21,11 @@ Candidate with_tables(Candidate candidate, std::span<const Table> tables) {
 
 bool does_no_harm(const Candidate& before, const Candidate& after) {
   constexpr double kUnnoticedDb = 0.3;
+  constexpr double kSlightDb = 1;
   const auto [db, chance] = loss_change(before.judged, after.judged);
   note("INT8 embedding tables change the error by {:+.1f} ± {:.1f} dB", db, chance);
-  return db <= chance + kUnnoticedDb || -10 * std::log10(merged(after.judged).loss()) >= kAimDb;
+  const double left_db = -10 * std::log10(merged(after.judged).loss());
+  return left_db >= kAmpleDb || db <= chance + (left_db >= kAimDb ? kSlightDb : kUnnoticedDb);
 }
 
 }  // namespace

@@ -217,6 +217,14 @@ TEST_P(OnDevice, ContextsRunChangingShapesAtOnce) {
   }
 }
 
+TEST_P(OnDevice, TimingLayersLeavesNoBadIndexBehind) {
+  const Traffic traffic = counting_encoder();
+  Session session = open(traffic.model);
+  const TensorMap feed = feed_of(traffic.model, traffic.shapes[1]);
+  session.inspect(feed);
+  expect_close(reference_outputs(traffic.model, feed), session.run(feed), 27);
+}
+
 TEST_P(OnDevice, RunsLayersBehindSelectionsNatively) {
   ShapedNet net;
   const auto positive_rows = [&](const std::string& rows, const std::string& scores) {

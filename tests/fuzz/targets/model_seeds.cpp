@@ -22,7 +22,7 @@ constexpr std::array<std::pair<int, const char*>, 15> kModels{{
       q = QuantizeLinear(x, s, z)  a = DequantizeLinear(q, s, z)  b = DequantizeLinear<axis = 1>(w, t)
       c = ConvTranspose<strides = [2, 2], pads = [1, 0, 0, 1]>(a, b)  d = Resize<mode = "linear">(c, , scales)
       y = AveragePool<kernel_shape = [3, 3], auto_pad = "SAME_UPPER", count_include_pad = 1>(d) })"},
-    {17, R"((float[N,T,4] x, float[4,4] w, float[4] v, bool[2,2] mask) => (float y)
+    {17, R"((float[N,T,4] x, float[4,4] w, float[4] v, bool[T,T] mask) => (float y)
       <int64[1] zero = {0}, int64[1] two = {2}, int64[2] heads = {2, 2}, float low = {-10000}> {
       n = LayerNormalization(x, v, v)  p = MatMul(n, w)  shape = Shape(x)  front = Slice(shape, zero, two)
       target = Concat<axis = 0>(front, heads)  r = Reshape(p, target)  q = Transpose<perm = [0, 2, 1, 3]>(r)

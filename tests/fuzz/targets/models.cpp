@@ -11,6 +11,7 @@
 #include "engine/sized_program.h"
 #include "fuzz/targets/inputs.h"
 #include "fuzz/targets/targets.h"
+#include "graph/fused.h"
 #include "graph/onnx_io.h"
 #include "graph/qlinear.h"
 #include "graph/simplify.h"
@@ -107,6 +108,7 @@ void read_model(std::string_view input, const Folder& folder) {
     return;
   serialize_model(model);
   expand_quantized_operators(model);
+  expand_fused_operators(model);
   simplify(model, evaluate_as_ones);
   const SampledModel sampled = sample_model(model, input_shapes(model, 3), evaluate_as_ones);
   if (!is_quick(sampled.folded) || !compile_and_run(model, sampled, true)) return;

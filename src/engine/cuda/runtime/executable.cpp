@@ -138,6 +138,7 @@ class CudaExecutable final : public Executable {
     const double factor = time_launches(launches, device_->machine, stream_.get(), 5) /
                           std::reduce(milliseconds.begin(), milliseconds.end());
     for (double& share : milliseconds) share *= factor;
+    take_bad_index();  // A kernel that is repeated alone reads what later ones have overwritten.
     return milliseconds;
   }
 
