@@ -93,7 +93,8 @@ void Runner::forget_old_instances() {
   std::int64_t bytes = 0;
   instances_.remove_if([&](const Instance& instance) {
     bytes += instance.bytes;
-    return ++count > 2 && !instance.captured && (count > kMostInstances || bytes > kInstancesBytes);
+    ++count;
+    return count > 2 && !instance.captured && (count > kMostInstances || bytes > kInstancesBytes);
   });
 }
 

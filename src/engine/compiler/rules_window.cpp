@@ -229,6 +229,7 @@ std::vector<Resample::Tap> resize_taps(const Node& node, bool nearest, const Res
 std::vector<ResizedAxis> resized_axes(const Lowering& lowering, const Sizes& input, const Sizes& output) {
   const Node& node = lowering.node();
   std::vector<ResizedAxis> all;
+  all.reserve(input.size());
   for (std::size_t axis = 0; axis < input.size(); ++axis) all.push_back({input[axis], output[axis]});
   if (node.has_input(3)) lowering.require_constant(3);
   const std::vector<float> given = node.has_input(2) ? to_floats(lowering.constant(2)) : std::vector<float>();

@@ -91,6 +91,7 @@ std::optional<Sizes> computed_elements(const SizedNode& sized) {
     return std::nullopt;
   }
   std::vector<Sizes> operands;
+  operands.reserve(sized.inputs.size());
   for (std::size_t i = 0; i < sized.inputs.size(); ++i) operands.push_back(broadcast_elements(sized, i));
   Sizes results = operands[0];
   for (std::size_t i = 0; i < results.size(); ++i) {

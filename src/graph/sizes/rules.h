@@ -38,7 +38,7 @@ struct SizedNode {
 std::vector<Sizes> output_sizes(const SizedNode& node, const std::map<std::string, std::int64_t>& opsets);
 
 /// The elements of the only output, which has few, if the node does arithmetic on sizes or moves them.
-std::optional<Sizes> output_elements(const SizedNode& node);
+std::optional<Sizes> output_elements(const SizedNode& sized);
 
 /// For each axis of a Slice's input.
 std::vector<SliceRange> slice_ranges(const SizedNode& node);

@@ -270,6 +270,7 @@ TEST(CudaPlan, OnlyAResidualThatNothingElseNeedsIsOverwritten) {
     program.buffers[0].kind = Buffer::Kind::Input;
     program.buffers[1].kind = Buffer::Kind::Output;
     std::vector<int> buffers;
+    buffers.reserve(program.steps.size());
     for (const Step& step : program.steps) buffers.push_back(residuals_in_place(program)[step.outputs[0].buffer]);
     return buffers;
   };

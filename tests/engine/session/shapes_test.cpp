@@ -206,6 +206,7 @@ TEST_P(OnDevice, ContextsRunChangingShapesAtOnce) {
   const Traffic traffic = encoder();
   const Session engine = open(traffic.model);
   std::vector<std::jthread> threads;
+  threads.reserve(contexts);
   for (std::size_t first = 0; first < contexts; ++first) {
     threads.emplace_back([&, first] {
       Session context = engine.new_context();
