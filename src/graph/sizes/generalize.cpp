@@ -155,7 +155,7 @@ class Generalizer {
     }
     // Rows of an embedding are cheaper to look up on the device than to send there.
     const bool embeds = node.is("Gather") && known.inputs[0].constant && known.inputs[0].shape.size() > 1 &&
-                        is_float(known.inputs[0].spec->type);
+                        (is_float(known.inputs[0].spec->type) || is_8bit(known.inputs[0].spec->type));
     folded && !reads_data && !embeds ? define_varying(known) : compute_in_each_run(node);
   }
 

@@ -276,6 +276,17 @@ TEST(Shapes, AnOpenSizeCostsNoStep) {
   }
 }
 
+TEST(Shapes, PositionsAreLookedUpOnTheDeviceInAnInt8Table) {
+  ShapedNet net;
+  const std::string x = net.input("x", {1, -1, kWidth});
+  const std::string table = net.constant(random_tensor(DataType::Int8, {kWords, kWidth}, 1, -9, 9));
+  const std::string rows = net.add("Gather", {table, net.range(net.number(0), net.length(x, 1))});
+  Mocked mocked(net.finish({net.linear(net.add("Add", {x, net.to(rows, DataType::Float32)}))}));
+  mocked.session.run({{"x", random_tensor(DataType::Float32, {1, 5, kWidth}, 1, -1, 1)}});
+  EXPECT_TRUE(std::ranges::any_of(mocked.device->programs.at(0).steps,
+                                  [](const Step& step) { return std::holds_alternative<Gather>(step.operation); }));
+}
+
 TEST(Shapes, ACausalMaskIsADiagonalAtEveryLength) {
   const Traffic traffic = causal_decoder();
   Mocked mocked(traffic.model);
