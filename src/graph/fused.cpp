@@ -127,11 +127,19 @@ Results skip_simplified_norm(Site& site) {
 }
 
 Results embedding_norm(Site& site) {
-  const std::string places = site.node.has_input(8) ? input(site, 8) : positions(site, input(site, 0));
-  std::string sum = site.prepend("Gather", {input(site, 2), input(site, 0)});
-  sum = plus(site, sum, site.prepend("Gather", {input(site, 3), places}));
-  if (site.node.has_input(1) && site.node.has_input(4))
-    sum = plus(site, sum, site.prepend("Gather", {input(site, 4), input(site, 1)}));
+  // The quantized form has a scale and a zero point for each of its five constants, and no positions of its own.
+  const bool is_quantized = site.node.op != "EmbedLayerNormalization";
+  const auto real = [&](const std::string& values, std::size_t index) {
+    return is_quantized ? site.prepend("DequantizeLinear", {values, input(site, index + 6), input(site, index + 11)})
+                        : values;
+  };
+  const auto rows = [&](std::size_t table, const std::string& indices) {
+    return real(site.prepend("Gather", {input(site, table), indices}), table);
+  };
+  const std::string places = !is_quantized && site.node.has_input(8) ? input(site, 8) : positions(site, input(site, 0));
+  std::string sum = rows(2, input(site, 0));
+  sum = plus(site, sum, rows(3, places));
+  if (site.node.has_input(1) && site.node.has_input(4)) sum = plus(site, sum, rows(4, input(site, 1)));
   std::string lengths;
   if (site.node.has_input(7)) {
     const std::string is_token =
@@ -139,7 +147,8 @@ Results embedding_norm(Site& site) {
     lengths = site.prepend("ReduceSum", {converted(site, is_token, kOnnxInt32), site.list("axes", {1})},
                            {{"keepdims", std::int64_t{0}}});
   }
-  return {layer_norm(site, sum, input(site, 5), input(site, 6)), lengths, sum};
+  const std::string gain = real(input(site, 5), 5);
+  return {layer_norm(site, sum, gain, real(input(site, 6), 6)), lengths, sum};
 }
 
 Results fused_product(Site& site) {
@@ -190,7 +199,7 @@ std::string mask_penalty(Site& site, const std::string& mask, const std::string&
   const Node* source = producer(site, mask);
   const std::int64_t rank = rank_of(site, mask);
   std::string kept;
-  if (source && (source->op == "EmbedLayerNormalization" || (source->is("ReduceSum") && rank == 1))) {
+  if (source && (source->op.ends_with("EmbedLayerNormalization") || (source->is("ReduceSum") && rank == 1))) {
     kept = site.prepend("Less", {converted(site, positions(site, keys), kOnnxInt32), unsqueezed(site, mask, {1})});
   } else if (rank == 2 || rank == 3) {
     kept = site.prepend("Greater", {mask, site.constant("zero", Tensor::from<std::int32_t>({}, {0}))});
@@ -290,6 +299,7 @@ constexpr std::array kForms = {
     Form{"MatMulIntegerToFloat", 4, product_to_float},
     Form{"MultiHeadAttention", 3, multi_head_attention},
     Form{"QAttention", 5, quantized_attention},
+    Form{"QEmbedLayerNormalization", 18, embedding_norm},
     Form{"QuickGelu", 1, quick_gelu},
     Form{"SimplifiedLayerNormalization", 2, simplified_norm, ""},
     Form{"SkipLayerNormalization", 3, skip_norm},

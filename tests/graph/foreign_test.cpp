@@ -66,6 +66,9 @@ TEST(FusedOperators, GiveWhatOnnxRuntimeGivesOnceExpanded) {
            "y = com.microsoft.DynamicQuantizeMatMul(x, levels, step, middle, w1)",
            levels + "y = com.microsoft.MatMulIntegerToFloat(q, levels, scale, step, zero, middle, w1)",
            levels + "y = com.microsoft.QAttention<num_heads = 2>(q, levels, w1, scale, step, mask, zero, middle)",
+           R"(t = QuantizeLinear(table, step, middle)  p = QuantizeLinear(places, step, middle)
+              g = QuantizeLinear(v, step, middle)  y, m = com.microsoft.QEmbedLayerNormalization(ids, ids, t, p, t, g, g,
+                  mask, step, step, step, step, step, middle, middle, middle, middle, middle))",
            embed + "a = com.microsoft.Attention<num_heads = 2>(e, w, w1, m)  y = Add(a, s)"}) {
     for (const std::int64_t opset : {13, 18}) {
       SCOPED_TRACE(nodes);
