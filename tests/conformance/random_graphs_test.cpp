@@ -5,6 +5,7 @@
 
 #include <cmath>
 #include <cstdlib>
+#include <future>
 #include <random>
 #include <sstream>
 
@@ -91,7 +92,8 @@ void for_each_graph(std::uint32_t count, Numbers numbers, const Check& check) {
   return ::testing::AssertionSuccess();
 }
 
-/// One engine over a sequence of batches, heights and widths. Where the oracle refuses a shape, so must the engine.
+/// One engine over a sequence of batches, heights and widths, and then two of its contexts at once. Where the oracle
+/// refuses a shape, so must the engine.
 ::testing::AssertionResult follows_shapes(Model model, const EngineOptions& options, double tolerance, int& served) {
   const Shape first = std::exchange(model.graph.inputs[0].shape, {-1, model.graph.inputs[0].shape[1], -1, -1});
   model.graph.specs.clear();
@@ -99,6 +101,7 @@ void for_each_graph(std::uint32_t count, Numbers numbers, const Check& check) {
   const OrtSession oracle(model, {.threads = 1, .optimize = false});
   Session session(model, options);
   std::mt19937 random(model.graph.nodes.size());
+  std::vector<std::pair<TensorMap, TensorMap>> runs;
   for (int turn = 0; turn < 6; ++turn) {
     const auto grown = [&](std::int64_t length) { return length + (turn % 3 == 0 ? 6 * turn / 3 : random() % 9); };
     const Shape shape{static_cast<std::int64_t>(2 + random() % 2), first[1], static_cast<std::int64_t>(grown(first[2])),
@@ -111,8 +114,19 @@ void for_each_graph(std::uint32_t count, Numbers numbers, const Check& check) {
     if (fits != (error == "(no error)")) return ::testing::AssertionFailure() << error << " at " << shape_text(shape);
     if (auto result = are_close(expected, actual, tolerance); !result) return result << " at " << shape_text(shape);
     served += fits;
+    if (fits) runs.emplace_back(feed, expected);
   }
-  return ::testing::AssertionSuccess();
+  const auto repeat_from = [&](std::size_t start) {
+    Session context = session.new_context();
+    for (std::size_t turn = 0; turn < runs.size(); ++turn) {
+      const auto& [feed, expected] = runs[(start + turn) % runs.size()];
+      if (auto result = are_close(expected, context.run(feed), tolerance); !result) return result << " in a context";
+    }
+    return ::testing::AssertionSuccess();
+  };
+  auto other = std::async(std::launch::async, repeat_from, 3);
+  const auto own = repeat_from(1);
+  return own ? other.get() : own;
 }
 
 ::testing::AssertionResult quantizes_faithfully(const Model& model, const EngineOptions& options) {
