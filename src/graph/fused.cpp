@@ -18,9 +18,6 @@ using Integers = std::vector<std::int64_t>;
 /// What stands for each output of a node, by position. Empty if the node must stay.
 using Results = std::vector<std::string>;
 
-constexpr std::int64_t kOnnxFloat = 1;
-constexpr std::int64_t kOnnxInt32 = 6;
-
 std::string input(const Site& site, std::size_t index) {
   return site.node.has_input(index) ? site.node.inputs[index] : "";
 }
@@ -52,8 +49,8 @@ std::string times(Site& site, const std::string& x, float factor) {
 std::string plus(Site& site, const std::string& x, const std::string& optional) {
   return optional.empty() ? x : site.prepend("Add", {x, optional});
 }
-std::string converted(Site& site, const std::string& x, std::int64_t type) {
-  return site.prepend("Cast", {x}, {{"to", type}});
+std::string converted(Site& site, const std::string& x, DataType type) {
+  return site.prepend("Cast", {x}, {{"to", static_cast<std::int64_t>(type)}});
 }
 std::string unsqueezed(Site& site, const std::string& x, const Integers& axes) {
   return site.prepend("Unsqueeze", {x, site.list("axes", axes)});
@@ -144,7 +141,7 @@ Results embedding_norm(Site& site) {
   if (site.node.has_input(7)) {
     const std::string is_token =
         site.prepend("Equal", {input(site, 7), site.constant("one", Tensor::from<std::int32_t>({}, {1}))});
-    lengths = site.prepend("ReduceSum", {converted(site, is_token, kOnnxInt32), site.list("axes", {1})},
+    lengths = site.prepend("ReduceSum", {converted(site, is_token, DataType::Int32), site.list("axes", {1})},
                            {{"keepdims", std::int64_t{0}}});
   }
   const std::string gain = real(input(site, 5), 5);
@@ -175,7 +172,7 @@ struct Levels {
 std::string integer_product(Site& site, const Levels& left, const Levels& right, const std::string& bias) {
   const std::string sums =
       site.prepend("MatMulInteger", {left.values, right.values, left.zero_point, right.zero_point});
-  const std::string real = converted(site, sums, kOnnxFloat);
+  const std::string real = converted(site, sums, DataType::Float32);
   return plus(site, site.prepend("Mul", {real, site.prepend("Mul", {left.scale, right.scale})}), bias);
 }
 
@@ -200,7 +197,7 @@ std::string mask_penalty(Site& site, const std::string& mask, const std::string&
   const std::int64_t rank = rank_of(site, mask);
   std::string kept;
   if (source && (source->op.ends_with("EmbedLayerNormalization") || (source->is("ReduceSum") && rank == 1))) {
-    kept = site.prepend("Less", {converted(site, positions(site, keys), kOnnxInt32), unsqueezed(site, mask, {1})});
+    kept = site.prepend("Less", {converted(site, positions(site, keys), DataType::Int32), unsqueezed(site, mask, {1})});
   } else if (rank == 2 || rank == 3) {
     kept = site.prepend("Greater", {mask, site.constant("zero", Tensor::from<std::int32_t>({}, {0}))});
   } else {

@@ -107,8 +107,6 @@ const char* reason_to_leave(const Flow& flow, const Backend& backend, bool alone
   return "it is next to a fallback, and is too little work to move to the device";
 }
 
-bool can_cross_between_parts(const TensorSpec& tensor) { return element_bits(tensor.type) >= 8; }
-
 [[noreturn]] void fail_for_fallbacks(const Model& model, const Fallbacks& fallbacks) {
   std::string list;
   std::size_t listed = 0;

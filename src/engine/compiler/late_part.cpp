@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "core/tensors.h"
+#include "engine/compiler/partition.h"
 #include "graph/edit.h"
 
 namespace octile::compiler {
@@ -11,7 +11,7 @@ namespace {
 
 bool can_cross(const Graph& graph, const std::string& tensor) {
   const TensorSpec* spec = graph.spec(tensor);
-  return spec && spec->type != DataType::String && element_bits(spec->type) >= 8 && !graph.other_types.contains(tensor);
+  return spec && can_cross_between_parts(*spec) && !graph.other_types.contains(tensor);
 }
 
 /// Whether each node is late. Nothing if a late node needs a tensor that only ONNX Runtime can hold.

@@ -4,6 +4,8 @@
 #include <limits>
 #include <ranges>
 
+#include "core/tensors.h"
+
 namespace octile::compiler {
 namespace {
 
@@ -150,6 +152,8 @@ class Partitioner {
 };
 
 }  // namespace
+
+bool can_cross_between_parts(const TensorSpec& tensor) { return element_bits(tensor.type) >= 8; }
 
 std::vector<Part> partition(const Model& model, const Fallbacks& fallbacks) {
   return Partitioner(model, fallbacks).run();

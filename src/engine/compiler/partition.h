@@ -19,6 +19,9 @@ struct Part {
   std::vector<std::string> members;
 };
 
+/// Only ONNX Runtime can hold the others, such as a sequence, text or a tensor of unknown type.
+bool can_cross_between_parts(const TensorSpec& tensor);
+
 /// Cuts a model into as few parts as possible, which run in order and are in turn native and in ONNX Runtime.
 std::vector<Part> partition(const Model& model, const Fallbacks& fallbacks);
 

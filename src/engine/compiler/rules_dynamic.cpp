@@ -6,13 +6,12 @@
 
 #include "core/tensors.h"
 #include "engine/compiler/rules.h"
+#include "graph/quantized.h"
 
 namespace octile::compiler {
 namespace {
 
 using enum Elementwise::Op;
-
-constexpr int kMiddleLevel = 128;
 
 Operand extreme_of(Flow& flow, const Operand& x, Reduction::Op op) {
   Operand rest = x;
@@ -74,8 +73,8 @@ void lower_integer_product(Lowering& lowering) {
 
   Operand levels = lowering.number(0);
   require(is_8bit(levels.type), "its input is not 8-bit");
-  const int middle = levels.grid.zero_point = levels.type == DataType::UInt8 ? kMiddleLevel : 0;
-  const int weight_middle = stored.type() == DataType::UInt8 ? kMiddleLevel : 0;
+  const int middle = levels.grid.zero_point = levels.type == DataType::UInt8 ? kUnsignedShift : 0;
+  const int weight_middle = stored.type() == DataType::UInt8 ? kUnsignedShift : 0;
   Operand sums = multiply(lowering, levels, {stored, {1.0F}, {weight_middle}}, 1);
 
   const Operand zero = node.has_input(2) ? lowering.number(2) : flow.scalar(0);

@@ -5,6 +5,7 @@
 #include <optional>
 #include <set>
 
+#include "core/metrics.h"
 #include "core/tensors.h"
 #include "graph/edit.h"
 #include "graph/rewriting.h"
@@ -27,14 +28,6 @@ struct StoredTable {
   std::string scales;
   std::string gains;  ///< Empty if there are none.
 };
-
-double squared_distance(const Tensor& one, const Tensor& other) {
-  const std::span<const float> left = one.values<float>();
-  const std::span<const float> right = other.values<float>();
-  double sum = 0;
-  for (std::size_t i = 0; i < left.size(); ++i) sum += static_cast<double>(left[i] - right[i]) * (left[i] - right[i]);
-  return sum;
-}
 
 /// The weights that `weights` dequantizes, if they are the table up to an error of `allowed`. Equalization may have
 /// multiplied each of their columns by a factor, which the gains undo.
@@ -81,7 +74,9 @@ StoredTable store(Site& site, const Tensor& table) {
   constexpr double kTiedErrorRatio = 16;
   const WeightPlan plan = plan_weights(table, 0, {}, Target{}.smallest_scale);
   const Tensor levels = quantize_weights(table, plan);
-  const double allowed = kTiedErrorRatio * squared_distance(table, dequantize_weights(levels, plan));
+  Similarity nearest;
+  nearest.add(table, dequantize_weights(levels, plan));
+  const double allowed = kTiedErrorRatio * nearest.noise;
   for (const Node& node : site.graph.nodes) {
     if (!node.is("DequantizeLinear")) continue;
     if (const std::optional<StoredTable> tied = tied_table(site, table, node, allowed)) return *tied;
@@ -128,7 +123,7 @@ void quantize_tables(Model& model, const std::vector<std::string>& lookups) {
     if (!stored.contains(node.inputs[0])) stored[node.inputs[0]] = store(site, *table);
     const StoredTable& rows = stored.at(node.inputs[0]);
     node.inputs[0] = rows.levels;
-    site.append("Cast", {}, {{"to", std::int64_t{1}}});
+    site.append("Cast", {}, {{"to", static_cast<std::int64_t>(DataType::Float32)}});
     if (rows.offset != 0) site.append("Sub", {site.constant("offset", Tensor::from<float>({}, {rows.offset}))});
     site.append("Mul", {site.prepend("Gather", {rows.scales, node.inputs[1]})});
     if (!rows.gains.empty()) site.append("Mul", {rows.gains});
