@@ -15,6 +15,7 @@ endif()
 # The bundling changes what was installed, which must therefore not pass for being up to date.
 install(CODE "set(ENV{CMAKE_INSTALL_ALWAYS} 1)" ALL_COMPONENTS)
 octile_install(octile bin runtime)
+octile_install(octile_provider lib runtime)
 if(TARGET octile_cuda)
   octile_install(octile_cuda lib runtime)
 endif()

@@ -18,7 +18,7 @@ tools=$environment/bin/x86_64-conda-linux-gnu
 
 # Only our own files: the prefix may be /usr/local.
 own=()
-for file in "$prefix"/bin/octile "$prefix"/lib/liboctile.so.* "$prefix"/lib/liboctile_cuda.so "$prefix"/lib/_engine.*so; do
+for file in "$prefix"/bin/octile "$prefix"/lib/liboctile.so.* "$prefix"/lib/liboctile_{cuda,ort}.so "$prefix"/lib/_engine.*so; do
   if [[ -f $file && ! -L $file ]]; then own+=("$file"); fi
 done
 

@@ -16,8 +16,8 @@ else:
         """Loads NumPy and the engine on first use, so that the `octile` command starts without them."""
         if name in ("Engine", "TensorSpec"):
             return getattr(importlib.import_module("octile._engine"), name)
-        if name == "dipoorlet":
-            return importlib.import_module("octile.dipoorlet")
+        if name in ("dipoorlet", "ort"):
+            return importlib.import_module(f"octile.{name}")
         if name == "__version__":
             return importlib.import_module("importlib.metadata").version("octile")
         raise AttributeError(f"module 'octile' has no attribute '{name}'")

@@ -82,7 +82,9 @@ class Backend {
 
   [[nodiscard]] virtual bool uses_host_memory() const { return true; }
   virtual std::shared_ptr<void> allocate(std::size_t bytes);
-  /// Both wait for the work on the null stream and for the copy itself.
+  /// For the work on the null stream.
+  virtual void wait() {}
+  /// Both wait for that and for the copy itself. What is uploaded may be on a device too.
   virtual void upload(void* device, const void* host, std::size_t bytes);
   virtual void download(void* host, const void* device, std::size_t bytes);
   /// Milliseconds that the device takes for what `work` runs or queues on the null stream.

@@ -48,23 +48,31 @@ void forget_dimensions(Graph& graph) {
 
 }  // namespace
 
+PreparedModel prepare_model(Model model, const Backend& backend, const EngineOptions& options) {
+  expand_quantized_operators(model);
+  Model plain = model;
+  expand_fused_operators(plain);
+  if (backend.uses_host_memory() && options.allow_fallback && !has_int8_work(plain.graph)) return {std::move(model)};
+  simplify(plain, evaluate_constants);
+  return {std::move(plain), true};
+}
+
+compiler::Fallbacks find_fallbacks(const Model& prepared, const InputShapes& shapes, const Backend& backend,
+                                   const EngineOptions& options) {
+  return compiler::find_fallbacks(sample_model(prepared, shapes, evaluate_constants),
+                                  InputSizes(prepared.graph.inputs, shapes).at_sample(), backend, options);
+}
+
 Builder::Builder(Model model, EngineOptions options, std::shared_ptr<Backend> backend, KernelChoices choices,
                  int nesting)
     : model_(std::move(model)),
-      prepared_(model_),
       options_(std::move(options)),
       backend_(std::move(backend)),
       nesting_(nesting),
       choices_(std::move(choices)) {
-  expand_quantized_operators(prepared_);
-  Model plain = prepared_;
-  expand_fused_operators(plain);
-  if (backend_->uses_host_memory() && options_.allow_fallback && !has_int8_work(plain.graph)) {
-    whole_model_ = std::make_shared<const OrtSession>(prepared_, ort_options(options_));
-  } else {
-    prepared_ = std::move(plain);
-    simplify(prepared_, evaluate_constants);
-  }
+  PreparedModel prepared = prepare_model(model_, *backend_, options_);
+  prepared_ = std::move(prepared.model);
+  if (!prepared.is_for_engine) whole_model_ = std::make_shared<const OrtSession>(prepared_, ort_options(options_));
 }
 
 KernelChoices Builder::kernel_choices() const {

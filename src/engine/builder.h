@@ -11,6 +11,17 @@
 
 namespace octile {
 
+struct PreparedModel {
+  Model model;                 ///< As far as it can be without input shapes.
+  bool is_for_engine = false;  ///< Otherwise it has no Q/DQ, and on the CPU runs whole in ONNX Runtime.
+};
+
+PreparedModel prepare_model(Model model, const Backend& backend, const EngineOptions& options);
+
+/// The nodes that would run in ONNX Runtime at these shapes, and those that were folded into them. Compiles nothing.
+compiler::Fallbacks find_fallbacks(const Model& prepared, const InputShapes& shapes, const Backend& backend,
+                                   const EngineOptions& options);
+
 /// What the contexts of one engine share. It compiles their schedules, one at a time.
 class Builder {
  public:
@@ -31,7 +42,7 @@ class Builder {
   Stage native_stage(const Graph& graph, compiler::PlacedProgram& placed);
 
   Model model_;
-  Model prepared_;  ///< As far as it can be without input shapes.
+  Model prepared_;
   EngineOptions options_;
   std::shared_ptr<Backend> backend_;
   int nesting_;

@@ -17,11 +17,16 @@ namespace {
 
 constexpr const char* kCudaPlugin = "liboctile_cuda.so";
 
+void* cuda_entry(const std::filesystem::path& plugin, const char* symbol) {
+  const PluginEntry entry = load_plugin(plugin, symbol);
+  if (!entry.address) fail_machine("Cannot use CUDA: {}. Install Octile again, or use --device cpu.", entry.failure);
+  return entry.address;
+}
+
 /// Null if the machine shows no GPU. Throws if it has one that cannot be used.
 std::unique_ptr<Backend> find_cuda(const std::filesystem::path& plugin, int device, const std::string& kernels) {
-  const PluginEntry entry = load_plugin(plugin, "octile_make_cuda_backend");
-  if (!entry.address) fail_machine("Cannot use CUDA: {}. Install Octile again, or use --device cpu.", entry.failure);
-  const auto make_backend = reinterpret_cast<Backend* (*)(int, const char*)>(entry.address);
+  const auto make_backend =
+      reinterpret_cast<Backend* (*)(int, const char*)>(cuda_entry(plugin, "octile_make_cuda_backend"));
   return std::unique_ptr<Backend>(make_backend(device, kernels.c_str()));
 }
 
@@ -57,6 +62,11 @@ int cuda_device_number(const std::string& device) {
 }
 
 }  // namespace
+
+int count_gpus() {
+  const std::filesystem::path plugin = find_plugin(kCudaPlugin);
+  return plugin.empty() ? 0 : reinterpret_cast<int (*)()>(cuda_entry(plugin, "octile_count_cuda_devices"))();
+}
 
 std::unique_ptr<Backend> open_backend(const EngineOptions& options) {
   if (options.device == "auto") {

@@ -276,6 +276,47 @@ void Session::enqueue(const DeviceTensorMap& inputs, const DeviceTensorMap& outp
   }
 }
 
+void Session::run_in_place(const DeviceTensorMap& inputs,
+                           const std::function<void*(const std::string&, const Shape&)>& memory_for) {
+  const Graph& graph = model().graph;
+  Backend& device = *state_->builder->backend();
+  InputShapes shapes;
+  for (const TensorSpec& input : graph.inputs)
+    require_input_shape(shapes[input.name] = find_tensor(inputs, input, model()).shape, input, model());
+  Runner& runner = state_->runner_for(shapes);
+  Values values;
+  for (const TensorSpec& input : graph.inputs) {
+    const auto& [data, shape] = inputs.at(input.name);
+    if (element_count(shape) == 0) {
+      values.host[input.name] = Tensor(input.type, shape);
+    } else if (device.uses_host_memory()) {
+      values.host[input.name] = Tensor(input.type, shape, {std::shared_ptr<void>(), data});
+    } else if (runner.device_spec(input.name) && is_aligned(data)) {
+      values.device[input.name] = data;
+    } else {
+      Tensor& copy = values.host[input.name] = Tensor(input.type, shape);
+      device.download(copy.data(), data, copy.byte_size());
+    }
+  }
+  for (const TensorSpec& output : graph.outputs) {
+    if (!is_computed_on_device(output.name, runner, model())) continue;
+    void* const address = memory_for(output.name, runner.device_spec(output.name)->shape);
+    if (address && is_aligned(address)) values.destinations[output.name] = address;
+  }
+  runner.run(values);
+  for (const TensorSpec& output : graph.outputs) {
+    const auto wanted = values.destinations.find(output.name);
+    const auto written = values.device.find(output.name);
+    if (wanted != values.destinations.end() && written != values.device.end() && written->second == wanted->second)
+      continue;
+    const Tensor& result = runner.on_host(values, output.name);
+    void* const address = memory_for(output.name, result.shape());
+    if (result.size() > 0) device.upload(address, result.data(), result.byte_size());
+  }
+  device.wait();
+  runner.report_bad_index(true);
+}
+
 TensorMap Session::observe(const TensorMap& feed, const std::vector<Observer>& observers) {
   std::map<std::string, int> channel_axes;
   for (const Observer& observer : observers) channel_axes[observer.tensor] = observer.channel_axis;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -96,6 +97,10 @@ class Session {
   void relay(Relay& tensors);
   std::optional<ShapeMap> output_shapes(const ShapeMap& input_shapes);
   void enqueue(const DeviceTensorMap& inputs, const DeviceTensorMap& outputs, void* stream);
+  /// Reads inputs that are in the device's memory, and writes each output where `memory_for` says once its shape is
+  /// known. Unlike `enqueue` it takes any model and any address, and returns when all is done.
+  void run_in_place(const DeviceTensorMap& inputs,
+                    const std::function<void*(const std::string&, const Shape&)>& memory_for);
 
   /// Runs like `run`, but adds the observed outputs to running histograms on the device and returns only the others.
   /// To watch an inner tensor, make it an output of the model.

@@ -18,6 +18,9 @@ Model load_model(const std::filesystem::path& path);
 /// The same from memory, without external data. `source` names it in errors.
 Model parse_model(std::span<const std::byte> bytes, const std::string& source);
 
+/// Validates, sorts and upgrades a model that was put together in memory, as if it had been read.
+void settle_model(Model& model);
+
 /// The bytes of constants that one ONNX file may hold: protobuf's limit of 2 GB, less room for the nodes.
 constexpr std::size_t kInlineConstantsLimit = 2'000'000'000;
 

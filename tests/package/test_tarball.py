@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -66,3 +67,20 @@ def test_a_separate_project_quantizes_and_runs(compiler, prefix, tmp_path):
     int8, fp32 = map(float, re.search(r"Top-1: (\S+) in INT8, (\S+) in float", text).groups())
     assert int8 > fp32 - 0.02 > 0.8
     assert "'logits' has 10 values" in text
+
+
+def test_its_provider_serves_a_cpp_program_with_its_own_onnx_runtime(prefix, tmp_path):
+    runtime = ROOT / ".env/build"
+    headers = runtime / "onnxruntime/include/onnxruntime/core/session"
+    flags = ["-std=c++20", f"-I{headers}", f"-L{runtime}/lib", f"-Wl,-rpath,{runtime}/lib"]
+    source = ROOT / "examples/onnxruntime/session.cpp"
+    output_of(os.environ.get("CXX", "g++"), *flags, source, "-lonnxruntime", "-o", tmp_path / "session")
+    quick = ["--data", EXAMPLE / "calibration.npz", "--samples", 32, "--effort", "fast", "--device", "cpu"]
+    output_of(prefix / "bin/octile", "quantize", EXAMPLE / "model.onnx", *quick, "-o", "q.onnx", cwd=tmp_path)
+    first = output_of(tmp_path / "session", prefix / "lib/liboctile_ort.so", "q.onnx", cwd=tmp_path)
+    assert all(node["taken"] for node in json.loads((tmp_path / "nodes.json").read_text()))
+    np.save(tmp_path / "zeros.npy", np.zeros((1, 1, 28, 28), np.float32))
+    output_of(
+        prefix / "bin/octile", "run", "q.onnx", "--data", "zeros.npy", "--device", "cpu", "-o", "y.npz", cwd=tmp_path
+    )
+    assert float(first) == pytest.approx(np.load(tmp_path / "y.npz")["logits"][0, 0], rel=1e-4)

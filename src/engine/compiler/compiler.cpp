@@ -187,6 +187,18 @@ void require_no_more_fallbacks(const GeneralModel& general, const Fallbacks& fal
 
 }  // namespace
 
+Fallbacks find_fallbacks(const SampledModel& sampled, InputSizes inputs, const Backend& backend,
+                         const EngineOptions& options) {
+  WeightCache weights;
+  const GeneralModel general = generalize(sampled, inputs);
+  Fallbacks fallbacks = cut_and_lower(general, backend, options, weights).fallbacks;
+  for (const Node& node : general.model.graph.nodes) {
+    if (!fallbacks.contains(node.name)) continue;
+    for (const std::string& name : node.absorbed) fallbacks.emplace(name, fallbacks.at(node.name));
+  }
+  return fallbacks;
+}
+
 CompiledModel compile(const SampledModel& sampled, InputSizes inputs, const Backend& backend,
                       const EngineOptions& options, WeightCache& weights) {
   for (;;) {

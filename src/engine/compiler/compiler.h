@@ -31,4 +31,8 @@ struct CompiledModel {
 CompiledModel compile(const SampledModel& sampled, InputSizes inputs, const Backend& backend,
                       const EngineOptions& options, WeightCache& weights);
 
+/// Why nodes would run in ONNX Runtime, also under the names of those that they have absorbed. `inputs` are fixed.
+Fallbacks find_fallbacks(const SampledModel& sampled, InputSizes inputs, const Backend& backend,
+                         const EngineOptions& options);
+
 }  // namespace octile::compiler

@@ -1,11 +1,7 @@
 #include "engine/ort/ort_session.h"
 
-#include <onnxruntime_cxx_api.h>
-
 #include <algorithm>
-#include <cstdlib>
 #include <cstring>
-#include <new>
 #include <ranges>
 #include <set>
 #include <string_view>
@@ -17,6 +13,7 @@
 #include "engine/ort/containers.h"
 #include "engine/ort/preparation.h"
 #include "engine/ort/rewrites.h"
+#include "engine/ort/runtime.h"
 #include "graph/edit.h"
 #include "graph/onnx_io.h"
 #include "graph/operators.h"
@@ -26,35 +23,6 @@
 
 namespace octile {
 namespace {
-
-/// The program's own `new`, for the sessions without an arena.
-OrtAllocator* plain_allocator() {
-  static constexpr std::align_val_t kAlignment{64};
-  static OrtAllocator allocator{
-      .version = ORT_API_VERSION,
-      // Its kernels may read a little beyond the end.
-      .Alloc = [](OrtAllocator*, std::size_t size) { return ::operator new(size + 64, kAlignment); },
-      .Free = [](OrtAllocator*, void* block) { ::operator delete(block, kAlignment); },
-      .Info = [](const OrtAllocator*) -> const OrtMemoryInfo* {
-        static const auto* const kHost =
-            new Ort::MemoryInfo(Ort::MemoryInfo::CreateCpu(OrtDeviceAllocator, OrtMemTypeDefault));
-        return *kHost;
-      }};
-  return &allocator;
-}
-
-/// Never destroyed: sessions and their outputs may live in other static objects.
-Ort::Env& environment() {
-  static auto* const kEnvironment = [] {
-    // The official library reports to its makers and stores a device's identifier, and only this stops all of it.
-    setenv("ORT_DISABLE_TELEMETRY", "1", /*overwrite=*/1);
-    auto* created = new Ort::Env(ORT_LOGGING_LEVEL_FATAL, "octile");
-    created->DisableTelemetryEvents();
-    created->RegisterAllocator(plain_allocator());
-    return created;
-  }();
-  return *kEnvironment;
-}
 
 /// ONNX Runtime's message without the C++ source locations and signatures that it embeds.
 std::string readable(std::string message) {
@@ -126,7 +94,7 @@ Ort::Value empty_sequence(ONNXTensorElementDataType type) {
   Ort::SessionOptions options;
   options.SetIntraOpNumThreads(1);
   const char* const name = "y";
-  Ort::Session session(environment(), bytes.data(), bytes.size(), options);
+  Ort::Session session(*open_runtime(), bytes.data(), bytes.size(), options);
   return std::move(session.Run(Ort::RunOptions{nullptr}, nullptr, nullptr, 0, &name, 1)[0]);
 }
 
@@ -155,7 +123,7 @@ bool add_container(const Ort::Value& value, const std::string& name, TensorMap& 
 }
 
 Ort::SessionOptions session_options(const OrtOptions& options) {
-  environment();
+  open_runtime();
   Ort::SessionOptions session;
   session.SetLogSeverityLevel(ORT_LOGGING_LEVEL_FATAL);
   session.SetIntraOpNumThreads(resolve_threads(options.threads));
@@ -201,7 +169,7 @@ bool is_unknown(const Node& node, const Model& model, const Ort::SessionOptions&
   lower_opset(probe);
   const std::string bytes = serialize_model(probe);
   try {
-    const Ort::Session session(environment(), bytes.data(), bytes.size(), options);
+    const Ort::Session session(*open_runtime(), bytes.data(), bytes.size(), options);
   } catch (const Ort::Exception& failure) {
     return says_unknown_operator(failure);
   }
@@ -282,7 +250,7 @@ struct OrtSession::State {
       values.push_back(to_value(value));
     }
     if (!names.empty()) options.AddExternalInitializers(names, values);
-    session = Ort::Session(environment(), bytes.data(), bytes.size(), options);
+    session = Ort::Session(*open_runtime(), bytes.data(), bytes.size(), options);
   }
 
   bool try_to_open(const Model& model, const OrtOptions& wanted) {

@@ -243,9 +243,9 @@ onnx::ModelProto parse_proto(std::span<const std::byte> bytes, const std::string
 }
 
 /// Keeps only the domains in use: a runtime refuses a version that it does not know even if no node needs it.
-void read_opsets(const onnx::ModelProto& proto, Model& model) {
-  std::map<std::string, std::int64_t> imported{{"", kMinimumOpset}};
-  for (const auto& opset : proto.opset_import()) imported[standard_as_empty(opset.domain())] = opset.version();
+void settle_opsets(Model& model) {
+  std::map<std::string, std::int64_t> imported = std::exchange(model.opsets, {});
+  imported.emplace("", kMinimumOpset);
   model.opsets[""] = imported[""];
   for_each_node(model.graph,
                 [&](const Node& node) { model.opsets[node.domain] = imported.emplace(node.domain, 1).first->second; });
@@ -260,17 +260,22 @@ Model read_model(onnx::ModelProto proto, const std::filesystem::path& file, cons
               .ir_version = proto.ir_version(),
               .source = source};
   for (const auto& entry : proto.metadata_props()) model.metadata[entry.key()] = entry.value();
-  read_opsets(proto, model);
+  for (const auto& opset : proto.opset_import()) model.opsets[standard_as_empty(opset.domain())] = opset.version();
+  settle_model(model);
+  return model;
+}
+
+}  // namespace
+
+void settle_model(Model& model) {
+  settle_opsets(model);
   sort_and_validate(model);
   make_names_unique(model.graph);
   check_sizes(model);
   downgrade_opset(model);
   check_attributes(model);
   upgrade_opset(model, kMinimumOpset);
-  return model;
 }
-
-}  // namespace
 
 TensorSpec read_spec(const std::string& name, const onnx::TypeProto& type) {
   const onnx::TypeProto::Tensor& tensor = type.tensor_type();

@@ -1,4 +1,4 @@
-// The plug-in's one exported function, and the Backend that it returns.
+// The plug-in's exported functions, and its Backend.
 
 #include "core/error.h"
 #include "engine/backend.h"
@@ -29,6 +29,10 @@ class CudaBackend final : public Backend {
     const DeviceScope scope(device_->ordinal);
     return allocate_on_device(bytes);
   }
+  void wait() override {
+    const DeviceScope scope(device_->ordinal);
+    check(cudaStreamSynchronize(nullptr), "running the model");
+  }
   void upload(void* device, const void* host, std::size_t bytes) override {
     const DeviceScope scope(device_->ordinal);
     copy_to_device(device, host, bytes);
@@ -49,6 +53,8 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 }  // namespace octile::cuda
+
+extern "C" int octile_count_cuda_devices() { return octile::cuda::count_gpus(); }
 
 /// Null if the machine shows no GPU.
 extern "C" octile::Backend* octile_make_cuda_backend(int device, const char* kernels) {

@@ -25,15 +25,11 @@ constexpr std::array kKernelSets{KernelSetRow{"sm90", KernelSet::Hopper, 90, 90,
                                  KernelSetRow{"sm80", KernelSet::Ampere, 80, 1000, 163 << 10},
                                  KernelSetRow{"sm75", KernelSet::Turing, 75, 1000, 64 << 10}};
 
-int count_gpus(int driver) {
-  int count = 0;
-  const cudaError_t status = cudaGetDeviceCount(&count);
-  if (status == cudaSuccess) return count;
-  if (status == cudaErrorNoDevice || status == cudaErrorStubLibrary) return 0;
-  if (status == cudaErrorInsufficientDriver)
-    fail_machine("The GPU cannot be used. {}", old_driver_advice(driver, CUDART_VERSION));
-  fail_machine("The GPU cannot be used: {}. Check the driver with nvidia-smi, or use --device cpu.",
-               cudaGetErrorString(status));
+/// 0 if there is none.
+int driver_version() {
+  int driver = 0;
+  check(cudaDriverGetVersion(&driver), "starting");
+  return driver;
 }
 
 cudaDeviceProp properties_of(int ordinal, int count) {
@@ -60,10 +56,21 @@ KernelSetRow find_kernel_set(const std::string& name, const cudaDeviceProp& prop
 
 }  // namespace
 
+int count_gpus() {
+  const int driver = driver_version();
+  if (driver == 0) return 0;
+  int count = 0;
+  const cudaError_t status = cudaGetDeviceCount(&count);
+  if (status == cudaSuccess) return count;
+  if (status == cudaErrorNoDevice || status == cudaErrorStubLibrary) return 0;
+  if (status == cudaErrorInsufficientDriver)
+    fail_machine("The GPU cannot be used. {}", old_driver_advice(driver, CUDART_VERSION));
+  fail_machine("The GPU cannot be used: {}. Check the driver with nvidia-smi, or use --device cpu.",
+               cudaGetErrorString(status));
+}
+
 std::shared_ptr<Device> open_device(int ordinal, const std::string& kernels) {
-  int driver = 0;
-  check(cudaDriverGetVersion(&driver), "starting");
-  const int count = driver == 0 ? 0 : count_gpus(driver);
+  const int count = count_gpus();
   if (count == 0) return nullptr;
   const cudaDeviceProp properties = properties_of(ordinal, count);
   const std::size_t colon = kernels.find(':');
@@ -79,7 +86,7 @@ std::shared_ptr<Device> open_device(int ordinal, const std::string& kernels) {
   device->kernel_set = row.name;
   device->machine = {row.kernels, properties.multiProcessorCount,
                      std::min(row.shared_bytes, static_cast<int>(properties.sharedMemPerBlockOptin))};
-  device->machine.driver = driver;
+  device->machine.driver = driver_version();
   // Sixteen is beyond what CUDA promises, but every whole Hopper card has it; small MIG slices may not.
   if (row.kernels == KernelSet::Hopper)
     device->machine.largest_cluster = properties.multiProcessorCount >= 100 ? 16 : 8;

@@ -30,6 +30,8 @@ struct Device {
   std::map<std::string, std::weak_ptr<Table>> tables;  ///< Each lives as long as an executable uses it.
 };
 
+int count_gpus();
+
 /// Null if the machine shows no GPU. `kernels` is "auto", "sm90", "sm80" or "sm75", optionally followed by ":SEED".
 std::shared_ptr<Device> open_device(int ordinal, const std::string& kernels);
 

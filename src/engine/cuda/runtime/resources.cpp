@@ -53,7 +53,7 @@ std::shared_ptr<std::int64_t> allocate_mailbox() {
 }
 
 void copy_to_device(void* device, const void* host, std::size_t bytes) {
-  check(cudaMemcpy(device, host, bytes, cudaMemcpyHostToDevice), "receiving data");
+  check(cudaMemcpy(device, host, bytes, cudaMemcpyDefault), "receiving data");
   // From pageable memory the call returns as soon as the bytes are staged.
   check(cudaStreamSynchronize(nullptr), "receiving data");
 }
