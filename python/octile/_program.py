@@ -38,8 +38,8 @@ def find_program() -> str:
 
 
 def program_environment() -> dict[str, str]:
-    """Adds the script that builds the trainer against this Python's PyTorch."""
-    environment = dict(os.environ)
+    """Adds this Python, and the script that builds the trainer against its PyTorch."""
+    environment = {"OCTILE_PYTHON": sys.executable} | os.environ
     folders = [sysconfig.get_path("scripts", scheme) for scheme in (sysconfig.get_default_scheme(), "posix_user")]
     trainer = shutil.which("octile-trainer", path=os.pathsep.join(folders)) or shutil.which("octile-trainer")
     if trainer:

@@ -8,7 +8,7 @@
 #include <memory>
 #include <thread>
 
-#include "core/collective.h"
+#include "cluster/relay.h"
 #include "core/log.h"
 #include "core/plugin.h"
 #include "core/text.h"
@@ -75,7 +75,7 @@ void locate_store(Launch& launch, const Environment& variable) {
   launch.attempt = variable("TORCHELASTIC_RESTART_COUNT");
 }
 
-int count_gpus() {
+int count_gpu_files() {
   int count = 0;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator("/dev", ignored)) {
@@ -83,25 +83,6 @@ int count_gpus() {
     if (name.starts_with("nvidia") && parse_integer(name.substr(6))) ++count;
   }
   return count;
-}
-
-struct Plugin {
-  const char* library;
-  const char* file;
-  const char* symbol;
-};
-
-Plugin plugin_for(Transport transport) {
-  if (transport == Transport::Mpi) return {"MPI", "liboctile_mpi.so", "octile_join_mpi"};
-  return {"torch.distributed", "liboctile_distributed.so", "octile_join_torch"};
-}
-
-void* entry_of(const Launch& launch) {
-  const Plugin plugin = plugin_for(launch.transport);
-  const PluginEntry entry = load_plugin(find_plugin(plugin.file), plugin.symbol);
-  if (entry.address) return entry.address;
-  fail_machine("Cannot join {} processes through {}: {}. Build it again with 'make plugins'. {}", launch.size,
-               plugin.library, entry.failure, kHowToWorkAlone);
 }
 
 /// MPI_Init waits for ever if a script starts Octile on only some of its ranks, and cannot be interrupted.
@@ -115,15 +96,17 @@ void exit_unless_stopped(const std::stop_token& stop) {
   std::_Exit(3);
 }
 
-std::unique_ptr<Collective> connect(const Launch& launch) {
-  void* entry = entry_of(launch);
-  if (launch.transport == Transport::Mpi) {
-    const std::jthread watchdog(exit_unless_stopped);
-    return std::unique_ptr<Collective>(reinterpret_cast<Collective* (*)()>(entry)());
+Joined connect(const Launch& launch) {
+  if (launch.transport == Transport::Torch) return join_through_python(launch);
+  const std::jthread watchdog(exit_unless_stopped);
+  const std::filesystem::path plugin = find_plugin("liboctile_mpi.so");
+  if (plugin.empty()) return join_through_python(launch);
+  const PluginEntry entry = load_plugin(plugin, "octile_join_mpi");
+  if (!entry.address) {
+    fail_machine("Cannot join {} processes through MPI: {}. Build it again with 'make plugins'. {}", launch.size,
+                 entry.failure, kHowToWorkAlone);
   }
-  using Join = Collective* (*)(int, int, const char*, int, bool, const char*);
-  return std::unique_ptr<Collective>(reinterpret_cast<Join>(entry)(launch.rank, launch.size, launch.host.c_str(),
-                                                                   launch.port, launch.serves, launch.attempt.c_str()));
+  return {std::unique_ptr<Collective>(reinterpret_cast<Collective* (*)()>(entry.address)())};
 }
 
 std::optional<std::string> system_variable(const char* name) {
@@ -176,24 +159,20 @@ void join_launched_processes(bool is_asked_for) {
   const Environment variable = [](const char* name) { return system_variable(name).value_or(""); };
   const std::optional<Launch> launch = detect_launch(variable, is_asked_for);
   if (!launch) return note_unused_launcher(variable);
-  const Plugin plugin = plugin_for(launch->transport);
-  if (find_plugin(plugin.file).empty()) {
-    warn("Each of the {} processes does the whole job: this Octile has no {}. docs/training.md shows how to add it.",
-         launch->size, plugin.file);
-    return;
-  }
   // Through the environment, so that it also holds for the processes that this one starts.
-  if (const auto gpu = own_gpu(system_variable("CUDA_VISIBLE_DEVICES"), count_gpus(), launch->local_rank)) {
+  if (const auto gpu = own_gpu(system_variable("CUDA_VISIBLE_DEVICES"), count_gpu_files(), launch->local_rank)) {
     ::setenv("CUDA_VISIBLE_DEVICES", gpu->c_str(), 1);
   }
-  if (launch->rank == 0)
-    note("{} processes share this job, through {}. {}", launch->size, plugin.library, kHowToWorkAlone);
-  std::unique_ptr<Collective> processes = connect(*launch);
+  auto [processes, lack] = connect(*launch);
+  if (!processes) return warn("Each of the {} processes does the whole job: {}.", launch->size, lack);
+  if (launch->rank == 0) {
+    note("{} processes share this job, through {}. {}", launch->size,
+         launch->transport == Transport::Mpi ? "MPI" : "torch.distributed", kHowToWorkAlone);
+  }
   if (processes->size() != launch->size) {
     fail_machine(
-        "The launcher started {} processes, but MPI sees {}. Use the mpirun of the MPI that the plug-in was built "
-        "with, "
-        "or srun --mpi=pmix, or set OCTILE_LAUNCHER=torch.",
+        "The launcher started {} processes, but MPI sees {}. Use the mpirun of the MPI that mpi4py or the plug-in "
+        "was built with, or srun --mpi=pmix, or set OCTILE_LAUNCHER=torch.",
         launch->size, processes->size());
   }
   set_world(std::move(processes));

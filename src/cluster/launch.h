@@ -34,7 +34,7 @@ std::optional<Launch> detect_launch(const Environment& variable, bool is_asked_f
 /// CUDA_VISIBLE_DEVICES for a process: one of `visible`, or of the machine's `gpu_count` if that is not set.
 std::optional<std::string> own_gpu(const std::optional<std::string>& visible, int gpu_count, int local_rank);
 
-/// If `detect_launch` finds something: narrows this one to its own GPU, loads the plug-in, sets `world()`, and
+/// If `detect_launch` finds something: narrows this one to its own GPU, joins the others, sets `world()`, and
 /// silences all but the first. Call it before any thread starts or any GPU is used.
 void join_launched_processes(bool is_asked_for = false);
 

@@ -11,7 +11,7 @@
 
 namespace octile {
 
-/// What a plug-in for MPI or torch.distributed provides. One thread uses it. A call throws if a process has gone.
+/// What MPI or torch.distributed provides. One thread uses it. A call throws if a process has gone.
 class Collective {
  public:
   virtual ~Collective() = default;

@@ -36,7 +36,7 @@ def has_ended(process):
         "RANK=chief WORLD_SIZE=many",
         "OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=2",
         "SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=8 SLURM_STEP_NODELIST=localhost",
-        "OCTILE_LAUNCHER=auto PMI_RANK=1 PMI_SIZE=2",  # The wheel has no plug-in through which they could meet.
+        "OCTILE_LAUNCHER=auto PMI_RANK=1 PMI_SIZE=2",  # This Python has no mpi4py through which they could meet.
     ],
 )
 def test_every_process_of_a_launcher_writes_its_model(model, images, variables):

@@ -2,8 +2,9 @@ find_package(nlohmann_json CONFIG REQUIRED)
 
 octile_test(vendors octile_pipeline octile_test_reference nlohmann_json::nlohmann_json)
 add_dependencies(vendors_test octile)
-target_compile_definitions(vendors_test PRIVATE OCTILE_PROGRAM="$<TARGET_FILE:octile>")
-foreach(optional octile_mpi octile_distributed octile_trainer octile_cifar10)
+target_compile_definitions(vendors_test PRIVATE OCTILE_PROGRAM="$<TARGET_FILE:octile>"
+  OCTILE_TEST_PYTHON="${PROJECT_SOURCE_DIR}/.env/python/bin/python")
+foreach(optional octile_mpi octile_trainer octile_cifar10)
   if(TARGET ${optional})
     add_dependencies(vendors_test ${optional})
     string(TOUPPER ${optional} name)

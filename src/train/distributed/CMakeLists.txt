@@ -1,6 +1,0 @@
-add_library(octile_distributed MODULE store_collective.cpp)
-target_include_directories(octile_distributed PRIVATE ../.. ../../../include)
-target_link_libraries(octile_distributed PRIVATE octile_libtorch)
-if(TARGET octile_plugins)
-  add_dependencies(octile_plugins octile_distributed)
-endif()
