@@ -5,6 +5,7 @@
 # make tarball  writes the program, the C++ library and its headers to dist/
 # make install  puts those under PREFIX
 # make test     builds and runs the tests
+# make test-vendors  tests the targets with their vendors' own tools
 # make fuzz     fuzzes the readers of files
 # make sanitize runs the C++ tests under ASan, UBSan and TSan
 # make lint     checks format, clang-tidy, ruff and mypy
@@ -37,8 +38,8 @@ export OCTILE_ENVIRONMENT := $(TOOLCHAIN)
 export OCTILE_CUDA := $(CUDA)
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 
-.PHONY: build plugins demo wheel tarball install library test test-cpp test-python lint format
-.PHONY: configure toolchain plugin-libraries python-libraries linters
+.PHONY: build plugins demo wheel tarball install library test test-cpp test-python test-vendors lint format
+.PHONY: configure toolchain plugin-libraries python-libraries vendor-tools linters installed-wheel
 # Ninja does the parallel work, and two of them must not share a build folder.
 .NOTPARALLEL:
 
@@ -55,7 +56,7 @@ wheel: toolchain
 	$(PYTHON) -m pip wheel --no-deps --wheel-dir dist .
 
 library: configure
-	"$(TOOLCHAIN)/bin/cmake" --build build --target octile octile_library
+	"$(TOOLCHAIN)/bin/cmake" --build build --target octile octile_library octile_provider
 
 tarball: library
 	"$(TOOLCHAIN)/bin/cpack" --config build/CPackConfig.cmake -B build/package
@@ -71,11 +72,17 @@ test-cpp: plugin-libraries python-libraries configure
 	"$(TOOLCHAIN)/bin/cmake" --build build
 	"$(TOOLCHAIN)/bin/ctest" --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error $(CTEST_ARGS)
 
-# The installed wheel, the tarball and the commands in the manual.
-test-python: python-libraries plugins library
+installed-wheel: python-libraries toolchain
 	CMAKE_ARGS="$(CMAKE_ARGS)" "$(TEST_PYTHON)/bin/python" -m pip install --quiet --no-build-isolation --no-deps \
 	  --force-reinstall --root-user-action ignore .
-	CXX="$(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++" "$(TEST_PYTHON)/bin/python" -m pytest $(PYTEST_ARGS)
+
+# The installed wheel, the tarball and the commands in the manual.
+test-python: plugins library installed-wheel
+	CXX="$(TOOLCHAIN)/bin/x86_64-conda-linux-gnu-g++" "$(TEST_PYTHON)/bin/python" -m pytest --ignore tests/toolchains $(PYTEST_ARGS)
+
+test-vendors: vendor-tools configure installed-wheel
+	"$(TOOLCHAIN)/bin/cmake" --build build --target octile write_random_graphs
+	"$(TEST_PYTHON)/bin/python" -m pytest tests/toolchains $(PYTEST_ARGS)
 
 lint: toolchain linters plugin-libraries python-libraries
 	@$(CONFIGURE) -B build/lint -DOCTILE_UNITY=OFF
@@ -103,6 +110,11 @@ plugin-libraries:
 
 python-libraries:
 	@scripts/create-environment.sh environment-python.yml "$(TEST_PYTHON)"
+
+vendor-tools: python-libraries
+	@for file in tests/toolchains/requirements/*.txt; do \
+	  scripts/create-vendor-environment.sh $$file "$(TEST_PYTHON)" "$(CURDIR)/.env/vendors/$$(basename $$file .txt)" || exit; \
+	done
 
 linters:
 	@scripts/create-environment.sh environment-lint.yml "$(LINTERS)"

@@ -1,7 +1,7 @@
 """Quantize three models for each vendor's target, read the vendor's file back, and measure the simulated grid.
 
-A file must name only tensors of the float model written with it, cover them all, and lead to the scale and zero point
-of every Q node of the Q/DQ model. Exits with 1 if one does not.
+A file must name only tensors of the float model written with it, and lead to the scale and zero point of every Q
+node of the Q/DQ model. Exits with 1 if one does not.
 """
 
 import argparse
@@ -76,10 +76,7 @@ def faults(target: str, quantized: Path) -> list[str]:
     found = [f"'{name}' matches no tensor" for name in entries.keys() - floats - constants - derived]
 
     grids = simulated_grids(quantized)
-    # RKNN fixes the range before a Sigmoid itself, and Ascend takes only the inputs of layers.
-    optional = {node.input[0] for node in graph.node if node.op_type == "Sigmoid" and target == "rv"}
-    needed = grids.keys() if target == "atlas" else floats - constants - optional
-    found += [f"'{name}' has no entry" for name in needed - entries.keys()]
+    found += [f"'{name}' has no entry" for name in grids.keys() - entries.keys()]
     for name in grids.keys() & entries.keys():
         scale, zero_point = form.grid(entries[name])
         if not math.isclose(scale, grids[name][0], rel_tol=1e-6) or zero_point != grids[name][1]:

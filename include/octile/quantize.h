@@ -95,9 +95,12 @@ struct QuantizeResult {
   std::optional<BudgetResult> budget;
   std::optional<TuningResult> tuning;
   std::vector<std::filesystem::path> files;
-  std::vector<std::string> notes;  ///< Sentences for the summary: input ranges, the effect of each rule, next steps.
+  std::vector<std::string> notes;  ///< Sentences for the summary: input ranges, the effect of each rule and method.
   std::vector<std::string> warnings;
   std::vector<TaskResult> tasks;  ///< On the same samples as `outputs`.
+  /// Lines for a shell, each of which finishes the job in one toolchain of the target. One without a command is a
+  /// comment.
+  std::vector<std::string> next_steps;
 };
 
 /// Quantizes the float ONNX file `model` and writes the Q/DQ model `output`, with its Plan (Q.plan.json for Q.onnx)

@@ -79,6 +79,7 @@ class Quantization(TypedDict):
     quantized_bytes: int
     files: list[str]
     notes: list[str]
+    next_steps: list[str]
     warnings: list[str]
 
 

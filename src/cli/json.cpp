@@ -129,6 +129,7 @@ std::string as_json(const QuantizeResult& result) {
                  {"quantized_bytes", result.quantized_bytes},
                  {"files", std::vector<std::string>(result.files.begin(), result.files.end())},
                  {"notes", result.notes},
+                 {"next_steps", result.next_steps},
                  {"warnings", result.warnings}});
 }
 

@@ -20,30 +20,31 @@ FlagGroup method_flags(QuantizeOptions& options) {
   const auto add_outputs = [&options](const std::string& list) {
     for (const std::string& name : split(list, ',')) options.outputs.push_back(name);
   };
-  return {
-      "Method",
-      {
-          {"--target", "NAME",
-           "Where the model will run: octile (default), tensorrt[:8.6|10|11], ort[:vnni,qlinear], openvino[:vnni]; or, "
-           "with a float model and ranges, "
-           "trt[:RELEASE,ALGORITHM], snpe, rv, atlas, ti, stpu[:winograd], magicmind or imx",
-           store(options.target)},
-          {"--calibrator", "NAME", "auto (default), minmax, percentile[:P], entropy, mse or octav",
-           store(options.calibrator)},
-          {"--effort", "LEVEL", "fast, default or max", set_effort},
-          repeated({"--keep-float", "RULE", "Leave nodes in float: a name, a pattern, op:TYPE or FIRST..LAST",
-                    append(options.keep_float)}),
-          repeated({"--override", "RULE=SETTING",
-                    "Set nodes to float, int8, per-tensor, range:LOW:HIGH or a calibrator", append(options.overrides)}),
-          {"--config", "FILE", "A file with one override on each line", store(options.config)},
-          {"--plan", "FILE", "Apply this Plan instead of calibrating", store(options.plan)},
-          {"--from-cache", "FILE", "Take the scales from a TensorRT calibration cache", store(options.from_cache)},
-          {"--statistics", "FILE", "Where statistics are saved and reused (default: beside the output)",
-           store(options.statistics)},
-          repeated({"--outputs", "TENSOR,...", "Cut the graph at these tensors", add_outputs}),
-          pad_mask_flag(options.pad_mask),
-          {"--no-fold-batch-norm", "", "Keep BatchNormalization nodes", assign(options.fold_batch_norm, false)},
-      }};
+  return {"Method",
+          {
+              {"--target", "NAME",
+               "Where the model will run: octile (default), tensorrt[:8.6|10|11|rtx], ort[:vnni,qlinear], "
+               "openvino[:vnni], qnn, rknn; or, "
+               "with a float model and ranges, trt[:RELEASE,ALGORITHM], snpe, rv, atlas, ti, stpu[:winograd], "
+               "magicmind or imx",
+               store(options.target)},
+              {"--calibrator", "NAME", "auto (default), minmax, percentile[:P], entropy, mse or octav",
+               store(options.calibrator)},
+              {"--effort", "LEVEL", "fast, default or max", set_effort},
+              repeated({"--keep-float", "RULE", "Leave nodes in float: a name, a pattern, op:TYPE or FIRST..LAST",
+                        append(options.keep_float)}),
+              repeated({"--override", "RULE=SETTING",
+                        "Set nodes to float, int8, int16, per-tensor, range:LOW:HIGH or a calibrator",
+                        append(options.overrides)}),
+              {"--config", "FILE", "A file with one override on each line", store(options.config)},
+              {"--plan", "FILE", "Apply this Plan instead of calibrating", store(options.plan)},
+              {"--from-cache", "FILE", "Take the scales from a TensorRT calibration cache", store(options.from_cache)},
+              {"--statistics", "FILE", "Where statistics are saved and reused (default: beside the output)",
+               store(options.statistics)},
+              repeated({"--outputs", "TENSOR,...", "Cut the graph at these tensors", add_outputs}),
+              pad_mask_flag(options.pad_mask),
+              {"--no-fold-batch-norm", "", "Keep BatchNormalization nodes", assign(options.fold_batch_norm, false)},
+          }};
 }
 
 /// The evaluation data is prepared like the calibration data, but is used whole and owns the labels.

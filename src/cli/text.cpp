@@ -108,6 +108,7 @@ std::string as_text(const QuantizeResult& result) {
   rows.push_back({"Size", formatted("{} (was {})", size_text(result.quantized_bytes), size_text(result.float_bytes))});
   add_list(rows, "Wrote", {result.files.begin(), result.files.end()});
   add_list(rows, "Notes", result.notes, result.notes.size());
+  add_list(rows, "Next", result.next_steps, result.next_steps.size());
   return table(rows);
 }
 

@@ -128,6 +128,14 @@ void rename_reads(Node& node, const Renames& renames) {
 
 void make_names_unique(Graph& graph) { UniqueNamer(graph).visit(graph, {}); }
 
+void drop_empty_inputs(Graph& graph) {
+  for (Node& node : graph.nodes) {
+    // A Loop must list its first two.
+    while (!node.inputs.empty() && node.inputs.back().empty() && !has_body(node)) node.inputs.pop_back();
+    edit_bodies(node, drop_empty_inputs);
+  }
+}
+
 void absorb(Node& survivor, const Node& folded) {
   survivor.absorbed.push_back(folded.name);
   survivor.absorbed.insert(survivor.absorbed.end(), folded.absorbed.begin(), folded.absorbed.end());

@@ -36,6 +36,9 @@ void rename_reads(Node& node, const Renames& renames);
 /// holder of a name keeps it, and the main graph comes first.
 void make_names_unique(Graph& graph);
 
+/// Removes the omitted inputs at the end of each node's list, in sub-graphs too. Some tools cannot read them.
+void drop_empty_inputs(Graph& graph);
+
 /// Records that `survivor` now does the work of `folded`, and of all that `folded` had absorbed.
 void absorb(Node& survivor, const Node& folded);
 

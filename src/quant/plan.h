@@ -66,6 +66,8 @@ struct LayerPlan {
   std::optional<bool>
       fp16;                ///< For a float layer whose input was observed: whether a GPU may round that input to FP16.
   int widened_scales = 0;  ///< Of its weights, so that its bias fits INT32.
+  /// It reads and writes 16-bit activations. A tensor beside it that has an 8-bit grid is converted.
+  bool wide = false;
 };
 
 /// Channel i of `tensor` is multiplied by `factors[i]` in the layer that makes it, and divided in those that read it.

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -37,6 +38,8 @@ struct WeightFormat {
   /// int8 weights are written as uint8 around 128. They mean the same, but no x86 runtime saturates on them.
   bool stored_unsigned = false;
   bool int32_bias = false;  ///< The bias is INT32 behind a DequantizeLinear, instead of float.
+  /// Arithmetic with a constant runs on integers too. The constant gets one asymmetric grid, between its extremes.
+  bool quantizes_operands = false;
 };
 
 /// How a target runs an operator on 8-bit tensors.
@@ -50,8 +53,17 @@ struct OperatorRule {
   /// The integer kernel exists only if the result, after fused activations, goes to a QuantizeLinear and nowhere else.
   bool needs_quantized_result = false;
   bool per_tensor_weights =
-      false;                     ///< Weighted: one scale, though the target's other layers have one for each channel.
-  bool forces_one_grid = false;  ///< Concat: every input takes the result's grid, whatever that costs.
+      false;  ///< Weighted: one scale, though the target's other layers have one for each channel.
+  /// Inputs and result have one grid, whatever that costs: for a Concat, and for an average, whose input then counts.
+  bool forces_one_grid = false;
+  bool needs_wide = false;  ///< It is quantized only if it can have 16 bits.
+};
+
+/// Where the listed operators without weights are quantized.
+enum class Spread : std::uint8_t {
+  BetweenLayers,  ///< Where integers come in and are wanted.
+  BeforeLayers,   ///< Wherever any reader wants integers. For a tool that would guess the missing grids.
+  Everywhere,
 };
 
 struct CalibrationCache;
@@ -65,14 +77,17 @@ struct TargetExport {
   std::filesystem::path output;       ///< Where the Q/DQ model is written.
   std::string prefix;                 ///< Comes before the name of each of the target's files: "out/Q." for out/Q.onnx.
   std::string calibrator = "minmax";  ///< For the tensors that have no grid in the Plan.
-  const CalibrationCache* cache = nullptr;     ///< What the Plan was made from, if not from samples.
-  std::map<std::string, Shape> sample_shapes;  ///< Of the inputs in one sample; empty without samples.
+  const CalibrationCache* cache = nullptr;        ///< What the Plan was made from, if not from samples.
+  std::map<std::string, Shape> sample_shapes;     ///< Of the inputs in one sample; empty without samples.
+  std::function<std::vector<TensorMap>()> feeds;  ///< Some of the calibration samples; empty without any.
+  bool as_dipoorlet = false;                      ///< In its formats, and without scripts.
 };
 
 struct TargetFiles {
   std::vector<std::filesystem::path> files;
-  std::vector<std::string> notes;  ///< For the summary, such as the vendor's command that comes next.
+  std::vector<std::string> notes;
   std::vector<std::string> warnings;
+  std::vector<std::string> next_steps;  ///< As in QuantizeResult.
 };
 
 struct Target {
@@ -81,23 +96,31 @@ struct Target {
   WeightFormat weights;
   float smallest_scale = 1e-30F;  ///< No scale is smaller. Raise it if scales are stored in FP16.
 
-  std::map<std::string, OperatorRule, std::less<>> operators;  ///< Whatever is not listed stays in float.
+  std::map<std::string, OperatorRule, std::less<>> operators;
+  std::optional<OperatorRule> other_operators;  ///< Without it, whatever is not listed stays in float.
   /// Operators that join the kernel before them when they are a function of its result and of constants alone, and so
   /// get no Q/DQ on their inputs. With Add, Mul and Div this covers biases and decomposed SiLU, HardSwish and GELU.
   std::set<std::string, std::less<>> fused_functions;
+  bool fuses_biases = false;            ///< So does the Add of a MatMul's bias, whatever that list says.
   bool fuses_residual = false;          ///< An Add joins the weighted layer before it; only the skip input has Q/DQ.
   bool fuses_channel_gains = false;     ///< A convolution multiplies each channel after its activation at no cost.
   bool multiplies_activations = false;  ///< A MatMul or Gemm of two activations has an integer kernel.
-  bool quantizes_everywhere = false;    ///< Listed operators are quantized even between float neighbours.
-  bool quantizes_tables = false;        ///< A Gather of 8-bit rows, then a Cast and a Mul, runs as it is written.
-  bool quantizes_outputs = false;       ///< Graph outputs pass through Q/DQ.
-  bool types_by_magnitude = false;      ///< `finish` and `write` read of the statistics only how large each tensor is.
+  Spread spread = Spread::BetweenLayers;
+  bool quantizes_tables = false;      ///< A Gather of 8-bit rows, then a Cast and a Mul, runs as it is written.
+  bool has_wide_activations = false;  ///< A node can run on 16-bit activations instead, all of them or none.
+  bool is_simulated = false;          ///< Octile's engine gives its results, but says nothing of its kernels.
+  bool types_by_magnitude = false;    ///< `finish` and `write` read of the statistics only how large each tensor is.
   /// It is given a float model and a range for each tensor, so calibration watches them all.
   bool takes_ranges = false;
-  bool integer_only = false;  ///< Its files cannot ask for a float layer, so none is chosen just to gain accuracy.
+  bool ranges_every_tensor = false;     ///< Its files also have ranges that the Q/DQ model does not apply.
+  bool grids_bind_all_readers = false;  ///< Even a float node sees a quantized tensor's rounded values.
+  bool avoids_float = false;            ///< No layer goes to float just to gain accuracy, unless a budget asks for it.
+  bool integer_only = false;            ///< Its files cannot even ask for a float layer.
 
   // The hooks are optional.
 
+  /// Rewrites the simplified float model, before anything is measured, in forms that suit the target better.
+  std::function<void(Model& model)> adapt;
   /// Why a listed node should stay in float after all ("it has under 16 channels"), or "". `graph.specs` is filled.
   std::function<std::string(const Graph& graph, const Node& node)> declines;
   /// Rewrites the FP32 Q/DQ model before it is checked and written: to FP16, or to QLinear operators. Tensors of the

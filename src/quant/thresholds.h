@@ -8,6 +8,8 @@ namespace octile {
 constexpr double kAmpleDb = 35;
 /// What float layers aim at, once some are needed. It leaves room for samples that are harder than the few judged.
 constexpr double kAimDb = 28;
+/// 16-bit activations stop spreading once all the others together would gain no more than this.
+constexpr double kNearlyAllDb = 1;
 /// Under this, classes and boxes that were close start to change, and a little speed is worth giving up.
 constexpr double kGoodDb = 25;
 /// Under this a detector loses or gains one box in ten, so the user is warned.

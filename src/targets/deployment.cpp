@@ -39,6 +39,11 @@ const WeightPlan* planned_weights(const Layers& layers, const Node& node) {
   return found != layers.end() && found->second->int8 && found->second->weights ? &*found->second->weights : nullptr;
 }
 
+bool is_in_int8(const Graph& graph, int position, const Layers& layers) {
+  const auto found = position < 0 ? layers.end() : layers.find(graph.nodes[position].name);
+  return found != layers.end() && found->second->int8;
+}
+
 /// A vendor's tool rounds to nearest, which keeps any other rounding if the weights are on their grid already.
 Model with_rounding_kept(Model model, const Layers& layers) {
   Graph& graph = model.graph;
@@ -60,14 +65,25 @@ class Ranger {
  public:
   Ranger(const TargetExport& exported, const Target& target)
       : statistics_(exported.statistics),
+        ranges_all_(exported.as_dipoorlet || target.ranges_every_tensor),
         target_(target),
         calibrator_(parse_calibrator(exported.calibrator).value_or(Calibrator{})) {
     for (const TensorPlan& tensor : exported.plan.tensors) planned_[tensor.name] = tensor.grid;
     if (exported.cache) cached_ = {exported.cache->scales.begin(), exported.cache->scales.end()};
   }
 
+  /// Rounding the input of a Relu or a Clip to the grid of its result changes nothing.
+  [[nodiscard]] std::optional<RangedTensor> merged(const Graph& graph, const GraphIndex& index,
+                                                   const std::string& name) const {
+    const int reader = index.sole_consumer(name);
+    if (reader < 0 || !is_one_of(graph.nodes[reader], {"Relu", "Clip"})) return std::nullopt;
+    const std::string& result = graph.nodes[reader].outputs[0];
+    const std::optional<RangedTensor> next = planned_.contains(result) ? ranged(result) : merged(graph, index, result);
+    return next ? std::optional(RangedTensor{name, next->range, next->grid}) : std::nullopt;
+  }
+
   [[nodiscard]] std::optional<RangedTensor> ranged(const std::string& name) const {
-    const auto seen = statistics_.tensors.find(name);
+    const auto seen = ranges_all_ ? statistics_.tensors.find(name) : statistics_.tensors.end();
     const Histogram* histogram = seen != statistics_.tensors.end() && has_range(seen->second) ? &seen->second : nullptr;
     const Range observed = histogram ? Range{histogram->min, histogram->max} : Range{};
     const ActivationFormat& format = target_.activations;
@@ -87,6 +103,7 @@ class Ranger {
 
  private:
   const Statistics& statistics_;
+  bool ranges_all_;
   const Target& target_;
   Calibrator calibrator_;
   std::unordered_map<std::string, QuantGrid> planned_;
@@ -165,12 +182,20 @@ Deployment deployment_of(const TargetExport& exported, const Target& target) {
   const Ranger ranger(exported, target);
   for (const std::string& name : float_activations(graph)) {
     std::optional<RangedTensor> tensor = ranger.ranged(name);
+    const int producer = index.producer(name);
+    const RangedTensor* source = producer < 0 || !is_one_of(graph.nodes[producer], {"Relu", "Clip"})
+                                     ? nullptr
+                                     : deployment.find(graph.nodes[producer].inputs[0]);
+    const bool is_fused = source && !source->simulated;
+    const bool from_integers = is_fused || is_in_int8(graph, producer, layers);
+    if (!from_integers && producer >= 0) deployment.made_in_float.push_back(name);
+    if (!tensor && from_integers) tensor = ranger.merged(graph, index, name);
     if (!tensor) {
       deployment.without_range.push_back(name);
       continue;
     }
     tensor->maker = name;
-    if (const int producer = index.producer(name); producer >= 0) {
+    if (producer >= 0) {
       const Node& node = graph.nodes[producer];
       tensor->maker = node.name;
       tensor->output = static_cast<int>(std::ranges::find(node.outputs, name) - node.outputs.begin());
@@ -181,12 +206,14 @@ Deployment deployment_of(const TargetExport& exported, const Target& target) {
 
   for (const Node& node : graph.nodes) {
     if (auto weights = ranged_weights(graph, node, planned_weights(layers, node), target)) {
+      weights->simulated = planned_weights(layers, node) != nullptr;
       const bool is_refined =
-          planned_weights(layers, node) && (weights->plan.balanced || exported.plan.learned.contains(node.name));
+          weights->simulated && (weights->plan.balanced || exported.plan.learned.contains(node.name));
       weights->needs_grid = is_refined && !is_derivable(*weights, target);
       deployment.weights[node.name] = std::move(*weights);
     }
     const auto layer = layers.find(node.name);
+    if (layer != layers.end() && layer->second->int8) deployment.operands.merge(operand_grids(graph, node, 8));
     if (layer != layers.end() && !layer->second->int8 && target.operators.contains(node.op)) {
       deployment.float_layers.push_back(node);
     }

@@ -1,7 +1,7 @@
 #pragma once
 
-// A float model with the range of each of its tensors: the one table from which every vendor's files are written, so
-// that they agree with each other and with the Q/DQ model.
+// A float model with the ranges of its tensors: the one table from which every vendor's files are written, so that they
+// agree with each other and with the Q/DQ model. Only when asked to does it have ranges that that model lacks.
 
 #include <functional>
 #include <map>
@@ -15,7 +15,7 @@ namespace octile {
 
 struct RangedTensor {
   std::string name;
-  /// As calibrated. A tool that derives a grid from it by the target's formula arrives at `grid`.
+  /// A tool that derives a grid from it by the target's formula arrives at `grid`.
   Range range;
   QuantGrid grid;
   bool simulated = false;  ///< The Q/DQ model has a pair for it.
@@ -33,15 +33,18 @@ struct RangedWeights {
   std::optional<float> largest_bias;  ///< By magnitude.
   /// Their rounding was refined, but a tool that takes the grid from their extremes would round them anew.
   bool needs_grid = false;
+  bool simulated = false;  ///< The Q/DQ model has them as integers.
 };
 
 struct Deployment {
   /// Equalized, with corrected biases. Weights that were not rounded to nearest lie on their grid already.
   Model model;
-  std::vector<RangedTensor> tensors;             ///< The float inputs and node outputs, in graph order.
+  std::vector<RangedTensor> tensors;             ///< Inputs and node outputs, in graph order.
   std::map<std::string, RangedWeights> weights;  ///< By node.
   std::vector<Node> float_layers;                ///< The target could quantize them, but the Plan does not.
-  std::vector<std::string> without_range;        ///< Float tensors that calibration could not see.
+  std::vector<std::string> without_range;        ///< The other float tensors.
+  std::vector<std::string> made_in_float;        ///< With a range or without.
+  std::map<std::string, QuantGrid> operands;     ///< The constants of integer arithmetic.
 
   std::map<std::string, std::size_t> positions;  ///< In `tensors`.
   [[nodiscard]] const RangedTensor* find(const std::string& tensor) const;

@@ -3,6 +3,7 @@
 
 #include "targets/half.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <utility>
@@ -10,6 +11,7 @@
 #include "core/tensors.h"
 #include "graph/onnx_io.h"
 #include "graph/simplify.h"
+#include "quant/model/operator_traits.h"
 #include "targets/qdq.h"
 
 namespace octile {
@@ -115,12 +117,38 @@ class HalfRewriter {
   std::set<std::string> made_in_half_;         ///< Those whose FP32 form is a cast of it.
 };
 
+/// TensorRT scales an INT8 convolution in FP32, and warns of FP16 scales. The functions between it and the next Q join
+/// its kernel, so their type costs nothing, and a Cast would part them from it.
+void spare_int8_convolutions(const Graph& graph, std::vector<bool>& in_half) {
+  const GraphIndex index(graph);
+  std::vector<bool> leads_to_quantize(graph.nodes.size());
+  for (int position = static_cast<int>(graph.nodes.size()); position-- > 0;) {
+    const Node& node = graph.nodes[position];
+    const auto leads_there = [&](int reader) { return static_cast<bool>(leads_to_quantize[reader]); };
+    leads_to_quantize[position] =
+        is_quantize(node) || (has_trait(node, Trait::Elementwise) && !index.is_output(node.outputs[0]) &&
+                              std::ranges::all_of(index.consumers(node.outputs[0]), leads_there));
+  }
+  std::set<std::string> spared;
+  for (std::size_t position = 0; position < graph.nodes.size(); ++position) {
+    const Node& node = graph.nodes[position];
+    const bool follows =
+        std::ranges::any_of(node.inputs, [&](const std::string& input) { return spared.contains(input); });
+    if (!is_int8_convolution(graph, index, node) && !(follows && leads_to_quantize[position] && !is_quantize(node)))
+      continue;
+    in_half[position] = false;
+    spared.insert(node.outputs[0]);
+  }
+}
+
 }  // namespace
 
 void convert_to_half(Model& model, const Statistics& statistics) {
   upgrade_opset(model, kHalfScaleOpset);
   infer_shapes(model);
-  HalfRewriter(model.graph).rewrite(safe_in_half(model.graph, statistics));
+  std::vector<bool> in_half = safe_in_half(model.graph, statistics);
+  spare_int8_convolutions(model.graph, in_half);
+  HalfRewriter(model.graph).rewrite(in_half);
   remove_dead_nodes(model.graph);
   model.graph.specs.clear();
   infer_shapes(model);

@@ -17,8 +17,8 @@ constexpr float kSmallestHalfScale = 0x1p-18F;
 /// `graph.specs` must be filled.
 std::vector<bool> safe_in_half(const Graph& graph, const Statistics& statistics);
 
-/// Retypes those nodes, with Casts where they meet the others. Inputs and outputs keep their types, and scales are
-/// rounded to FP16. Raises the opset to 19, the first with FP16 scales.
+/// Retypes those nodes, except INT8 convolutions, with Casts where they meet the others. Inputs and outputs keep their
+/// types, and scales are rounded to FP16. Raises the opset to 19, the first with FP16 scales.
 void convert_to_half(Model& model, const Statistics& statistics);
 
 }  // namespace octile

@@ -199,6 +199,13 @@ bool runs_in_int8(const Unquantized& original, const Node& node) {
 
 }  // namespace
 
+bool has_wide_pairs(const Graph& graph, const Target& target) {
+  return target.has_wide_activations && std::ranges::any_of(graph.nodes, [&](const Node& node) {
+           const Tensor* zero_point = is_quantize(node) && node.has_input(2) ? graph.constant(node.inputs[2]) : nullptr;
+           return zero_point && (zero_point->type() == DataType::UInt16 || zero_point->type() == DataType::Int16);
+         });
+}
+
 Terms terms_for(const Unquantized& original, Target target) {
   target.multiplies_activations = true;
   Terms terms{.target = std::move(target)};
@@ -221,8 +228,15 @@ std::vector<Finding> lint_model(Model quantized, const Target& target) {
     if (finding.rule == "no-kernel") rejected.insert(finding.node);
   }
   if (!is_quantized(quantized.graph)) {
-    return {{.rule = "not-quantized",
-             .message = "The model has no Q/DQ nodes, so it runs in float. Use 'octile quantize'."}};
+    std::erase_if(findings, [](const Finding& finding) { return finding.severity != Severity::Error; });
+    findings.push_back({.rule = "not-quantized",
+                        .message = "The model has no Q/DQ nodes, so it runs in float. Use 'octile quantize'."});
+    return findings;
+  }
+  if (has_wide_pairs(quantized.graph, target)) {
+    findings.push_back({.rule = "not-judged",
+                        .message = "The model has 16-bit pairs, and lint judges the places of 8-bit ones only."});
+    return findings;
   }
   const Unquantized original = unquantize(std::move(quantized));
   const Terms terms = terms_for(original, target);

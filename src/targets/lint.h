@@ -20,4 +20,7 @@ struct Terms {
 };
 Terms terms_for(const Unquantized& original, Target target);
 
+/// Whether the target takes 16-bit pairs and the graph has some. Lint can neither judge nor move those.
+bool has_wide_pairs(const Graph& graph, const Target& target);
+
 }  // namespace octile

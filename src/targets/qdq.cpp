@@ -6,6 +6,7 @@
 
 #include "core/tensors.h"
 #include "quant/model/layers.h"
+#include "quant/model/operator_traits.h"
 
 namespace octile {
 namespace {
@@ -61,6 +62,11 @@ std::optional<Grids> grids_of(const Graph& graph, const Node& node) {
 const Node* made_by(const Graph& graph, const GraphIndex& index, const std::string& tensor, std::string_view op) {
   const int producer = index.producer(tensor);
   return producer >= 0 && graph.nodes[producer].is(op) ? &graph.nodes[producer] : nullptr;
+}
+
+bool is_int8_convolution(const Graph& graph, const GraphIndex& index, const Node& node) {
+  return has_trait(node, Trait::Convolves) && made_by(graph, index, node.inputs[0], "DequantizeLinear") &&
+         made_by(graph, index, node.inputs[1], "DequantizeLinear");
 }
 
 const Tensor* constant_behind(const Graph& graph, const GraphIndex& index, const Node& dequantize) {

@@ -33,6 +33,9 @@ std::optional<Grids> grids_of(const Graph& graph, const Node& node);
 /// The node that writes `tensor` if it is the standard operator `op`, else null.
 const Node* made_by(const Graph& graph, const GraphIndex& index, const std::string& tensor, std::string_view op);
 
+/// Whether it is a Conv or a ConvTranspose whose data and weights both come from a DQ.
+bool is_int8_convolution(const Graph& graph, const GraphIndex& index, const Node& node);
+
 /// The constant behind a DQ node, stored as integers or as floats before a Q; null for an activation.
 const Tensor* constant_behind(const Graph& graph, const GraphIndex& index, const Node& dequantize);
 

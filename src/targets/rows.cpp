@@ -24,6 +24,22 @@ void list_operators(Target& target, OperatorRule rule, std::initializer_list<con
   for (const char* op : operators) target.operators[op] = rule;
 }
 
+Target accelerator(Target target) {
+  using Role = OperatorRule::Role;
+  list_operators(target, {Role::Weighted, true}, {"Conv", "ConvTranspose", "Gemm", "MatMul"});
+  list_operators(target, {Role::Arithmetic, true},
+                 {"Abs", "Add", "AveragePool", "Gelu", "GlobalAveragePool", "HardSigmoid", "HardSwish", "LeakyRelu",
+                  "Mul", "PRelu", "ReduceMean", "Sigmoid", "Sub", "Tanh"});
+  list_operators(
+      target, {Role::Movement, true},
+      {"Clip", "Concat", "DepthToSpace", "Expand", "Flatten", "Gather", "GlobalMaxPool", "MaxPool", "Pad", "Relu",
+       "Reshape", "Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"});
+  target.fused_functions = {"Clip", "Relu"};
+  target.weights.quantizes_operands = true;
+  target.is_simulated = true;
+  return target;
+}
+
 std::set<std::string, std::less<>> pointwise_functions() {
   return {"Add",       "BatchNormalization", "Clip", "Div",   "Erf",  "Gelu",    "HardSigmoid",
           "HardSwish", "LeakyRelu",          "Mul",  "PRelu", "Relu", "Sigmoid", "Sub",

@@ -15,6 +15,8 @@ namespace octile {
 Target octile_target(const std::string& variant);
 Target openvino_target(const std::string& variant);
 Target ort_target(const std::string& variant);
+Target qnn_target(const std::string& variant);
+Target rknn_target(const std::string& variant);
 Target tensorrt_target(const std::string& variant);
 std::vector<Finding> check_for_tensorrt(const Model& model, const std::string& variant);
 
@@ -35,6 +37,12 @@ std::set<std::string> variant_words(const std::string& target, const std::string
                                     const std::set<std::string>& allowed);
 
 void list_operators(Target& target, OperatorRule rule, std::initializer_list<const char*> operators);
+
+/// With what NPUs have in common: each kernel reads and writes integers, and only a Relu or a Clip joins the one
+/// before.
+Target accelerator(Target target);
+/// What Rockchip's do differently.
+void list_rockchip_operators(Target& target);
 
 /// The usual activations, and the arithmetic that exporters spell them with.
 std::set<std::string, std::less<>> pointwise_functions();

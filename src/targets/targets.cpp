@@ -16,18 +16,21 @@ struct Row {
   Target (*make)(const std::string& variant);
   /// Null if it accepts every valid ONNX model.
   std::vector<Finding> (*check)(const Model& model, const std::string& variant) = nullptr;
-  std::string_view files;  ///< Those that it writes beside the float model.
+  std::string_view files;  ///< Those that it may write, other than models.
 };
 
 constexpr std::array kRows{
     Row{"octile", octile_target},
-    Row{"tensorrt", tensorrt_target, check_for_tensorrt},
+    Row{"tensorrt", tensorrt_target, check_for_tensorrt, "to_rtx.py"},
     Row{"ort", ort_target},
     Row{"openvino", openvino_target},
+    Row{"qnn", qnn_target, nullptr, "to_htp.py"},
+    Row{"rknn", rknn_target, nullptr, "to_rknn.py"},
     Row{"trt", trt_target, nullptr, "trt_clip_val.json calibration.cache calibration.cache.origin"},
-    Row{"snpe", snpe_target, nullptr, "snpe_encodings.json"},
+    Row{"snpe", snpe_target, nullptr, "snpe_encodings.json to_aimet.py"},
     Row{"rv", rv_target, nullptr,
-        "rv_quantized_param.json rv_quantized_param.yaml rk_quantized_param.json rk_quantized_param.yaml"},
+        "rv_quantized_param.json rv_quantized_param.yaml rk_quantized_param.json rk_quantized_param.yaml "
+        "rk_samples.npz to_rknn.py"},
     Row{"atlas", atlas_target, nullptr, "atlas_quant_param.json atlas_record.txt"},
     Row{"ti", ti_target, nullptr, "ti_blob_range.txt ti_blob_range.json"},
     Row{"stpu", stpu_target, nullptr, "stpu_minmax.json"},
@@ -61,7 +64,8 @@ std::vector<Finding> check_acceptance(const Model& model, const Target& target) 
 std::vector<std::string> target_file_names(const std::string& name) {
   const std::string_view files = row_of(name).files;
   if (files.empty()) return {};
-  return split(formatted("{0} {0}.data {1}", kFloatModelName, files), ' ');
+  return split(
+      find_target(name).takes_ranges ? formatted("{0} {0}.data {1}", kFloatModelName, files) : std::string(files), ' ');
 }
 
 std::vector<std::string> all_target_file_names() {
@@ -75,7 +79,7 @@ std::vector<std::string> all_target_file_names() {
 std::vector<Target> all_targets() {
   std::vector<Target> targets;
   for (const Row& row : kRows) {
-    if (Target target = row.make(""); !target.takes_ranges) targets.push_back(std::move(target));
+    if (Target target = row.make(""); !target.is_simulated) targets.push_back(std::move(target));
   }
   return targets;
 }

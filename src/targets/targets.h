@@ -19,8 +19,8 @@ std::vector<std::string> target_file_names(const std::string& name);
 /// Those of every target.
 std::vector<std::string> all_target_file_names();
 
-/// Each target that takes a Q/DQ model, in its default variant. Calibration watches every tensor that one of them would
-/// quantize.
+/// Each target for a CPU or a GPU that takes a Q/DQ model, in its default variant. Calibration watches every tensor
+/// that one of them would quantize.
 std::vector<Target> all_targets();
 
 }  // namespace octile

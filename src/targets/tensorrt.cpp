@@ -4,13 +4,14 @@
 #include "targets/tensorrt.h"
 
 #include <algorithm>
-#include <cctype>
 
 #include "core/error.h"
 #include "core/files.h"
+#include "graph/edit.h"
 #include "graph/onnx_io.h"
 #include "quant/model/layers.h"
 #include "targets/half.h"
+#include "targets/next_steps.h"
 #include "targets/qdq.h"
 #include "targets/rows.h"
 
@@ -18,6 +19,9 @@ namespace octile {
 namespace {
 
 constexpr int kFirstTypedVersion = 10;
+
+/// TensorRT-RTX has the parser and the typing of 11.
+int version_of(const std::string& release) { return release == "rtx" ? 11 : std::stoi(release); }
 
 /// A model whose layers are all slow is quantized all the same, since that is what was asked for.
 bool has_fast_layer(const Graph& graph) {
@@ -33,48 +37,26 @@ std::string declines(const Graph& graph, const Node& node, int version) {
 }
 
 void finish(Model& model, const Statistics& statistics, int version) {
+  drop_empty_inputs(model.graph);
+  // The opsets after it only add types and operators, which are found below.
+  model.opsets.at("") = std::min(model.opsets.at(""), tensorrt::kNewestOpset);
   if (version >= kFirstTypedVersion) {
     convert_to_half(model, statistics);
   } else {
     infer_shapes(model);
   }
   for (const Finding& finding : tensorrt::check_acceptance(model, version)) {
-    if (finding.severity != Severity::Error) continue;
+    // The user may have a plug-in for an operator, so that is only warned of.
+    if (finding.severity != Severity::Error || finding.rule == "operator") continue;
     fail_input("TensorRT would reject the quantized '{}' at node '{}'. {}", model.source, finding.node,
                finding.message);
   }
-}
-
-std::string shell_word(const std::string& word) {
-  const auto is_plain = [](char c) {
-    return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
-           std::string_view("_-+=.,:/").find(c) != std::string::npos;
-  };
-  if (std::ranges::all_of(word, is_plain)) return word;
-  std::string quoted = "'";
-  for (const char c : word) quoted += c == '\'' ? "'\\''" : std::string(1, c);
-  return quoted + "'";
 }
 
 /// trtexec's "name:value,name:value" lists need quotes around a name that has a colon.
 void add_entry(std::string& list, const std::string& name, const std::string& value) {
   list += formatted("{0}{1}{2}{1}:{3}", list.empty() ? "" : ",", name.find(':') == std::string::npos ? "" : "'", name,
                     value);
-}
-
-/// The inputs that have dynamic dimensions, as in a sample. Without one: 1 for the first dimension, and a capital
-/// letter to fill in for each other.
-std::string dynamic_shapes(const Graph& graph, const std::map<std::string, Shape>& sample) {
-  std::string list;
-  for (const TensorSpec& input : graph.inputs) {
-    if (std::ranges::find(input.shape, -1) == input.shape.end()) continue;
-    std::string shape;
-    for (const std::int64_t size : sample.contains(input.name) ? sample.at(input.name) : input.shape) {
-      shape += shape.empty() ? std::to_string(std::abs(size)) : "x" + (size < 0 ? "N" : std::to_string(size));
-    }
-    add_entry(list, input.name, shape);
-  }
-  return list;
 }
 
 /// The arithmetic that --fp16 could make overflow.
@@ -91,25 +73,25 @@ std::string layers_needing_fp32(Model model, const Statistics& statistics) {
   return list;
 }
 
-TargetFiles next_steps(const TargetExport& exported, int version) {
-  std::vector<std::string> arguments{"--onnx=" + exported.output.string()};
-  if (version == kFirstTypedVersion) arguments.emplace_back("--stronglyTyped");
+std::string trtexec_command(const TargetExport& exported, int version) {
+  std::vector<std::string> words{"trtexec", "--onnx=" + exported.output.string()};
+  if (version == kFirstTypedVersion) words.emplace_back("--stronglyTyped");
   if (version < kFirstTypedVersion) {
-    arguments.insert(arguments.end(), {"--int8", "--fp16"});
+    words.insert(words.end(), {"--int8", "--fp16"});
     if (const std::string layers = layers_needing_fp32(exported.quantized_model, exported.statistics);
         !layers.empty()) {
-      arguments.insert(arguments.end(), {"--precisionConstraints=prefer", "--layerPrecisions=" + layers});
+      words.insert(words.end(), {"--precisionConstraints=prefer", "--layerPrecisions=" + layers});
     }
   }
-  const std::string shapes = dynamic_shapes(exported.quantized_model.graph, exported.sample_shapes);
-  if (!shapes.empty()) arguments.push_back("--shapes=" + shapes);
-  arguments.push_back("--saveEngine=" + beside(exported.output, ".trt").string());
+  return tensorrt::engine_command(std::move(words), exported);
+}
 
-  TargetFiles result{.notes = {"Build the TensorRT engine with: trtexec"}};
-  for (const std::string& argument : arguments) result.notes[0] += " " + shell_word(argument);
-  if (!shapes.empty()) {
-    result.notes.emplace_back(
-        "Put your sizes in --shapes, or give a range with --minShapes, --optShapes and --maxShapes.");
+TargetFiles next_steps(const TargetExport& exported, int version, bool is_rtx) {
+  TargetFiles result;
+  if (is_rtx) {
+    add_script(kRtxScript, {exported.output, {}, "trt", "builds the engine"}, exported, result);
+  } else {
+    result.next_steps = {trtexec_command(exported, version)};
   }
   if (!has_fast_layer(exported.float_model.graph)) {
     result.warnings.emplace_back(
@@ -117,19 +99,28 @@ TargetFiles next_steps(const TargetExport& exported, int version) {
         "than FP16 there. Time both.");
   }
   for (const Finding& finding : tensorrt::check_acceptance(exported.quantized_model, version)) {
-    result.warnings.push_back(finding.message);
+    result.warnings.push_back(finding.node.empty() ? finding.message
+                                                   : formatted("'{}': {}", finding.node, finding.message));
   }
   return result;
 }
 
 }  // namespace
 
+std::string tensorrt::engine_command(std::vector<std::string> words, const TargetExport& exported) {
+  std::string shapes;
+  for (const auto& [input, sizes] : dynamic_shapes(exported)) add_entry(shapes, input, sizes);
+  if (!shapes.empty()) words.push_back("--shapes=" + shapes);
+  words.push_back("--saveEngine=" + beside(exported.output, ".trt").string());
+  return command_line(words, shapes.empty() ? "builds the engine" : "builds the engine; give your own sizes");
+}
+
 Target tensorrt_target(const std::string& variant) {
-  if (variant_words("tensorrt", variant, {"8.6", "10", "11"}).size() > 1) {
+  if (variant_words("tensorrt", variant, {"8.6", "10", "11", "rtx"}).size() > 1) {
     fail_input("The target 'tensorrt:{}' names several versions. Give one.", variant);
   }
   const std::string release = variant.empty() ? "11" : variant;
-  const int version = std::stoi(release);
+  const int version = version_of(release);
   Target target{
       .name = "tensorrt:" + release,
       .activations = {.kind = ActivationFormat::Kind::Signed},
@@ -140,7 +131,8 @@ Target tensorrt_target(const std::string& variant) {
       .types_by_magnitude = true,
       .declines = [version](const Graph& graph, const Node& node) { return declines(graph, node, version); },
       .finish = [version](Model& model, const Statistics& statistics) { finish(model, statistics, version); },
-      .write = [version](const TargetExport& exported) { return next_steps(exported, version); },
+      .write = [version,
+                release](const TargetExport& exported) { return next_steps(exported, version, release == "rtx"); },
   };
   using Role = OperatorRule::Role;
   list_operators(target, {Role::Weighted}, {"Conv", "ConvTranspose", "Gemm", "MatMul"});
@@ -152,7 +144,7 @@ Target tensorrt_target(const std::string& variant) {
 }
 
 std::vector<Finding> check_for_tensorrt(const Model& model, const std::string& variant) {
-  return tensorrt::check_acceptance(model, std::stoi(variant));
+  return tensorrt::check_acceptance(model, version_of(variant));
 }
 
 }  // namespace octile

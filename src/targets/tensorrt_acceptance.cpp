@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "core/tensors.h"
+#include "graph/edit.h"
 #include "quant/model/layers.h"
 #include "targets/qdq.h"
 #include "targets/tensorrt.h"
@@ -27,6 +28,8 @@ class Acceptance {
           node.is("DynamicQuantizeLinear")) {
         reject("integer-operator", node,
                formatted("TensorRT has no {}. Quantize the float model in Q/DQ form instead.", node.op));
+      } else {
+        check_operator(node);
       }
       if ((is_quantize(node) || is_dequantize(node)) && check_type(node)) check_parameters(node);
       if (is_weighted(node)) check_layer(node);
@@ -38,6 +41,15 @@ class Acceptance {
  private:
   void reject(const std::string& rule, const Node& node, const std::string& message) {
     findings_.push_back({rule, Severity::Error, node.name, message});
+  }
+
+  void check_operator(const Node& node) {
+    if (const std::string reason = why_not_parsed(graph_, node); !reason.empty()) reject("operator", node, reason);
+    if (is_weighted(node) && node.inputs.back().empty())
+      reject("empty-input", node, "TensorRT cannot read a bias that has an empty name. Leave it out.");
+    for_each_body(node, [&](const Graph& body) {
+      for (const Node& inner : body.nodes) check_operator(inner);
+    });
   }
 
   /// Returns whether the node is INT8 or UINT8, whose parameters the other rules know.
@@ -114,6 +126,13 @@ class Acceptance {
   std::vector<Finding> findings_;
 };
 
+/// Quantized convolutions alone take the functions between them into their kernels.
+bool has_float_work(const Graph& graph) {
+  const GraphIndex index(graph);
+  return std::ranges::any_of(
+      graph.nodes, [&](const Node& node) { return is_weighted(node) && !is_int8_convolution(graph, index, node); });
+}
+
 bool has_half_tensor(const Graph& graph) {
   return std::ranges::any_of(graph.specs.values(), [](const TensorSpec* spec) {
     return spec->type == DataType::Float16 || spec->type == DataType::BFloat16;
@@ -130,7 +149,14 @@ std::vector<Finding> check_acceptance(const Model& model, int version) {
                                              "parse, export it with opset {}.",
                                              kNewestOpsetOfVersion8, model.opsets.at(""), kNewestOpsetOfVersion8)});
   }
-  if (version > 10 && !has_half_tensor(model.graph)) {
+  if (version >= 10 && model.opsets.at("") > kNewestOpset) {
+    findings.push_back(
+        {.rule = "opset",
+         .severity = Severity::Error,
+         .message = formatted("TensorRT knows opsets up to {0}, and the model has {1}. Export it with opset {0}.",
+                              kNewestOpset, model.opsets.at(""))});
+  }
+  if (version > 10 && has_float_work(model.graph) && !has_half_tensor(model.graph)) {
     findings.push_back({.rule = "fp32-remainder",
                         .message = "Nothing is typed FP16, so TensorRT 11 runs whatever is not INT8 in FP32, at half "
                                    "the speed. Type the float parts as FP16 where their values fit."});

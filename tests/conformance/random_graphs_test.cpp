@@ -169,9 +169,9 @@ void for_each_graph(std::uint32_t count, Numbers numbers, const Check& check) {
 TEST(RandomGraphs, EveryTargetsFileRunsInOnnxRuntimeWithItsDefaults) {
   const std::vector<std::string> others{"ort:qlinear", "openvino",  "tensorrt", "tensorrt:10", "tensorrt:8.6",
                                         "trt",         "snpe",      "rv",       "atlas",       "ti",
-                                        "stpu",        "magicmind", "imx"};
+                                        "stpu",        "magicmind", "imx",      "qnn",         "rknn"};
   std::size_t turn = 0;
-  for_each_graph(39, Numbers::Float, [&](const Model& model) {
+  for_each_graph(45, Numbers::Float, [&](const Model& model) {
     for (const std::string& target : {std::string("octile"), std::string("ort"), others[turn++ % others.size()]}) {
       if (auto result = runs_in_stock_runtime(model, target); !result) return result;
     }

@@ -87,8 +87,7 @@ TEST_F(Records, APlanAloneGivesTheSameFileWhateverShapedIt) {
   const Model again = load_model(folder / "again.onnx");
   EXPECT_TRUE(contains(again.metadata.at(kRecipeKey), "color=bgr"));
   EXPECT_EQ(again.graph.outputs.at(0).name, inner);
-  EXPECT_TRUE(std::ranges::any_of(again.graph.constants,
-                                  [](const auto& entry) { return entry.second.type() == DataType::Float16; }));
+  EXPECT_FALSE(load_plan(folder / "again.plan.json").magnitudes.empty());
 }
 
 TEST_F(Records, AFloatLayerBecomesInt8ByItsPrecisionAlone) {

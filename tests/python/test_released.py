@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import octile
-from octile import options, results
+from octile import options, ort, results
 
 COMMANDS = ["quantize", "eval", "bench", "inspect", "analyze", "lint", "build", "run", "train", "compare", "dipoorlet"]
 
@@ -26,6 +26,8 @@ def current_names():
         names[f"command:{command}"] = re.findall(r"--?[\w-]+", " ".join(declarations))
     for name in filter(str.islower, octile.__all__):
         names[f"octile.{name}"] = parameters(getattr(octile, name))
+    for name in set(ort.__all__) - {"NodeVerdict"}:
+        names[f"octile.ort.{name}"] = ["function", *parameters(getattr(ort, name))]
     for name, member in vars(octile.Engine).items():
         if not name.startswith("_") or name == "__init__":
             names[f"octile.Engine.{name}"] = parameters(member) if callable(member) else ["property"]

@@ -71,6 +71,27 @@ TEST(Lint, TheQuantizersOwnOutputIsClean) {
   }
 }
 
+TEST(Lint, OperatorsAndOpsetsOutsideTensorRtsListAreErrors) {
+  const Model good = quantize_for(find_target("tensorrt"), residual_network());
+  const auto with_last_node = [&](const std::string& domain, const std::string& op) {
+    Model model = good;
+    Node& last = model.graph.nodes.back();
+    last = {"last", op, domain, last.inputs, last.outputs};
+    model.opsets.emplace(domain, 1);
+    return findings_in(model, "tensorrt");
+  };
+  EXPECT_EQ(with_last_node("com.microsoft", "BiasGelu"), "operator last");
+  EXPECT_EQ(with_last_node("", "Det"), "operator last");
+  EXPECT_EQ(with_last_node("", "EfficientNMS_TRT"), "");
+
+  Model other = good;
+  other.opsets[""] = 26;
+  Node& conv = *std::ranges::find(other.graph.nodes, "Conv", &Node::op);
+  conv.inputs[2] = "";
+  EXPECT_EQ(findings_in(other, "tensorrt"), "empty-input " + conv.name + ", opset ");
+  EXPECT_EQ(findings_in(repaired(other, "tensorrt").model, "tensorrt"), "");
+}
+
 TEST(Lint, NamesEachResidualAdditionAndThePooling) {
   EXPECT_EQ(findings_in(quantized_at_layers_only(), "tensorrt:10"),
             "float-residual Add6, float-residual Add12, float-island GlobalAveragePool14");

@@ -72,7 +72,8 @@ std::string advice_for(const Target& target, Model model, const std::string& out
   infer_shapes(model);
   const Statistics statistics = observe(model, samples_for(model, input_size));
   const TargetFiles advice = target.write({model, quantize_for(target, model, input_size), {}, statistics, output});
-  std::vector<std::string> lines = advice.notes;
+  std::vector<std::string> lines = advice.next_steps;
+  lines.insert(lines.end(), advice.notes.begin(), advice.notes.end());
   for (const std::string& warning : advice.warnings) lines.push_back("warning: " + warning);
   return joined(lines, "\n");
 }

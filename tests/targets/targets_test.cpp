@@ -85,12 +85,13 @@ TEST(TensorRT, OnlyTheSkipBranchAndThePoolingGetFurtherPairs) {
   EXPECT_EQ(source_of(quantized, nodes_of(quantized, "GlobalAveragePool")[0], 0), kDequantize);
 }
 
-TEST(TensorRT, NewVersionsAreTypedHalfWithOneCastAtTheOutput) {
+TEST(TensorRT, NewVersionsAreTypedHalfExceptInTheKernelsOfInt8Convolutions) {
   const Model quantized = quantize_for("tensorrt", residual_network());
   EXPECT_GE(quantized.opsets.at(""), 19);
   for (const char* op : {"Conv", "Add", "Relu", "MaxPool", "Gemm", "Softmax"}) {
+    const bool is_in_kernel = std::ranges::count(std::array<std::string_view, 3>{"Conv", "Add", "Relu"}, op) > 0;
     for (const Node& node : nodes_of(quantized, op))
-      EXPECT_EQ(type_of(quantized, node.outputs[0]), DataType::Float16) << node.name;
+      EXPECT_EQ(type_of(quantized, node.outputs[0]), is_in_kernel ? DataType::Float32 : DataType::Float16) << node.name;
   }
   ASSERT_EQ(nodes_of(quantized, "Cast").size(), 1);
   EXPECT_EQ(nodes_of(quantized, "Cast")[0].outputs[0], quantized.graph.outputs[0].name);
@@ -107,8 +108,8 @@ TEST(TensorRT, PrintsTheCommandOfEachVersion) {
   const auto command = [](const char* name) {
     return advice_for(find_target(name), residual_network(), "my dir/q.onnx");
   };
-  EXPECT_TRUE(
-      contains(command("tensorrt"), "trtexec '--onnx=my dir/q.onnx' --shapes=x:1x3x8x8 '--saveEngine=my dir/q.trt'\n"));
+  EXPECT_TRUE(contains(command("tensorrt"),
+                       "trtexec '--onnx=my dir/q.onnx' --shapes=x:1x3x8x8 '--saveEngine=my dir/q.trt'  #"));
   EXPECT_TRUE(contains(command("tensorrt:10"), "q.onnx' --stronglyTyped --shapes="));
   EXPECT_TRUE(contains(command("tensorrt:8.6"), "q.onnx' --int8 --fp16 --shapes="));
   EXPECT_FALSE(contains(command("tensorrt"), "warning"));
@@ -151,9 +152,10 @@ TEST(TensorRT, LayersWithHugeValuesStayInFp32WithoutACastAfterTheirDq) {
 
 TEST(TensorRT, ATinyChannelGetsAScaleThatHalfCanHold) {
   ModelBuilder b;
-  Tensor weights = random_tensor(DataType::Float32, {16, 16, 1, 1}, 3);
+  Tensor weights = random_tensor(DataType::Float32, {16, 16}, 3);
   for (float& value : weights.values<float>().first(16)) value *= 1e-6F;
-  const Model model = b.finish({b.add("Conv", {b.input("x", {1, 16, 4, 4}), b.constant(weights)})});
+  const Model model =
+      b.finish({b.add("Gemm", {b.input("x", {4, 16}), b.constant(weights)}, {{"transB", std::int64_t{1}}})});
   const Model quantized = quantize_for("tensorrt", model);
   for (const Node& node : nodes_of(quantized, kDequantize)) {
     const Tensor& scales = quantized.graph.constants.at(node.inputs[1]);

@@ -147,7 +147,7 @@ void choose_algorithm(CalibrationAlgorithm algorithm, QuantizeOptions& options) 
                                                                          {"trt:entropy2", "auto"}}};
   const auto number = static_cast<std::size_t>(algorithm);
   if (number >= kChoices.size()) fail_input("There is no calibration algorithm {}. Choose from 0 to 4.", number);
-  options.target = kChoices[number].first;
+  options.target = formatted("{},all", kChoices[number].first);  // As TensorRT's own caches have.
   options.calibrator = kChoices[number].second;
 }
 

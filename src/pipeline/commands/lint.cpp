@@ -47,6 +47,9 @@ bool has_no_errors(const std::vector<Finding>& findings) {
 }
 
 LintResult::Fix fix(const Model& model, const Target& target, const LintOptions& options) {
+  if (has_wide_pairs(model.graph, target)) {
+    fail_input("Cannot repair '{}': it has 16-bit pairs. Quantize its float model for this target.", model.source);
+  }
   Unquantized original = unquantize(model);
   const Statistics statistics = calibrate_missing(original, target, options);
   const Repair repaired = repair(original, target, statistics);

@@ -44,15 +44,9 @@ void extend_over_rearrangements(const Graph& graph, Scales& scales) {
   std::for_each(graph.nodes.rbegin(), graph.nodes.rend(), extend);
 }
 
-/// The outputs count too: they come last, so a cache that was cut at the end of a line lacks them.
 void require_scales(const Workbench& bench, const Scales& scales, const std::string& file) {
   const Graph& graph = bench.measurable.graph;
   std::vector<std::string> missing = quantized_tensors(graph, place_chosen(graph, bench.target, bench.choices));
-  for (const TensorSpec& output : bench.model.graph.outputs) {
-    const bool is_listed = std::ranges::count(missing, output.name) > 0;
-    const bool is_judged = std::ranges::count(bench.testbed.judged, output.name) > 0;
-    if (!is_listed && is_judged && is_float(output.type)) missing.push_back(output.name);
-  }
   std::erase_if(missing, [&](const std::string& tensor) { return scales.contains(tensor); });
   if (missing.empty()) return;
   fail_input(

@@ -52,12 +52,15 @@ Plan placed_again(const Workbench& bench, const Candidate& candidate) {
     if (layer.int8 && layer.weights) weighted[layer.name] = &layer;
   }
   for (TensorPlan& tensor : placed.tensors) {
-    if (grids.contains(tensor.name)) tensor.grid = grids.at(tensor.name);
+    const auto old = grids.find(tensor.name);
+    if (old != grids.end() && old->second.format.is_wide() == tensor.grid.format.is_wide()) tensor.grid = old->second;
   }
   for (LayerPlan& layer : placed.layers) {
     if (!weighted.contains(layer.name)) continue;
     if (layer.int8) {
+      const bool wide = layer.wide;
       layer = *weighted.at(layer.name);
+      layer.wide = wide;
     } else {
       plan.learned.erase(layer.name);
     }
@@ -82,6 +85,7 @@ Candidate with_plan(const Workbench& bench, Candidate candidate, Plan plan) {
   for (const LayerPlan& layer : plan.layers) {
     if (layer.int8) choices.float_nodes.erase(layer.name);
     if (!layer.int8) choices.float_nodes[layer.name] = layer.reason;
+    if (layer.wide) choices.wide_nodes.insert(layer.name);
   }
   Basis basis{bench.measurable};
   equalize(basis.model, plan.equalizations);

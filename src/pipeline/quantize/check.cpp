@@ -210,7 +210,7 @@ double int8_share_of(const Workbench& bench, const Plan& plan, std::vector<Layer
   }
   const auto is_quantized = [&](const std::string& node) { return quantized.contains(node); };
   for (LayerReport& kernel : kernels) {
-    if (bench.target.takes_ranges && std::ranges::any_of(kernel.nodes, is_quantized)) kernel.precision = "int8";
+    if (bench.target.is_simulated && std::ranges::any_of(kernel.nodes, is_quantized)) kernel.precision = "int8";
   }
   return int8_mac_share(kernels);
 }
@@ -246,7 +246,7 @@ Verdict check(const Request& request, const Workbench& bench, const Candidate& c
   result.tuning = candidate.tuning;
   if (request.calibrates()) append(result.notes, find_outlier_channels(candidate.plan, candidate.basis->statistics));
   describe_layers(candidate.plan, result);
-  append(result.notes, notes_of_fallbacks(candidate.plan, verdict.kernels));
+  if (!bench.target.is_simulated) append(result.notes, notes_of_fallbacks(candidate.plan, verdict.kernels));
   if (result.int8_layers == 0 && !result.tuning) {
     result.warnings.emplace_back(
         "No layer runs in INT8, so the model gains nothing. The Plan gives the reason for each layer.");

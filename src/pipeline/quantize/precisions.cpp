@@ -5,6 +5,7 @@
 
 #include "core/log.h"
 #include "core/text.h"
+#include "pipeline/quantize/refinements.h"
 #include "pipeline/quantize/stages.h"
 #include "quant/thresholds.h"
 
@@ -67,18 +68,26 @@ std::vector<int> movable_nodes(const Workbench& bench, const Candidate& candidat
   std::vector<int> positions;
   for (int position = 0; const NodePlacement& node : placement.nodes) {
     const bool is_held = candidate.choices.int8_nodes.contains(basis.model.graph.nodes[position].name);
-    if (!node.quantized_inputs.empty() && !node.moves_data && !is_held) positions.push_back(position);
+    // A Concat that must write integers puts all its inputs on one grid.
+    const bool computes = !node.moves_data || (node.quantized_inputs.size() > 1 && !node.results.empty());
+    if (!node.quantized_inputs.empty() && computes && !is_held) positions.push_back(position);
     ++position;
   }
   return positions;
 }
 
-Ladder ladder_of(const Workbench& bench, const Candidate& candidate, const ProbeSamples& samples) {
+Ladder ladder_of(const Workbench& bench, const Candidate& candidate, const ProbeSamples& samples, Rung rung) {
   const std::vector<int> positions = movable_nodes(bench, candidate);
   if (positions.empty()) return {};
   // Learned weights stand for the float ones, so a twin of one layer needs the Plan without them.
   const Basis& basis = *candidate.basis;
-  const Plan plan = make_plan(basis.model.graph, bench.target, basis.statistics, candidate.choices, &basis.grids);
+  Plan plan = make_plan(basis.model.graph, bench.target, basis.statistics, candidate.choices, &basis.grids);
+  for (LayerPlan& layer : plan.layers) {
+    if (rung != Rung::Wide) break;
+    // More bits for activations leave the weights' error as it is.
+    layer.weights.reset();
+    layer.bias_correction.clear();
+  }
   Ladder ladder = measure_sensitivities(bench.testbed, samples, basis.model, plan, positions);
   sort_by_worth(ladder, ladder.size());
   return ladder;
@@ -95,13 +104,22 @@ double cautious_sqnr_db(std::span<const Comparison> samples) {
   return total.worst_sqnr_db(kClassCreditDb, total.standard_errors_db(samples));
 }
 
+double cautious_loss(const Workbench& bench, Candidate& candidate) {
+  candidate = judged(bench, std::move(candidate));
+  return noise_at(cautious_sqnr_db(candidate.judged));
+}
+
+Candidate with_wide_nodes(const Workbench& bench, const Candidate& candidate,
+                          const std::map<std::string, std::string>& nodes) {
+  if (nodes.empty()) return candidate;
+  Choices choices = candidate.choices;
+  for (const auto& [node, reason] : nodes) choices.wide_nodes.insert(node);
+  return with_choices(bench, candidate, std::move(choices));
+}
+
 /// Gives up the layers that do the most harm for their cost, as far as that is worth it.
 Candidate spare_sensitive_layers(const Workbench& bench, const Candidate& start) {
-  const Goal goal{.loss =
-                      [&](Candidate& candidate, BudgetPhase) {
-                        candidate = judged(bench, std::move(candidate));
-                        return noise_at(cautious_sqnr_db(candidate.judged));
-                      },
+  const Goal goal{.loss = [&](Candidate& candidate, BudgetPhase) { return cautious_loss(bench, candidate); },
                   .allowed = noise_at(kGoodDb),
                   .aim = noise_at(kAimDb),
                   .affordable =
@@ -178,7 +196,8 @@ Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Can
   double total = 0;
   std::map<Spared, Candidate> tried;
   const auto rank = [&] {
-    ladder = ladder_of(bench, start, goal.samples ? goal.samples : probe_samples(bench, start, kPassesForRanking));
+    ladder = ladder_of(bench, start, goal.samples ? goal.samples : probe_samples(bench, start, kPassesForRanking),
+                       goal.rung);
     total = total_harm(ladder);
     ladder = goal.affordable(std::move(ladder));
     std::vector<double> harms(ladder.size());
@@ -189,7 +208,8 @@ Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Can
     std::map<std::string, std::string> nodes;
     for (const int rung : spared)
       nodes[ladder[rung].node] = goal.reason.empty() ? share_as_reason(ladder[rung].harm / total) : goal.reason;
-    if (!tried.contains(spared)) tried[spared] = with_float_nodes(bench, start, nodes);
+    if (!tried.contains(spared))
+      tried[spared] = (goal.rung == Rung::Wide ? with_wide_nodes : with_float_nodes)(bench, start, nodes);
     return goal.loss(tried.at(spared), phase);
   };
   const BudgetChoice choice = search_budget(
@@ -197,11 +217,34 @@ Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Can
   return {std::move(tried.at(choice.spared)), choice};
 }
 
+Candidate try_wide_activations(const Request& request, const Workbench& bench, const Candidate& first, Candidate best) {
+  if (!bench.target.has_wide_activations || request.options.effort == Effort::Fast || best.choices.has_low_bits() ||
+      best.choices.activation_bits == kWideBits || cautious_loss(bench, best) <= noise_at(kGoodDb))
+    return best;
+  const auto with_bits = [&](const Candidate& candidate, int bits) {
+    Choices choices = candidate.choices;
+    choices.activation_bits = bits;
+    return with_choices(bench, candidate, std::move(choices));
+  };
+  Candidate widest = refine_grids(request, bench, with_bits(first, kWideBits));
+  if (request.options.refinement.rounding == Rounding::Auto) widest = try_gptq(request, bench, std::move(widest));
+  const double aim = std::max(noise_at(kAimDb), cautious_loss(bench, widest) / noise_at(kNearlyAllDb));
+  const Goal goal{.loss = [&](Candidate& candidate, BudgetPhase) { return cautious_loss(bench, candidate); },
+                  .allowed = aim,
+                  .aim = aim,
+                  .affordable = std::identity(),
+                  .rung = Rung::Wide};
+  Precisions chosen = choose_precisions(goal, bench, with_bits(widest, 8));
+  const auto wide = std::ranges::count_if(chosen.candidate.plan.layers, &LayerPlan::wide);
+  return keep_if_better("Giving " + counted(wide, "node") + " 16-bit activations", Burden::Gain, bench, std::move(best),
+                        std::move(chosen.candidate));
+}
+
 Candidate meet_default_goals(const Request& request, const Workbench& bench, Candidate candidate) {
   // With fewer bits a poor output is no surprise, and the refinement of the weights is there to recover from it.
   if (candidate.choices.has_low_bits() || movable_nodes(bench, candidate).empty()) return candidate;
   const QuantizeOptions& options = request.options;
-  if (options.effort != Effort::Fast && !options.budget && !request.imitation && !bench.target.integer_only)
+  if (options.effort != Effort::Fast && !request.imitation && !options.budget && !bench.target.avoids_float)
     candidate = spare_sensitive_layers(bench, judged(bench, std::move(candidate)));
   return repair_collapse(bench, judged(bench, std::move(candidate)));
 }

@@ -1,8 +1,9 @@
 #pragma once
 
-// The one way in which measurement sends a layer to float. Each node has a harm in INT8 and a cost in float, and a goal
-// says how much harm may be left.
+// The one way in which measurement takes a layer out of INT8. Each node has a harm there and a cost on a higher rung,
+// and a goal says how much harm may be left.
 
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <string>
@@ -13,7 +14,12 @@
 
 namespace octile {
 
-/// The nodes that could go to float, those first that do the most harm for what they cost.
+enum class Rung : std::uint8_t {
+  Wide,  ///< 16-bit activations.
+  Float,
+};
+
+/// The nodes that could go up, those first that do the most harm for what they cost.
 using Ladder = std::vector<Sensitivity>;
 
 struct Goal {
@@ -26,6 +32,7 @@ struct Goal {
   std::string reason;          ///< For the Plan. If it is empty, each node's share of the error.
   ProbeSamples samples;        ///< On which the nodes are ranked. If it is empty, some of the fitting samples.
   bool confirms_first = true;  ///< As in BudgetProblem.
+  Rung rung = Rung::Float;
 };
 
 struct Precisions {
@@ -33,7 +40,7 @@ struct Precisions {
   BudgetChoice choice;
 };
 
-/// Keeps as few nodes in float as meet the goal.
+/// Takes as few nodes up to the goal's rung as meet it.
 Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Candidate& start);
 
 /// With these nodes in float too, each for its reason.

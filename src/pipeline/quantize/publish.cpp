@@ -29,7 +29,7 @@ Publication publication_of(const Request& request, bool passed) {
   if (request.keeps_plan()) publication.inputs.push_back(learned_file(request.plan_file()));
   // Ranges hold only for the float model that was written with them.
   const std::vector<std::string> own = target_file_names(request.target.name);
-  if (own.empty() || !fs::exists(request.file_prefix() + own.front())) return publication;
+  if (!request.target.takes_ranges || !fs::exists(request.file_prefix() + own.front())) return publication;
   for (const std::string& name : all_target_file_names()) {
     if (std::ranges::count(own, name) == 0) publication.stale.emplace_back(request.file_prefix() + name);
   }
@@ -59,9 +59,15 @@ TargetExport export_of(const Request& request, const Workbench& bench, const Can
                        const Model& float_model, const Model& quantized) {
   ShapeMap sample_shapes;
   if (bench.samples) {
-    for (const auto& [name, tensor] : bench.examination.references.batches.front().feed)
-      sample_shapes[name] = tensor.shape();
+    const Batch first = first_batches(bench, 1).front();
+    for (const auto& [name, tensor] : first.feed) sample_shapes[name] = tensor.shape();
   }
+  const auto feeds = [&bench] {
+    constexpr std::int64_t kMostSamples = 32;
+    std::vector<TensorMap> some;
+    for (const Batch& batch : first_batches(bench, kMostSamples)) some.push_back(batch.feed);
+    return some;
+  };
   return {.float_model = float_model,
           .quantized_model = quantized,
           .plan = candidate.plan,
@@ -70,7 +76,9 @@ TargetExport export_of(const Request& request, const Workbench& bench, const Can
           .prefix = request.file_prefix(),
           .calibrator = request.options.calibrator,
           .cache = request.cache ? &*request.cache : nullptr,
-          .sample_shapes = std::move(sample_shapes)};
+          .sample_shapes = std::move(sample_shapes),
+          .feeds = bench.samples ? std::function(feeds) : nullptr,
+          .as_dipoorlet = request.imitation.has_value()};
 }
 
 QuantizeResult publish(const Request& request, const Workbench& bench, const Candidate& candidate,
@@ -91,6 +99,7 @@ QuantizeResult publish(const Request& request, const Workbench& bench, const Can
     result.files.insert(result.files.end(), own.files.begin(), own.files.end());
     append(result.notes, own.notes);
     append(result.warnings, own.warnings);
+    result.next_steps = own.next_steps;
   }
   if (!to.keeps_plan()) {
     save_plan(plan, result.files.emplace_back(to.plan_file()));

@@ -7,10 +7,11 @@
 namespace octile {
 
 Candidate search(const Request& request, const Workbench& bench) {
-  Candidate candidate = first_candidate(request, bench);
+  Candidate first = first_candidate(request, bench);
   // A model that was given as a Plan or a cache must stay as it is.
-  if (!request.calibrates()) return candidate;
-  candidate = refine_grids(request, bench, std::move(candidate));
+  if (!request.calibrates()) return first;
+  Candidate candidate = refine_grids(request, bench, first);
+  candidate = try_wide_activations(request, bench, first, std::move(candidate));
   candidate = meet_default_goals(request, bench, std::move(candidate));
   return refine_weights(request, bench, std::move(candidate));
 }

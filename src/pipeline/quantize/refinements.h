@@ -12,6 +12,8 @@ namespace octile {
 using Refinement = Candidate (*)(const Request& request, const Workbench& bench, Candidate best);
 
 Candidate correct_biases(const Request& request, const Workbench& bench, Candidate best);
+/// Keeps it if it gains.
+Candidate try_gptq(const Request& request, const Workbench& bench, Candidate best);
 
 struct Resumed {
   train::Checkpoint checkpoint;

@@ -29,8 +29,10 @@ Choices choices_of(const QuantizeOptions& options) {
   }
   const int weights = options.refinement.weight_bits;
   const int activations = options.refinement.activation_bits;
-  if (std::min(weights, activations) < 2 || std::max(weights, activations) > 8)
-    fail_input("Cannot use {} bits for weights and {} for activations. Give 2 to 8 for each.", weights, activations);
+  if (std::min(weights, activations) < 2 || weights > 8 || (activations > 8 && activations != kWideBits)) {
+    fail_input("Cannot use {} bits for weights and {} for activations. Give 2 to 8 for each, or 16 for activations.",
+               weights, activations);
+  }
   return {.calibrator = *calibrator, .weight_bits = weights, .activation_bits = activations};
 }
 
@@ -81,8 +83,8 @@ void check_refinement(const Request& request) {
         "Cannot combine pruning with that --rounding: GPTQ does both at once. To train a pruned model, use 'octile "
         "train --qat'.");
   }
-  const bool refines = request.choices.has_low_bits() || request.prunes() || options.rounding != Rounding::Auto ||
-                       options.reestimate_batch_norm;
+  const bool refines = options.weight_bits != 8 || options.activation_bits != 8 || request.prunes() ||
+                       options.rounding != Rounding::Auto || options.reestimate_batch_norm;
   if (refines && request.plan) {
     fail_input(
         "Cannot combine the Plan '{}' with other bits, rounding or pruning: it is applied as it is. Drop --plan.",
@@ -97,14 +99,14 @@ void check_refinement(const Request& request) {
 
 /// Refuses what the target's own files cannot express.
 void check_target(const Request& request) {
-  if (!request.target.takes_ranges) return;
-  if (request.choices.has_low_bits())
-    fail_input("The files of the target '{}' hold only 8-bit grids. Drop --bits.", request.target.name);
-  if (request.plan && request.options.data.path.empty()) {
-    fail_input(
-        "The files of the target '{}' also need ranges for the tensors that the Plan leaves in float. Add --data.",
-        request.target.name);
-  }
+  const Target& target = request.target;
+  if (target.takes_ranges && request.choices.has_low_bits())
+    fail_input("The files of the target '{}' hold only 8-bit grids. Drop --bits.", target.name);
+  const bool asks_for_wide = request.choices.activation_bits == kWideBits ||
+                             std::ranges::count(request.rules, "int16", &Rule::setting) > 0 ||
+                             (request.plan && std::ranges::any_of(request.plan->layers, &LayerPlan::wide));
+  if (asks_for_wide && !target.has_wide_activations)
+    fail_input("The target '{}' has no 16-bit activations. Keep those layers in float instead.", target.name);
 }
 
 }  // namespace
@@ -156,6 +158,8 @@ Request parse_request(const fs::path& model, const fs::path& output, const Quant
   if (!options.plan.empty()) request.plan = read_plan(options, !request.rules.empty());
   if (request.plan && options.outputs.empty()) request.options.outputs = request.plan->outputs;
   request.target = find_target(request.plan ? request.plan->target : options.target);
+  // Dipoorlet's files have a range for every tensor.
+  if (request.imitation) request.target.spread = Spread::Everywhere;
   check_refinement(request);
   if (!options.from_cache.empty()) request.cache = read_cache(request);
   check_target(request);

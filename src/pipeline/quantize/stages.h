@@ -25,13 +25,17 @@ Candidate first_candidate(const Request& request, const Workbench& bench);
 /// Tries the methods that choose grids and roundings, with every layer in INT8 that can be.
 Candidate refine_grids(const Request& request, const Workbench& bench, Candidate candidate);
 
+/// If `best` is poor, starts again from `first` with 16-bit activations, where the weights' errors show and can be
+/// refined. Then as few nodes keep them as reach the aim, or come close to what all of them give.
+Candidate try_wide_activations(const Request& request, const Workbench& bench, const Candidate& first, Candidate best);
+
 /// Keeps layers in float where an output is poor or has collapsed.
 Candidate meet_default_goals(const Request& request, const Workbench& bench, Candidate candidate);
 
 /// Tries the methods that fit each layer to what the layers before it now compute.
 Candidate refine_weights(const Request& request, const Workbench& bench, Candidate candidate);
 
-/// The last four in turn.
+/// The last five in turn.
 Candidate search(const Request& request, const Workbench& bench);
 
 /// Puts embedding tables in INT8, as far as that does no harm.

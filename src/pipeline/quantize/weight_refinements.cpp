@@ -121,10 +121,13 @@ Candidate round_weights(const Request& request, const Workbench& bench, Candidat
   }
   const Plan start = best.plan;  // Each way of rounding starts there.
   const bool is_asked_for = options.rounding == Rounding::Gptq || request.prunes();
-  const bool may_pay = effort == Effort::Max || (best.choices.has_low_bits() && effort != Effort::Fast);
-  if (is_asked_for || (options.rounding == Rounding::Auto && may_pay)) {
-    best = try_change(request.prunes() ? "Pruning with GPTQ" : "GPTQ", is_asked_for, request, bench, std::move(best),
-                      start, kSamplesForRounding, by_gptq({options.sparsity, options.two_of_four}));
+  // An NPU rounds every tensor, and so has less accuracy to spare. A tool that is given ranges may round anew.
+  const bool is_tight = best.choices.has_low_bits() || (bench.target.is_simulated && !bench.target.takes_ranges);
+  if (is_asked_for) {
+    best = try_change(request.prunes() ? "Pruning with GPTQ" : "GPTQ", true, request, bench, std::move(best), start,
+                      kSamplesForRounding, by_gptq({options.sparsity, options.two_of_four}));
+  } else if (options.rounding == Rounding::Auto && (effort == Effort::Max || (is_tight && effort != Effort::Fast))) {
+    best = try_gptq(request, bench, std::move(best));
   }
   if (!checkpoint) return best;
   if (const auto obstacle = train::why_no_trainer()) {
@@ -157,6 +160,11 @@ constexpr std::array<Refinement, 4> kWeightRefinements{drop_idle_smoothing, reco
                                                        reestimate_batch_norm};
 
 }  // namespace
+
+Candidate try_gptq(const Request& request, const Workbench& bench, Candidate best) {
+  Plan start = best.plan;
+  return try_change("GPTQ", false, request, bench, std::move(best), std::move(start), kSamplesForRounding, by_gptq({}));
+}
 
 Candidate refine_weights(const Request& request, const Workbench& bench, Candidate candidate) {
   for (const Refinement refine : kWeightRefinements) candidate = refine(request, bench, std::move(candidate));

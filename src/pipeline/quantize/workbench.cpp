@@ -10,6 +10,7 @@
 #include "data/feeder.h"
 #include "engine/devices.h"
 #include "graph/defaults.h"
+#include "graph/edit.h"
 #include "graph/fused.h"
 #include "graph/simplify.h"
 #include "graph/widening.h"
@@ -62,6 +63,8 @@ Workbench bench_without_samples(const Request& request) {
     bench.remarks.notes.emplace_back(
         "ONNX Runtime's fused operators were written as standard ones, so that they can be quantized.");
   simplify(bench.model, evaluate_constants, {.fold_batch_norm = preparation.folds_batch_norm});
+  drop_empty_inputs(bench.model.graph);
+  if (request.target.adapt && !request.imitation) request.target.adapt(bench.model);
   // Of the model as given, so that a Plan outlives changes to the simplifier that keep the names it uses.
   bench.model_hash = hash_graph(bench.original.graph, preparation);
 

@@ -268,8 +268,7 @@ std::vector<SmoothingSite> find_smoothing_sites(const Model& model, const Target
   const auto takes_a_mul = [&](const SmoothingSite& site) {
     const int producer = index.producer(site.tensor);
     const Node& reader = graph.nodes[site.readers[0].node];
-    if (target.quantizes_everywhere || target.takes_ranges || placement.for_all_readers.contains(site.tensor))
-      return false;
+    if (target.is_simulated || placement.for_all_readers.contains(site.tensor)) return false;
     // The moves before it would have to carry floats, which only a recurrence is slow enough to hide.
     if (producer >= 0 && placement.nodes[producer].moves_data && !is_recurrent(reader)) return false;
     const std::span<const int> consumers = index.consumers(site.tensor);

@@ -22,7 +22,12 @@ struct Storage {
 inline constexpr std::array kStorages{
     Storage{DataType::Int8, "int8", 8, true},
     Storage{DataType::UInt8, "uint8", 8, false},
+    Storage{DataType::Int16, "int16", 16, true},
+    Storage{DataType::UInt16, "uint16", 16, false},
 };
+
+/// Of the activations for which 8 are too few.
+constexpr int kWideBits = 16;
 
 struct Format {
   DataType type = DataType::Int8;  ///< One of `kStorages`.
@@ -36,6 +41,7 @@ struct Format {
   }
   [[nodiscard]] constexpr bool is_signed() const { return storage().is_signed; }
   [[nodiscard]] constexpr bool is_narrowed() const { return bits < storage().bits; }
+  [[nodiscard]] constexpr bool is_wide() const { return storage().bits == kWideBits; }
   [[nodiscard]] constexpr int lowest() const { return is_signed() ? -(1 << (bits - 1)) : 0; }
   [[nodiscard]] constexpr int highest() const { return lowest() + (1 << bits) - 1; }
   /// "int8", or "uint4" for a narrowed one.

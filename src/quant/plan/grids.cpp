@@ -22,6 +22,13 @@ QuantGrid grid_for(Range range, ActivationFormat format, float smallest_scale) {
   return grid;
 }
 
+QuantGrid widened(const QuantGrid& grid) {
+  constexpr int kLevelsInOne = 257;  // 65,535 = 255 * 257.
+  if (grid.format.is_wide()) return grid;
+  const int lowest = format_for(grid.format.is_signed()).lowest();
+  return {format_for(false, kWideBits), grid.scale / kLevelsInOne, (grid.zero_point - lowest) * kLevelsInOne};
+}
+
 Range range_of(const QuantGrid& grid) {
   return {static_cast<float>(grid.format.lowest() - grid.zero_point) * grid.scale,
           static_cast<float>(grid.format.highest() - grid.zero_point) * grid.scale};

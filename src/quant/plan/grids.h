@@ -20,6 +20,9 @@ QuantGrid grid_for(Range range, ActivationFormat format, float smallest_scale = 
 /// The values that the lowest and the highest level stand for.
 Range range_of(const QuantGrid& grid);
 
+/// The 16-bit grid with the same ends, which holds every level of this one.
+QuantGrid widened(const QuantGrid& grid);
+
 float power_of_two_above(float scale);
 
 /// The nearest whole number, ties to even, for magnitudes under 2^22. Unlike std::nearbyint it needs no call.

@@ -55,6 +55,7 @@ Json json_of(const LayerPlan& layer) {
   Json json{
       {"name", layer.name}, {"op", layer.op}, {"precision", layer.int8 ? "int8" : "float"}, {"reason", layer.reason}};
   if (layer.int8) json["quantized_inputs"] = layer.quantized_inputs;
+  if (layer.wide) json["activation_bits"] = kWideBits;
   if (layer.weights) json["weights"] = json_of(*layer.weights);
   if (layer.recurrence) {
     json["recurrent_weights"] = json_of(layer.recurrence->weights);
@@ -208,8 +209,9 @@ class PlanReader {
 
   [[nodiscard]] int position(const Json& value) const { return integer(value, 0, 1 << 20); }
 
-  [[nodiscard]] bool is_first_of(const Json& value, const char* first, const char* second) const {
-    if (value != first && value != second) fail(formatted(R"({} is not "{}" or "{}")", value.dump(), first, second));
+  [[nodiscard]] bool is_first_of(const Json& value, const Json& first, const Json& second) const {
+    if (value != first && value != second)
+      fail(formatted("{} is not {} or {}", value.dump(), first.dump(), second.dump()));
     return value == first;
   }
 
@@ -259,6 +261,7 @@ class PlanReader {
                     .limit = integer(json.at("limit"), 1, 127),
                     .balanced = json.value("balanced", false),
                     .scales = positive(json.at("scales"))};
+    if (read.format.is_wide()) fail("weights have at most 8 bits");
     for (const Json& value : json.value("zero_points", Json::array()))
       read.zero_points.push_back(zero_point(value, read.format));
     return read;
@@ -267,7 +270,7 @@ class PlanReader {
   LayerPlan layer(const Json& json) {
     entry_ = json.at("name");
     note_unknown(json, {"name", "op", "precision", "reason", "quantized_inputs", "weights", "recurrent_weights",
-                        "hidden_scale", "bias_correction", "fp16", "widened_scales"});
+                        "hidden_scale", "bias_correction", "fp16", "widened_scales", "activation_bits"});
     LayerPlan read{.name = entry_,
                    .op = json.value("op", ""),
                    .int8 = is_first_of(json.at("precision"), "int8", "float"),
@@ -283,6 +286,7 @@ class PlanReader {
     if (json.contains("recurrent_weights")) {
       read.recurrence = {weights(json.at("recurrent_weights")), positive(Json::array({json.at("hidden_scale")}))[0]};
     }
+    read.wide = is_first_of(json.value("activation_bits", Json(8)), kWideBits, 8);
     read.widened_scales = json.value("widened_scales", 0);
     read.bias_correction = json.value("bias_correction", std::vector<float>{});
     return read;

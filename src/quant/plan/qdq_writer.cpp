@@ -11,6 +11,7 @@
 #include "core/tensors.h"
 #include "graph/edit.h"
 #include "graph/fp16_verdicts.h"
+#include "graph/onnx_io.h"
 #include "graph/quantized.h"
 #include "graph/recurrent.h"
 #include "graph/simplify.h"
@@ -38,11 +39,16 @@ class Writer {
 
   void run() {
     check_names();
-    for (Node& node : std::exchange(graph_.nodes, {})) {
-      if (const LayerPlan* layer = int8_layer(node)) {
+    std::vector<Node> nodes = std::exchange(graph_.nodes, {});
+    const Renames rounded_inputs = round_inputs();
+    for (Node& node : nodes) {
+      const LayerPlan* layer = int8_layer(node);
+      note_wide_values(node, layer);
+      if (layer) {
         note_moved_grid(node, *layer);
         quantize_inputs(node, *layer);
       }
+      rename_reads(node, rounded_inputs);
       append_with_results(std::move(node));
     }
   }
@@ -114,12 +120,42 @@ class Writer {
     return output;
   }
 
+  std::string append_rounding(const std::string& name, const QuantGrid& grid, const std::string& input,
+                              const std::string& output) {
+    const Parameters parameters = add_parameters(name, {grid.scale}, {grid.zero_point}, grid.format.type, -1);
+    const std::string integers = append("QuantizeLinear", input, parameters, names_.take(name + "_quantized"));
+    return append("DequantizeLinear", integers, parameters, output);
+  }
+
+  /// Between an 8-bit tensor and a kernel of 16 bits.
+  std::string append_widening(const TensorPlan& tensor, const std::string& input) {
+    const std::string name = tensor.name + "_wide";
+    return append_rounding(name, widened(tensor.grid), input, names_.take(name + "_dequantized"));
+  }
+
   void append_pair(const TensorPlan& tensor, std::string input, const std::string& output) {
     const QuantGrid& grid = tensor.grid;
+    if (wide_values_.contains(tensor.name) && !grid.format.is_wide()) input = append_widening(tensor, input);
     if (grid.format.is_narrowed() && !within_range_.contains(tensor.name)) input = append_clip(tensor, input);
-    const Parameters parameters = add_parameters(tensor.name, {grid.scale}, {grid.zero_point}, grid.format.type, -1);
-    const std::string integers = append("QuantizeLinear", input, parameters, names_.take(tensor.name + "_quantized"));
-    dequantized_[tensor.name] = append("DequantizeLinear", integers, parameters, output);
+    dequantized_[tensor.name] = append_rounding(tensor.name, grid, input, output);
+  }
+
+  /// The model's inputs that all readers see quantized, with their new names.
+  Renames round_inputs() {
+    Renames renames;
+    for (const TensorSpec& input : graph_.inputs) {
+      const auto found = tensors_.find(input.name);
+      if (found == tensors_.end() || !found->second->for_all_readers) continue;
+      append_pair(*found->second, input.name, renames[input.name] = names_.take(input.name + "_dequantized"));
+    }
+    return renames;
+  }
+
+  /// A kernel's result keeps its width through the functions that are fused with it.
+  void note_wide_values(const Node& node, const LayerPlan* layer) {
+    const bool is_fused =
+        node.has_input(0) && wide_values_.contains(node.inputs[0]) && !tensors_.contains(node.inputs[0]);
+    if (layer ? layer->wide : is_fused) wide_values_.insert(node.outputs.begin(), node.outputs.end());
   }
 
   /// A result that all readers see quantized passes its name on to the DQ node, so that graph outputs keep theirs.
@@ -138,7 +174,7 @@ class Writer {
   void quantize_inputs(Node& node, const LayerPlan& layer) {
     check_layer_plan(graph_, node, layer);
     if (layer.weights) {
-      if (format_.int32_bias) quantize_bias(node, *layer.weights);
+      if (format_.int32_bias) quantize_bias(node, layer);
       node.inputs[layer.weights->input] = dequantized_weights(node.inputs[layer.weights->input], *layer.weights);
     }
     if (layer.recurrence) {
@@ -152,7 +188,23 @@ class Writer {
       const std::string& tensor = found->first;
       if (!dequantized_.contains(tensor)) append_pair(*found->second, tensor, names_.take(tensor + "_dequantized"));
       node.inputs[input] = dequantized_.at(tensor);
+      if (!layer.wide || found->second->grid.format.is_wide()) continue;
+      if (!widened_.contains(tensor)) widened_[tensor] = append_widening(*found->second, dequantized_.at(tensor));
+      node.inputs[input] = widened_.at(tensor);
     }
+    if (!format_.quantizes_operands) return;
+    for (const auto& [name, grid] : operand_grids(graph_, node, layer.wide ? kWideBits : 8))
+      std::ranges::replace(node.inputs, name, dequantized_operand(name, grid));
+  }
+
+  std::string dequantized_operand(const std::string& name, const QuantGrid& grid) {
+    std::vector<float> levels = to_floats(*graph_.constant(name));
+    for (float& level : levels)
+      level = round_to_even(snap(level, grid) / grid.scale) + static_cast<float>(grid.zero_point);
+    const Tensor integers = cast(Tensor::from(graph_.constant(name)->shape(), levels), grid.format.type);
+    const std::string stored = add_constant(graph_, names_, name + "_quantized", integers);
+    const Parameters parameters = add_parameters(name, {grid.scale}, {grid.zero_point}, grid.format.type, -1);
+    return append("DequantizeLinear", stored, parameters, names_.take(name + "_dequantized"));
   }
 
   std::string dequantized_weights(const std::string& name, const WeightPlan& plan) {
@@ -180,17 +232,19 @@ class Writer {
     return result;
   }
 
-  void quantize_bias(Node& node, const WeightPlan& weights) {
+  void quantize_bias(Node& node, const LayerPlan& layer) {
+    const WeightPlan& weights = layer.weights.value();
     const Tensor* bias = constant_input(graph_, node, 2);
     const auto input = tensors_.find(node.inputs[0]);
     const bool is_plain = node.attribute("alpha", 1.0F) == 1.0F && node.attribute("beta", 1.0F) == 1.0F;
     if (!bias || input == tensors_.end() || weights.input != 1 || !is_plain) return;
     if (bias->shape().size() != 1 || bias->size() % std::ssize(weights.scales) != 0) return;
 
+    const QuantGrid grid = layer.wide ? widened(input->second->grid) : input->second->grid;
     std::vector<float> scales;
     std::vector<double> levels;
     for (const float value : bias->values<float>()) {
-      const float scale = input->second->grid.scale * weights.scales[levels.size() % weights.scales.size()];
+      const float scale = grid.scale * weights.scales[levels.size() % weights.scales.size()];
       scales.push_back(std::max(scale, std::numeric_limits<float>::min()));
       levels.push_back(std::nearbyint(static_cast<double>(value) / scales.back()));
       if (!(std::abs(levels.back()) < std::numeric_limits<std::int32_t>::max())) return;
@@ -210,7 +264,9 @@ class Writer {
   std::unordered_map<std::string, const TensorPlan*> tensors_;
   std::unordered_map<std::string, const LayerPlan*> layers_;
   std::unordered_map<std::string, std::string> dequantized_;
+  std::unordered_map<std::string, std::string> widened_;
   std::set<std::string> within_range_;
+  std::set<std::string> wide_values_;  ///< What kernels of 16 bits write.
   std::unordered_map<std::string, std::vector<std::pair<const WeightPlan*, std::string>>> written_weights_;
 };
 
@@ -227,6 +283,10 @@ Model apply_plan(const Model& float_model, const Plan& plan, const WeightFormat&
   Model model = float_model;
   equalize(model, plan.equalizations);
   apply_learned(model.graph, plan);
+  constexpr std::int64_t kOpsetOfWideTypes = 21;
+  const auto is_wide = [](const TensorPlan& tensor) { return tensor.grid.format.is_wide(); };
+  if (std::ranges::any_of(plan.tensors, is_wide) || std::ranges::any_of(plan.layers, &LayerPlan::wide))
+    upgrade_opset(model, kOpsetOfWideTypes);
   Writer(model.graph, plan, format).run();
   quantize_tables(model, plan.tables);
   model.graph.specs.clear();

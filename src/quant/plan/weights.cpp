@@ -6,6 +6,7 @@
 #include <span>
 
 #include "quant/model/layers.h"
+#include "quant/model/operator_traits.h"
 
 namespace octile {
 namespace {
@@ -118,6 +119,20 @@ int make_room_for_bias(WeightPlan& plan, const Tensor& bias, float input_scale, 
   int changed = 0;
   for (std::size_t i = 0; i < before.size(); ++i) changed += before[i] != plan.scales[i] ? 1 : 0;
   return changed;
+}
+
+std::map<std::string, QuantGrid> operand_grids(const Graph& graph, const Node& node, int bits) {
+  std::map<std::string, QuantGrid> grids;
+  if (!has_trait(node, Trait::JoinsOperands) && !node.is("PRelu")) return grids;
+  for (const std::string& input : node.inputs) {
+    const Tensor* constant = graph.constant(input);
+    if (!constant || constant->type() != DataType::Float32) continue;
+    Range range;
+    widen_to(constant->values<float>(), range.low, range.high);
+    if (range.low == range.high) range.high = 1;
+    grids[input] = grid_for(range, {.kind = ActivationFormat::Kind::Asymmetric, .bits = bits});
+  }
+  return grids;
 }
 
 Tensor quantize_weights(const Tensor& weights, const WeightPlan& plan) {

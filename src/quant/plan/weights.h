@@ -22,6 +22,9 @@ Range level_limits(const WeightPlan& plan, std::int64_t channel);
 /// of INT32, which leaves the other half to the sum. Returns how many changed.
 int make_room_for_bias(WeightPlan& plan, const Tensor& bias, float input_scale, bool power_of_two);
 
+/// For an arithmetic node, the grid between the extremes of each constant that it reads.
+std::map<std::string, QuantGrid> operand_grids(const Graph& graph, const Node& node, int bits);
+
 /// The integers that stand for `weights`. Those that are already on the grid stay where they are.
 Tensor quantize_weights(const Tensor& weights, const WeightPlan& plan);
 Tensor dequantize_weights(const Tensor& integers, const WeightPlan& plan);

@@ -15,17 +15,20 @@
 #include "quant/model/layers.h"
 #include "quant/model/operator_traits.h"
 #include "quant/model/recurrent.h"
+#include "quant/plan/weights.h"
 
 namespace octile {
 namespace {
 
 using RuleRole = OperatorRule::Role;
 
-/// A constant that hides positions from a Softmax. It would set the range of any grid after it.
-bool is_mask(const Node& node, const Tensor& constant) {
-  if (!is_one_of(node, {"Add", "Sub"}) || constant.type() != DataType::Float32) return false;
-  return std::ranges::any_of(constant.values<float>(), [](float value) { return std::abs(value) >= 1e4F; });
+bool is_huge(const Tensor& constant) {
+  return constant.type() == DataType::Float32 &&
+         std::ranges::any_of(constant.values<float>(), [](float value) { return std::abs(value) >= 1e4F; });
 }
+
+/// A constant that hides positions from a Softmax. It would set the range of any grid after it.
+bool is_mask(const Node& node, const Tensor& constant) { return is_one_of(node, {"Add", "Sub"}) && is_huge(constant); }
 
 /// The inputs that carry values, as opposed to shapes, indices and conditions.
 std::vector<int> operands_of(const Node& node) {
@@ -41,14 +44,17 @@ class Placer {
   Placer(const Graph& graph, const Target& target, const std::map<std::string, std::string>& float_nodes)
       : graph_(graph), target_(target), float_nodes_(float_nodes), index_(graph), facts_(graph.nodes.size()) {
     placement_.nodes.resize(graph.nodes.size());
+    for (const TensorSpec& input : graph.inputs) from_data_.insert(input.name);
   }
 
   Placement run() && {
     const int count = static_cast<int>(graph_.nodes.size());
     for (int position = 0; position < count; ++position) trace(position);
     for (int position = 0; position < count; ++position) propose(position);
-    if (target_.quantizes_outputs) quantize_outputs();
     for (int position = count - 1; position >= 0; --position) confirm(position);
+    if (target_.grids_bind_all_readers) {
+      for (const std::string& tensor : quantized_tensors(graph_, placement_)) placement_.for_all_readers.insert(tensor);
+    }
     return std::move(placement_);
   }
 
@@ -62,7 +68,19 @@ class Placer {
 
   const OperatorRule* rule_for(const Node& node) const {
     const auto found = target_.operators.find(node.op);
-    return node.domain.empty() && found != target_.operators.end() ? &found->second : nullptr;
+    if (!node.domain.empty()) return nullptr;
+    if (found != target_.operators.end())
+      return found->second.needs_wide && target_.spread != Spread::Everywhere ? nullptr : &found->second;
+    const auto is_plain_result = [&](const std::string& tensor) { return holds_floats(tensor); };
+    const bool is_other = !is_layer(node) && !has_body(node) && !has_trait(node, Trait::RoundsToWhole) &&
+                          std::ranges::all_of(node.outputs, is_plain_result);
+    return is_other && target_.other_operators ? &*target_.other_operators : nullptr;
+  }
+
+  /// FP32 values that stem from the samples, and neither from their shapes nor from a mask.
+  bool holds_floats(const std::string& tensor) const {
+    const TensorSpec* spec = graph_.spec(tensor);
+    return spec && spec->type == DataType::Float32 && from_data_.contains(tensor) && !masked_.contains(tensor);
   }
 
   /// The tensor that `tensor` is an elementwise function of, or itself.
@@ -81,6 +99,12 @@ class Placer {
       } else {
         roots.insert(root_of(tensor));
       }
+      if (from_data_.contains(tensor) && !has_trait(node, Trait::ReadsOnlyShape))
+        from_data_.insert(node.outputs.begin(), node.outputs.end());
+      const bool brings_mask = is_one_of(node, {"Add", "Sub", "Mul", "Where", "Expand"}) && graph_.constant(tensor) &&
+                               is_huge(*graph_.constant(tensor));
+      if ((brings_mask || masked_.contains(tensor)) && !node.is("Softmax") && !is_layer(node))
+        masked_.insert(node.outputs.begin(), node.outputs.end());
       const int producer = index_.producer(tensor);
       if (producer >= 0) facts_[position].depth = std::max(facts_[position].depth, facts_[producer].depth + 1);
     }
@@ -89,7 +113,13 @@ class Placer {
   }
 
   bool is_fusable(int position) const {
-    return facts_[position].is_function && target_.fused_functions.contains(graph_.nodes[position].op);
+    const Node& node = graph_.nodes[position];
+    const auto is_product = [&](const std::string& input) {
+      const int producer = index_.producer(input);
+      return producer >= 0 && graph_.nodes[producer].is("MatMul");
+    };
+    const bool is_bias = target_.fuses_biases && node.is("Add") && std::ranges::any_of(node.inputs, is_product);
+    return facts_[position].is_function && (is_bias || target_.fused_functions.contains(node.op));
   }
 
   /// Extends a node's kernel over the functions after it, as far as nothing else reads what lies in between.
@@ -180,9 +210,7 @@ class Placer {
   }
 
   bool can_be_8bit(const std::string& tensor) const {
-    if (from_integers_.contains(tensor)) return true;
-    const TensorSpec* spec = graph_.spec(tensor);
-    return target_.quantizes_everywhere && spec && spec->type == DataType::Float32 && !graph_.constant(tensor);
+    return from_integers_.contains(tensor) || (target_.spread != Spread::BetweenLayers && holds_floats(tensor));
   }
 
   NodePlacement place_between_layers(int position, RuleRole role) const {
@@ -193,20 +221,22 @@ class Placer {
               .reason = "joins the layer before it and reads the skip branch in 8 bits"};
     }
     if (role == RuleRole::Arithmetic && is_fusable(position)) return {};
-    const std::vector<int> operands = operands_of(node);
+    std::vector<int> operands = operands_of(node);
+    if (role == RuleRole::Arithmetic && target_.weights.quantizes_operands) {
+      std::erase_if(operands, [&](int input) {
+        const Tensor* constant = constant_input(graph_, node, input);
+        return constant && constant->type() == DataType::Float32 && are_usable_weights(*constant) &&
+               !is_mask(node, *constant);
+      });
+    }
     const auto is_ready = [&](int input) { return can_be_8bit(node.inputs[input]); };
     const auto is_constant = [&](int input) { return graph_.constant(node.inputs[input]) != nullptr; };
     const bool ready =
         node.is("Concat") ? std::ranges::any_of(operands, is_ready) : std::ranges::all_of(operands, is_ready);
-    if (!ready || std::ranges::any_of(operands, is_constant)) return {};
+    if (!ready || operands.empty() || masked_.contains(node.outputs[0]) || std::ranges::any_of(operands, is_constant))
+      return {};
     const bool interpolates = node.is("Resize") && node.attribute<std::string>("mode", "nearest") != "nearest";
     return {operands, role == RuleRole::Movement && !interpolates, "lies between INT8 layers"};
-  }
-
-  void quantize_outputs() {
-    for (const TensorSpec& output : graph_.outputs) {
-      if (from_integers_.contains(output.name)) placement_.for_all_readers.insert(output.name);
-    }
   }
 
   struct Readers {
@@ -229,12 +259,12 @@ class Placer {
   /// Arithmetic pays if anything reads its result in 8 bits; moving data is free only if everything does.
   bool is_wanted(int position) const {
     const Node& node = graph_.nodes[position];
-    if (is_layer(node) || target_.quantizes_everywhere) return true;
+    if (is_layer(node) || target_.spread == Spread::Everywhere) return true;
     if (!facts_[position].result.empty()) return readers_of(facts_[position].result).integer > 0;
     int integer = 0;
     for (const std::string& output : node.outputs) {
       const Readers readers = readers_of(output);
-      if (readers.real > 0) return false;
+      if (readers.real > 0 && target_.spread == Spread::BetweenLayers) return false;
       integer += readers.integer;
     }
     return integer > 0;
@@ -247,7 +277,14 @@ class Placer {
     if (!is_wanted(position)) {
       decision = {};
     } else if (rule_for(node)->needs_quantized_result) {
-      placement_.for_all_readers.insert(facts_[position].result.empty() ? node.outputs[0] : facts_[position].result);
+      decision.results = node.outputs;
+      if (!facts_[position].result.empty()) decision.results[0] = facts_[position].result;
+      std::erase_if(decision.results, [&](const std::string& tensor) {
+        const TensorSpec* spec = graph_.spec(tensor);
+        const bool is_used = index_.is_output(tensor) || !index_.consumers(tensor).empty();
+        return !is_used || (spec && !is_float(spec->type));
+      });
+      placement_.for_all_readers.insert(decision.results.begin(), decision.results.end());
     }
   }
 
@@ -257,6 +294,8 @@ class Placer {
   GraphIndex index_;
   std::vector<Facts> facts_;
   std::unordered_map<std::string, std::string> roots_;
+  std::unordered_set<std::string> from_data_;
+  std::unordered_set<std::string> masked_;
   std::unordered_set<std::string> from_integers_;  ///< Tensors that an integer kernel could write in 8 bits.
   Placement placement_;
 };

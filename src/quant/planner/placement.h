@@ -17,6 +17,7 @@ struct NodePlacement {
   bool moves_data = false;            ///< Its result can stay on the grid of those inputs.
   std::string reason;                 ///< Empty for a float node that has no weights and was not asked to be float.
   bool forces_one_grid = false;       ///< As in OperatorRule.
+  std::vector<std::string> results;   ///< What its kernel writes, after any fused functions, if those must be integers.
 };
 
 struct Placement {

@@ -1,6 +1,7 @@
 #include "quant/planner/planner.h"
 
 #include <algorithm>
+#include <limits>
 #include <unordered_map>
 
 #include "core/error.h"
@@ -70,6 +71,43 @@ bool includes_any(const std::set<std::string>& set, const std::vector<std::strin
   return std::ranges::any_of(names, [&](const std::string& name) { return set.contains(name); });
 }
 
+/// The tensors that get 16 bits. A float node gains little if it is handed 8.
+std::set<std::string> wide_tensors(const Graph& graph, const Target& target, const Placement& placement,
+                                   const Choices& choices) {
+  std::set<std::string> tensors;
+  for (std::size_t position = 0; target.has_wide_activations && position < graph.nodes.size(); ++position) {
+    const Node& node = graph.nodes[position];
+    const bool is_chosen = choices.activation_bits == kWideBits && !choices.int8_nodes.contains(node.name);
+    if (!is_chosen && !choices.wide_nodes.contains(node.name) && !choices.float_nodes.contains(node.name)) continue;
+    tensors.insert(node.inputs.begin(), node.inputs.end());
+    tensors.insert(placement.nodes[position].results.begin(), placement.nodes[position].results.end());
+  }
+  return tensors;
+}
+
+/// The tensors that a target with 16 bits keeps in 8 unless it is told otherwise. It has the others in 16, where
+/// another target would have floats.
+std::set<std::string> narrow_tensors(const Graph& graph, Target target, const Choices& choices) {
+  target.spread = Spread::BetweenLayers;
+  const std::vector<std::string> tensors = quantized_tensors(graph, place_chosen(graph, target, choices));
+  return {tensors.begin(), tensors.end()};
+}
+
+/// So many levels leave room for twice what calibration saw.
+Range wide_range(const Histogram& histogram, Range distinct) {
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  return {std::max({2 * histogram.min, distinct.low, -kLargest}),
+          std::min({2 * histogram.max, distinct.high, kLargest})};
+}
+
+bool touches_wide_grid(const Node& node, const NodePlacement& placed, const Grids& grids) {
+  std::vector<std::string> tensors = placed.results;
+  for (const int input : placed.quantized_inputs) tensors.push_back(node.inputs[input]);
+  return std::ranges::any_of(tensors, [&](const std::string& tensor) {
+    return grids.contains(tensor) && grids.at(tensor).grid.format.is_wide();
+  });
+}
+
 /// The calibrators that rules gave to nodes, by the tensors that those read.
 std::map<std::string, Calibrator> calibrators_by_tensor(const Graph& graph, const Placement& placement,
                                                         const Choices& choices) {
@@ -86,6 +124,9 @@ std::map<std::string, Calibrator> calibrators_by_tensor(const Graph& graph, cons
 Grids plan_grids(const Graph& graph, const Target& target, const Statistics& statistics, const Choices& choices,
                  const Arrangement& arrangement, const LowBits& low, GridMemo& memo) {
   const auto by_rule = calibrators_by_tensor(graph, arrangement.placement, choices);
+  const std::set<std::string> wide = wide_tensors(graph, target, arrangement.placement, choices);
+  const bool widens_rest = target.has_wide_activations && target.spread == Spread::Everywhere;
+  const std::set<std::string> narrow = widens_rest ? narrow_tensors(graph, target, choices) : std::set<std::string>{};
   Grids grids;
   for (const GridGroup& group : arrangement.groups) {
     const Histogram histogram = histogram_of(group, statistics);
@@ -93,11 +134,16 @@ Grids plan_grids(const Graph& graph, const Target& target, const Statistics& sta
     Calibrator calibrator = choices.calibrator;
     ActivationFormat format = target.activations;
     if (includes_any(low.tensors, group.members) && !includes_any(low.spared, group.members))
-      format.bits = choices.activation_bits;
+      format.bits = std::min(choices.activation_bits, 8);
     double measured = 0;
     for (const std::string& member : group.members) {
       if (by_rule.contains(member)) calibrator = by_rule.at(member);
       if (choices.clipping_weights.contains(member)) measured = std::max(measured, choices.clipping_weights.at(member));
+    }
+    if (includes_any(wide, group.members) || (widens_rest && !includes_any(narrow, group.members))) {
+      format.bits = kWideBits;
+      if (calibrator.kind == Calibrator::Kind::Auto)
+        calibrator = {.kind = Calibrator::Kind::Fixed, .range = wide_range(histogram, group.distinct)};
     }
     std::string reason =
         formatted("{} on values in [{:.4g}, {:.4g}]", calibrator_name(calibrator), histogram.min, histogram.max);
@@ -129,8 +175,10 @@ void add_weights(LayerPlan& layer, const Graph& graph, const GraphIndex& index, 
   const Node& node = graph.nodes[position];
   const auto layout = weight_layout(graph, node);
   if (!layout) return;
+  // Its filters' axis spans only one group, and NPUs' tools refuse fewer scales than channels.
+  const bool lacks_scales = target.is_simulated && node.is("ConvTranspose") && node.integer("group", 1) > 1;
   const bool per_channel = target.weights.per_channel && !target.operators.at(node.op).per_tensor_weights &&
-                           !choices.per_tensor_nodes.contains(node.name);
+                           !lacks_scales && !choices.per_tensor_nodes.contains(node.name);
   WeightPlan weights = plan_weights(*graph.constant(node.inputs[layout->input]), per_channel ? layout->axis : -1,
                                     target.weights, target.smallest_scale, bits);
   weights.input = layout->input;
@@ -139,7 +187,8 @@ void add_weights(LayerPlan& layer, const Graph& graph, const GraphIndex& index, 
   // Also for a target with float biases: runtimes turn them into INT32 when they fuse.
   const auto slot = bias_slot(graph, index, position);
   if (const Tensor* bias = slot ? constant_input(graph, graph.nodes[slot->node], slot->input) : nullptr) {
-    const float input_scale = grids.at(node.inputs[0]).grid.scale;
+    const QuantGrid& input = grids.at(node.inputs[0]).grid;
+    const float input_scale = (layer.wide ? widened(input) : input).scale;
     layer.widened_scales = make_room_for_bias(weights, *bias, input_scale, target.weights.power_of_two);
   }
   layer.weights = std::move(weights);
@@ -228,6 +277,7 @@ Plan make_plan(const Graph& graph, const Target& target, const Statistics& stati
                     .int8 = !placed.quantized_inputs.empty(),
                     .quantized_inputs = placed.quantized_inputs,
                     .reason = placed.reason.empty() ? other_float_reason(node) : placed.reason};
+    layer.wide = touches_wide_grid(node, placed, grids);
     const int bits = low.layers.contains(node.name) ? choices.weight_bits : 8;
     if (layer.int8) add_weights(layer, graph, index, position, target, choices, grids, bits);
     if (!layer.int8) layer.fp16 = suits_fp16(graph, node, statistics);

@@ -19,6 +19,7 @@ struct Choices {
   Calibrator calibrator;
   std::map<std::string, std::string> float_nodes;  ///< With the reason.
   std::set<std::string> int8_nodes;                ///< Never kept in float for accuracy or speed.
+  std::set<std::string> wide_nodes;                ///< Their activations have 16 bits.
   std::set<std::string> per_tensor_nodes;
   std::map<std::string, Calibrator> input_calibrators;
   std::map<std::string, double> clipping_weights;  ///< By tensor; see Calibrator.

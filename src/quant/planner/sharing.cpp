@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "quant/model/disjoint_sets.h"
+#include "quant/planner/saturation.h"
 #include "quant/statistics/calibrators.h"
 
 namespace octile {
@@ -104,13 +105,15 @@ std::vector<GridGroup> share_grids(const Graph& graph, const Placement& placemen
     const auto has_grid = [&](const std::string& output) {
       return groups.contains(output) || (index.consumers(output).empty() && !index.is_output(output));
     };
-    return placement.nodes[position].moves_data && std::ranges::all_of(graph.nodes[position].outputs, has_grid);
+    return (placement.nodes[position].moves_data || placement.nodes[position].forces_one_grid) &&
+           std::ranges::all_of(graph.nodes[position].outputs, has_grid);
   };
 
   for (const std::string& tensor : tensors) {
     const bool for_all = placement.for_all_readers.contains(tensor);
     const auto computes = [&](int reader) {
-      return !passes_grid_on(reader) && (for_all || !placement.nodes[reader].quantized_inputs.empty());
+      const bool only_moves = passes_grid_on(reader) && placement.nodes[reader].moves_data;
+      return !only_moves && (for_all || !placement.nodes[reader].quantized_inputs.empty());
     };
     if ((for_all && index.is_output(tensor)) || std::ranges::any_of(index.consumers(tensor), computes)) {
       groups.add_sink(tensor);
@@ -130,7 +133,14 @@ std::vector<GridGroup> share_grids(const Graph& graph, const Placement& placemen
       }
     }
   }
-  return groups.finish();
+  std::vector<GridGroup> finished = groups.finish();
+  for (GridGroup& group : finished) {
+    for (const std::string& sink : group.sinks) {
+      const Range own = distinct_range(graph, index, sink);
+      group.distinct = {std::min(group.distinct.low, own.low), std::max(group.distinct.high, own.high)};
+    }
+  }
+  return finished;
 }
 
 Histogram histogram_of(const GridGroup& group, const Statistics& statistics) {
@@ -140,7 +150,7 @@ Histogram histogram_of(const GridGroup& group, const Statistics& statistics) {
     if (found == statistics.tensors.end()) return {};
     merge_histograms(merged, found->second);
   }
-  return merged;
+  return clamped(std::move(merged), group.distinct);
 }
 
 }  // namespace octile

@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include "quant/plan/grids.h"
 #include "quant/planner/placement.h"
 #include "quant/statistics/statistics.h"
 
@@ -14,6 +15,7 @@ struct GridGroup {
   /// The members that something computes with. They alone decide the range: what a MaxPool or a Slice drops on the way
   /// to them may be clipped at no cost.
   std::vector<std::string> sinks;
+  Range distinct;  ///< Beyond it the sinks' readers give the same results, so clipping there costs nothing.
 };
 
 /// Puts each quantized tensor in one group. An input of a Concat that is also used elsewhere joins only if no sink's
@@ -21,7 +23,7 @@ struct GridGroup {
 std::vector<GridGroup> share_grids(const Graph& graph, const Placement& placement, const Statistics& statistics,
                                    ActivationFormat format);
 
-/// The values of the group's sinks. Empty if one of them was not observed.
+/// The values of the group's sinks, within `distinct`. Empty if one of them was not observed.
 Histogram histogram_of(const GridGroup& group, const Statistics& statistics);
 
 }  // namespace octile

@@ -241,6 +241,23 @@ std::string calibrator_name(const Calibrator& calibrator) {
   return std::string(std::ranges::find(kNames, calibrator.kind, &std::pair<std::string_view, Kind>::second)->first);
 }
 
+Histogram clamped(Histogram histogram, Range range) {
+  if (range.low <= histogram.min && histogram.max <= range.high) return histogram;
+  Histogram within{.zeros = histogram.zeros,
+                   .non_finite = histogram.non_finite,
+                   .min = std::clamp(histogram.min, range.low, range.high),
+                   .max = std::clamp(histogram.max, range.low, range.high)};
+  for (const Bin& bin : bins_of(histogram)) {
+    const float value = std::clamp(bin.centre, range.low, range.high);
+    const std::uint32_t number = std::bit_cast<std::uint32_t>(value) >> Histogram::kBinShift;
+    std::uint64_t& count =
+        value == 0 ? within.zeros
+                   : within.pages[static_cast<int>(number / Histogram::kBinsPerPage)][number % Histogram::kBinsPerPage];
+    count += static_cast<std::uint64_t>(bin.count);
+  }
+  return has_range(within) ? within : histogram;
+}
+
 Range calibrate(const Histogram& histogram, const Calibrator& calibrator, ActivationFormat format) {
   if (calibrator.kind == Kind::Fixed) return calibrator.range;
   const float threshold = threshold_of(histogram, calibrator, format);

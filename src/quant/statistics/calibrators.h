@@ -31,6 +31,9 @@ std::string calibrator_name(const Calibrator& calibrator);
 /// Whether any value other than zero was seen. The functions below need one.
 inline bool has_range(const Histogram& histogram) { return !histogram.pages.empty(); }
 
+/// With each value outside `range` moved to its end. If nothing but zeros would be left, it stays as it is.
+Histogram clamped(Histogram histogram, Range range);
+
 Range calibrate(const Histogram& histogram, const Calibrator& calibrator, ActivationFormat format);
 
 /// The share of the finite values that lie more than half a step outside the grid.
