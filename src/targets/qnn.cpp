@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/tensors.h"
+#include "targets/gelu.h"
 #include "targets/next_steps.h"
 #include "targets/qdq.h"
 #include "targets/rows.h"
@@ -56,6 +57,7 @@ Target qnn_target(const std::string& variant) {
   list_operators(target, {.needs_quantized_result = true, .needs_wide = true},
                  {"Cos", "Div", "Elu", "Exp", "LogSoftmax", "Max", "Min", "Neg", "Reciprocal", "ReduceL2", "ReduceMax",
                   "ReduceSum", "Sin", "Softmax", "Sqrt"});
+  target.adapt = join_gelus;  // The HTP has no Erf, and gets the quantized nodes around it wrong.
   target.finish = fit_wide_biases;
   target.write = [](const TargetExport& exported) {
     TargetFiles files;

@@ -1,5 +1,7 @@
 // What NPUs need: grids on every result, 16 bits where 8 are too few, and averages that keep their levels.
 
+#include <cmath>
+
 #include "graph/onnx_io.h"
 #include "job.h"
 #include "pipeline/commands/lint.h"
@@ -80,6 +82,17 @@ TEST_F(Accelerators, SixteenBitsCanBeAskedForAndStandInForAFloatTail) {
   EXPECT_GT(sqnr(y), narrow + 4);
   options.target = "openvino";
   EXPECT_TRUE(contains(error(), "has no 16-bit activations"));
+}
+
+TEST_F(Accelerators, AGeluThatIsSpelledOutBecomesOneNodeForTheHtp) {
+  options.target = "qnn";
+  const auto number = [&](float value) { return b.constant(Tensor::from({}, std::vector{value})); };
+  const std::string x = b.conv(b.input("x", {1, 8, 6, 6}), {8, 8, 1, 1});
+  const std::string gate = b.add("Add", {b.add("Erf", {b.add("Div", {x, number(std::sqrt(2.0F))})}), number(1)});
+  const std::string y = b.conv(b.add("Mul", {b.add("Mul", {x, gate}), number(0.5F)}), {8, 8, 1, 1});
+  quantize_model(b.finish({y}), uniform({1, 8, 6, 6}));
+  EXPECT_FALSE(layer_of("Gelu").quantized_inputs.empty());
+  EXPECT_GT(sqnr(y), 28);
 }
 
 TEST_F(Accelerators, AMaskGetsNoGrid) {
