@@ -1,5 +1,5 @@
 # What a back end needs, apart from the compiler, so that a plug-in links no ONNX code.
-set(program_sources program.cpp arena.cpp backend.cpp)
+set(program_sources program.cpp arena.cpp backend.cpp packed_weights.cpp)
 octile_layer(program ${program_sources} USES core)
 
 add_subdirectory(cpu)

@@ -8,8 +8,10 @@
 #include "engine/compiler/late_part.h"
 #include "engine/layers.h"
 #include "graph/edit.h"
+#include "graph/engine_operators.h"
 #include "graph/fused.h"
 #include "graph/onnx_io.h"
+#include "graph/packed.h"
 #include "graph/qlinear.h"
 #include "graph/simplify.h"
 
@@ -22,7 +24,10 @@ constexpr int kMostNesting = 8;
 /// Once QLinear operators are expanded, all that the INT8 kernels can take is marked so.
 bool has_int8_work(const Graph& graph) {
   bool found = false;
-  for_each_node(graph, [&](const Node& node) { found |= is_one_of(node, {"DequantizeLinear", "MatMulInteger"}); });
+  for_each_node(graph, [&](const Node& node) {
+    found |= is_one_of(node, {"DequantizeLinear", "MatMulInteger"}) || is_packed_product(node) ||
+             is_packed_lookup(node) || node.domain == kEngineDomain;
+  });
   return found;
 }
 
@@ -54,6 +59,7 @@ PreparedModel prepare_model(Model model, const Backend& backend, const EngineOpt
   expand_fused_operators(plain);
   if (backend.uses_host_memory() && options.allow_fallback && !has_int8_work(plain.graph)) return {std::move(model)};
   simplify(plain, evaluate_constants);
+  if (join_packed_weights(plain)) simplify(plain, evaluate_constants);
   return {std::move(plain), true};
 }
 

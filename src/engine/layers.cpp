@@ -31,6 +31,9 @@ std::int64_t kernel_bytes(const Program& program, const std::vector<int>& steps)
     if (const auto* convolution = std::get_if<Convolution>(&step.operation)) {
       bytes += static_cast<std::int64_t>(convolution->weights.byte_size());
     }
+    if (const auto* product = std::get_if<PackedProduct>(&step.operation)) {
+      for (const PackedMatrix& part : product->parts) bytes += part.levels.size() + 2 * part.scales.size();
+    }
     for (const Operand& input : step.inputs) {
       bytes += written.contains(input.buffer) ? -std::exchange(written[input.buffer], 0) : operand_bytes(input);
     }
@@ -223,7 +226,7 @@ double int8_mac_share(const std::vector<LayerReport>& layers) {
   double int8 = 0;
   for (const LayerReport& layer : layers) {
     all += static_cast<double>(layer.multiply_adds);
-    if (layer.precision == "int8") int8 += static_cast<double>(layer.multiply_adds);
+    if (layer.precision.starts_with("int")) int8 += static_cast<double>(layer.multiply_adds);
   }
   return all > 0 ? int8 / all : 0;
 }

@@ -22,6 +22,15 @@ std::optional<IndexRange> index_range(const Step& step) {
   return std::nullopt;
 }
 
+std::int64_t last_position(const Step& step) {
+  const auto* attention = std::get_if<CachedAttention>(&step.operation);
+  const Tensor& rotation = (attention ? attention->form : std::get<CacheWrite>(step.operation).form).rotation;
+  std::int64_t count = step.inputs[1].shape[2];
+  if (rotation.size() > 0) count = std::min(count, rotation.shape()[0]);
+  if (attention && attention->biases.size() > 0) count = std::min(count, attention->biases.shape()[1]);
+  return count - 1;
+}
+
 StridedAxis axis_of(const Step& step, std::size_t index) {
   StridedAxis axis{step.inputs[0].shape[index], {step.outputs[0].strides[index]}};
   for (std::size_t i = 0; i < kMaxInputs; ++i)
@@ -54,12 +63,15 @@ std::int64_t multiply_adds(const Step& step) {
   if (std::holds_alternative<MatrixProduct>(step.operation)) return element_count(output) * step.inputs[0].shape[3];
   if (std::holds_alternative<Attention>(step.operation)) return 2 * element_count(output) * step.inputs[1].shape[2];
   if (std::holds_alternative<Recurrence>(step.operation)) return element_count(step.inputs[0].shape) * output[2];
+  if (const auto* product = std::get_if<PackedProduct>(&step.operation))
+    return element_count(step.inputs[0].shape) * std::ssize(product->bias);
   const auto* convolution = std::get_if<Convolution>(&step.operation);
   if (!convolution) return 0;
   return element_count(output) / output[1] * convolution->weights.size();
 }
 
 std::string precision_name(const Step& step) {
+  if (const auto* product = std::get_if<PackedProduct>(&step.operation)) return "int" + std::to_string(product->bits);
   const DataType type = step.inputs[0].type;
   if (is_8bit(type) || std::holds_alternative<Recurrence>(step.operation)) return "int8";
   return type == DataType::Float16 ? "fp16" : "fp32";

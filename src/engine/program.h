@@ -273,9 +273,92 @@ struct Pick {
   int axis = 0;
 };
 
-using Operation =
-    std::variant<Convolution, Pooling, Elementwise, Reduction, Softmax, Resample, Gather, Normalization, MatrixProduct,
-                 Attention, Recurrence, Moments, GroupFactors, Integers, Scan, Ranking, Pick>;
+/// Weights that stay in 4 or 8 bits: real = scale * (level - zero point), with a scale for each block of a row.
+struct PackedMatrix {
+  Tensor levels;       ///< UInt8, rows x blocks x bytes. The earlier of two levels has the low half of a byte.
+  Tensor scales;       ///< Float32, rows x blocks.
+  Tensor zero_points;  ///< UInt8, rows x blocks. Without any, they are the middle level.
+  std::uint64_t hash = 0;
+};
+
+/// activation(normalization(inputs[0]) * weights * factors + bias) + inputs[1], where the residual inputs[1] is
+/// optional. Operands are rows x length with a last stride of 1, and any row stride and alignment.
+///
+/// The normalized input and the weights are multiplied with at least FP16's precision, in any range.
+struct PackedProduct {
+  int bits = 8;
+  int block = 32;                   ///< A power of two from 16. A row's last block may reach past the input's length.
+  std::vector<PackedMatrix> parts;  ///< Their rows, in turn, make the columns of the product.
+  bool coarse = false;  ///< Eight bits will do: BF16, or levels with a scale for each 32 values of the input.
+  std::optional<Normalization> normalization;
+  std::vector<float> factors;  ///< One for each column.
+  std::vector<float> bias;     ///< Likewise.
+  Activation activation;       ///< Not PRelu.
+  bool gated = false;          ///< The first of two equal parts is activated, and then multiplied by the second.
+};
+
+/// The keys and values of one attention outlive a run in a cache, which is the one input that a step writes. It is
+/// UInt8, dense, and B x G x capacity x `entry_bytes`. Each back end orders the bytes of a head in its own way, and
+/// none reads a position that has not been written.
+struct CacheForm {
+  int bits = 32;  ///< Floats, or else 8-bit or 16-bit levels with a scale for each key and each value.
+  /// Rotary positions, if any, as Float32: for each position the cosines of some angles, then their sines. Angle j
+  /// turns channel j with channel j + angles or, if `interleaved`, channel 2j with 2j + 1.
+  Tensor rotation;
+  bool interleaved = false;
+
+  [[nodiscard]] constexpr std::int64_t row_bytes(std::int64_t depth) const { return (depth + 31) / 32 * 4 * bits; }
+  [[nodiscard]] constexpr std::int64_t entry_bytes(std::int64_t depth) const { return 2 * row_bytes(depth) + 16; }
+};
+constexpr int kCacheGranule = 64;  ///< Divides a cache's capacity.
+constexpr int kDeepestHead = 256;
+
+/// Rotates keys, and stores them and the values at their positions. The inputs are the positions (B x L, Int32, any
+/// strides), the cache, and the keys and values (B x G x L x D, with a last stride of 1). The output repeats the
+/// positions, so that whoever reads it comes later. A position past the capacity or a table counts as their last.
+struct CacheWrite {
+  CacheForm form;
+};
+
+/// Attention of each query, rotated, to the cached keys up to its position. The inputs are the positions, the cache and
+/// the queries (B x H x L x D), as in a CacheWrite; the output is like the queries. Heads are shared as in Attention.
+struct CachedAttention {
+  CacheForm form;
+  float scale = 1;
+  float cap = 0;            ///< Unless 0, a score becomes cap * tanh(score / cap).
+  std::int64_t window = 0;  ///< Unless 0, a query sees only so many keys.
+  Tensor biases;            ///< If any, Float32, H x distances: what is added to the score of a key so far back.
+};
+
+/// How one sequence chooses its tokens.
+struct alignas(16) Draw {
+  float temperature = 0;  ///< At 0 the first of the largest logits wins.
+  float top_p = 1;
+  std::int32_t top_k = 0;  ///< 0 keeps all. Ties with the last token that either rule keeps are kept too.
+  std::int32_t last_position = 0;
+  std::uint64_t seed = 0;
+
+  /// In (0, 1), and another for each position and token. Of the kept tokens, the one with the largest
+  /// logit / temperature - log(-log(1 - chance)) wins, which is a draw from their Softmax.
+  [[nodiscard]] constexpr float chance(std::int32_t position, std::int32_t token) const {
+    std::uint64_t bits = seed + 0x9E3779B97F4A7C15 * (static_cast<std::uint64_t>(position) << 32 | (token + 1U));
+    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
+    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
+    return (static_cast<float>(bits >> 33) + 0.5F) * 0x1.fffffcp-32F;
+  }
+};
+constexpr int kRecentTokens = 16;
+
+/// Chooses each sequence's next token. The inputs are the position of its last token (B x 1, Int32, any
+/// strides), the logits (B x V, Float32, any row stride), whether a token is suppressed (V, UInt8), a Draw for each
+/// sequence (UInt8), and the recent tokens (B x kRecentTokens, Int32), in which it notes the token at its position,
+/// round and round. The outputs are the token (Int64) and that position, up to the Draw's last (Int32), both B x 1.
+/// NaN counts as suppressed, and if all are, the recent token is -1 and the output 0.
+struct Sampling {};
+
+using Operation = std::variant<Convolution, Pooling, Elementwise, Reduction, Softmax, Resample, Gather, Normalization,
+                               MatrixProduct, Attention, Recurrence, Moments, GroupFactors, Integers, Scan, Ranking,
+                               Pick, PackedProduct, CacheWrite, CachedAttention, Sampling>;
 
 template <typename Length>
 struct BasicStep {
@@ -283,7 +366,8 @@ struct BasicStep {
   std::vector<std::string> nodes;  ///< The ONNX nodes whose work it does.
   Operation operation;
   std::vector<BasicOperand<Length>> inputs;
-  std::vector<BasicOperand<Length>> outputs;  ///< One; a Convolution or a Normalization may have two.
+  std::vector<BasicOperand<Length>>
+      outputs;  ///< One; a Convolution or a Normalization may have two, and a Sampling has.
   /// For those two steps: unless empty, each channel (axis 1) is multiplied by its positive gain on the way to
   /// outputs[0], which is then 8-bit. That is how narrow channels get a finer grid than wide ones.
   std::vector<float> gains;
@@ -345,6 +429,9 @@ struct IndexRange {
 /// For the indices of a Gather or a Pick, and a Recurrence's lengths; nothing for other steps.
 std::optional<IndexRange> index_range(const Step& step);
 
+/// The last position that the cache and the tables of a CacheWrite or a CachedAttention have.
+std::int64_t last_position(const Step& step);
+
 /// An axis of a step whose operands have one rank.
 struct StridedAxis {
   std::int64_t length = 1;  ///< In the first input.
@@ -358,10 +445,10 @@ StridedAxis axis_of(const Step& step, std::size_t index);
 /// another in every operand.
 std::vector<StridedAxis> merged_axes(const Step& step, int skipped = -1);
 
-/// Multiply-adds of a Convolution, MatrixProduct, Attention or Recurrence; 0 for other steps.
+/// Of the products, Attention and Recurrence; 0 for other steps.
 std::int64_t multiply_adds(const Step& step);
 
-/// "int8" if the step reads or multiplies 8-bit values, else "fp16" or "fp32".
+/// "int8" if the step reads or multiplies 8-bit values, "int4" for such weights, else "fp16" or "fp32".
 std::string precision_name(const Step& step);
 
 }  // namespace octile

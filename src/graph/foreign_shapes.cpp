@@ -6,7 +6,9 @@
 #include <string_view>
 
 #include "core/tensors.h"
+#include "graph/engine_operators.h"
 #include "graph/inference.h"
+#include "graph/packed.h"
 
 namespace octile {
 namespace {
@@ -87,12 +89,13 @@ void multi_head_attention(const Call& call) {
   if (call.first.shape.size() == 3 && values.size() == 3) call.define_width(values[2], call.first.type);
 }
 
-void group_query_attention(const Call& call) {
-  if (call.node.has_input(1)) return same(call);
-  const std::int64_t heads = call.node.integer("num_heads", 0);
-  const std::int64_t shared = call.node.integer("kv_num_heads", 0);
-  if (call.first.shape.empty() || !std::in_range<std::uint16_t>(heads) || shared < 1 || shared > heads) return;
-  call.define_width(call.first.shape.back() / (heads + 2 * shared) * heads, call.first.type);
+/// Of a GroupQueryAttention, whose first input may hold the keys and the values too. -1 if it is not known.
+std::int64_t attended_width(const Node& node, std::int64_t given) {
+  const std::int64_t heads = node.integer("num_heads", 0);
+  const std::int64_t shared = node.integer("kv_num_heads", 0);
+  if (given < 0 || node.has_input(1)) return given;
+  return std::in_range<std::uint16_t>(heads) && shared >= 1 && shared <= heads ? given / (heads + 2 * shared) * heads
+                                                                               : -1;
 }
 
 void embeddings(const Call& call) {
@@ -126,11 +129,9 @@ constexpr std::array kShapeRules{
     Rule{"FusedMatMul", fused_product},
     Rule{"Gelu", same},
     Rule{"GroupNorm", same},
-    Rule{"GroupQueryAttention", group_query_attention},
     Rule{"Inverse", same},
     Rule{"MatMulBnb4", packed_product},
     Rule{"MatMulIntegerToFloat", integer_product},
-    Rule{"MatMulNBits", packed_product},
     Rule{"MoE", same},
     Rule{"MultiHeadAttention", multi_head_attention},
     Rule{"QMoE", same},
@@ -144,6 +145,28 @@ constexpr std::array kShapeRules{
 };
 
 }  // namespace
+
+void infer_native_shapes(const Node& node, const Inference& known, Graph& graph) {
+  const auto define_like = [&](std::size_t input, std::size_t output = 0) -> TensorSpec* {
+    const TensorSpec* like = node.has_input(input) ? known.spec(node.inputs[input]) : nullptr;
+    if (!like || output >= node.outputs.size()) return nullptr;
+    TensorSpec spec = *like;
+    spec.name = node.outputs[output];
+    return &(graph.specs[node.outputs[output]] = spec);
+  };
+  if (is_packed_product(node) || (node.op == "GroupQueryAttention" && node.domain == "com.microsoft")) {
+    TensorSpec* result = define_like(0);
+    if (!result || result->shape.empty()) return;
+    const std::int64_t width =
+        is_packed_product(node) ? node.integer("N", -1) : attended_width(node, result->shape.back());
+    result->shape.back() = std::max<std::int64_t>(width, -1);
+    if (!result->dim_names.empty()) result->dim_names.back().clear();
+  } else if (node.domain == kEngineDomain) {
+    TensorSpec* result = define_like(node.op == kCachedAttention ? 2 : 0);
+    if (result && node.op == kSample) result->type = DataType::Int64;
+    define_like(0, 1);
+  }
+}
 
 void infer_foreign_shapes(const Node& node, const Inference& known, Graph& graph) {
   if (node.domain != "com.microsoft" && !node.is("SimplifiedLayerNormalization")) return;

@@ -278,6 +278,31 @@ Results multi_head_attention(Site& site) {
   return attend(site, parts, widths, input(site, 4), input(site, 5));
 }
 
+/// For positions of each token, as decoders give them.
+Results rotary_embedding(Site& site) {
+  const Node& node = site.node;
+  const Tensor* cosines = site.known.constant(input(site, 2));
+  const std::int64_t rank = rank_of(site, input(site, 0));
+  if (!cosines || cosines->shape().size() != 2 || rank_of(site, input(site, 1)) != 2 || (rank != 3 && rank != 4) ||
+      node.integer("interleaved", 0) != 0 || node.integer("rotary_embedding_dim", 0) != 0 ||
+      node.attribute("scale", 1.0F) != 1 || node.integer("is_packed_batching", 0) != 0)
+    return {};
+  const std::int64_t half = cosines->shape()[1];
+  const std::string x =
+      rank == 4 ? input(site, 0) : site.prepend("Reshape", {input(site, 0), site.list("shape", {0, 0, -1, 2 * half})});
+  const auto angles = [&](std::size_t table) {
+    const std::string rows = site.prepend("Gather", {input(site, table), input(site, 1)});
+    return unsqueezed(site, site.prepend("Concat", {rows, rows}, {{"axis", std::int64_t{-1}}}), {rank == 4 ? 1 : 2});
+  };
+  const Results halves =
+      several(site, "Split", {x, site.list("halves", {half, half})}, 2, {{"axis", std::int64_t{-1}}});
+  const std::string turned =
+      site.prepend("Concat", {site.prepend("Neg", {halves[1]}), halves[0]}, {{"axis", std::int64_t{-1}}});
+  const std::string straight = site.prepend("Mul", {x, angles(2)});
+  const std::string sum = plus(site, straight, site.prepend("Mul", {turned, angles(3)}));
+  return {site.prepend("Reshape", {sum, site.prepend("Shape", {input(site, 0)})})};
+}
+
 struct Form {
   std::string_view op;
   std::size_t least_inputs;
@@ -298,6 +323,7 @@ constexpr std::array kForms = {
     Form{"QAttention", 5, quantized_attention},
     Form{"QEmbedLayerNormalization", 18, embedding_norm},
     Form{"QuickGelu", 1, quick_gelu},
+    Form{"RotaryEmbedding", 4, rotary_embedding},
     Form{"SimplifiedLayerNormalization", 2, simplified_norm, ""},
     Form{"SkipLayerNormalization", 3, skip_norm},
     Form{"SkipSimplifiedLayerNormalization", 3, skip_simplified_norm},

@@ -46,6 +46,7 @@ Inference::Inference(Graph& graph, const std::map<std::string, std::int64_t>& op
 std::string Inference::infer(const Node& node) {
   for (const std::string& output : node.outputs) graph_.specs.erase(output);
   std::string fault = apply_onnx_rule(node, *this, graph_);
+  infer_native_shapes(node, *this, graph_);
   for (const std::string& output : node.outputs) {
     const TensorSpec* inferred = graph_.spec(output);
     if (inferred && fault.empty()) require_within_limits(*inferred, &node);

@@ -54,6 +54,9 @@ std::string apply_onnx_rule(const Node& node, const Inference& known, Graph& gra
 /// Stores in `graph` the static shapes that one of ONNX Runtime's own operators gives, where they are known.
 void infer_foreign_shapes(const Node& node, const Inference& known, Graph& graph);
 
+/// The same for the operators from outside the standard that the engine or its generator takes, with dynamic sizes too.
+void infer_native_shapes(const Node& node, const Inference& known, Graph& graph);
+
 /// The elements of the output of `node`, if it is arithmetic on shapes. The output's spec must be known.
 std::optional<Extents> compute_extents(const Node& node, const Inference& known);
 

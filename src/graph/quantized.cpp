@@ -9,8 +9,13 @@
 namespace octile {
 
 bool is_quantized(const Node& node) {
-  constexpr std::array<std::string_view, 6> kOfOnnxRuntime{
-      "DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits", "QAttention", "QGemm"};
+  constexpr std::array<std::string_view, 7> kOfOnnxRuntime{"DynamicQuantizeLSTM",
+                                                           "DynamicQuantizeMatMul",
+                                                           "GatherBlockQuantized",
+                                                           "MatMulIntegerToFloat",
+                                                           "MatMulNBits",
+                                                           "QAttention",
+                                                           "QGemm"};
   const std::string& op = node.op;
   return op.starts_with("QLinear") || op.ends_with("uantizeLinear") || op.ends_with("Integer") ||
          (node.domain == "com.microsoft" && std::ranges::count(kOfOnnxRuntime, op) > 0);

@@ -15,15 +15,17 @@ constexpr std::size_t kMostNodesInError = 10;
 
 const Rule* find_rule(const Node& node, std::initializer_list<std::span<const Rule>> families) {
   for (const std::span<const Rule> rules : families) {
-    const auto rule = std::ranges::find_if(rules, [&](const Rule& row) { return node.is(row.op); });
+    const auto rule =
+        std::ranges::find_if(rules, [&](const Rule& row) { return node.op == row.op && node.domain == row.domain; });
     if (rule != rules.end()) return &*rule;
   }
   return nullptr;
 }
 
 void lower_node(Lowering& lowering, const Node& node, const Backend& backend, const EngineOptions& options) {
-  const Rule* rule = find_rule(node, {weighted_rules(), window_rules(), arithmetic_rules(), movement_rules(),
-                                      logic_rules(), attention_rules(), recurrent_rules(), dynamic_rules()});
+  const Rule* rule =
+      find_rule(node, {weighted_rules(), window_rules(), arithmetic_rules(), movement_rules(), logic_rules(),
+                       attention_rules(), recurrent_rules(), dynamic_rules(), packed_rules(), generation_rules()});
   if (!rule) {
     rule = find_rule(node, {composite_rules(), indexing_rules()});
     require(rule != nullptr, "the engine has no kernel for {}{}{}", node.domain, node.domain.empty() ? "" : ".",
@@ -50,7 +52,8 @@ void lower_node(Lowering& lowering, const Node& node, const Backend& backend, co
 /// Returns nothing, and adds to `fallbacks`, unless every node can be lowered.
 std::optional<Flow> lower(const Model& model, const GeneralModel& whole, const Backend& backend,
                           const EngineOptions& options, WeightCache& weights, Fallbacks& fallbacks) {
-  Lowering lowering(model, whole, backend.uses_host_memory() ? FloatPrecision::Fp32 : options.float_precision, weights);
+  Lowering lowering(model, whole, backend.uses_host_memory() ? FloatPrecision::Fp32 : options.float_precision,
+                    options.float_precision == FloatPrecision::Fp32, weights);
   bool complete = true;
   for (const Node& node : model.graph.nodes) {
     try {
@@ -63,7 +66,8 @@ std::optional<Flow> lower(const Model& model, const GeneralModel& whole, const B
   return complete ? std::optional(lowering.finish()) : std::nullopt;
 }
 
-bool is_int8_convolution(const Op& op) {
+bool is_quantized_product(const Op& op) {
+  if (std::holds_alternative<PackedProduct>(op.operation)) return true;
   return std::holds_alternative<Convolution>(op.operation) && is_8bit(op.inputs[0].type);
 }
 
@@ -71,7 +75,7 @@ PlacedProgram optimize_and_place(Flow flow, const Model& model, const Backend& b
                                  WeightCache& weights) {
   // FP32 products would take most of a quantized model's time on a GPU. Float models are held to the letter.
   const bool halves = precision == FloatPrecision::Auto && !backend.uses_host_memory() &&
-                      (std::ranges::any_of(flow.ops, is_int8_convolution) || has_fp16_verdicts(model));
+                      (std::ranges::any_of(flow.ops, is_quantized_product) || has_fp16_verdicts(model));
   cancel_reshapes(flow);
   recognize_normalizations(flow, backend);
   recognize_attention(flow, backend, halves);
@@ -88,6 +92,7 @@ PlacedProgram optimize_and_place(Flow flow, const Model& model, const Backend& b
   choose_formats(flow, backend);
   fuse(flow, backend);  // Now that writers round, a clip between two equal roundings is next to its writer.
   merge_projections(flow, backend, weights);
+  merge_packed_products(flow);
   unfold_patches(flow);
   absorb_gains(flow, backend);
   link_chains(flow, backend);
@@ -100,7 +105,7 @@ PlacedProgram optimize_and_place(Flow flow, const Model& model, const Backend& b
 const char* reason_to_leave(const Flow& flow, const Backend& backend, bool alone) {
   const bool host = backend.uses_host_memory();
   const auto pays = [&](const Op& op) {
-    return host ? is_int8_convolution(op) : std::holds_alternative<Convolution>(op.operation);
+    return op.generates() || is_quantized_product(op) || (!host && std::holds_alternative<Convolution>(op.operation));
   };
   if (std::ranges::any_of(flow.ops, pays) || (alone && !host)) return nullptr;
   if (host) return "no INT8 convolution is next to it, and on the CPU ONNX Runtime is as fast in float";

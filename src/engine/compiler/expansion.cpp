@@ -61,7 +61,7 @@ void expand(Flow& flow, const Op& original, WeightCache& cache) {
 
 void expand_convolutions(Flow& flow, WeightCache& cache) {
   for (Op& op : std::exchange(flow.ops, {})) {
-    if (std::holds_alternative<Convolution>(op.operation) || std::holds_alternative<Normalization>(op.operation)) {
+    if (std::holds_alternative<Convolution>(op.operation) || op.works_on_rows()) {
       expand(flow, op, cache);
     } else {
       flow.ops.push_back(std::move(op));

@@ -231,10 +231,10 @@ SizedStep as_sized_step(const Op& op) {
   if (std::holds_alternative<Elementwise>(step.operation)) {
     if (step.outputs[0].shape.empty()) step.outputs[0].shape = {1};
     for (Operand& input : step.inputs) input.shape = step.outputs[0].shape;
-  } else if (std::holds_alternative<Normalization>(step.operation)) {
-    const Sizes& shape = op.inputs[0].shape;
-    step.inputs[0].shape = {element_count(shape) / shape.back(), shape.back()};
-    for (Operand& output : step.outputs) output.shape = step.inputs[0].shape;
+  } else if (op.works_on_rows()) {
+    for (auto* operands : {&step.inputs, &step.outputs}) {
+      for (Operand& x : *operands) x.shape = {element_count(x.shape) / x.shape.back(), x.shape.back()};
+    }
   } else if (std::holds_alternative<Convolution>(step.operation)) {
     for (Operand& input : step.inputs) input.shape = image_shape(op, input.shape);
     for (Operand& output : step.outputs) {

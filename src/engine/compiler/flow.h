@@ -69,7 +69,6 @@ struct ConvolutionForm {
 };
 
 /// A step or, with `movement` set, data movement. The inputs of an Elementwise step broadcast to its output.
-/// Until `expand_convolutions` a Normalization has operands of any rank, like a matrix product.
 struct Op : SizedStep {
   Movement movement;
   ConvolutionForm form;
@@ -78,6 +77,15 @@ struct Op : SizedStep {
 
   [[nodiscard]] bool moves() const { return !std::holds_alternative<std::monostate>(movement); }
   [[nodiscard]] bool removed() const { return outputs.empty(); }
+  /// Whether its operands have any rank until `expand_convolutions` makes matrices of them.
+  [[nodiscard]] bool works_on_rows() const {
+    return std::holds_alternative<Normalization>(operation) || std::holds_alternative<PackedProduct>(operation);
+  }
+  /// Whether it is one of the steps that only the engine has.
+  [[nodiscard]] bool generates() const {
+    return std::holds_alternative<CacheWrite>(operation) || std::holds_alternative<CachedAttention>(operation) ||
+           std::holds_alternative<Sampling>(operation);
+  }
   /// Null for other ops.
   [[nodiscard]] const Elementwise* elementwise() const {
     return moves() ? nullptr : std::get_if<Elementwise>(&operation);

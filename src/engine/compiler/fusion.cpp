@@ -15,6 +15,7 @@ using Kind = Activation::Kind;
 /// Null for an op that cannot have one.
 Activation* activation_of(Op& op) {
   if (auto* convolution = std::get_if<Convolution>(&op.operation)) return &convolution->activation;
+  if (auto* product = std::get_if<PackedProduct>(&op.operation)) return &product->activation;
   return op.elementwise() ? &std::get<Elementwise>(op.operation).activation : nullptr;
 }
 
@@ -22,7 +23,7 @@ bool append_activation(Op& op, const Activation& next) {
   Activation& own = *activation_of(op);
   const auto* convolution = std::get_if<Convolution>(&op.operation);
   if (next.kind == Kind::None) return true;
-  if (convolution && convolution->residual_after_activation) return false;
+  if (convolution ? convolution->residual_after_activation : op.works_on_rows() && op.inputs.size() > 1) return false;
   if (own.kind == Kind::None) {
     own = next;
     return true;
@@ -81,6 +82,28 @@ bool append_residual(Op& op, const Elementwise& next, const Operand& residual) {
   return append_activation(op, next.activation);
 }
 
+bool append_to_packed(const Flow& flow, Op& op, const Elementwise& next, const Operand& other, bool result_first) {
+  using enum Elementwise::Op;
+  auto& product = std::get<PackedProduct>(op.operation);
+  const Sizes& shape = op.outputs[0].shape;
+  const std::optional<std::vector<float>> values = channel_values(flow, other, shape, channel_axis(op));
+  if (op.inputs.size() > 1 || next.activation.kind == Kind::PRelu) return false;
+  if (!values) {
+    op.inputs.push_back(other);
+    return next.op == Add && other.shape == shape && next.activation.kind == Kind::None;
+  }
+  if (product.activation.kind != Kind::None || (next.op != Add && next.op != Mul && (next.op != Div || !result_first)))
+    return false;
+  for (std::size_t i = 0; const float value : *values) {
+    const float factor = next.op == Add ? 1 : next.op == Mul ? value : 1 / value;
+    if (!std::isfinite(factor)) return false;
+    product.factors[i] *= factor;
+    product.bias[i] = product.bias[i] * factor + (next.op == Add ? value : 0);
+    ++i;
+  }
+  return append_activation(op, next.activation);
+}
+
 /// Makes `op` also do what `next` does with its result, which is input `side` of `next`.
 bool append(const Flow& flow, Op& op, const Op& next, int side) {
   const Operand& link = op.outputs[0];
@@ -91,8 +114,9 @@ bool append(const Flow& flow, Op& op, const Op& next, int side) {
            same_format(link, next.outputs[0]) && append_activation(op, *activation);
   }
   if (activation) return append_activation(op, *activation);
-  if (!std::holds_alternative<Convolution>(op.operation) || next.outputs[0].shape != link.shape) return false;
+  if (op.elementwise() || next.outputs[0].shape != link.shape) return false;
   const Operand& other = next.inputs[1 - side];
+  if (op.works_on_rows()) return append_to_packed(flow, op, *next.elementwise(), other, side == 0);
   if (const auto values = channel_values(flow, other, link.shape, channel_axis(op))) {
     return append_per_channel(op, *next.elementwise(), side == 0, spread_over_blocks(op, *values));
   }

@@ -7,6 +7,7 @@
 #include "core/magnitude.h"
 #include "core/tensors.h"
 #include "engine/compiler/passes.h"
+#include "engine/packed_weights.h"
 #include "graph/fp16_verdicts.h"
 
 namespace octile::compiler {
@@ -83,6 +84,24 @@ class Bounds {
     const float residual = op.inputs.size() > 1 ? of(op.inputs[1]) : 0;
     return convolution.residual_after_activation ? after(convolution.activation, sum) + residual
                                                  : after(convolution.activation, sum + residual);
+  }
+
+  float result_of(const PackedProduct& product, const Op& op) {
+    const float input = of(op.inputs[0]);
+    if (std::isinf(input) || op.inputs.size() > 1) return kUnbounded;
+    float largest = 0;
+    for (std::int64_t column = 0; column < std::ssize(product.bias); ++column) {
+      const PackedRow row = packed_row(product, column);
+      float sum = 0;
+      for (std::int64_t block = 0; block < std::ssize(row.scales); ++block) {
+        int levels = 0;
+        for (int i = 0; i < product.block; ++i)
+          levels += std::abs(row.level(block * product.block + i) - row.zero_point(block));
+        sum += static_cast<float>(levels) * std::abs(row.scales[block]);
+      }
+      largest = std::max(largest, input * sum * std::abs(product.factors[column]) + std::abs(product.bias[column]));
+    }
+    return after(product.activation, largest);
   }
 
   float result_of(const Elementwise& elementwise, const Op& op) {

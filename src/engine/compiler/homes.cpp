@@ -112,7 +112,9 @@ class HomeFinder {
     }
     if (wishes.needs.empty() && !std::holds_alternative<Concat>(writer.movement)) return std::nullopt;
     // What follows joins the heads of each position.
-    if (std::holds_alternative<Attention>(writer.operation) && wishes.needs.size() == 1)
+    const bool attends = std::holds_alternative<Attention>(writer.operation) ||
+                         std::holds_alternative<CachedAttention>(writer.operation);
+    if (attends && wishes.needs.size() == 1)
       return Offer{buffers_.add(tensor, strides_in_order_of(tensor.shape, {4, 2, 3, 1})), false, elements};
     if (wishes.needs.empty() && innermost_.is_last(tensor) && tensor.shape.back() != 1)
       return Offer{buffers_.add_natural(tensor, Need::Rows), false, elements};

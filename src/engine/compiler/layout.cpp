@@ -72,14 +72,16 @@ std::optional<Layout> unselected(const Layout& layout, const Select& select, con
 Need input_need(const Op& op, std::size_t input) {
   if (std::holds_alternative<Attention>(op.operation)) return input < 3 ? Need::AlignedRows : Need::Nothing;
   if (std::holds_alternative<Moments>(op.operation)) return Need::Pixels;
+  if (input == 0 && op.generates()) return Need::Nothing;  // Positions.
   if (!std::holds_alternative<Convolution>(op.operation)) return output_need(op);
   if (input > 0) return Need::Pixels;
   return is_narrow(op) ? Need::Narrow : Need::Aligned;
 }
 
 Need output_need(const Op& op) {
-  if (std::holds_alternative<Attention>(op.operation) || std::holds_alternative<Normalization>(op.operation) ||
-      std::holds_alternative<Moments>(op.operation) || std::holds_alternative<GroupFactors>(op.operation))
+  if (std::holds_alternative<Attention>(op.operation) || op.works_on_rows() ||
+      std::holds_alternative<Moments>(op.operation) || std::holds_alternative<GroupFactors>(op.operation) ||
+      op.generates())
     return Need::Rows;
   if (std::holds_alternative<Convolution>(op.operation)) return Need::Pixels;
   const bool image = std::holds_alternative<Pooling>(op.operation) || std::holds_alternative<Resample>(op.operation);

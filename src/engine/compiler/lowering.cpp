@@ -20,12 +20,14 @@ const std::string& first_output(const Node& node) {
 
 }  // namespace
 
-Lowering::Lowering(const Model& model, const GeneralModel& whole, FloatPrecision precision, WeightCache& weight_cache)
+Lowering::Lowering(const Model& model, const GeneralModel& whole, FloatPrecision precision, bool is_exact,
+                   WeightCache& weight_cache)
     : model_(model),
       graph_(model.graph),
       whole_(whole),
       index_(graph_),
       precision_(precision),
+      is_exact_(is_exact),
       weight_cache_(weight_cache) {
   flow_.sample = whole.sample;
   for (const TensorSpec& input : graph_.inputs) {

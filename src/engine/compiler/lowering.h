@@ -40,7 +40,8 @@ class Lowering {
  public:
   /// With `precision` Auto, float tensors keep the types that the graph gives them.
   /// `model` is a part of `whole`.
-  Lowering(const Model& model, const GeneralModel& whole, FloatPrecision precision, WeightCache& weight_cache);
+  Lowering(const Model& model, const GeneralModel& whole, FloatPrecision precision, bool is_exact,
+           WeightCache& weight_cache);
 
   void begin(const Node& node);
   /// Adds the ops that write the graph's outputs.
@@ -87,6 +88,8 @@ class Lowering {
   [[nodiscard]] bool is_only_cast_to_float() const;
   /// The type in which to store a float result.
   [[nodiscard]] DataType float_type() const;
+  /// Whether the user has asked for FP32, so that no kernel may round the input of packed weights.
+  [[nodiscard]] bool is_exact() const { return is_exact_; }
   /// `x` in another format. Equal conversions are shared.
   Operand converted(const Operand& x, DataType type, Grid grid = {});
   void define(const Operand& result, std::size_t index = 0);
@@ -121,6 +124,7 @@ class Lowering {
   mutable NameMap<SizedSpec> specs_;
   GraphIndex index_;
   FloatPrecision precision_;
+  bool is_exact_;
   WeightCache& weight_cache_;
   Flow flow_;
   const Node* node_ = nullptr;

@@ -58,6 +58,10 @@ void choose_formats(Flow& flow, const Backend& backend);
 /// Merges the products that make an Attention's queries, keys and values out of one tensor.
 void merge_projections(Flow& flow, const Backend& backend, WeightCache& cache);
 
+/// Makes one product of those with packed weights that read the same tensor, with the gate that joins two of them and
+/// the normalization before them.
+void merge_packed_products(Flow& flow);
+
 /// Turns a convolution of large image patches that do not overlap into a copy and a matrix product.
 void unfold_patches(Flow& flow);
 
@@ -70,8 +74,8 @@ void link_chains(Flow& flow, const Backend& backend);
 /// Makes one Transpose of several that Reshapes lie between.
 void merge_shuffles(Flow& flow);
 
-/// Gives convolutions operands of rank 4 and normalizations operands of rank 2, with movements to and from their nodes'
-/// shapes.
+/// Gives convolutions operands of rank 4 and the steps that work on rows operands of rank 2, with movements to and from
+/// their nodes' shapes.
 void expand_convolutions(Flow& flow, WeightCache& cache);
 
 }  // namespace octile::compiler

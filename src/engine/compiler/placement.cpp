@@ -221,7 +221,8 @@ class Placer {
 
   [[nodiscard]] std::string float_reason(const Op& op) const {
     if (std::holds_alternative<Convolution>(op.operation)) return op.reason;
-    if (std::holds_alternative<Recurrence>(op.operation)) return "";
+    if (std::holds_alternative<Recurrence>(op.operation) || std::holds_alternative<PackedProduct>(op.operation))
+      return "";
     const auto is_float_tensor = [&](const Operand& input) {
       return is_float(input.type) && !flow_.is_constant(input);
     };

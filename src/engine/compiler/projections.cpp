@@ -67,7 +67,9 @@ std::vector<Siblings> find_siblings(const Flow& flow) {
     for (const Operand& input : std::span(attention.inputs).first(3)) {
       int writer = index.writer(input.tensor);
       while (writer >= 0 && flow.ops[writer].moves()) writer = index.writer(flow.ops[writer].inputs[0].tensor);
-      if (writer < 0 || !is_projection(flow.ops[writer]) || !taken.insert(writer).second) continue;
+      if (writer < 0 || !is_projection(flow.ops[writer]) || flow.ops[writer].works_on_rows() ||
+          !taken.insert(writer).second)
+        continue;
       const Op& op = flow.ops[writer];
       const auto group =
           std::find_if(all.begin() + first, all.end(), [&](const Siblings& s) { return can_merge(s.parts[0], op); });

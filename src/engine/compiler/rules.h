@@ -13,6 +13,7 @@ namespace octile::compiler {
 struct Rule {
   std::string_view op;
   void (*lower)(Lowering&);
+  std::string_view domain = {};
 };
 
 std::span<const Rule> weighted_rules();
@@ -25,6 +26,8 @@ std::span<const Rule> composite_rules();
 std::span<const Rule> recurrent_rules();
 std::span<const Rule> dynamic_rules();
 std::span<const Rule> indexing_rules();
+std::span<const Rule> packed_rules();
+std::span<const Rule> generation_rules();
 
 /// Along one axis, which `indices` replace.
 Operand gather(Flow& flow, const Operand& x, int axis, const Operand& indices);

@@ -13,7 +13,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   octile_simd(avx2_chains.cpp -mavx2 -mfma)
   octile_simd(avx_vnni.cpp -mavx2 -mfma -mavxvnni)
   octile_simd(avx512.cpp -mfma -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
-  octile_simd(amx.cpp -mamx-tile -mamx-int8)
+  octile_simd(amx.cpp -mamx-tile -mamx-int8 -mamx-bf16)
 endif()
 
 find_package(Threads REQUIRED)

@@ -123,7 +123,7 @@ class CpuExecutable final : public Executable {
 
   template <typename Kind>
   Kernel kernel_for(const Kind& operation, const Step& step, StepCache& cache) const {
-    if constexpr (std::is_same_v<Kind, Convolution> || std::is_same_v<Kind, Recurrence>) {
+    if constexpr (requires { make_kernel(operation, step, shared_->machine, cache); }) {
       return make_kernel(operation, step, shared_->machine, cache);
     } else {
       return make_kernel(operation, step, shared_->machine);

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <array>
 #include <cstring>
 #include <new>
 
@@ -28,8 +29,12 @@ void copy_elements(const Block from, const Block to) {
 
 std::shared_ptr<const Tensor> WeightCache::get(const Convolution& convolution, const std::string& layout,
                                                const std::function<Tensor()>& pack) {
-  const std::string key = formatted("{} {} {} {} {}", convolution.weights_hash, type_name(convolution.weights.type()),
-                                    shape_text(convolution.weights.shape()), convolution.groups, layout);
+  return get(formatted("{} {} {} {} {}", convolution.weights_hash, type_name(convolution.weights.type()),
+                       shape_text(convolution.weights.shape()), convolution.groups, layout),
+             pack);
+}
+
+std::shared_ptr<const Tensor> WeightCache::get(const std::string& key, const std::function<Tensor()>& pack) {
   const std::scoped_lock lock(mutex_);
   if (std::shared_ptr<const Tensor> shared = packed_[key].lock()) return shared;
   auto packed = std::make_shared<Tensor>(pack());
@@ -59,6 +64,24 @@ void copy_block(const VectorKernels& vectors, const Block& from, const Block& to
   } else {
     copy_elements<float>(from, to);
   }
+}
+
+void multiply_rows(const Multiplier& multiplier, const StagedRows& rows, const std::byte* panel, std::int64_t filters,
+                   float* sums, std::int64_t sums_pitch) {
+  static constexpr std::array<std::int32_t, 2 * kMaxLanes> kZeros{};
+  std::array<std::int32_t, kMostStagedRows + 1> offsets;  // NOLINT(*-member-init): only those below are read.
+  for (int row = 0; row <= rows.count; ++row) offsets[row] = static_cast<std::int32_t>(row * rows.pitch);
+  multiplier.multiply({.rows = {.data = rows.data,
+                                .offsets = offsets.data(),
+                                .count = static_cast<int>(rows.count),
+                                .run_offsets = kZeros.data(),
+                                .runs = 1,
+                                .run_words = static_cast<int>(rows.words)},
+                       .weights = panel,
+                       .filters = static_cast<int>(filters),
+                       .initial = kZeros.data(),
+                       .sums = reinterpret_cast<std::int32_t*>(sums),
+                       .sums_pitch = sums_pitch});
 }
 
 Tensor allocate_bytes(std::int64_t bytes) {

@@ -49,6 +49,8 @@ class WeightCache {
   /// from the weights.
   std::shared_ptr<const Tensor> get(const Convolution& convolution, const std::string& layout,
                                     const std::function<Tensor()>& pack);
+  /// `key` names the weights too.
+  std::shared_ptr<const Tensor> get(const std::string& key, const std::function<Tensor()>& pack);
 
  private:
   std::mutex mutex_;
@@ -71,6 +73,7 @@ class StepCache {
     return std::static_pointer_cast<const Tensor>(
         find(layout, [&] { return shared_->get(convolution, layout, pack); }));
   }
+  [[nodiscard]] WeightCache& shared() const { return *shared_; }
 
  private:
   std::shared_ptr<const void> find(std::string_view name, const auto& make) {
@@ -94,6 +97,10 @@ struct Machine {
 
 Kernel make_kernel(const Convolution& convolution, const Step& step, const Machine& machine, StepCache& cache);
 Kernel make_kernel(const Recurrence& recurrence, const Step& step, const Machine& machine, StepCache& cache);
+Kernel make_kernel(const PackedProduct& product, const Step& step, const Machine& machine, StepCache& cache);
+Kernel make_kernel(const CacheWrite& write, const Step& step, const Machine& machine);
+Kernel make_kernel(const CachedAttention& attention, const Step& step, const Machine& machine);
+Kernel make_kernel(const Sampling& sampling, const Step& step, const Machine& machine);
 Kernel make_kernel(const Pooling& pooling, const Step& step, const Machine& machine);
 Kernel make_kernel(const Resample& resample, const Step& step, const Machine& machine);
 Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machine& machine);
@@ -127,6 +134,16 @@ Kernel kernel_of_items(std::string name, std::int64_t items, std::int64_t elemen
             for (std::int64_t item = task * per_task; item < end; ++item) run(item, workspace);
           }};
 }
+
+/// Hands out the parts of a kernel's scratch, as offsets in floats. A vector may spill over the end of each.
+class ScratchPlan {
+ public:
+  std::int64_t take(std::int64_t floats) { return std::exchange(end_, end_ + round_up(floats, kMaxLanes) + kMaxLanes); }
+  [[nodiscard]] std::int64_t bytes() const { return end_ * kWordBytes; }
+
+ private:
+  std::int64_t end_ = 0;
+};
 
 /// Where an operand starts and how its elements are stored.
 class Place {
@@ -183,6 +200,19 @@ inline Block floats_like(const Block& like, float* values, std::int64_t pitch) {
 inline std::int64_t piece_length(std::int64_t length, std::int64_t limit, std::int64_t unit = 1) {
   return round_up(ceil_div(length, ceil_div(length, std::max<std::int64_t>(limit, 1))), unit);
 }
+
+/// Evenly spaced rows in working memory.
+struct StagedRows {
+  const std::byte* data = nullptr;
+  std::int64_t pitch = 0;  ///< In bytes.
+  std::int64_t count = 0;  ///< At most kMostStagedRows.
+  std::int64_t words = 0;
+};
+constexpr std::int64_t kMostStagedRows = 256;
+
+/// For a multiplier of floats, and so many filters of one panel.
+void multiply_rows(const Multiplier& multiplier, const StagedRows& rows, const std::byte* panel, std::int64_t filters,
+                   float* sums, std::int64_t sums_pitch);
 
 /// Zeroed memory, aligned for any vector. Large blocks ask for huge pages.
 Tensor allocate_bytes(std::int64_t bytes);

@@ -22,7 +22,7 @@ bool has_avx512_vnni() {
 bool has_amx() {
   constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
   constexpr int kTileData = 18;               // XFEATURE_XTILEDATA
-  return has_avx512_vnni() && __builtin_cpu_supports("amx-int8") &&
+  return has_avx512_vnni() && __builtin_cpu_supports("amx-int8") && __builtin_cpu_supports("amx-bf16") &&
          ::syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif
@@ -32,12 +32,13 @@ bool has_amx() {
 std::vector<KernelSet> kernel_sets() {
   return {
 #ifdef __x86_64__
-      {"amx", has_amx, &kAvx512Vectors, &kAvx512Shorts, &kAvx512Bytes, &kAmxTiles},
-      {"avx512vnni", has_avx512_vnni, &kAvx512Vectors, &kAvx512Shorts, &kAvx512Bytes},
-      {"avxvnni", has_avx_vnni, &kAvx2Vectors, &kAvxVnniShorts, &kAvxVnniBytes},
-      {"avx2", has_avx2, &kAvx2Vectors, &kAvx2Shorts, nullptr, nullptr, &kAvx2Chains},
+      {"amx", has_amx, &kAvx512Vectors, &kAvx512Shorts, &kAvx512Packed, &kAvx512Bytes, &kAmxTiles, nullptr,
+       &kAmxBrainFloats},
+      {"avx512vnni", has_avx512_vnni, &kAvx512Vectors, &kAvx512Shorts, &kAvx512Packed, &kAvx512Bytes},
+      {"avxvnni", has_avx_vnni, &kAvx2Vectors, &kAvxVnniShorts, &kAvxVnniPacked, &kAvxVnniBytes},
+      {"avx2", has_avx2, &kAvx2Vectors, &kAvx2Shorts, &kAvx2Packed, nullptr, nullptr, &kAvx2Chains},
 #endif
-      {"portable", [] { return true; }, &kPortableVectors, &kPortableShorts},
+      {"portable", [] { return true; }, &kPortableVectors, &kPortableShorts, &kPortablePacked},
   };
 }
 

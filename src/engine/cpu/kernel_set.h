@@ -32,6 +32,7 @@ enum class Element : std::uint8_t {
   Byte = 1,   ///< Unsigned inputs (signed ones are moved up by 128) and signed weights.
   Short = 2,  ///< Inputs less their zero point.
   Float = 4,
+  BrainFloat = 6,
 };
 constexpr int kWordBytes = 4;
 
@@ -159,6 +160,60 @@ struct WinogradTransforms {
                  std::int64_t row_pitch) = nullptr;
 };
 
+/// A panel of packed weights is two vectors of filters. Each block of it has a vector of scales, one of zero points if
+/// there are any, and then a word of levels for each filter in turn. Scales and zero points take half a word: the low
+/// one for the first vector of filters. A word holds four levels, or four in the low halves of its bytes and the next
+/// four in the high ones.
+struct PackedPanel {
+  const std::byte* data = nullptr;
+  int bits = 8;
+  int block = 0;
+  int blocks = 0;
+  bool has_zero_points = false;
+
+  /// Inputs that share a scale.
+  [[nodiscard]] int span() const { return block < 32 ? block : 32; }
+};
+
+/// A scale of a panel is a half whose exponent counts from 2^-31, and which has no subnormal numbers. As a float, it
+/// has these bits too.
+constexpr std::int32_t kPanelScaleBits = 96 << 23;
+
+/// What a span of a staged row has beside its levels.
+struct SpanHeader {
+  float scale = 0;
+  std::int32_t start = 0;  ///< Minus the sum of the levels; times the middle weight if the panel has no zero points.
+};
+
+/// Rows of inputs as levels: first a header for each span, then the levels. The four Shorts of a word of weights are in
+/// the order 0, 2, 1, 3.
+struct PackedRows {
+  const std::byte* data = nullptr;
+  std::int64_t pitch = 0;
+  int count = 0;
+  float* sums = nullptr;
+  std::int64_t sums_pitch = 0;
+};
+
+struct PackedMultiplier {
+  using Multiply = void (*)(const PackedPanel&, const PackedRows&);
+  // By the weights' bits, 4 and 8. Bytes are signed here, and null where no instruction sums their products exactly.
+  Multiply shorts[2] = {};
+  Multiply bytes[2] = {};
+};
+
+/// sums = rows of floats times a panel of a cache: `depth` lines of two vectors of `bits` each.
+struct CachedProduct {
+  const float* rows = nullptr;
+  std::int64_t pitch = 0;
+  int count = 0;
+  const std::byte* panel = nullptr;
+  int bits = 32;
+  std::int64_t depth = 0;
+  float* sums = nullptr;
+  std::int64_t sums_pitch = 0;
+};
+
 /// An Activation. PRelu's slopes repeat after `period` values, which is a multiple of the vector's lanes.
 struct Function {
   Activation::Kind kind = Activation::Kind::None;
@@ -217,6 +272,13 @@ struct VectorKernels {
   void (*rescale)(const Requantization&, float low, float high, float* values, std::int64_t pitch) = nullptr;
   void (*depthwise)(const DepthwiseRow&) = nullptr;
   void (*update_cells)(const CellUpdate&) = nullptr;
+  /// A row of `PackedRows` for panels like this one, from as many values as they have weights.
+  void (*stage_levels)(const float* values, const PackedPanel&, Element, std::byte* row) = nullptr;
+  /// Rounds in whole pairs of vectors. The two that share a word are a vector apart.
+  void (*to_brain_floats)(const float* values, std::int64_t count, std::byte* row) = nullptr;
+  /// To a multiplier's panel for such rows. The blocks must fill whole pairs of vectors.
+  void (*unpack_brain_floats)(const PackedPanel&, std::byte* weights) = nullptr;
+  void (*multiply_cached)(const CachedProduct&) = nullptr;
   WinogradTransforms winograd2;
   WinogradTransforms winograd4;
   Multiplier floats;
@@ -227,9 +289,11 @@ struct KernelSet {
   bool (*available)() = nullptr;
   const VectorKernels* vectors = nullptr;
   const Multiplier* shorts = nullptr;
+  const PackedMultiplier* packed = nullptr;
   const Multiplier* bytes = nullptr;  ///< Null without an instruction that sums byte products exactly.
   const Multiplier* tiles = nullptr;  ///< Null without a matrix unit.
   const ChainKernels* chains = nullptr;
+  const Multiplier* brain_floats = nullptr;  ///< Null without a matrix unit.
 };
 
 /// Those of this build, fastest first, whether or not this machine can run them.
@@ -237,7 +301,8 @@ std::vector<KernelSet> kernel_sets();
 
 extern const VectorKernels kPortableVectors, kAvx2Vectors, kAvx512Vectors;
 extern const Multiplier kPortableShorts, kAvx2Shorts, kAvxVnniShorts, kAvxVnniBytes, kAvx512Shorts, kAvx512Bytes,
-    kAmxTiles;
+    kAmxTiles, kAmxBrainFloats;
+extern const PackedMultiplier kPortablePacked, kAvx2Packed, kAvxVnniPacked, kAvx512Packed;
 extern const ChainKernels kAvx2Chains;
 
 }  // namespace octile::cpu

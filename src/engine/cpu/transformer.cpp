@@ -4,7 +4,6 @@
 #include "engine/cpu/transformer.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <limits>
 #include <optional>
@@ -68,33 +67,12 @@ class Matrices {
 /// Multiplies `rows` rows of `left`, `pitch` apart, by a packed matrix of `right`. The result has the pitch of `right`.
 void multiply(const Multiplier& multiplier, const float* left, std::int64_t rows, std::int64_t pitch,
               const Matrices& right, const float* packed, float* result) {
-  static constexpr std::array<std::int32_t, 2 * kMaxLanes> kZeros{};
-  std::array<std::int32_t, kTaskRows> offsets{};
-  for (int row = 0; row < rows; ++row) offsets[row] = static_cast<std::int32_t>(row * pitch * kWordBytes);
   for (std::int64_t first = 0; first < right.columns(); first += multiplier.panel) {
-    multiplier.multiply({.rows = {.data = reinterpret_cast<const std::byte*>(left),
-                                  .offsets = offsets.data(),
-                                  .count = static_cast<int>(rows),
-                                  .run_offsets = kZeros.data(),
-                                  .runs = 1,
-                                  .run_words = static_cast<int>(right.rows())},
-                         .weights = reinterpret_cast<const std::byte*>(packed + first * right.rows()),
-                         .filters = static_cast<int>(std::min<std::int64_t>(multiplier.panel, right.columns() - first)),
-                         .initial = kZeros.data(),
-                         .sums = reinterpret_cast<std::int32_t*>(result + first),
-                         .sums_pitch = right.pitch()});
+    multiply_rows(multiplier, {reinterpret_cast<const std::byte*>(left), pitch * kWordBytes, rows, right.rows()},
+                  reinterpret_cast<const std::byte*>(packed + first * right.rows()),
+                  std::min<std::int64_t>(multiplier.panel, right.columns() - first), result + first, right.pitch());
   }
 }
-
-/// Hands out the parts of a kernel's scratch, as offsets in floats. A vector may spill over the end of each.
-class ScratchPlan {
- public:
-  std::int64_t take(std::int64_t floats) { return std::exchange(end_, end_ + round_up(floats, kMaxLanes) + kMaxLanes); }
-  [[nodiscard]] std::int64_t bytes() const { return end_ * kWordBytes; }
-
- private:
-  std::int64_t end_ = 0;
-};
 
 /// A Softmax that gives zeros for a row of minus infinity.
 void weigh(const VectorKernels& vectors, float* scores, std::int64_t count) {

@@ -443,6 +443,64 @@ struct RecurrenceArguments {
   int near_steps = 0;  ///< Those in registers or shared memory.
 };
 
+// ---- Generation ----
+
+constexpr int kPackedWarps = 8;
+constexpr int kPackedTile = 16;     ///< Columns of a warp. A gated product's second half has the last eight.
+constexpr int kPackedStep = 64;     ///< Of the depth.
+constexpr int kPackedRowTiles = 4;  ///< Of eight rows each, in the kernel for many rows; the other has one.
+constexpr int kPackedStagedBytes = 32 << 10;
+/// Steps whose weights a warp has under way.
+constexpr int packed_steps_ahead(int row_tiles) { return row_tiles == 1 ? 4 : 2; }
+
+struct PackedArguments {
+  Pixels input, residual, output;  ///< A row counts as a pixel.
+  /// [tile][step][16 bytes of each lane], twice for 8 bits. A lane has 16 levels each of two columns that are 8 apart.
+  const std::byte* levels = nullptr;
+  const std::uint32_t* scales = nullptr;       ///< [tile][block][8]: a half for each of those two columns.
+  const std::uint32_t* zero_points = nullptr;  ///< Likewise, plus 1024. Null for the middle level.
+  const float* factors = nullptr;              ///< [tile][16].
+  const float* biases = nullptr;
+  const float* gains = nullptr;  ///< Null without a normalization.
+  const float* shifts = nullptr;
+  float epsilon = 0;
+  bool center = false, gated = false, turing = false;
+  Function activation;
+  int bits = 8, rows = 0, depth = 0, outputs = 0, tiles = 0, steps = 0, blocks = 0, block_shift = 0;
+  int row_bits = 0;      ///< A block takes 2^row_bits rows,
+  int split_bits = 0;    ///< and 2^split_bits of its warps share a tile, step by step in turn.
+  int staged_steps = 0;  ///< Of the input, in shared memory at a time.
+};
+
+constexpr int kCacheMaxWarps = 16;
+constexpr int kCacheQueries = 4;  ///< Of a block, in the kernel for many tokens.
+
+struct CacheArguments {
+  enum class Work : int { Write, Attend, AttendMany };
+
+  Strided queries, keys, values, output;  ///< With keys, Work::Attend writes them first.
+  Strided positions, receipts;
+  std::byte* cache = nullptr;  ///< An entry is a key, a value and their scales.
+  const float* rotation = nullptr;
+  const float* biases = nullptr;
+  int bits = 32, capacity = 0, row_bytes = 0, entry_bytes = 0, last_position = 0;
+  int angles = 0, distances = 0, window = 0;
+  bool interleaved = false;
+  float scale = 1, cap = 0;
+  int depth = 0, tokens = 0, cached_heads = 0;
+  int lane_bits = 0;  ///< 2^lane_bits threads share a key.
+  Divisor sharing_heads;
+  Raster places;  ///< Sequence, head, and token or tile of them.
+};
+
+constexpr int kSamplingThreads = 1024;
+
+struct SamplingArguments {
+  Strided positions, logits, draws, recent, next_tokens, next_positions;
+  const std::uint8_t* suppressed = nullptr;
+  int tokens = 0;
+};
+
 /// A dense tensor seen as lines of `length` values, which belong to the channels in turn.
 struct HistogramArguments {
   const float* values = nullptr;

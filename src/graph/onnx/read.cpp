@@ -12,6 +12,7 @@
 #include "core/tensors.h"
 #include "graph/defaults.h"
 #include "graph/edit.h"
+#include "graph/engine_operators.h"
 #include "graph/model_limits.h"
 #include "graph/onnx/external_data.h"
 #include "graph/onnx/file_kinds.h"
@@ -249,6 +250,10 @@ void settle_opsets(Model& model) {
   model.opsets[""] = imported[""];
   for_each_node(model.graph,
                 [&](const Node& node) { model.opsets[node.domain] = imported.emplace(node.domain, 1).first->second; });
+  if (model.opsets.contains(kEngineDomain)) {
+    fail_input("Cannot read the model '{}': the domain '{}' is for the engine's own use. Rename it.", model.source,
+               kEngineDomain);
+  }
   if (imported[""] < 1 || imported[""] > kNewestReadableOpset) {
     fail_input("Cannot read the model '{}': it has opset {}, and the newest known is {}. Export it with opset 7 to {}.",
                model.source, imported[""], kNewestReadableOpset, newest_opset());

@@ -461,6 +461,40 @@ Values compute(const Resample& resample, const Step& step, const Memory& memory)
   });
 }
 
+Values compute(const PackedProduct& product, const Step& step, const Memory& memory) {
+  const std::int64_t depth = step.inputs[0].shape[1];
+  const Step rows{.inputs = {step.inputs[0]}, .outputs = {step.inputs[0]}};
+  const Values input =
+      product.normalization ? compute(*product.normalization, rows, memory) : read_real(step.inputs[0], memory);
+  std::vector<Values> columns;
+  for (const PackedMatrix& part : product.parts) {
+    const std::int64_t blocks = part.scales.shape()[1];
+    for (std::int64_t row = 0; row < part.scales.shape()[0]; ++row) {
+      Values& weights = columns.emplace_back();
+      for (std::int64_t i = 0; i < depth; ++i) {
+        const std::int64_t block = row * blocks + i / product.block;
+        const std::int64_t bit = (row * blocks * product.block + i) * product.bits;
+        const int level = part.levels.values<std::uint8_t>()[bit / 8] >> (bit % 8) & ((1 << product.bits) - 1);
+        const int zero =
+            part.zero_points.size() > 0 ? part.zero_points.values<std::uint8_t>()[block] : 1 << (product.bits - 1);
+        weights.push_back(double{part.scales.values<float>()[block]} * (level - zero));
+      }
+    }
+  }
+  const std::int64_t width = step.outputs[0].shape[1];
+  Values result =
+      step.inputs.size() > 1 ? read_real(step.inputs[1], memory) : Values(element_count(step.outputs[0].shape));
+  for (std::int64_t i = 0; i < std::ssize(result); ++i) {
+    const auto sum = [&](std::int64_t column) {
+      return std::inner_product(columns[column].begin(), columns[column].end(), &input[i / width * depth], 0.0) *
+                 product.factors[column] +
+             product.bias[column];
+    };
+    result[i] += activate(product.activation, sum(i % width), 0) * (product.gated ? sum(width + i % width) : 1);
+  }
+  return result;
+}
+
 }  // namespace
 
 std::vector<std::int64_t> element_positions(const Operand& operand) {
@@ -508,8 +542,12 @@ void write_stored(const Operand& operand, const std::vector<double>& values, Mem
 }
 
 void run_oracle(const Step& step, Memory& memory) {
-  const Values result =
-      std::visit([&](const auto& operation) { return compute(operation, step, memory); }, step.operation);
+  if (run_generation_oracle(step, memory)) return;
+  const auto result_of = [&](const auto& operation) {
+    if constexpr (requires { compute(operation, step, memory); }) return compute(operation, step, memory);
+    return Values();
+  };
+  const Values result = std::visit(result_of, step.operation);
   Values gained = result;
   const Shape& shape = step.outputs[0].shape;
   for (std::size_t i = 0; i < gained.size() && !step.gains.empty(); ++i) {

@@ -21,5 +21,7 @@ std::vector<double> read_stored(const Operand& operand, const Memory& memory);
 void write_stored(const Operand& operand, const std::vector<double>& values, Memory& memory);
 
 void run_oracle(const Step& step, Memory& memory);
+/// Its part for the steps that write to an input. Returns whether `step` is one.
+bool run_generation_oracle(const Step& step, Memory& memory);
 
 }  // namespace octile::testing

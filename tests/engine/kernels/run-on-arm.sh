@@ -22,8 +22,8 @@ compile() {
   done
 }
 compile "-O2 -fwrapv -ffp-contract=off" src/engine/cpu/simd/portable.cpp
-compile -O1 tests/engine/kernels/{oracle,test_program}.cpp
-compile -O0 src/engine/cpu/*.cpp src/engine/{arena,backend,devices,program}.cpp \
+compile -O1 tests/engine/kernels/{oracle,generation_oracle,test_program}.cpp
+compile -O0 src/engine/cpu/*.cpp src/engine/{arena,backend,devices,packed_weights,program}.cpp \
   src/core/{error,hash,machine,plugin,tensor,tensors,text}.cpp tests/engine/kernels/{suite,*_test}.cpp \
   tests/support/fixtures.cpp $gtest/src/{gtest-all,gtest_main}.cc
 wait

@@ -16,7 +16,8 @@
 namespace octile::cpu {
 extern const VectorKernels kModelledAvx512Vectors;
 extern const Multiplier kModelledAmxTiles, kModelledAvx512Shorts, kModelledAvx512Bytes, kModelledAvxVnniShorts,
-    kModelledAvxVnniBytes;
+    kModelledAvxVnniBytes, kModelledAmxBrainFloats;
+extern const PackedMultiplier kModelledAvx512Packed, kModelledAvxVnniPacked;
 }  // namespace octile::cpu
 
 namespace octile::testing {
@@ -48,10 +49,13 @@ std::string target_name(const Target& target) {
 std::vector<cpu::Machine> modelled_machines() {
 #ifdef __x86_64__
   using namespace cpu;
-  const KernelSet avx512{"modelled avx512vnni", nullptr, &kModelledAvx512Vectors, &kModelledAvx512Shorts,
-                         &kModelledAvx512Bytes};
-  const KernelSet amx{"modelled amx", nullptr, avx512.vectors, avx512.shorts, &kModelledAmxTiles};
-  const KernelSet avx{"modelled avxvnni", nullptr, &kAvx2Vectors, &kModelledAvxVnniShorts, &kModelledAvxVnniBytes};
+  const KernelSet avx512{"modelled avx512vnni",   nullptr,
+                         &kModelledAvx512Vectors, &kModelledAvx512Shorts,
+                         &kModelledAvx512Packed,  &kModelledAvx512Bytes};
+  const KernelSet amx{"modelled amx",     nullptr, avx512.vectors, avx512.shorts,           avx512.packed,
+                      &kModelledAmxTiles, nullptr, nullptr,        &kModelledAmxBrainFloats};
+  const KernelSet avx{"modelled avxvnni",    nullptr, &kAvx2Vectors, &kModelledAvxVnniShorts, &kModelledAvxVnniPacked,
+                      &kModelledAvxVnniBytes};
   std::vector<Machine> machines{{avx512, Algorithm::Winograd4}, {amx, Algorithm::Direct}};
   if (__builtin_cpu_supports("avx2")) machines.push_back({avx, Algorithm::Winograd2});
   return machines;
@@ -132,8 +136,10 @@ void Kernels::check(const std::string& name, const TestProgram& program) {
   }
   try {
     // A target's further back ends differ from its first only in how they multiply integers.
-    const bool multiplies = std::ranges::any_of(
-        program.steps(), [](const Step& step) { return multiply_adds(step) > 0 && is_8bit(step.inputs[0].type); });
+    const bool multiplies = std::ranges::any_of(program.steps(), [](const Step& step) {
+      return (multiply_adds(step) > 0 && is_8bit(step.inputs[0].type)) ||
+             std::holds_alternative<PackedProduct>(step.operation);
+    });
     const std::string faults = program.faults_on(std::span(*backends_).first(multiplies ? backends_->size() : 1));
     if (!faults.empty()) ADD_FAILURE() << name << "\n" << faults;
   } catch (const Error& error) {

@@ -46,8 +46,16 @@ struct Prefetcher {
   }
 };
 
+// The intrinsics take only literal numbers of registers.
+#define OCTILE_TILE_DOT(sums, inputs, weights) \
+  if constexpr (kElement == Element::Byte) {   \
+    _tile_dpbusd(sums, inputs, weights);       \
+  } else {                                     \
+    _tile_dpbf16ps(sums, inputs, weights);     \
+  }
+
 /// kTall and kWide say whether the second 16 rows and the second 16 filters are wanted.
-template <bool kTall, bool kWide>
+template <Element kElement, bool kTall, bool kWide>
 void multiply_tile(const Product& product, int first_row, Prefetcher& prefetcher) {
   const std::int64_t pitch = product.rows.offsets[1] - product.rows.offsets[0];
   _tile_loadd(0, product.initial, 0);
@@ -62,12 +70,18 @@ void multiply_tile(const Product& product, int first_row, Prefetcher& prefetcher
          word += kSide, input += kRowBytes, weights += kSide * kPanelPitch) {
       _tile_loadd(4, input, pitch);
       _tile_loadd(6, weights, kPanelPitch);
-      _tile_dpbusd(0, 4, 6);
+      OCTILE_TILE_DOT(0, 4, 6)
       if (kWide) _tile_loadd(7, weights + kRowBytes, kPanelPitch);
-      if (kWide) _tile_dpbusd(1, 4, 7);
+      if (kWide) {
+        OCTILE_TILE_DOT(1, 4, 7)
+      }
       if (kTall) _tile_loadd(5, input + kSide * pitch, pitch);
-      if (kTall) _tile_dpbusd(2, 5, 6);
-      if (kTall && kWide) _tile_dpbusd(3, 5, 7);
+      if (kTall) {
+        OCTILE_TILE_DOT(2, 5, 6)
+      }
+      if (kTall && kWide) {
+        OCTILE_TILE_DOT(3, 5, 7)
+      }
       prefetcher.advance();
     }
   }
@@ -81,29 +95,38 @@ void multiply_tile(const Product& product, int first_row, Prefetcher& prefetcher
   if (kTall && kWide) _tile_stored(3, lower + kSide, sums_pitch);
 }
 
-template <bool kWide>
+template <Element kElement, bool kWide>
 void multiply_rows(const Product& product) {
   const int tiles = (product.rows.count + 2 * kSide - 1) / (2 * kSide);
   const std::int64_t panel_bytes = std::int64_t{product.rows.runs} * product.rows.run_words * kPanelPitch;
-  Prefetcher prefetcher{product.weights + panel_bytes, (2 * kSide + tiles - 1) / tiles};
+  // BF16 weights have just been unpacked, and no panel follows them.
+  Prefetcher prefetcher{product.weights + panel_bytes, kElement == Element::Byte ? (2 * kSide + tiles - 1) / tiles : 0};
   int row = 0;
-  for (; product.rows.count - row > kSide; row += 2 * kSide) multiply_tile<true, kWide>(product, row, prefetcher);
-  if (row < product.rows.count) multiply_tile<false, kWide>(product, row, prefetcher);
+  for (; product.rows.count - row > kSide; row += 2 * kSide)
+    multiply_tile<kElement, true, kWide>(product, row, prefetcher);
+  if (row < product.rows.count) multiply_tile<kElement, false, kWide>(product, row, prefetcher);
 }
 
+template <Element kElement>
 void multiply(const Product& product) {
   configure_tiles();
-  (product.filters > kSide ? multiply_rows<true> : multiply_rows<false>)(product);
+  (product.filters > kSide ? multiply_rows<kElement, true> : multiply_rows<kElement, false>)(product);
   memory_barrier();
+}
+
+template <Element kElement>
+constexpr Multiplier tiles(int multiply_adds_per_cycle) {
+  return {.element = kElement,
+          .panel = 2 * kSide,
+          .tile_rows = 2 * kSide,
+          .granule = kSide,
+          .multiply_adds_per_cycle = multiply_adds_per_cycle,
+          .multiply = multiply<kElement>};
 }
 
 }  // namespace
 
-constexpr Multiplier kAmxTiles{.element = Element::Byte,
-                               .panel = 2 * kSide,
-                               .tile_rows = 2 * kSide,
-                               .granule = kSide,
-                               .multiply_adds_per_cycle = 600,
-                               .multiply = multiply};
+constexpr Multiplier kAmxTiles = tiles<Element::Byte>(600);
+constexpr Multiplier kAmxBrainFloats = tiles<Element::BrainFloat>(300);
 
 }  // namespace octile::cpu

@@ -16,6 +16,16 @@ struct ShortDot {
   }
 };
 
+/// Products of 4-bit levels are so small that a span's sums fit the shorts of vpmaddubsw.
+struct NibbleDot {
+  static Ints add(Ints sums, Ints levels, Ints inputs) {
+    Ints products;
+    asm("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(levels), "x"(inputs));
+    return sums;
+  }
+  static Ints widen(Ints sums) { return as<Ints>(_mm256_madd_epi16(as<__m256i>(sums), _mm256_set1_epi16(1))); }
+};
+
 /// Whole tiles of evenly spaced rows. With so few words, what a tile costs beside them counts: this finds its rows by
 /// adding, and starts from the first word's products.
 [[gnu::flatten]] void multiply_shallow_tiles(const Product& work, int rows) {
@@ -72,5 +82,6 @@ constexpr Multiplier kAvx2Shorts{.element = Element::Short,
                                  .tile_rows = kTileRows,
                                  .multiply_adds_per_cycle = 25,
                                  .multiply = multiply_shorts};
+constexpr PackedMultiplier kAvx2Packed = packed_multiplier<ShortDot, NibbleDot>();
 
 }  // namespace octile::cpu

@@ -23,5 +23,6 @@ struct ByteDot {
 constexpr VectorKernels kAvx512Vectors = vector_kernels();
 constexpr Multiplier kAvx512Shorts = multiplier<ShortDot>(Element::Short, 56);
 constexpr Multiplier kAvx512Bytes = multiplier<ByteDot>(Element::Byte, 112);
+constexpr PackedMultiplier kAvx512Packed = packed_multiplier<ShortDot, ByteDot, ByteDot>();
 
 }  // namespace octile::cpu

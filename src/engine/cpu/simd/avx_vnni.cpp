@@ -2,6 +2,7 @@
 
 #define OCTILE_VECTOR_BYTES 32
 #include "engine/cpu/simd/multiply.h"
+#include "engine/cpu/simd/packed.h"
 
 namespace octile::cpu {
 namespace {
@@ -22,5 +23,6 @@ struct ByteDot {
 
 constexpr Multiplier kAvxVnniShorts = multiplier<ShortDot>(Element::Short, 30);
 constexpr Multiplier kAvxVnniBytes = multiplier<ByteDot>(Element::Byte, 60);
+constexpr PackedMultiplier kAvxVnniPacked = packed_multiplier<ShortDot, ByteDot, ByteDot>();
 
 }  // namespace octile::cpu

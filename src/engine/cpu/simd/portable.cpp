@@ -20,5 +20,6 @@ struct ShortDot {
 
 constexpr VectorKernels kPortableVectors = vector_kernels();
 constexpr Multiplier kPortableShorts = multiplier<ShortDot>(Element::Short, 10);
+constexpr PackedMultiplier kPortablePacked = packed_multiplier<ShortDot>();
 
 }  // namespace octile::cpu

@@ -2,10 +2,13 @@
 
 #include "engine/cpu/simd/arithmetic.h"
 #include "engine/cpu/simd/blocks.h"
+#include "engine/cpu/simd/cached.h"
 #include "engine/cpu/simd/cells.h"
 #include "engine/cpu/simd/depthwise.h"
 #include "engine/cpu/simd/lines.h"
 #include "engine/cpu/simd/multiply.h"
+#include "engine/cpu/simd/packed.h"
+#include "engine/cpu/simd/packed_operands.h"
 #include "engine/cpu/simd/requantize.h"
 #include "engine/cpu/simd/winograd.h"
 
@@ -41,6 +44,10 @@ constexpr VectorKernels vector_kernels() {
           .rescale = rescale,
           .depthwise = depthwise,
           .update_cells = update_cells,
+          .stage_levels = stage_levels,
+          .to_brain_floats = to_brain_floats,
+          .unpack_brain_floats = unpack_brain_floats,
+          .multiply_cached = multiply_cached,
           .winograd2 = {transform_input<Winograd2>, transform_output<Winograd2>},
           .winograd4 = {transform_input<Winograd4>, transform_output<Winograd4>},
           .floats = multiplier<FloatDot>(Element::Float, 2 * kLanes)};

@@ -108,6 +108,7 @@ template <int kSide = kLanes / 2>
 //   multiply_add(a, b, c)   a * b + c, fused where the machine can.
 //   round_to_ints(x)        To nearest, ties to even. Below -2^22 any large negative number; above 2^22 undefined.
 //   widen<T>(address)       One vector of Ints from 8-bit values; widen_to_shorts likewise.
+//   widen_shorts(address)   One vector of Ints from signed 16-bit values.
 //   narrow(a, b, c, d, z)   All their lanes in order, plus z, saturated to unsigned bytes. Unless kShifted, z is 0.
 
 #if OCTILE_VECTOR_BYTES == 64
@@ -126,6 +127,8 @@ Shorts widen_to_shorts(const void* address) {
   const auto bytes = read<__m256i>(address);
   return as<Shorts>(std::is_signed_v<T> ? _mm512_cvtepi8_epi16(bytes) : _mm512_cvtepu8_epi16(bytes));
 }
+
+inline Ints widen_shorts(const void* address) { return as<Ints>(_mm512_cvtepi16_epi32(read<__m256i>(address))); }
 
 template <bool kShifted = true>
 Bytes narrow(Ints a, Ints b, Ints c, Ints d, Shorts zero_point) {
@@ -153,6 +156,8 @@ Shorts widen_to_shorts(const void* address) {
   const auto bytes = read<__m128i>(address);
   return as<Shorts>(std::is_signed_v<T> ? _mm256_cvtepi8_epi16(bytes) : _mm256_cvtepu8_epi16(bytes));
 }
+
+inline Ints widen_shorts(const void* address) { return as<Ints>(_mm256_cvtepi16_epi32(read<__m128i>(address))); }
 
 template <bool kShifted = true>
 Bytes narrow(Ints a, Ints b, Ints c, Ints d, Shorts zero_point) {
@@ -182,6 +187,10 @@ Ints widen(const void* address) {
 template <typename T>
 Shorts widen_to_shorts(const void* address) {
   return __builtin_convertvector(read<Vector<T, 8> >(address), Shorts);
+}
+
+inline Ints widen_shorts(const void* address) {
+  return __builtin_convertvector(read<Vector<std::int16_t, 4> >(address), Ints);
 }
 
 template <bool kShifted = true>

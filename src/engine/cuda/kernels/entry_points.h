@@ -33,6 +33,10 @@ const void* warp_attention_kernel(int depth);
 /// Null in a build without sm_90.
 const void* warpgroup_attention_kernel(int depth);
 const void* recurrence_kernel(int held_steps);
+const void* packed_kernel(int bits, int row_tiles);
+/// `work`: a CacheArguments::Work.
+const void* cache_kernel(int bits, int work);
+const void* sampling_kernel();
 const void* histogram_kernel();
 
 }  // namespace octile::cuda

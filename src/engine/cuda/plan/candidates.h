@@ -10,6 +10,7 @@
 //   depthwise           rows to a thread
 //   attention           queries to a block, and tiles of keys under way
 //   normalization       runs of eight to a thread; `warps` to a multiprocessor; `/8` threads that share a short row
+//   packed              bits of the weights, rows of a block, and warps that share a tile of columns
 //   recurrence          blocks in a cluster
 //   the others          threads that share a window or a line; `x4` windows to a block; `bytes` takes 16 aligned 8-bit
 //                       values to a thread, and `*4` runs of eight; `tiles` turns operands in shared memory
@@ -61,6 +62,15 @@ Candidates normalization_candidates(const Step& step, const Machine& machine);
 Candidates product_candidates(const Step& step);
 /// Only the `wanted` one, if that can run.
 Candidates attention_candidates(const Step& step, const Machine& machine, std::string_view wanted);
+
+std::optional<std::string> packed_refusal(const Step& step);
+Candidates packed_candidates(const Step& step, const Machine& machine);
+Candidates cache_write_candidates(const Step& step);
+/// Whether one kernel can do both.
+bool attends_to_own_write(const Step& write, const Step& attention);
+/// `write` is such a step, or null.
+Candidates cached_attention_candidates(const Step& step, const Step* write, const Machine& machine);
+Candidates sampling_candidates(const Step& step);
 
 std::optional<std::string> recurrence_refusal(const Step& step, const Machine& machine);
 Candidates recurrence_candidates(const Step& step, const Machine& machine);

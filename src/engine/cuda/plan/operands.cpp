@@ -58,6 +58,10 @@ Image image_of(const Operand& operand, const Memory& memory) {
   return {view_of(operand, memory), length(1), length(2), length(3), stride(0), stride(1), stride(2), stride(3)};
 }
 
+Pixels rows_of(const Operand& operand, const Memory& memory) {
+  return {view_of(operand, memory), static_cast<int>(operand.strides[0])};
+}
+
 Strided strided_of(const Operand& operand, const Memory& memory) {
   Strided strided{view_of(operand, memory)};
   std::ranges::copy(operand.strides, strided.strides);

@@ -22,6 +22,7 @@ View view_of(const Operand& operand, const Memory& memory);
 /// The view without its address.
 View format_of(const Operand& operand);
 Image image_of(const Operand& operand, const Memory& memory);
+Pixels rows_of(const Operand& operand, const Memory& memory);
 Strided strided_of(const Operand& operand, const Memory& memory);
 /// Four bytes that stand for real zero.
 std::uint32_t padding_of(const Operand& operand);

@@ -52,6 +52,10 @@ Candidates candidates_of(const Step& step, const Machine& machine, bool backward
   if (std::holds_alternative<Recurrence>(operation)) return recurrence_candidates(step, machine);
   if (std::holds_alternative<Moments>(operation)) return moments_candidates(step);
   if (std::holds_alternative<GroupFactors>(operation)) return group_factors_candidates(step);
+  if (std::holds_alternative<PackedProduct>(operation)) return packed_candidates(step, machine);
+  if (std::holds_alternative<CacheWrite>(operation)) return cache_write_candidates(step);
+  if (std::holds_alternative<CachedAttention>(operation)) return cached_attention_candidates(step, nullptr, machine);
+  if (std::holds_alternative<Sampling>(operation)) return sampling_candidates(step);
   const bool is_line = std::holds_alternative<Reduction>(operation) || std::holds_alternative<Softmax>(operation);
   return is_line ? line_candidates(step) : indexing_candidates(step);
 }
@@ -117,6 +121,7 @@ std::optional<std::string> refusal(const Step& step, const Machine& machine) {
   for_each_operand(step, [&](const Operand& operand) { too_large |= element_count(operand.shape) > kMaxElements; });
   if (too_large) return "a tensor has over 2^31 elements";
   if (std::holds_alternative<Ranking>(step.operation)) return ranking_refusal(step);
+  if (std::holds_alternative<PackedProduct>(step.operation)) return packed_refusal(step);
   return std::holds_alternative<Recurrence>(step.operation) ? recurrence_refusal(step, machine)
                                                             : transformer_refusal(step, machine);
 }
@@ -129,7 +134,12 @@ std::vector<Task> plan_tasks(const Program& program, const Machine& machine, std
     Task task{.steps = {first}};
     const Stem stem = find_stem(program.steps, first, is_private);
     if (stem.convolution != nullptr) task.candidates = stem_candidates(stem, machine);
-    if (task.candidates.empty()) {
+    if (const Step& step = program.steps[first]; first + 1 < std::ssize(program.steps) &&
+                                                 is_private[step.outputs[0].buffer] &&
+                                                 attends_to_own_write(step, program.steps[first + 1])) {
+      task.candidates = cached_attention_candidates(program.steps[first + 1], &step, machine);
+      task.steps.push_back(first + 1);
+    } else if (task.candidates.empty()) {
       task.candidates =
           candidates_of(program.steps[first], machine, tasks.size() % 2 == 1, wanted.empty() ? "" : wanted[first]);
     } else {

@@ -43,7 +43,8 @@ using Arguments =
     std::variant<WarpgroupConvolution, WarpConvolution, StemConvolution, DepthwiseConvolution, DirectConvolution,
                  ElementwiseArguments, GatherArguments, LineArguments, PoolingArguments, ResampleArguments,
                  NormalizationArguments, ProductArguments, AttentionArguments, RecurrenceArguments, HistogramArguments,
-                 MomentsArguments, GroupFactorsArguments, IndexingArguments>;
+                 MomentsArguments, GroupFactorsArguments, IndexingArguments, PackedArguments, CacheArguments,
+                 SamplingArguments>;
 
 struct Launch {
   Arguments arguments;  ///< Its type names the kernel,

@@ -12,10 +12,6 @@ namespace {
 
 constexpr int kMaxAttentionDepth = 256;
 
-Pixels rows_of(const Operand& operand, const Memory& memory) {
-  return {view_of(operand, memory), static_cast<int>(operand.strides[0])};
-}
-
 /// `lanes` and `warps` are 0 for a block to each row.
 Launch bind_normalization(const Step& step, int runs, int lanes, int warps, const Memory& memory) {
   const auto& normalization = std::get<Normalization>(step.operation);

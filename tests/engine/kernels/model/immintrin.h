@@ -4,6 +4,7 @@
 // manual. It takes the place of the compiler's header, so that those kernels' sources are tested on any machine.
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
@@ -111,6 +112,7 @@ inline __m128i _mm_loadl_epi64(const void* address) {
 #define _mm256_cvtepu8_epi32 x86_model::extend<__m256i, std::uint8_t, std::int32_t>
 #define _mm256_cvtepi8_epi16 x86_model::extend<__m256i, std::int8_t, std::int16_t>
 #define _mm256_cvtepu8_epi16 x86_model::extend<__m256i, std::uint8_t, std::int16_t>
+#define _mm256_cvtepi16_epi32 x86_model::extend<__m256i, std::int16_t, std::int32_t>
 #define _mm256_adds_epi16 x86_model::add_saturating
 #define _mm256_packs_epi32 x86_model::pack<std::int32_t, std::int16_t>
 #define _mm256_packus_epi16 x86_model::pack<std::int16_t, std::uint8_t>
@@ -123,6 +125,7 @@ inline __m128i _mm_loadl_epi64(const void* address) {
 #define _mm512_cvtepu8_epi32 x86_model::extend<__m512i, std::uint8_t, std::int32_t>
 #define _mm512_cvtepi8_epi16 x86_model::extend<__m512i, std::int8_t, std::int16_t>
 #define _mm512_cvtepu8_epi16 x86_model::extend<__m512i, std::uint8_t, std::int16_t>
+#define _mm512_cvtepi16_epi32 x86_model::extend<__m512i, std::int16_t, std::int32_t>
 #define _mm512_adds_epi16 x86_model::add_saturating
 #define _mm512_packs_epi32 x86_model::pack<std::int32_t, std::int16_t>
 #define _mm512_packus_epi16 x86_model::pack<std::int16_t, std::uint8_t>
@@ -152,6 +155,24 @@ inline void _tile_dpbusd(int sums, int a, int b) {
     for (int k = 0; k < 16; ++k) {
       const auto repeated = tabulate<__m512i, std::uint32_t>([&](int) { return words.at[k]; });
       tile(sums)[m] = dot<std::uint8_t, std::int8_t>(tile(sums)[m], repeated, tile(b)[k]);
+    }
+  }
+}
+
+/// The same for pairs of BF16 numbers, summed in FP32.
+inline void _tile_dpbf16ps(int sums, int a, int b) {
+  using namespace x86_model;
+  const auto product = [](std::uint32_t left, std::uint32_t right) {
+    return std::bit_cast<float>(left & 0xFFFF0000) * std::bit_cast<float>(right & 0xFFFF0000);
+  };
+  for (int m = 0; m < 16; ++m) {
+    const Lanes<std::uint32_t, __m512i> left(tile(a)[m]);
+    for (int k = 0; k < 16; ++k) {
+      const Lanes<float, __m512i> start(tile(sums)[m]);
+      const Lanes<std::uint32_t, __m512i> right(tile(b)[k]);
+      tile(sums)[m] = tabulate<__m512i, float>([&](int n) {
+        return start.at[n] + product(left.at[k] << 16, right.at[n] << 16) + product(left.at[k], right.at[n]);
+      });
     }
   }
 }
