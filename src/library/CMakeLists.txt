@@ -7,8 +7,8 @@ set_target_properties(octile_library PROPERTIES OUTPUT_NAME octile EXPORT_NAME o
 target_compile_features(octile_library PUBLIC cxx_std_20)
 target_compile_definitions(octile_library PRIVATE OCTILE_VERSION="${PROJECT_VERSION}")
 target_include_directories(octile_library PUBLIC $<BUILD_INTERFACE:${OCTILE_ROOT}/include> $<INSTALL_INTERFACE:include>)
-target_link_libraries(octile_library PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,octile_pipeline,octile_engine,octile_core>)
-set_target_properties(octile_library PROPERTIES LINK_LIBRARY_OVERRIDE "WHOLE_ARCHIVE,octile_pipeline,octile_engine,octile_core")
+target_link_libraries(octile_library PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,octile_pipeline,octile_generation,octile_engine,octile_core>)
+set_target_properties(octile_library PROPERTIES LINK_LIBRARY_OVERRIDE "WHOLE_ARCHIVE,octile_pipeline,octile_generation,octile_engine,octile_core")
 target_link_options(octile_library PRIVATE LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
 # A linker from conda looks for a library's own needs only under its sysroot.
 foreach(prefix IN LISTS CMAKE_PREFIX_PATH)

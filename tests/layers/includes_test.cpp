@@ -17,9 +17,9 @@ namespace {
 
 /// A folder may include from itself and from lower rows.
 const std::map<std::string, int> kRows{
-    {"include/octile/", 0}, {"src/core/", 1},    {"src/graph/", 2},    {"src/data/", 2},     {"src/engine/", 3},
-    {"src/quant/", 4},      {"src/targets/", 5}, {"src/analysis/", 6}, {"src/train/", 5},    {"src/cluster/", 5},
-    {"src/pipeline/", 7},   {"src/cli/", 8},     {"src/library/", 8},  {"src/provider/", 8},
+    {"include/octile/", 0}, {"src/core/", 1},       {"src/graph/", 2},   {"src/data/", 2},     {"src/engine/", 3},
+    {"src/quant/", 4},      {"src/generation/", 4}, {"src/targets/", 5}, {"src/analysis/", 6}, {"src/train/", 5},
+    {"src/cluster/", 5},    {"src/pipeline/", 7},   {"src/cli/", 8},     {"src/library/", 8},  {"src/provider/", 8},
 };
 
 /// Headers from outside the project, by the start of their names, and the folders that may include them.

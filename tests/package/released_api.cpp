@@ -4,6 +4,7 @@
 #include <octile/analyze.h>
 #include <octile/calibrator.h>
 #include <octile/evaluate.h>
+#include <octile/generator.h>
 #include <octile/quantize.h>
 #include <octile/train.h>
 #include <octile/version.h>
@@ -47,6 +48,21 @@ DataOptions data_options() {
           .states = {"a:b"},
           .max_samples = 1,
           .seed = 1};
+}
+
+void generating() {
+  Generator generator("export", GeneratorOptions{.engine = engine_options(), .context = 64, .cache_bits = 8});
+  const GenerationOptions options{.max_new_tokens = 8,
+                                  .temperature = 1,
+                                  .top_k = 4,
+                                  .top_p = 1,
+                                  .seed = 1,
+                                  .stop_tokens = Tokens{2},
+                                  .suppressed_tokens = Tokens{3},
+                                  .suppressed_first_tokens = Tokens{4}};
+  generator.start({Prompt{.tokens = {1}, .source = Tensor()}}, options);
+  if (const std::optional<NewToken> made = generator.next()) use(made->sequence, made->token);
+  use(generator.device(), generator.context(), generator.source(), generator.generate({{.tokens = {1}}}));
 }
 
 void running() {
@@ -187,7 +203,8 @@ void compiling() {
 }  // namespace
 
 int main() {
-  use(&tensors, &running, &evaluating, &quantizing, &analyzing, &training, &compiling, Error::Kind::Machine);
+  use(&tensors, &generating, &running, &evaluating, &quantizing, &analyzing, &training, &compiling,
+      Error::Kind::Machine);
   try {
     const Engine engine("missing.onnx");
   } catch (const Error& error) {
