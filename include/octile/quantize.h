@@ -25,7 +25,7 @@ enum class Effort : std::uint8_t {
 
 /// docs/quantization.md explains calibrators and rules.
 struct QuantizeOptions {
-  DataOptions data;       ///< Calibration samples. A few are kept out, to judge choices and for the final check.
+  DataOptions data;  ///< Calibration samples, of which a few are kept out. Without any, only weights are quantized.
   DataOptions eval_data;  ///< Optional: other samples, on which the written model is measured and nothing is chosen.
   EngineOptions engine;   ///< Where calibration and the check run.
   std::string target = "octile";
@@ -71,6 +71,10 @@ struct TaskResult {
   std::int64_t clear_changes = 0;  ///< Classes, tokens or boxes that changed although they had not been close.
   double score_drift = 0;          ///< Of matched boxes: the root mean square of the changes in their scores.
   std::string summary;             ///< That in words.
+  // Of a decoder that was given tokens or its encoder's inputs; else 0.
+  double kl_divergence = 0;  ///< The mean, from the float model's probabilities.
+  double perplexity = 0;
+  double float_perplexity = 0;
 };
 
 struct FloatLayer {
@@ -101,11 +105,12 @@ struct QuantizeResult {
   /// Lines for a shell, each of which finishes the job in one toolchain of the target. One without a command is a
   /// comment.
   std::vector<std::string> next_steps;
+  bool weights_only = false;  ///< Activations stay in float, and `int8_layers` counts the tensors of weights.
 };
 
-/// Quantizes the float ONNX file `model` and writes the Q/DQ model `output`, with its Plan (Q.plan.json for Q.onnx)
-/// and statistics (Q.stats) beside it. On the CPU the files depend only on the set of samples, not on their order or
-/// the number of threads. Throws Error on bad input.
+/// Quantizes the float ONNX file `model`, or the decoder in that folder, and writes the Q/DQ model `output`, with its
+/// Plan (Q.plan.json for Q.onnx) and statistics (Q.stats) beside it. On the CPU the files depend only on the set of
+/// samples, not on their order or the number of threads. Throws Error on bad input.
 QuantizeResult quantize(const std::filesystem::path& model, const std::filesystem::path& output,
                         const QuantizeOptions& options);
 

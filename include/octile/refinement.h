@@ -17,7 +17,8 @@ enum class Rounding : std::uint8_t {
 
 /// What is done to the weights once ranges are chosen.
 struct RefinementOptions {
-  /// 2 to 8 each. The first and last layers, and those that an "int8" rule selects, keep 8 bits.
+  /// 2 to 8 each. The first and last layers, and those that an "int8" rule selects, keep 8 bits. With 32 for the
+  /// activations only the weights are quantized, in blocks of 4 or 8 bits.
   int weight_bits = 8;
   int activation_bits = 8;
   Rounding rounding = Rounding::Auto;

@@ -108,6 +108,9 @@ std::string as_json(const QuantizeResult& result) {
                      {"agreement", task.agreement},
                      {"clear_changes", task.clear_changes},
                      {"score_drift", task.score_drift},
+                     {"kl_divergence", task.kl_divergence},
+                     {"perplexity", task.perplexity},
+                     {"float_perplexity", task.float_perplexity},
                      {"summary", task.summary}});
   }
   Json float_layers = Json::array();
@@ -124,6 +127,7 @@ std::string as_json(const QuantizeResult& result) {
                  {"budget", result.budget ? budget_json(*result.budget) : Json()},
                  {"tuning", result.tuning ? tuning_json(*result.tuning) : Json()},
                  {"int8_layers", result.int8_layers},
+                 {"weights_only", result.weights_only},
                  {"float_layers", float_layers},
                  {"float_bytes", result.float_bytes},
                  {"quantized_bytes", result.quantized_bytes},

@@ -66,21 +66,19 @@ ExitStatus quantize_command(const Invocation& invocation) {
   QuantizeOptions options;
   DataChoice data;
   bool json = false;
-  const FlagGroup own{"Options",
-                      {
-                          required({"MODEL", "FILE", "A float ONNX model", store(model)}),
-                          output_flag(output, ".onnx", "The INT8 model; its other files go beside it"),
-                          {"--eval-data", "PATH", "Other samples, on which to measure the result", store(eval_path)},
-                          batch_flag(options.batch),
-                          {"--no-report", "", "Do not write the HTML report", assign(options.report, false)},
-                      }};
+  const FlagGroup own{
+      "Options",
+      {
+          required({"MODEL", "FILE", "A float ONNX model, or the folder of a decoder's export", store(model)}),
+          output_flag(output, ".onnx", "The INT8 model; its other files go beside it"),
+          {"--eval-data", "PATH", "Other samples, on which to measure the result", store(eval_path)},
+          batch_flag(options.batch),
+          {"--no-report", "", "Do not write the HTML report", assign(options.report, false)},
+      }};
   if (!parse_flags(invocation, {own, method_flags(options), refinement_flags(options.refinement), goal_flags(options),
                                 data_flags(data, DataUse::Optional), preprocessing_flags(data.options),
                                 engine_flags(options.engine), message_flags(json)})) {
     return ExitStatus::Done;
-  }
-  if (data.options.path.empty() && options.plan.empty() && options.from_cache.empty()) {
-    fail_input("--data is required: calibration needs a few hundred real samples. See 'octile quantize --help'.");
   }
   set_data(options, data.options, eval_path);
 

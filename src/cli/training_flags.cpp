@@ -19,9 +19,14 @@ void set_bits(RefinementOptions& options, const std::string& given) {
   const std::string text = lower_case(given);
   const auto bits = [](char digit) {
     if (digit < '2' || digit > '8')
-      throw BadValue{"2 to 8, or one for weights and one for activations, as in w4a8 or w8a16"};
+      throw BadValue{
+          "2 to 8, or one for weights and one for activations, as in w4a8 or w8a16; or w4 or w8 for weights alone"};
     return digit - '0';
   };
+  if (text == "w4" || text == "w8") {
+    std::tie(options.weight_bits, options.activation_bits) = std::pair(text[1] - '0', 32);
+    return;
+  }
   const bool is_wide = text.size() == 5 && text.ends_with("a16");
   const bool has_both = (text.size() == 4 || is_wide) && text[0] == 'w' && text[2] == 'a';
   options.weight_bits = bits(has_both ? text[1] : text.size() == 1 ? text[0] : '?');
@@ -41,7 +46,9 @@ FlagGroup refinement_flags(RefinementOptions& options) {
   };
   return {"Weights and bits",
           {
-              {"--bits", "N|wNaM", "2 to 8, or for weights and activations apart: w4a8, or w8a16 for qnn (default: 8)",
+              {"--bits", "N|wNaM",
+               "2 to 8, or for weights and activations apart: w4a8, or w8a16 for qnn; w4 or w8 for weights alone "
+               "(default: 8)",
                [&options](const std::string& value) { set_bits(options, value); }},
               {"--rounding", "METHOD", "auto (default), nearest, gptq, adaround, brecq or qdrop", set_rounding},
               {"--steps", "N", "Of learned rounding, for each block (default: 10000 on a GPU, else 1000)",

@@ -1,2 +1,2 @@
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
-octile_layer(pipeline ${sources} USES targets analysis train cluster)
+octile_layer(pipeline ${sources} USES generation targets analysis train cluster)

@@ -80,6 +80,21 @@ struct Equalization {
 /// layer's weights, the integers that stand for them on the layer's grid.
 using LearnedInputs = std::map<std::string, std::map<int, Tensor>>;
 
+/// A constant that is stored in few bits, for layers whose activations stay in float.
+struct PackedPlan {
+  std::string name;
+  int bits = 8;
+  int axis = 0;             ///< Along which the blocks run; without blocks, the one with a scale for each index.
+  int block = 0;            ///< Weights that share a scale.
+  bool is_table = false;    ///< Its rows are looked up.
+  std::string tied_to;      ///< The weights whose transposition it is, and whose levels it reads.
+  bool in_encoder = false;  ///< Of the encoder that comes with the model.
+  // Signed levels as a file has their bytes, and their scales. A Plan's file has only those that were learned.
+  Tensor levels;
+  Tensor scales;
+  bool is_learned = false;
+};
+
 struct Plan {
   std::string target;
   std::uint64_t model_hash = 0;             ///< Of the float model as it was read.
@@ -87,6 +102,7 @@ struct Plan {
   std::vector<TensorPlan> tensors;          ///< In graph order.
   std::vector<LayerPlan> layers;            ///< In graph order.
   std::vector<std::string> tables;          ///< The Gather nodes that read their embedding table in INT8.
+  std::vector<PackedPlan> packed;           ///< If there are any, no activation is quantized.
   LearnedInputs learned;                    ///< From rounding, pruning or training. They refer to the equalized model.
 
   std::vector<std::string> outputs;             ///< The tensors at which the graph is cut; empty for its own outputs.
@@ -96,6 +112,7 @@ struct Plan {
   std::map<std::string, float> magnitudes;
 };
 
+bool has_learned_values(const Plan& plan);
 /// The file beside the Plan at `path` that holds what was learned, if anything was: Q.plan.npz for Q.plan.json.
 std::filesystem::path learned_file(std::filesystem::path path);
 

@@ -106,7 +106,7 @@ struct Target {
   bool fuses_channel_gains = false;     ///< A convolution multiplies each channel after its activation at no cost.
   bool multiplies_activations = false;  ///< A MatMul or Gemm of two activations has an integer kernel.
   Spread spread = Spread::BetweenLayers;
-  bool quantizes_tables = false;      ///< A Gather of 8-bit rows, then a Cast and a Mul, runs as it is written.
+  bool quantizes_tables = false;      ///< Weights and tables that alone are quantized run as they are written.
   bool has_wide_activations = false;  ///< A node can run on 16-bit activations instead, all of them or none.
   bool is_simulated = false;          ///< Octile's engine gives its results, but says nothing of its kernels.
   bool types_by_magnitude = false;    ///< `finish` and `write` read of the statistics only how large each tensor is.

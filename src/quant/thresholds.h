@@ -38,6 +38,11 @@ constexpr double kToleratedBoxChanges = 0.02;
 /// some move by a tenth, and are lost at the threshold that the user picks.
 constexpr double kToleratedScoreDrift = 0.025;
 
+/// A decoder's KL divergence from the float one. At the first, about one top token in seven is another; at the second,
+/// half of them are.
+constexpr double kDoubtfulDivergence = 0.05;
+constexpr double kCollapsedDivergence = 1;
+
 /// The shares of the multiply-adds that may go to float unasked: for an output under kGoodDb, for one under kPoorDb,
 /// and for a node that causes most of the error.
 constexpr double kFloatShare = 0.12;

@@ -8,7 +8,7 @@ TEST_F(Program, WrongUsageIsStatus2) {
   expect_failure(2, "", {"quantize", "inspect"});
   expect_failure(2, "quantise", {"no command 'quantise'"});
   expect_failure(2, "eval model.onnx", {"--data", "--help"});
-  expect_failure(2, "quantize model.onnx -o q.onnx", {"--data"});
+  expect_failure(2, "quantize model.onnx -o q.onnx --rounding gptq", {"--data"});
   expect_failure(2, "bench model.onnx --batch", {"--batch needs a value"});
   expect_failure(2, "bench model.onnx --fast", {"--fast"});
   expect_failure(2, "bench model.onnx --batch 0", {"--batch", "above 0"});

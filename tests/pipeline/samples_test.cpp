@@ -133,7 +133,9 @@ TEST_F(SmallJob, BadInputIsNamedAndLeavesEarlierFilesAlone) {
   write_samples("samples", samples, 0);
   EXPECT_TRUE(contains(error(), "samples'"));
   options.data.path.clear();
+  options.refinement.rounding = Rounding::Gptq;
   EXPECT_TRUE(contains(error(), "--data"));
+  options.refinement.rounding = Rounding::Auto;
   options.pad_mask = "mask";
   EXPECT_TRUE(contains(error(), "no such input"));
   options.calibrator = "best";

@@ -63,7 +63,7 @@ class CompareJob {
   void check_files() const {
     for (const char* stem : {"implicit", "ptq", "qat"}) {
       for (const bool keeps_norms : {false, true}) {
-        check_outputs(outputs_of(parse_request(source_, file_for(stem, keeps_norms), {})),
+        check_outputs(outputs_of(parse_request(source_, file_for(stem, keeps_norms), {.data = options_.data})),
                       {source_, options_.engine, {options_.data, options_.eval_data}});
       }
     }

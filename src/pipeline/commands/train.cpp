@@ -145,7 +145,7 @@ class TrainJob {
   }
 
   void train_quantized(const Request& request) {
-    Workbench bench = prepare(request);
+    Workbench bench = prepare(request, read_float_model(request));
     if (!bench.testbed.pinned.empty()) {
       fail_input(
           "Cannot train '{}': the trainer cannot go through '{}', which is selected, drawn or a rounded size. Train "
@@ -200,6 +200,7 @@ TrainResult train_model(const fs::path& model, const fs::path& output, const Tra
     quantizing.data = calibration_part(options.data);
     quantizing.eval_data = {};
     qat = parse_request(model, output, quantizing);
+    if (qat->packs) fail_input("Cannot train with weights alone in few bits. Give activations 8 bits too, as in w4a8.");
   }
   std::vector<fs::path> outputs = qat ? outputs_of(*qat) : with_external_data(output);
   outputs.push_back(train::checkpoint_file(output));

@@ -286,7 +286,7 @@ Request request_for(const DipoorletOptions& options) {
 
 DipoorletResult run_dipoorlet(const DipoorletOptions& options) {
   const Request request = request_for(options);
-  const Workbench bench = prepare(request);
+  const Workbench bench = prepare(request, read_float_model(request));
   const Candidate candidate = with_records(request, bench, search(request, bench));
   Verdict verdict = check(request, bench, candidate);
   if (const std::int64_t wanted = options.quantize.data.max_samples; verdict.result.samples < wanted) {

@@ -159,8 +159,8 @@ Verdict examine(const Request& request, const Workbench& bench, const Candidate&
   Verdict verdict;
   QuantizeResult& result = verdict.result;
   if (!bench.samples) {
-    result.warnings.emplace_back("The model was not checked, because no samples were given. Add --data.");
-    verdict.kernels = session->inspect(example_feed(request.options.data, bench.measurable, 0));
+    result.warnings.emplace_back(kUncheckedWarning);
+    if (!request.packs) verdict.kernels = session->inspect(example_feed(request.options.data, bench.measurable, 0));
     return verdict;
   }
   const References& references = bench.examination.references;
@@ -215,7 +215,11 @@ double int8_share_of(const Workbench& bench, const Plan& plan, std::vector<Layer
   return int8_mac_share(kernels);
 }
 
+}  // namespace
+
 void describe_layers(const Plan& plan, QuantizeResult& result) {
+  result.weights_only = !plan.packed.empty();
+  result.int8_layers = std::ssize(plan.packed);
   std::int64_t widened = 0;
   for (const LayerPlan& layer : plan.layers) {
     if (!layer.int8) result.float_layers.push_back({layer.name, layer.reason});
@@ -227,8 +231,6 @@ void describe_layers(const Plan& plan, QuantizeResult& result) {
       formatted("Weight scales were widened in {} so that each bias fits INT32; the Plan names them.",
                 counted(widened, "layer")));
 }
-
-}  // namespace
 
 Verdict check(const Request& request, const Workbench& bench, const Candidate& candidate) {
   Verdict verdict = examine(request, bench, candidate);

@@ -4,6 +4,7 @@
 
 #include "core/error.h"
 #include "pipeline/quantize/origins.h"
+#include "pipeline/quantize/packing.h"
 #include "pipeline/quantize/stages.h"
 #include "pipeline/records.h"
 #include "quant/methods/equalization.h"
@@ -40,12 +41,7 @@ Candidate with_grids_for(const std::vector<std::string>& names, const Workbench&
 
 Candidate from_plan(const Request& request, const Workbench& bench) {
   const Plan& plan = request.plan.value();
-  if (plan.model_hash != bench.model_hash) {
-    fail_input(
-        "Cannot apply the Plan '{}': it was made for another model than '{}', or with BatchNorm "
-        "folded. Quantize without --plan.",
-        request.options.plan.string(), request.source.string());
-  }
+  require_own_plan(request, bench.model_hash);
   Basis basis{bench.measurable};
   equalize(basis.model, plan.equalizations);
   // As much of the statistics as a target that `types_by_magnitude` reads.

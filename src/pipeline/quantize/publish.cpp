@@ -103,7 +103,7 @@ QuantizeResult publish(const Request& request, const Workbench& bench, const Can
   }
   if (!to.keeps_plan()) {
     save_plan(plan, result.files.emplace_back(to.plan_file()));
-    if (!plan.learned.empty()) result.files.push_back(learned_file(to.plan_file()));
+    if (has_learned_values(plan)) result.files.push_back(learned_file(to.plan_file()));
   }
   if (to.calibrates()) result.files.push_back(to.statistics_file);
   if (request.may_learn()) files.retire(request.rounding_checkpoint());

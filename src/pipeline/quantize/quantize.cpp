@@ -2,6 +2,7 @@
 
 #include "octile/quantize.h"
 
+#include "pipeline/quantize/decoder_samples.h"
 #include "pipeline/quantize/stages.h"
 
 namespace octile {
@@ -19,10 +20,12 @@ Candidate search(const Request& request, const Workbench& bench) {
 QuantizeResult quantize(const std::filesystem::path& model, const std::filesystem::path& output,
                         const QuantizeOptions& options) {
   const Request request = parse_request(model, output, options);
-  const Workbench bench = prepare(request);
-  Candidate candidate = search(request, bench);
-  candidate = choose_tables(request, bench, std::move(candidate));
-  candidate = meet_users_goals(request, bench, std::move(candidate));
+  FedModel loaded = read_float_model(request);
+  if (runs_own_steps(request, loaded.model)) return quantize_decoder(request, std::move(loaded.model));
+  const Workbench bench = prepare(request, std::move(loaded));
+  Candidate candidate = request.packs
+                            ? packed_candidate(request, bench)
+                            : meet_users_goals(request, bench, choose_tables(request, bench, search(request, bench)));
   candidate = with_records(request, bench, std::move(candidate));
   const Verdict verdict = check(request, bench, candidate);
   return publish(request, bench, candidate, verdict, reporter(bench, candidate, verdict));

@@ -5,6 +5,8 @@
 #include "core/error.h"
 #include "core/files.h"
 #include "core/text.h"
+#include "generation/export.h"
+#include "graph/model_files.h"
 #include "pipeline/quantize/stages.h"
 #include "targets/targets.h"
 #include "train/trainer.h"
@@ -29,9 +31,11 @@ Choices choices_of(const QuantizeOptions& options) {
   }
   const int weights = options.refinement.weight_bits;
   const int activations = options.refinement.activation_bits;
-  if (std::min(weights, activations) < 2 || weights > 8 || (activations > 8 && activations != kWideBits)) {
-    fail_input("Cannot use {} bits for weights and {} for activations. Give 2 to 8 for each, or 16 for activations.",
-               weights, activations);
+  if (std::min(weights, activations) < 2 || weights > 8 ||
+      (activations > 8 && activations != kWideBits && activations != kFloatBits)) {
+    fail_input(
+        "Cannot use {} bits for weights and {} for activations. Give 2 to 8 for each, or 16 or 32 for activations.",
+        weights, activations);
   }
   return {.calibrator = *calibrator, .weight_bits = weights, .activation_bits = activations};
 }
@@ -112,7 +116,7 @@ void check_target(const Request& request) {
 }  // namespace
 
 bool Request::may_learn() const {
-  return asks_to_learn() || (options.refinement.rounding == Rounding::Auto && options.effort == Effort::Max &&
+  return asks_to_learn() || (!packs && options.refinement.rounding == Rounding::Auto && options.effort == Effort::Max &&
                              choices.has_low_bits() && !prunes());
 }
 
@@ -134,6 +138,8 @@ std::vector<fs::path> outputs_of(const Request& request) {
   for (const std::string& name : target_file_names(request.target.name))
     outputs.emplace_back(request.file_prefix() + name);
   if (request.imitation) std::ranges::copy(request.imitation->other_outputs, std::back_inserter(outputs));
+  if (!request.encoder.empty())
+    std::ranges::copy(with_external_data(own_encoder_file(request.output)), std::back_inserter(outputs));
   if (request.may_learn()) outputs.push_back(request.rounding_checkpoint());
   return outputs;
 }
@@ -142,14 +148,45 @@ JobInputs inputs_of(const Request& request) {
   const QuantizeOptions& options = request.options;
   JobInputs inputs{request.source, options.engine, {options.data, options.eval_data}, {options.config}};
   if (request.plan) inputs.files.push_back(options.plan);
-  if (request.plan && !request.plan->learned.empty()) inputs.files.push_back(learned_file(options.plan));
+  if (request.plan && has_learned_values(*request.plan)) inputs.files.push_back(learned_file(options.plan));
   if (request.cache) inputs.files.insert(inputs.files.end(), {options.from_cache, origin_file(options.from_cache)});
+  if (!request.encoder.empty()) std::ranges::copy(model_files(request.encoder), std::back_inserter(inputs.files));
   return inputs;
+}
+
+Request for_weights_alone(Request request) {
+  const QuantizeOptions& options = request.options;
+  const RefinementOptions& refinement = options.refinement;
+  const bool has_samples = !options.data.path.empty();
+  const auto refuse = [&](bool is_asked, std::string_view what) {
+    if (!is_asked) return;
+    fail_input(
+        "Cannot use {} where only weights are quantized, as for a decoder's tokens, with --bits w4 or w8, and without "
+        "samples. {}",
+        what, has_samples ? "Drop it." : "Drop it, or give a few hundred real samples with --data.");
+  };
+  const auto sets_grids = [](const Rule& rule) { return rule.setting != "float" && rule.setting != "int8"; };
+  refuse(!request.target.quantizes_tables, formatted("the target '{}'", request.target.name));
+  refuse((refinement.weight_bits != 4 && refinement.weight_bits != 8) ||
+             (refinement.activation_bits != kFloatBits && refinement.activation_bits != refinement.weight_bits),
+         "other bits than w4 or w8");
+  refuse(options.budget || !options.tune_for.empty(), "a budget or --tune-for");
+  refuse(options.calibrator != QuantizeOptions().calibrator || !options.statistics.empty() || request.cache,
+         "a calibrator, statistics or a cache");
+  refuse(std::ranges::any_of(request.rules, sets_grids), "other settings than float and int8");
+  refuse(request.asks_to_learn() || request.prunes() || refinement.reestimate_batch_norm,
+         "learned rounding, pruning or BatchNorm's statistics");
+  refuse(!has_samples && refinement.rounding == Rounding::Gptq, "GPTQ");
+  request.packs = true;
+  request.options.report = false;
+  check_outputs(outputs_of(request), inputs_of(request));
+  return request;
 }
 
 Request parse_request(const fs::path& model, const fs::path& output, const QuantizeOptions& options,
                       std::optional<Imitation> imitation) {
-  Request request{.source = model, .output = output, .options = options, .imitation = std::move(imitation)};
+  Request request{
+      .source = find_decoder_file(model), .output = output, .options = options, .imitation = std::move(imitation)};
   request.statistics_file = options.statistics.empty() ? beside(output, ".stats") : options.statistics;
   request.rules = rules_of(options);
   request.choices = choices_of(options);
@@ -163,6 +200,10 @@ Request parse_request(const fs::path& model, const fs::path& output, const Quant
   check_refinement(request);
   if (!options.from_cache.empty()) request.cache = read_cache(request);
   check_target(request);
+  const bool has_nothing_to_calibrate = request.calibrates() && options.data.path.empty() && !request.imitation;
+  if (options.refinement.activation_bits == kFloatBits || has_nothing_to_calibrate ||
+      (request.plan && !request.plan->packed.empty()))
+    return for_weights_alone(std::move(request));
   if ((options.budget || !options.tune_for.empty()) && !request.calibrates())
     fail_input("--max-drop and --tune-for choose by calibrating and measuring. Give --data, and no Plan or cache.");
   check_outputs(outputs_of(request), inputs_of(request));

@@ -47,8 +47,10 @@ struct Request {
   Choices choices;                        ///< Before the rules.
   std::optional<Plan> plan;               ///< To follow,
   std::optional<CalibrationCache> cache;  ///< or to take the scales from.
+  bool packs = false;                     ///< Only weights are quantized.
+  std::filesystem::path encoder;          ///< That comes with the source, and is quantized with it.
 
-  [[nodiscard]] bool calibrates() const { return !plan && !cache; }
+  [[nodiscard]] bool calibrates() const { return !plan && !cache && !packs; }
   [[nodiscard]] bool prunes() const { return options.refinement.sparsity > 0 || options.refinement.two_of_four; }
   [[nodiscard]] bool asks_to_learn() const { return options.refinement.rounding >= Rounding::AdaRound; }
   [[nodiscard]] bool may_learn() const;
@@ -62,6 +64,9 @@ struct Request {
   /// Whether the Plan that was given already is where the output's belongs.
   [[nodiscard]] bool keeps_plan() const;
 };
+
+/// Refuses the options that need grids for activations, and outputs that cannot be written.
+Request for_weights_alone(Request request);
 
 /// Every file that the job may write or remove.
 std::vector<std::filesystem::path> outputs_of(const Request& request);

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "graph/defaults.h"
 #include "pipeline/quantize/candidate.h"
 
 namespace octile {
@@ -16,8 +17,17 @@ namespace octile {
 Request parse_request(const std::filesystem::path& model, const std::filesystem::path& output,
                       const QuantizeOptions& options, std::optional<Imitation> imitation = {});
 
-/// Reads the model and the samples, and refuses goals that they do not allow.
-Workbench prepare(const Request& request);
+/// As the Plan had it, or else as the data feeds it.
+FedModel read_float_model(const Request& request);
+
+/// The whole job for a decoder whose samples are not its inputs but tokens, or what its encoder takes.
+QuantizeResult quantize_decoder(Request request, Model decoder);
+
+/// Reads the samples, and refuses goals that they do not allow.
+Workbench prepare(const Request& request, FedModel loaded);
+
+/// For a request that packs weights, in place of all the stages up to `with_records`.
+Candidate packed_candidate(const Request& request, const Workbench& bench);
 
 /// From statistics, a Plan or a calibration cache.
 Candidate first_candidate(const Request& request, const Workbench& bench);
@@ -52,6 +62,11 @@ struct Verdict {
   std::vector<LayerReport> kernels;  ///< What the engine ran,
   KernelChoices kernel_choices;      ///< so that it need not be tuned again.
 };
+
+constexpr const char* kUncheckedWarning = "The model was not checked, because no samples were given. Add --data.";
+
+/// Counts the layers that `plan` quantizes, and lists the others.
+void describe_layers(const Plan& plan, QuantizeResult& result);
 
 /// Measures the model that will be written. Of several processes it returns only when all have got this far.
 Verdict check(const Request& request, const Workbench& bench, const Candidate& candidate);

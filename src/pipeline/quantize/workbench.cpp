@@ -27,28 +27,8 @@ namespace {
 
 constexpr std::int64_t kMostEvaluationSamples = 128;
 
-/// Reads the model as the Plan had it, or else as the data feeds it.
-FedModel read_float_model(const Request& request) {
-  const DataOptions& data = request.options.data;
-  const Plan none;
-  const Plan& plan = request.plan ? *request.plan : none;
-  FedModel loaded = load_model_feeding(
-      request.source, request.plan ? std::set(plan.fed_defaults.begin(), plan.fed_defaults.end()) : array_names(data));
-  Model& model = loaded.model;
-  for (const auto& [key, value] : plan.metadata) model.metadata[key] = value;
-  record_pad_mask(model, pad_mask_of(model, request.options.pad_mask));
-  require_float_model(model);
-  // Samples bring their own record of the preprocessing. Without any, it comes from the options alone.
-  if (data.path.empty() && !data.preprocess.empty()) {
-    const Feeder feeder(data, model.graph.inputs, model.metadata);
-    if (feeder.recipe()) model.metadata[kRecipeKey] = record_recipe(*feeder.recipe());
-  }
-  return loaded;
-}
-
-Workbench bench_without_samples(const Request& request) {
+Workbench bench_without_samples(const Request& request, FedModel loaded) {
   const QuantizeOptions& options = request.options;
-  FedModel loaded = read_float_model(request);
   Workbench bench{.original = loaded.model, .model = std::move(loaded.model), .fed_defaults = loaded.fed_defaults};
   if (!options.outputs.empty()) cut_at_outputs(bench.model, options.outputs);
   if (widen_to_float32(bench.model.graph)) {
@@ -81,7 +61,9 @@ Workbench bench_without_samples(const Request& request) {
   bench.choices = request.choices;
   append(bench.remarks.notes, part.notes);
   append(bench.remarks.notes,
-         apply_rules(request.rules, bench.original.graph, bench.measurable.graph, bench.target, bench.choices));
+         request.packs
+             ? apply_packing_rules(request.rules, bench.original.graph, bench.measurable.graph, bench.choices)
+             : apply_rules(request.rules, bench.original.graph, bench.measurable.graph, bench.target, bench.choices));
   if (options.refinement.steps > 0 && !request.may_learn())
     bench.remarks.warnings.emplace_back("--steps had no effect: it is for learned rounding, which --rounding chooses.");
   return bench;
@@ -190,6 +172,7 @@ Workbench with_samples(const Request& request, Workbench bench) {
   append(bench.remarks.notes, notes_about(bench.examination));
   testbed.floats_on_gpu = suits_gpu(testbed, bench.examination.references.batches);
   if (testbed.floats_on_gpu) float_model = open_exact(testbed, bench.measurable);
+  if (request.packs) return bench;
   const std::vector<std::int64_t> judging = judging_positions(samples, testbed, bench.examination.references);
   bench.judging = with_padded_copies(testbed, float_model, references_on(bench, float_model, samples.dataset, judging));
   if (judging.size() > samples.judging.size()) testbed.background = variation_in(testbed, bench.judging);
@@ -214,8 +197,26 @@ std::vector<Batch> first_batches(const Workbench& bench, std::int64_t count) {
   return all;
 }
 
-Workbench prepare(const Request& request) {
-  Workbench bench = bench_without_samples(request);
+FedModel read_float_model(const Request& request) {
+  const DataOptions& data = request.options.data;
+  const Plan none;
+  const Plan& plan = request.plan ? *request.plan : none;
+  FedModel loaded = load_model_feeding(
+      request.source, request.plan ? std::set(plan.fed_defaults.begin(), plan.fed_defaults.end()) : array_names(data));
+  Model& model = loaded.model;
+  for (const auto& [key, value] : plan.metadata) model.metadata[key] = value;
+  record_pad_mask(model, pad_mask_of(model, request.options.pad_mask));
+  require_float_model(model);
+  // Samples bring their own record of the preprocessing. Without any, it comes from the options alone.
+  if (data.path.empty() && !data.preprocess.empty()) {
+    const Feeder feeder(data, model.graph.inputs, model.metadata);
+    if (feeder.recipe()) model.metadata[kRecipeKey] = record_recipe(*feeder.recipe());
+  }
+  return loaded;
+}
+
+Workbench prepare(const Request& request, FedModel loaded) {
+  Workbench bench = bench_without_samples(request, std::move(loaded));
   if (request.calibrates() || !request.options.data.path.empty()) bench = with_samples(request, std::move(bench));
   if (request.options.budget) require_usable_budget(request, bench);
   if (!request.options.tune_for.empty()) require_tunable(request, bench);

@@ -29,7 +29,7 @@ void for_each_lane_run(AnyTensor& tensor, const LaneConstant& constant, const Vi
 }
 
 /// What is known about one lane.
-struct Extent {
+struct ChannelReach {
   float range = 0;       ///< Its largest magnitude.
   float weight = 0;      ///< The largest weight that reads it, over the largest of that layer.
   bool absorbed = true;  ///< Only depthwise layers read it.
@@ -37,27 +37,28 @@ struct Extent {
   bool unknown = false;
 };
 
-void add_maker(std::vector<Extent>& extents, const Tensor& weights, const LaneConstant& maker) {
+void add_maker(std::vector<ChannelReach>& extents, const Tensor& weights, const LaneConstant& maker) {
   for_each_lane_run(weights, maker, [&](int lane, std::span<const float> values) {
     for (const float value : values) extents[lane].range = std::max(extents[lane].range, std::abs(value));
   });
 }
 
-void add_reader(std::vector<Extent>& extents, const Tensor& weights, const LaneConstant& reader, const Node& node) {
+void add_reader(std::vector<ChannelReach>& extents, const Tensor& weights, const LaneConstant& reader,
+                const Node& node) {
   float largest = 0;
   for (const float value : weights.values<float>()) largest = std::max(largest, std::abs(value));
   const bool depthwise = reader.groups == std::ssize(reader.lanes);
   for_each_lane_run(weights, reader, [&](int lane, std::span<const float> values) {
-    Extent& extent = extents[lane];
+    ChannelReach& extent = extents[lane];
     for (const float value : values) extent.weight = std::max(extent.weight, std::abs(value) / largest);
     extent.absorbed = extent.absorbed && depthwise;
     extent.in_product = extent.in_product || !node.is("Conv");
   });
 }
 
-void add_observed(std::vector<Extent>& extents, const std::vector<int>& lanes, const Histogram* histogram) {
+void add_observed(std::vector<ChannelReach>& extents, const std::vector<int>& lanes, const Histogram* histogram) {
   for (std::size_t channel = 0; channel < lanes.size(); ++channel) {
-    Extent& extent = extents[lanes[channel]];
+    ChannelReach& extent = extents[lanes[channel]];
     extent.unknown = extent.unknown || !histogram || histogram->channel_max.size() != lanes.size();
     if (!extent.unknown)
       extent.range = std::max({extent.range, -histogram->channel_min[channel], histogram->channel_max[channel]});
@@ -67,7 +68,7 @@ void add_observed(std::vector<Extent>& extents, const std::vector<int>& lanes, c
 /// A depthwise layer with a scale for each channel absorbs any factor, and the little that is left of each gap is room
 /// for larger values than calibration saw. Other layers' weights suffer what the tensor gains, so the two share the gap
 /// (Xiao et al., arXiv 2211.10438): a convolution's weights have more to spare than a product's.
-float factor_for(const Extent& extent, float widest, bool per_channel_weights) {
+float factor_for(const ChannelReach& extent, float widest, bool per_channel_weights) {
   constexpr float kNarrowest = 1.0F / 256;
   if (extent.unknown || extent.range == 0 || !std::isfinite(widest)) return 1;
   const float range = std::max(extent.range / widest, kNarrowest);
@@ -155,7 +156,7 @@ std::vector<Equalization> plan_equalizations(const Model& model, const Statistic
     if (!lanes.tensors.contains(tensor)) continue;
     for (const int lane : lanes.tensors.at(tensor)) lanes.fixed[lane] = true;
   }
-  std::vector<Extent> extents(lanes.fixed.size());
+  std::vector<ChannelReach> extents(lanes.fixed.size());
   DisjointSets neighbours(extents.size());  // Lanes that meet on a grid are evened out against each other.
   for (const LaneConstant& constant : lanes.constants) {
     const Node& node = graph.nodes[constant.node];

@@ -15,18 +15,6 @@
 namespace octile {
 namespace {
 
-/// The moments of a longer row would take over a gigabyte.
-constexpr std::int64_t kLongestRow = 16384;
-
-/// One group of a layer.
-struct Problem {
-  Matrix weights;  ///< A row for each output channel.
-  InputMoments moments;
-  std::vector<float> scales;  ///< For each row,
-  std::vector<Range> limits;  ///< in multiples of that.
-  std::vector<bool> pruned;   ///< Like `weights`; empty if none is.
-};
-
 std::vector<std::int64_t> numbers(std::int64_t count, std::int64_t first = 0, std::int64_t step = 1) {
   std::vector<std::int64_t> all(count);
   for (std::int64_t i = 0; i < count; ++i) all[i] = first + i * step;
@@ -35,7 +23,7 @@ std::vector<std::int64_t> numbers(std::int64_t count, std::int64_t first = 0, st
 
 /// Marks the weights that add the least to the result: their magnitude times that of their input, which unlike the
 /// magnitude alone does not depend on how channels happen to be scaled.
-std::vector<bool> choose_pruned(const Problem& problem, const Pruning& pruning, std::int64_t taps) {
+std::vector<bool> choose_pruned(const RowsToRound& problem, const Pruning& pruning, std::int64_t taps) {
   const std::int64_t width = problem.weights.columns();
   std::vector<bool> pruned(problem.weights.rows() * width);
   for (std::int64_t row = 0; row < problem.weights.rows(); ++row) {
@@ -86,41 +74,8 @@ Matrix factored(const Algebra& algebra, const InputMoments& moments, const std::
   return panel;
 }
 
-/// Returns weights on the grid. Term j of the error depends only on the weights from j on, so they are rounded from the
-/// last, which has the strongest input, and each is chosen to cancel its own term.
-Matrix solve(const Algebra& algebra, const Problem& problem) {
-  constexpr std::int64_t kBand = 64;
-  const std::int64_t rows = problem.weights.rows();
-  const std::int64_t width = problem.weights.columns();
-  std::vector<std::int64_t> order = numbers(width);
-  std::ranges::stable_sort(order, {}, [&](std::int64_t i) { return problem.moments.gram[i][i]; });
-  const Matrix panel = factored(algebra, problem.moments, order);
-
-  Matrix rounded(rows, width);
-  for (std::int64_t end = width; end > 0; end -= kBand) {
-    const std::int64_t first = std::max<std::int64_t>(end - kBand, 0);
-    const Matrix errors(end - first, rows);
-    for (std::int64_t row = 0; row < rows; ++row) {
-      float* terms = panel[width + row];
-      for (std::int64_t j = end - 1; j >= first; --j) {
-        const float weight = problem.weights[row][order[j]];
-        const float level = (weight + terms[j] / panel[j][j]) / problem.scales[row];
-        const bool is_zero = !problem.pruned.empty() && problem.pruned[row * width + order[j]];
-        const Range limits = problem.limits[row];
-        const float chosen =
-            is_zero ? 0 : round_to_even(std::clamp(level, limits.low, limits.high)) * problem.scales[row];
-        rounded[row][order[j]] = chosen;
-        const float error = errors[j - first][row] = weight - chosen;
-        for (std::int64_t i = first; i < j; ++i) terms[i] += error * panel[j][i];
-      }
-    }
-    if (first > 0) panel.add(width, 0, algebra.by_columns(errors, panel.block(first, 0, end - first, first)));
-  }
-  return rounded;
-}
-
 /// The mean of the float result minus the quantized one, for each row.
-std::vector<float> mean_errors(const Problem& problem, const Matrix& rounded) {
+std::vector<float> mean_errors(const RowsToRound& problem, const Matrix& rounded) {
   std::vector<float> errors;
   for (std::int64_t row = 0; row < rounded.rows(); ++row) {
     double error = problem.moments.mean_drift[0][row];
@@ -142,7 +97,7 @@ bool suits_gptq(const Graph& graph, const Node& node, const Plan& plan) {
   if (!layer || !layer->weights || !layout || layout->input != 1 || layout->axis < 0) return false;
   const Tensor& weights = *constant_input(graph, node, 1);
   return !node.is("ConvTranspose") && node.integer("transA", 0) == 0 &&
-         weights.size() / weights.shape()[layout->axis] <= kLongestRow;
+         weights.size() / weights.shape()[layout->axis] <= kLongestGptqRow;
 }
 
 class Rounder {
@@ -176,14 +131,15 @@ class Rounder {
     std::vector<float> shifts;
     for (const InputMoments& group : moments) {
       const std::int64_t first = std::ssize(shifts);
-      Problem problem{weights.block(first, 0, group.cross.rows(), weights.columns()), group};
+      RowsToRound problem{weights.block(first, 0, group.cross.rows(), weights.columns()), group,
+                          Matrix(group.cross.rows(), 1), weights.columns()};
       for (const std::int64_t row : numbers(group.cross.rows(), first)) {
-        problem.scales.push_back(grid.scales[grid.axis < 0 ? 0 : row]);
+        problem.scales[row - first][0] = grid.scales[grid.axis < 0 ? 0 : row];
         problem.limits.push_back(level_limits(grid, grid.axis < 0 ? 0 : row));
       }
       if (slot) centre(group);
       if (prunes) problem.pruned = choose_pruned(problem, pruning, weights.columns() / shape[1]);
-      const Matrix part = solve(algebra_, problem);
+      const Matrix part = round_rows(algebra_, problem);
       result.add(first, 0, part);
       for (const float error : mean_errors(problem, part)) shifts.push_back(error * node.attribute("alpha", 1.0F));
     }
@@ -211,6 +167,40 @@ class Rounder {
 };
 
 }  // namespace
+
+/// Term j of the error depends only on the weights from j on, so they are rounded from the
+/// last, which has the strongest input, and each is chosen to cancel its own term.
+Matrix round_rows(const Algebra& algebra, const RowsToRound& problem) {
+  constexpr std::int64_t kBand = 64;
+  const std::int64_t rows = problem.weights.rows();
+  const std::int64_t width = problem.weights.columns();
+  std::vector<std::int64_t> order = numbers(width);
+  std::ranges::stable_sort(order, {}, [&](std::int64_t i) { return problem.moments.gram[i][i]; });
+  const Matrix panel = factored(algebra, problem.moments, order);
+  const Matrix all_terms = panel.rows() > width ? panel.block(width, 0, rows, width) : Matrix(rows, width);
+
+  Matrix rounded(rows, width);
+  for (std::int64_t end = width; end > 0; end -= kBand) {
+    const std::int64_t first = std::max<std::int64_t>(end - kBand, 0);
+    const Matrix errors(end - first, rows);
+    for (std::int64_t row = 0; row < rows; ++row) {
+      float* terms = all_terms[row];
+      for (std::int64_t j = end - 1; j >= first; --j) {
+        const float weight = problem.weights[row][order[j]];
+        const float scale = problem.scales[row][order[j] / problem.block];
+        const float level = scale != 0 ? (weight + terms[j] / panel[j][j]) / scale : 0;
+        const bool is_zero = !problem.pruned.empty() && problem.pruned[row * width + order[j]];
+        const Range limits = problem.limits[row];
+        const float chosen = is_zero ? 0 : round_to_even(std::clamp(level, limits.low, limits.high)) * scale;
+        rounded[row][order[j]] = chosen;
+        const float error = errors[j - first][row] = weight - chosen;
+        for (std::int64_t i = first; i < j; ++i) terms[i] += error * panel[j][i];
+      }
+    }
+    if (first > 0) all_terms.add(0, 0, algebra.by_columns(errors, panel.block(first, 0, end - first, first)));
+  }
+  return rounded;
+}
 
 GptqCounts round_by_gptq(Walk start, const Pruning& pruning, Plan& plan) {
   const Graph& graph = start.model().graph;

@@ -5,7 +5,8 @@
 
 #include <cstdint>
 
-#include "quant/measuring/walk.h"
+#include "quant/methods/moments.h"
+#include "quant/plan/grids.h"
 
 namespace octile {
 
@@ -17,6 +18,22 @@ struct Pruning {
 
   [[nodiscard]] bool is_wanted() const { return share > 0 || two_of_four; }
 };
+
+/// The moments of a longer row would take over a gigabyte.
+constexpr std::int64_t kLongestGptqRow = 16384;
+
+/// One group of a layer.
+struct RowsToRound {
+  Matrix weights;        ///< A row for each output channel.
+  InputMoments moments;  ///< Without `cross`, the layer inherits no error.
+  Matrix scales;         ///< For each row, one for each `block` of weights.
+  std::int64_t block = 1;
+  std::vector<Range> limits;  ///< For each row, in multiples of a scale.
+  std::vector<bool> pruned;   ///< Like `weights`; empty if none is.
+};
+
+/// Returns weights on the grid.
+Matrix round_rows(const Algebra& algebra, const RowsToRound& problem);
 
 struct GptqCounts {
   std::int64_t layers = 0;

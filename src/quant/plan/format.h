@@ -28,6 +28,8 @@ inline constexpr std::array kStorages{
 
 /// Of the activations for which 8 are too few.
 constexpr int kWideBits = 16;
+/// Of activations that stay in float.
+constexpr int kFloatBits = 32;
 
 struct Format {
   DataType type = DataType::Int8;  ///< One of `kStorages`.

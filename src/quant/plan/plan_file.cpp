@@ -80,6 +80,15 @@ Json json_of(const LearnedEntry& entry) {
   return {{"node", entry.node}, {"input", entry.input}, {"array", entry.array}};
 }
 
+Json json_of(const PackedPlan& packed) {
+  Json json{{"name", packed.name}, {"bits", packed.bits}, {"axis", packed.axis}, {"block", packed.block}};
+  if (packed.is_table) json["table"] = true;
+  if (!packed.tied_to.empty()) json["tied_to"] = packed.tied_to;
+  if (packed.in_encoder) json["encoder"] = true;
+  if (packed.is_learned) json.update({{"levels", array_name(packed.levels)}, {"scales", array_name(packed.scales)}});
+  return json;
+}
+
 Json json_of(const std::string& name) { return name; }
 
 Json json_of(const std::pair<const std::string, std::string>& record) {
@@ -148,7 +157,7 @@ class PlanReader {
           file_, json.at("version").dump(), kPlanVersion);
     }
     note_unknown(json, {"format", "version", "target", "model_hash", "outputs", "fed_defaults", "metadata", "tensors",
-                        "layers", "tables", "magnitudes", "equalizations", "learned"});
+                        "layers", "tables", "packed", "magnitudes", "equalizations", "learned"});
     Plan read{.target = json.at("target")};
     read.outputs = json.value("outputs", std::vector<std::string>{});
     read.tables = json.value("tables", std::vector<std::string>{});
@@ -166,7 +175,13 @@ class PlanReader {
     for (const Json& entry : json.at("layers")) read.layers.push_back(layer(entry));
     require_distinct(read.tensors);
     require_distinct(read.layers);
-    read.learned = learned(json.value("learned", Json::array()));
+    for (const Json& entry : json.value("packed", Json::array())) read.packed.push_back(packed(entry));
+    if (!read.packed.empty() && (!read.tensors.empty() || std::ranges::any_of(read.layers, &LayerPlan::int8)))
+      fail("it has packed weights, so no layer or tensor can be int8");
+    for (const Json& entry : json.value("learned", Json::array())) {
+      entry_ = entry.at("node");
+      read.learned[entry_][position(entry.at("input"))] = learned(entry.at("array"));
+    }
     return read;
   }
 
@@ -189,21 +204,33 @@ class PlanReader {
     }
   }
 
-  LearnedInputs learned(const Json& entries) {
-    LearnedInputs read;
-    if (entries.empty()) return read;
-    entry_.clear();
+  Tensor learned(const std::string& array) {
     const std::filesystem::path path = learned_file(file_);
-    if (std::error_code ignored; !arrays_ && !std::filesystem::exists(path, ignored))
+    if (std::error_code ignored; !arrays_ && !std::filesystem::exists(path, ignored)) {
+      entry_.clear();
       fail(formatted("its learned values should be beside it, in '{}'", path.string()));
-    const TensorMap arrays = arrays_ ? *arrays_ : load_npz(path);
-    for (const Json& entry : entries) {
-      entry_ = entry.at("node");
-      const auto found = arrays.find(entry.at("array"));
-      if (found == arrays.end()) fail(formatted("the array is not in '{}', which is another Plan's", path.string()));
-      if (!are_usable_weights(found->second)) fail("a learned value is missing or not finite");
-      read[entry_][position(entry.at("input"))] = found->second;
     }
+    if (!arrays_) arrays_ = load_npz(path);
+    const auto found = arrays_->find(array);
+    if (found == arrays_->end()) fail(formatted("the array is not in '{}', which is another Plan's", path.string()));
+    if (!are_usable_weights(found->second)) fail("a learned value is missing or not finite");
+    return found->second;
+  }
+
+  PackedPlan packed(const Json& json) {
+    entry_ = json.at("name");
+    note_unknown(json, {"name", "bits", "axis", "block", "table", "tied_to", "encoder", "levels", "scales"});
+    PackedPlan read{.name = entry_,
+                    .bits = is_first_of(json.at("bits"), 4, 8) ? 4 : 8,
+                    .axis = integer(json.at("axis"), 0, 1),
+                    .block = integer(json.at("block"), 0, 256),
+                    .is_table = json.value("table", false),
+                    .tied_to = json.value("tied_to", ""),
+                    .in_encoder = json.value("encoder", false),
+                    .is_learned = json.contains("levels")};
+    if (!read.is_learned) return read;
+    read.levels = learned(json.at("levels"));
+    read.scales = learned(json.at("scales"));
     return read;
   }
 
@@ -302,6 +329,10 @@ std::string plan_text(const Plan& plan, TensorMap& arrays) {
   const std::string making = optional_list_text("outputs", plan.outputs) +
                              optional_list_text("fed_defaults", plan.fed_defaults) +
                              optional_list_text("metadata", plan.metadata);
+  for (const PackedPlan& packed : plan.packed) {
+    if (packed.is_learned)
+      arrays.insert({{array_name(packed.levels), packed.levels}, {array_name(packed.scales), packed.scales}});
+  }
   return formatted(R"({{
   "format": "{}",
   "version": {},
@@ -315,11 +346,16 @@ std::string plan_text(const Plan& plan, TensorMap& arrays) {
 )",
                    kFormat, kPlanVersion, Json(plan.target).dump(), plan.model_hash, making, list_text(plan.tensors),
                    list_text(plan.layers),
-                   optional_list_text("tables", plan.tables) + optional_list_text("magnitudes", plan.magnitudes),
+                   optional_list_text("tables", plan.tables) + optional_list_text("packed", plan.packed) +
+                       optional_list_text("magnitudes", plan.magnitudes),
                    list_text(plan.equalizations), list_text(add_learned(plan.learned, arrays)));
 }
 
 }  // namespace
+
+bool has_learned_values(const Plan& plan) {
+  return !plan.learned.empty() || std::ranges::any_of(plan.packed, &PackedPlan::is_learned);
+}
 
 std::filesystem::path learned_file(std::filesystem::path path) { return path.replace_extension(".npz"); }
 

@@ -19,6 +19,7 @@
 #include "quant/model/operator_traits.h"
 #include "quant/plan/grids.h"
 #include "quant/plan/learned.h"
+#include "quant/plan/packed_writer.h"
 #include "quant/plan/tables.h"
 #include "quant/plan/weights.h"
 
@@ -287,7 +288,10 @@ Model apply_plan(const Model& float_model, const Plan& plan, const WeightFormat&
   const auto is_wide = [](const TensorPlan& tensor) { return tensor.grid.format.is_wide(); };
   if (std::ranges::any_of(plan.tensors, is_wide) || std::ranges::any_of(plan.layers, &LayerPlan::wide))
     upgrade_opset(model, kOpsetOfWideTypes);
-  Writer(model.graph, plan, format).run();
+  if (plan.packed.empty()) Writer(model.graph, plan, format).run();
+  std::vector<PackedPlan> packed = plan.packed;
+  std::erase_if(packed, [](const PackedPlan& entry) { return entry.in_encoder; });
+  write_packed(model, packed);
   quantize_tables(model, plan.tables);
   model.graph.specs.clear();
   remove_dead_nodes(model.graph);

@@ -94,7 +94,7 @@ std::vector<Table> find_tables(const Graph& graph) {
   std::vector<Table> tables;
   for (const auto& [name, constant] : graph.constants) {
     if (constant.size() < kLeastElements || constant.shape().back() < kLeastWidth || index.is_output(name)) continue;
-    Table table{.elements = constant.size()};
+    Table table{.name = name, .elements = constant.size()};
     bool has_other_readers = false;
     for (const int reader : index.consumers(name)) {
       const Node& node = graph.nodes[reader];

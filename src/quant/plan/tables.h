@@ -11,6 +11,7 @@
 namespace octile {
 
 struct Table {
+  std::string name;
   std::vector<std::string> lookups;  ///< The names of its Gather nodes.
   std::int64_t elements = 0;
 };

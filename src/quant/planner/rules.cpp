@@ -93,6 +93,31 @@ void apply_setting(const Rule& rule, const std::string& node, Choices& choices) 
   }
 }
 
+Names matched_nodes(const Rule& rule, const Graph& original, const Graph& graph) {
+  Names names = select_nodes(original, rule.selector);
+  if (names.empty()) names = select_nodes(graph, rule.selector);
+  if (names.empty()) {
+    fail_input(
+        "The rule '{}' matches no node. Give a name from the model or the Plan, a pattern with * and ?, op:TYPE or "
+        "FIRST..LAST; and repeat the flag for several.",
+        rule.selector);
+  }
+  return names;
+}
+
+/// Returns the positions of the nodes that have one of the names, or have taken one in.
+std::vector<int> apply_to_nodes(const Rule& rule, const Names& names, const Graph& graph, Choices& choices) {
+  const auto is_selected = [&](const std::string& name) { return names.contains(name); };
+  std::vector<int> positions;
+  for (int position = 0; position < std::ssize(graph.nodes); ++position) {
+    const Node& node = graph.nodes[position];
+    if (!is_selected(node.name) && std::ranges::none_of(node.absorbed, is_selected)) continue;
+    positions.push_back(position);
+    apply_setting(rule, node.name, choices);
+  }
+  return positions;
+}
+
 std::int64_t count_int8(const Placement& placement, const std::vector<int>& positions) {
   return std::ranges::count_if(positions, [&](int node) { return !placement.nodes[node].quantized_inputs.empty(); });
 }
@@ -139,23 +164,10 @@ std::vector<std::string> apply_rules(const std::vector<Rule>& rules, const Graph
   }
   std::vector<std::string> effects;
   for (const Rule& rule : rules) {
-    Names names = select_nodes(original, rule.selector);
-    if (names.empty()) names = select_nodes(graph, rule.selector);
-    if (names.empty()) {
-      fail_input(
-          "The rule '{}' matches no node. Give a name from the model or the Plan, a pattern with * and ?, op:TYPE or "
-          "FIRST..LAST; and repeat the flag for several.",
-          rule.selector);
-    }
+    const Names names = matched_nodes(rule, original, graph);
     const Placement before = place_chosen(graph, target, choices);
     const auto is_selected = [&](const std::string& name) { return names.contains(name); };
-    std::vector<int> positions;
-    for (int position = 0; position < std::ssize(graph.nodes); ++position) {
-      const Node& node = graph.nodes[position];
-      if (!is_selected(node.name) && std::ranges::none_of(node.absorbed, is_selected)) continue;
-      positions.push_back(position);
-      apply_setting(rule, node.name, choices);
-    }
+    const std::vector<int> positions = apply_to_nodes(rule, names, graph, choices);
     const auto int8_before = count_int8(before, positions);
     const auto int8_after = count_int8(place_chosen(graph, target, choices), positions);
     const auto tables = std::ranges::count_if(lookups, is_selected);
@@ -168,6 +180,18 @@ std::vector<std::string> apply_rules(const std::vector<Rule>& rules, const Graph
       effect += formatted(" It changes nothing: none of them is INT8 for the target {}.", target.name);
     }
     effects.push_back(std::move(effect));
+  }
+  return effects;
+}
+
+std::vector<std::string> apply_packing_rules(const std::vector<Rule>& rules, const Graph& original, const Graph& graph,
+                                             Choices& choices) {
+  std::vector<std::string> effects;
+  for (const Rule& rule : rules) {
+    const Names names = matched_nodes(rule, original, graph);
+    apply_to_nodes(rule, names, graph, choices);
+    effects.push_back(
+        formatted("The rule '{}={}' matches {}.", rule.selector, rule.setting, counted(std::ssize(names), "node")));
   }
   return effects;
 }

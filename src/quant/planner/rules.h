@@ -25,5 +25,8 @@ std::vector<Rule> read_rules(const std::filesystem::path& config);
 /// knows. Returns a sentence on the effect of each rule, and throws if one matches nothing.
 std::vector<std::string> apply_rules(const std::vector<Rule>& rules, const Graph& original, const Graph& graph,
                                      const Target& target, Choices& choices);
+/// The same where only weights are quantized.
+std::vector<std::string> apply_packing_rules(const std::vector<Rule>& rules, const Graph& original, const Graph& graph,
+                                             Choices& choices);
 
 }  // namespace octile
