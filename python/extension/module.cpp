@@ -18,6 +18,9 @@
 #include "data/inputs.h"
 #include "engine/engine_file.h"
 #include "engine/runner.h"
+#include "generation/decoder.h"
+#include "generation/export.h"
+#include "octile/generator.h"
 
 namespace octile::python {
 namespace {
@@ -38,18 +41,35 @@ void raise_in_python(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-Session open(const Path& file, const std::string& device, int threads, const std::string& kernels,
-             FloatPrecision float_precision, bool strict, const std::vector<Path>& operator_libraries) {
-  return open_session(file, {.device = device,
-                             .threads = threads,
-                             .float_precision = float_precision,
-                             .kernels = kernels,
-                             .allow_fallback = !strict,
-                             .operator_libraries = operator_libraries});
+EngineOptions engine_options(const std::string& device, int threads, const std::string& kernels,
+                             FloatPrecision float_precision, bool strict, const std::vector<Path>& operator_libraries) {
+  return {device, threads, float_precision, kernels, !strict, operator_libraries};
 }
 
-std::vector<Input> model_inputs(const Path& file, const std::vector<std::string>& fed) {
-  return describe_inputs(read_model_file(file, {fed.begin(), fed.end()}).model.graph.inputs);
+Generator open_generator(const Path& model, const EngineOptions& engine, std::int64_t context, int cache_bits) {
+  return Generator(model, {engine, context, cache_bits});
+}
+
+void start(Generator& generator, const std::vector<Tokens>& tokens, const std::vector<Array>& sources,
+           const GenerationOptions& options) {
+  std::vector<Prompt> prompts;
+  prompts.reserve(tokens.size());
+  for (const Tokens& own : tokens)
+    prompts.push_back({own, sources.empty() ? Tensor() : borrow(sources.at(prompts.size()), "the encoder's input")});
+  const nb::gil_scoped_release unlocked;
+  generator.start(prompts, options);
+}
+
+/// Samples with too few `arrays` for a decoder's inputs are its tokens, or what its encoder takes.
+std::vector<Input> model_inputs(const Path& file, const std::vector<std::string>& fed,
+                                std::optional<std::size_t> arrays) {
+  const std::set<std::string> names(fed.begin(), fed.end());
+  Model model = read_model_file(find_decoder_file(file), names).model;
+  const auto is_fed = [&](const TensorSpec& input) { return is_float(input.type) && names.contains(input.name); };
+  if (!arrays || *arrays >= model.graph.inputs.size() || !is_decoder(model.graph) ||
+      std::ranges::any_of(model.graph.inputs, is_fed))
+    return describe_inputs(model.graph.inputs);
+  return describe_inputs(sample_inputs(complete_export(std::move(model)), names));
 }
 
 std::map<std::string, NumpyArray> run(Session& session, const Arrays& inputs) {
@@ -156,7 +176,22 @@ NB_MODULE(_engine, module) {
       .def("download", download)
       .def("wait", [](const Session& session) { session.backend()->time([] {}); }, Unlocked());
 
-  module.def("open", python::open, Unlocked());
+  nb::class_<GenerationOptions>(module, "GenerationOptions")
+      .def(nb::init<std::int64_t, float, std::int64_t, float, std::optional<std::uint64_t>, std::optional<Tokens>,
+                    std::optional<Tokens>, std::optional<Tokens>>());
+  nb::class_<NewToken>(module, "NewToken").def_ro("sequence", &NewToken::sequence).def_ro("token", &NewToken::token);
+  nb::class_<Generator>(module, "Generator")
+      .def_prop_ro("device", &Generator::device)
+      .def_prop_ro("context", &Generator::context)
+      .def_prop_ro("source", &Generator::source)
+      .def("start", start)
+      .def("next", &Generator::next, Unlocked());
+
+  const nb::class_<EngineOptions> options(module, "EngineOptions");
+  module.def("engine_options", engine_options);
+  module.def(
+      "open", [](const Path& file, const EngineOptions& given) { return open_session(file, given); }, Unlocked());
+  module.def("open_generator", open_generator, Unlocked());
   module.def("model_inputs", model_inputs, Unlocked());
   module.def("fits_in_place", [](const Array& array) { return is_dense(array) && is_aligned(array.data()); });
   module.def("shape_of", shape_of);

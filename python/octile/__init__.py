@@ -8,6 +8,7 @@ from octile._errors import Error, InputError, MachineError, QualityError, Result
 
 if TYPE_CHECKING:
     from octile._engine import Engine, TensorSpec
+    from octile._generator import Generator
 
     __version__: str
 else:
@@ -16,6 +17,8 @@ else:
         """Loads NumPy and the engine on first use, so that the `octile` command starts without them."""
         if name in ("Engine", "TensorSpec"):
             return getattr(importlib.import_module("octile._engine"), name)
+        if name == "Generator":
+            return importlib.import_module("octile._generator").Generator
         if name in ("dipoorlet", "ort"):
             return importlib.import_module(f"octile.{name}")
         if name == "__version__":
@@ -26,6 +29,7 @@ else:
 __all__ = [
     "Engine",
     "Error",
+    "Generator",
     "InputError",
     "MachineError",
     "QualityError",

@@ -34,6 +34,21 @@ def public_spec(spec: native.Spec) -> TensorSpec:
     return TensorSpec(spec.name, spec.type, shape if spec.has_rank else None)
 
 
+def native_options(caller: str, options: EngineOptions) -> native.EngineOptions:
+    check_keywords(caller, options, EngineOptions.__annotations__)
+    precision = options.get("float") or "auto"
+    if precision not in native.FloatPrecision.__members__:
+        raise InputError(f"Cannot use '{precision}' for float: give fp32 or fp16.")
+    return native.engine_options(
+        str(options.get("device") or "auto"),
+        options.get("threads") or 0,
+        options.get("kernels") or "auto",
+        native.FloatPrecision[precision],
+        bool(options.get("strict")),
+        [Path(file) for file in flag_values("operator_library", options.get("operator_library") or [])],
+    )
+
+
 def in_framework_of(example: Any, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Hands DLPack arrays to the library that `example` is from, if that can be told."""
     if hasattr(example, "__array_namespace__"):
@@ -52,21 +67,9 @@ class Engine:
     """
 
     def __init__(self, model: Model, *, example_inputs: Any = None, **options: Unpack[EngineOptions]) -> None:
-        check_keywords("Engine", options, EngineOptions.__annotations__)
-        precision = options.get("float") or "auto"
-        if precision not in native.FloatPrecision.__members__:
-            raise InputError(f"Cannot use '{precision}' for float: give fp32 or fp16.")
-        libraries = [Path(file) for file in flag_values("operator_library", options.get("operator_library") or [])]
+        checked = native_options("Engine", options)
         with contextlib.nullcontext(Path()) if is_path(model) else scratch_folder() as scratch:
-            session = native.open(
-                model_file(model, scratch / "model.onnx", example_inputs),
-                str(options.get("device") or "auto"),
-                options.get("threads") or 0,
-                options.get("kernels") or "auto",
-                native.FloatPrecision[precision],
-                bool(options.get("strict")),
-                libraries,
-            )
+            session = native.open(model_file(model, scratch / "model.onnx", example_inputs), checked)
         self._adopt(session)
 
     def _adopt(self, session: native.Session) -> None:

@@ -138,23 +138,24 @@ def write_npz(file: Path, arrays: Arrays) -> None:
         raise MachineError(f"Cannot write '{file}': {error.strerror}. Free some space, or set TMPDIR.") from error
 
 
-def names_in(data: Any) -> tuple[list[str], Any]:
-    """The names in the first item, which may be those of inputs with a default; and `data`, as good as unread."""
+def names_in(data: Any) -> tuple[list[str], int, Any]:
+    """The first item's names, which may be those of inputs with a default; its number of arrays; and `data` unread."""
     first = data
     if not isinstance(data, Mapping | tuple) and not is_array(data):
         batches = batches_of(data)
         start = list(itertools.islice(batches, 1))
         first, data = next(iter(start), None), itertools.chain(start, batches)
+    count = sum(not np.isscalar(part) for part in first) if isinstance(first, tuple | list) else 1
     while isinstance(first, tuple | list) and first:
         first = first[0]
-    return ([str(name) for name in first] if isinstance(first, Mapping) else []), data
+    return ([str(name) for name in first], len(first), data) if isinstance(first, Mapping) else ([], count, data)
 
 
 def write_samples(data: Any, model: Path, folder: Path, options: Mapping[str, Any], limit: int | None) -> Path:
     """Writes `data`, or the first `limit` samples that it yields, and returns the path to give to the program."""
     links = flag_values("state", options.get("state") or [])
-    offered, data = names_in(data)
-    declared = model_inputs(model, offered)
+    offered, parts, data = names_in(data)
+    declared = model_inputs(model, offered, None if links else parts)
     states = [each.spec.name for each in declared if any(link.endswith(f":{each.spec.name}") for link in links)]
     inputs = [each for each in declared if each.spec.name not in states]
     names = [each.spec.name for each in inputs]

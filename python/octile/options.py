@@ -30,6 +30,19 @@ class EngineOptions(_DeviceOptions, total=False):
     strict: bool
 
 
+class GenerationOptions(TypedDict, total=False):
+    """Of `Generator.generate` and `Generator.stream`; docs/generation.md says what they do."""
+
+    max_new_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int | None
+    stop_tokens: Iterable[int] | int | None
+    suppressed_tokens: Iterable[int] | None
+    suppressed_first_tokens: Iterable[int] | None
+
+
 class _CommonOptions(_DeviceOptions, total=False):
     example_inputs: Any  # For a torch.nn.Module: a tensor, a tuple of its arguments, or a dict of them by name.
     quiet: bool

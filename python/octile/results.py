@@ -34,6 +34,9 @@ class TaskResult(TypedDict):
     agreement: float
     clear_changes: int
     score_drift: float
+    kl_divergence: float
+    perplexity: float
+    float_perplexity: float
     summary: str
 
 
@@ -74,6 +77,7 @@ class Quantization(TypedDict):
     budget: Budget | None
     tuning: Tuning | None
     int8_layers: int
+    weights_only: bool
     float_layers: list[FloatLayer]
     float_bytes: int
     quantized_bytes: int

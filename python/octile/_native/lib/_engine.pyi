@@ -37,8 +37,34 @@ class Session:
     def download(self, name: str, array: Any, /) -> NDArray[Any]: ...
     def wait(self) -> None: ...
 
-def open(
-    file: Path,
+class EngineOptions: ...
+
+class GenerationOptions:
+    def __init__(
+        self,
+        max_new_tokens: int,
+        temperature: float,
+        top_k: int,
+        top_p: float,
+        seed: int | None,
+        stop_tokens: Sequence[int] | None,
+        suppressed_tokens: Sequence[int] | None,
+        suppressed_first_tokens: Sequence[int] | None,
+        /,
+    ) -> None: ...
+
+class NewToken:
+    sequence: int
+    token: int
+
+class Generator:
+    device: str
+    context: int
+    source: Spec | None
+    def start(self, tokens: Sequence[Sequence[int]], sources: Sequence[Any], options: GenerationOptions, /) -> None: ...
+    def next(self) -> NewToken | None: ...
+
+def engine_options(
     device: str,
     threads: int,
     kernels: str,
@@ -46,7 +72,9 @@ def open(
     strict: bool,
     operator_libraries: Sequence[Path],
     /,
-) -> Session: ...
-def model_inputs(file: Path, fed: Sequence[str], /) -> list[Input]: ...
+) -> EngineOptions: ...
+def open(file: Path, options: EngineOptions, /) -> Session: ...
+def open_generator(model: Path, options: EngineOptions, context: int, cache_bits: int, /) -> Generator: ...
+def model_inputs(file: Path, fed: Sequence[str], arrays: int | None, /) -> list[Input]: ...
 def fits_in_place(array: Any, /) -> bool: ...
 def shape_of(array: Any, /) -> list[int]: ...
