@@ -448,10 +448,13 @@ struct RecurrenceArguments {
 constexpr int kPackedWarps = 8;
 constexpr int kPackedTile = 16;     ///< Columns of a warp. A gated product's second half has the last eight.
 constexpr int kPackedStep = 64;     ///< Of the depth.
-constexpr int kPackedRowTiles = 4;  ///< Of eight rows each, in the kernel for many rows; the other has one.
+constexpr int kPackedRowTiles = 4;  ///< Of eight rows each, in the kernel for many rows; that for few has one.
 constexpr int kPackedStagedBytes = 32 << 10;
 /// Steps whose weights a warp has under way.
 constexpr int packed_steps_ahead(int row_tiles) { return row_tiles == 1 ? 4 : 2; }
+
+/// The shared memory in which the kernel for one row keeps a step of its input.
+constexpr int kPackedRowStepBytes = 160;
 
 struct PackedArguments {
   Pixels input, residual, output;  ///< A row counts as a pixel.
@@ -461,8 +464,8 @@ struct PackedArguments {
   const std::uint32_t* zero_points = nullptr;  ///< Likewise, plus 1024. Null for the middle level.
   const float* factors = nullptr;              ///< [tile][16].
   const float* biases = nullptr;
-  const float* gains = nullptr;  ///< Null without a normalization.
-  const float* shifts = nullptr;
+  const float* gains = nullptr;   ///< Null without a normalization.
+  const float* shifts = nullptr;  ///< Null too if it neither centers nor shifts.
   float epsilon = 0;
   bool center = false, gated = false, turing = false;
   Function activation;

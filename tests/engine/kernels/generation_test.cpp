@@ -29,6 +29,7 @@ struct PackedCase {
   bool gated = false;
   bool residual = false;
   std::optional<bool> centered;  ///< Without a value there is no normalization.
+  double shift_range = 1;
   Activation activation;
   double input_range = 3;
   Form input = kF32;
@@ -59,7 +60,7 @@ TestProgram packed_program(const PackedCase& of, int bits, bool coarse) {
   for (const std::int64_t rows : of.parts) product.parts.push_back(random_matrix(program, of, rows, bits));
   if (of.centered)
     product.normalization = {*of.centered, 1e-5F, random_floats(program, of.depth, 0.5, 2),
-                             random_floats(program, of.depth, -1, 1)};
+                             random_floats(program, of.depth, -of.shift_range, of.shift_range)};
   const Shape shape{of.rows, of.gated ? columns / 2 : columns};
   std::vector<Operand> inputs{program.input({of.rows, of.depth}, of.input, -of.input_range / 2, of.input_range)};
   if (of.residual) inputs.push_back(program.input(shape, of.input));
@@ -79,6 +80,7 @@ const std::vector<PackedCase> kPackedCases{
      .block = 64,
      .gated = true,
      .centered = false,
+     .shift_range = 0,
      .activation = {Activation::Kind::Silu, 1}},
     {.rows = 7, .depth = 2200, .parts = {21}, .block = 128, .zero_points = true, .residual = true},
     {.rows = 13, .depth = 80, .parts = {130}, .block = 16, .zero_points = true, .activation = {Activation::Kind::Gelu}},
@@ -91,6 +93,18 @@ const std::vector<PackedCase> kPackedCases{
      .activation = relu()},
     {.rows = 300, .depth = 96, .parts = {50}, .block = 256, .zero_points = true},
     {.depth = 17000, .parts = {18}, .centered = false},
+    {.depth = 25000, .parts = {3}},
+    {.depth = 70, .zero_points = true},
+    {.depth = 2200, .parts = {33, 7, 9}, .block = 128, .zero_points = true, .residual = true, .centered = true},
+    {.depth = 4104, .parts = {70, 70}, .gated = true, .residual = true, .activation = {Activation::Kind::Silu, 1}},
+    {.depth = 1400, .parts = {9000}, .block = 16, .zero_points = true},
+    {.depth = 200, .residual = true, .input = {.type = DataType::Float32, .offset = 3}, .output = kF16},
+    {.depth = 520, .residual = true, .centered = false, .input = kF16},
+    {.depth = 2312, .parts = {20, 20}, .gated = true, .centered = false, .shift_range = 0, .input_range = 40},
+    {.centered = true, .shift_range = 0},
+    {.input = kShiftedU8},
+    {.input_range = 1e9},
+    {.input_range = 1e-9},
     {.rows = 5, .input_range = 1e9},
     {.rows = 33, .input_range = 1e-9},
     {.rows = 4,

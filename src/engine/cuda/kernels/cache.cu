@@ -185,6 +185,20 @@ OCTILE_DEVICE void store_attended(const CacheArguments& a, const Position& at, P
   }
 }
 
+/// The weights have pushed the cache out of L2 since the last token. Earlier kernels may still change the position, so
+/// it is only a guess.
+OCTILE_DEVICE void fetch_latest(const CacheArguments& a, const Position& at, const std::byte* entries) {
+  constexpr int kMostKeys = 512;
+  constexpr int kLine = 64;
+  const int position = min(max(__ldcv(&position_in(a.positions, at)), 0), a.last_position);
+  const int own = static_cast<int>(threadIdx.x) * kLine;
+  if (own < 8 * a.angles) fetch_to_l2(a.rotation + 2 * a.angles * position + own / 4);
+  const int keys = min(min(position + 1, a.window), kMostKeys);
+  const std::byte* const first = entries + static_cast<std::int64_t>(position + 1 - keys) * a.entry_bytes;
+  for (int byte = own; byte < keys * a.entry_bytes; byte += static_cast<int>(blockDim.x) * kLine)
+    fetch_to_l2(first + byte);
+}
+
 template <int Bits, int Queries>
 __global__ void __launch_bounds__(Queries == 1 ? 32 * kCacheMaxWarps : kBlockThreads)
     attend_to_cache(const __grid_constant__ CacheArguments a) {
@@ -199,6 +213,7 @@ __global__ void __launch_bounds__(Queries == 1 ? 32 * kCacheMaxWarps : kBlockThr
   const auto place = [&](int query) {
     return Position{tile.image, tile.y, min(tile.x * Queries + query, a.tokens - 1)};
   };
+  if (Queries == 1) fetch_latest(a, tile, entries);
   await_previous_kernel();
 
   int positions[Queries];

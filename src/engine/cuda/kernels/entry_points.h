@@ -34,6 +34,7 @@ const void* warp_attention_kernel(int depth);
 const void* warpgroup_attention_kernel(int depth);
 const void* recurrence_kernel(int held_steps);
 const void* packed_kernel(int bits, int row_tiles);
+const void* packed_row_kernel(int bits, bool zero_points);
 /// `work`: a CacheArguments::Work.
 const void* cache_kernel(int bits, int work);
 const void* sampling_kernel();

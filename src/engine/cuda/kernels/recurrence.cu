@@ -114,7 +114,7 @@ OCTILE_DEVICE void fetch_projections_as(const Arguments& a, int time, Cell& cell
     const Element* source = reinterpret_cast<const Element*>(a.projections.view.data) + cell.next_projection +
                             min(gate, a.gates - 1) * a.units * a.projections.strides[2];
     cell.projections[gate] = *source;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(source + ahead));
+    fetch_to_l2(source + ahead);
   }
   cell.next_projection += step;
 }

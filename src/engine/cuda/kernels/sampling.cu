@@ -22,21 +22,31 @@ OCTILE_DEVICE T* row_of(const Strided& operand) {
 /// Calls `visit(token, logit)` for this thread's share of those that are allowed, in rising order.
 template <typename Visit>
 OCTILE_DEVICE void for_each_allowed(const SamplingArguments& a, const Visit& visit) {
-  constexpr int kAtOnce = 16;
+  constexpr int kAtOnce = 4;
   const float* const logits = row_of<float>(a.logits);
-  for (int first = static_cast<int>(threadIdx.x); first < a.tokens; first += kAtOnce * kSamplingThreads) {
-    float values[kAtOnce];
+  const bool is_aligned =
+      reinterpret_cast<std::uintptr_t>(logits) % 16 == 0 && reinterpret_cast<std::uintptr_t>(a.suppressed) % 4 == 0;
+  const int fours = is_aligned ? a.tokens / 4 : 0;
+  const auto offer = [&](int token, float logit, uint32_t suppressed) {
+    if (suppressed == 0 && logit > -INFINITY) visit(token, logit);
+  };
+  for (int first = static_cast<int>(threadIdx.x); first < fours; first += kAtOnce * kSamplingThreads) {
+    Words<4> values[kAtOnce];
+    uint32_t suppressed[kAtOnce];
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const int token = min(first + i * kSamplingThreads, a.tokens - 1);
-      const float logit = logits[token];
-      values[i] = a.suppressed[token] == 0 && first + i * kSamplingThreads == token ? logit : -INFINITY;
+      const int four = first + i * kSamplingThreads;
+      values[i] = words_at<4>(logits + 4 * min(four, fours - 1));
+      suppressed[i] = four < fours ? words_at<1>(a.suppressed + 4 * four).at[0] : ~0U;
     }
 #pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) {
-      if (values[i] > -INFINITY) visit(first + i * kSamplingThreads, values[i]);
-    }
+    for (int i = 0; i < 4 * kAtOnce; ++i)
+      offer(4 * (first + i / 4 * kSamplingThreads) + i % 4, __uint_as_float(values[i / 4].at[i % 4]),
+            suppressed[i / 4] & 0xFFU << (i % 4 * 8));
   }
+#pragma unroll 8
+  for (int token = 4 * fours + static_cast<int>(threadIdx.x); token < a.tokens; token += kSamplingThreads)
+    offer(token, logits[token], a.suppressed[token]);
 }
 
 struct Best {

@@ -1,4 +1,5 @@
-// Launches of kernels/packed.cu. Timing a kernel alone would find its weights in L2, so there is one candidate.
+// Launches of kernels/packed.cu and packed_row.cu. Timing a kernel alone would find its weights in L2, so there is
+// one candidate.
 
 #include <algorithm>
 #include <bit>
@@ -18,6 +19,12 @@ namespace {
 /// Scales are halves up to this, so that small ones stay normal and no weight overflows.
 constexpr float kLargestScale = 128;
 constexpr int kMostFewRows = 32;
+
+/// Whether packed_row.cu has the product.
+bool is_short_row(const PackedArguments& a) {
+  constexpr int kLeastSharedBytes = 60 << 10;  // Of any GPU.
+  return a.rows == 1 && a.depth % kRun == 0 && a.steps * kPackedRowStepBytes <= kLeastSharedBytes;
+}
 
 PackedArguments lay_out(const Step& step, const Machine& machine) {
   const auto& product = std::get<PackedProduct>(step.operation);
@@ -158,12 +165,14 @@ Launch bind(const Step& step, PackedArguments a, const Memory& memory) {
   a.biases = by_column("biases", [&](std::int64_t column) { return product.bias[column]; });
   if (product.normalization) {
     a.gains = by_input("gains", product.normalization->scales);
-    a.shifts = by_input("shifts", product.normalization->biases);
+    if (a.center || largest_magnitude(product.normalization->biases) != 0)
+      a.shifts = by_input("shifts", product.normalization->biases);
   }
   const int rows = 1 << a.row_bits;
   const int row_tiles = std::max(rows / 8, 1);
   const Extent blocks{static_cast<int>(ceil_div(a.rows, rows)),
                       static_cast<int>(ceil_div(a.tiles, kPackedWarps >> a.split_bits))};
+  if (is_short_row(a)) return {a, 0, blocks, 32 * kPackedWarps, a.steps * kPackedRowStepBytes};
   const int shares_bytes = kPackedWarps * row_tiles * 4 * 32 * 4;
   return {a, row_tiles, blocks, 32 * kPackedWarps,
           std::max(rows * (a.staged_steps * kPackedStep * 2 + 16), shares_bytes)};

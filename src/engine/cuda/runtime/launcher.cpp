@@ -39,7 +39,9 @@ struct KernelOf {
   const void* operator()(const RecurrenceArguments& /*a*/) const { return recurrence_kernel(variant); }
   const void* operator()(const MomentsArguments& /*a*/) const { return moments_kernel(); }
   const void* operator()(const GroupFactorsArguments& /*a*/) const { return group_factors_kernel(); }
-  const void* operator()(const PackedArguments& a) const { return packed_kernel(a.bits, variant); }
+  const void* operator()(const PackedArguments& a) const {
+    return variant > 0 ? packed_kernel(a.bits, variant) : packed_row_kernel(a.bits, a.zero_points != nullptr);
+  }
   const void* operator()(const CacheArguments& a) const { return cache_kernel(a.bits, variant); }
   const void* operator()(const SamplingArguments& /*a*/) const { return sampling_kernel(); }
   const void* operator()(const HistogramArguments& /*a*/) const { return histogram_kernel(); }
