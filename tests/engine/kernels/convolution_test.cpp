@@ -261,6 +261,19 @@ TEST_P(Kernels, InputTypesAndZeroPoints) {
   }
 }
 
+TEST_P(Kernels, ZeroPointsWithoutPadding) {
+  for (Layer layer : std::vector<Layer>{{{2, 960, 7, 7}, 160},
+                                        {{2, 64, 15, 14}, 128, square(1, 2)},
+                                        {{2, 32, 12, 11}, 72, {.kernel = {3, 3}}},
+                                        {{1, 64, 9, 9}, 64, {.kernel = {2, 2}, .stride = {2, 2}}, 2}}) {
+    for (const Form& to : {kShiftedU8, kF32}) {
+      layer.from = kShiftedU8;
+      layer.to = {to};
+      check(name_of(layer), program_of(layer));
+    }
+  }
+}
+
 TEST_P(Kernels, OutputTypesAndSlices) {
   for (Layer layer : one_of_each_family()) {
     const std::int64_t dense = layer.filters;

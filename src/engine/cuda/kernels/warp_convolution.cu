@@ -1,5 +1,5 @@
 // Convolution by mma.sync as an implicit GEMM: M = output pixels, N = filters, K = taps * channels. It is the main
-// kernel of Turing, Ampere and Ada. Hopper uses it for FP32 and for inputs with a zero point.
+// kernel of Turing, Ampere and Ada. Hopper uses it for FP32 and for padded inputs with a zero point.
 //
 // Loading   Threads gather 16-byte pieces with cp.async (plain loads on Turing), so any window, group size and padding
 //           value works, and K is padded per tap only to 16 bytes.

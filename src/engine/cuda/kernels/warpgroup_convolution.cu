@@ -8,7 +8,7 @@
 //           at padding positions are dropped.
 // Instances In a model each launch starts with cold instruction caches, and code that is jumped over still costs: one
 //           kernel with every epilogue made ResNet-50 13% slower. So each epilogue has instances of its own.
-// Requires  Input zero point 0, because TMA pads with zero bytes.
+// Requires  No padding of an input with a zero point, because TMA pads with zero bytes. The biases take it out.
 
 #include "engine/cuda/kernels/entry_points.h"
 

@@ -31,15 +31,17 @@ struct Units {
   [[nodiscard]] float value(double real) const { return static_cast<float>(real / scale + zero); }
 };
 
-std::vector<ColumnPair> column_pairs(const Step& step, const Columns& columns, const Units& units) {
+std::vector<ColumnPair> column_pairs(const Step& step, const Columns& columns, const Units& units, int zero_point) {
   const auto& convolution = std::get<Convolution>(step.operation);
+  const std::vector<std::int32_t> corrections =
+      zero_point != 0 ? zero_point_corrections(step, columns, zero_point) : std::vector<std::int32_t>(columns.count);
   std::vector<ColumnPair> pairs(columns.count / 2);
   for (int column = 0; column < columns.count; ++column) {
     const int filter = filter_in(columns, column);
     if (filter >= std::ssize(convolution.bias)) continue;
-    pairs[column / 2].scales[column % 2] =
-        units.factor(double{step.inputs[0].grid.scale} * convolution.weight_scales[filter]);
-    pairs[column / 2].biases[column % 2] = units.value(convolution.bias[filter]);
+    const double scale = double{step.inputs[0].grid.scale} * convolution.weight_scales[filter];
+    pairs[column / 2].scales[column % 2] = units.factor(scale);
+    pairs[column / 2].biases[column % 2] = units.value(convolution.bias[filter] + scale * corrections[column]);
   }
   return pairs;
 }
@@ -93,7 +95,8 @@ int staging_bytes(const Step& convolution, Path path, int elements) {
   return has_residual(convolution) ? elements * static_cast<int>(path) : 0;
 }
 
-Epilogue bind_epilogue(const Step& convolution, Path path, const Columns& columns, const Memory& memory) {
+Epilogue bind_epilogue(const Step& convolution, Path path, const Columns& columns, const Memory& memory,
+                       ZeroPoint zero_point) {
   const auto& operation = std::get<Convolution>(convolution.operation);
   Epilogue epilogue{.filters = static_cast<int>(operation.bias.size()),
                     .integer_sums = is_8bit(convolution.inputs[0].type),
@@ -122,8 +125,9 @@ Epilogue bind_epilogue(const Step& convolution, Path path, const Columns& column
     });
   }
   const Units units = path == Path::Levels ? express_in_levels(epilogue) : Units{};
-  epilogue.columns =
-      once({"columns", form}, memory, [&] { return upload(column_pairs(convolution, columns, units), memory); });
+  const int folded = zero_point == ZeroPoint::InBiases ? convolution.inputs[0].grid.zero_point : 0;
+  epilogue.columns = once({folded != 0 ? "corrected columns" : "columns", form}, memory,
+                          [&] { return upload(column_pairs(convolution, columns, units, folded), memory); });
   return epilogue;
 }
 

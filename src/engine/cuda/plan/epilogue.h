@@ -13,6 +13,10 @@ Epilogue::Path choose_path(const Step& convolution, int columns);
 /// Shared memory for the staged residual of so many elements.
 int staging_bytes(const Step& convolution, Epilogue::Path path, int elements);
 
-Epilogue bind_epilogue(const Step& convolution, Epilogue::Path path, const Columns& columns, const Memory& memory);
+/// Where the input's zero point leaves the sums.
+enum class ZeroPoint : std::uint8_t { InKernel, InBiases };
+
+Epilogue bind_epilogue(const Step& convolution, Epilogue::Path path, const Columns& columns, const Memory& memory,
+                       ZeroPoint zero_point = ZeroPoint::InKernel);
 
 }  // namespace octile::cuda

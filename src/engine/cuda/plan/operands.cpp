@@ -68,6 +68,17 @@ Strided strided_of(const Operand& operand, const Memory& memory) {
   return strided;
 }
 
+bool pads_with_zero_point(const Step& convolution) {
+  const Window& window = std::get<Convolution>(convolution.operation).window;
+  const Operand& input = convolution.inputs[0];
+  const auto leaves_input = [&](int axis) {
+    const std::int64_t last_start = (convolution.outputs[0].shape[2 + axis] - 1) * window.stride[axis];
+    return window.pad[axis] != 0 ||
+           last_start + std::int64_t{window.kernel[axis] - 1} * window.dilation[axis] >= input.shape[2 + axis];
+  };
+  return input.grid.zero_point != 0 && (leaves_input(0) || leaves_input(1));
+}
+
 std::uint32_t padding_of(const Operand& operand) {
   return static_cast<std::uint8_t>(operand.grid.zero_point) * 0x01010101U;
 }

@@ -17,6 +17,8 @@ Extent extent_of(const Operand& operand);
 Taps taps_of(const Window& window);
 Function function_of(const Activation& activation);
 Multiplier multiplier_of(DataType input);
+/// Whether a window of the convolution reads padding that is not zero bytes.
+bool pads_with_zero_point(const Step& convolution);
 
 View view_of(const Operand& operand, const Memory& memory);
 /// The view without its address.

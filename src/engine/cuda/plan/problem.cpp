@@ -7,6 +7,7 @@
 #include "core/error.h"
 #include "core/tensors.h"
 #include "engine/cuda/plan/candidates.h"
+#include "engine/cuda/plan/operands.h"
 
 namespace octile::cuda {
 namespace {
@@ -38,8 +39,7 @@ std::string describe_step(const Step& step, const auto& size) {
     const bool pointwise = convolution->window.kernel[0] * convolution->window.kernel[1] == 1;
     text += formatted("conv {}>{} g{} a{} pixels {} width {}", step.inputs[0].shape[1], output[1], convolution->groups,
                       static_cast<int>(convolution->activation.kind), first, size(pointwise ? 0 : bucket(output[3])));
-    return text + describe_window(convolution->window, false, size) +
-           (step.inputs[0].grid.zero_point == 0 ? "" : " shifted");
+    return text + describe_window(convolution->window, false, size) + (pads_with_zero_point(step) ? " shifted" : "");
   }
   if (std::holds_alternative<Recurrence>(step.operation))
     return text + formatted("recurrence {}>{} batch {}", step.inputs[0].shape[2], output[2], first);

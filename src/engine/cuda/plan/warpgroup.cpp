@@ -208,7 +208,7 @@ Launch bind(const Step& step, const Canvas& canvas, const Tiling& tiling, const 
   const WarpgroupTile& tile = kWarpgroupTiles[tiling.tile];
   const Columns columns = columns_of(step, tile.columns, run_length(layout.path, tile.columns));
   WarpgroupConvolution a = layout.arguments;
-  a.epilogue = bind_epilogue(step, layout.path, columns, memory);
+  a.epilogue = bind_epilogue(step, layout.path, columns, memory, ZeroPoint::InBiases);
   const auto pack = [&] { return pack_slices(step, columns, a.slices, a.slice_bytes); };
   a.weights = upload_weights(step, columns, "slices", pack, memory);
   a.weight_block_pitch = columns.count * a.slice_bytes;
@@ -240,8 +240,9 @@ std::string name_of(const Tiling& tiling, bool halo) {
                    tiling.blocks_per_multiprocessor, halo ? " halo" : "", tiling.resident ? " resident" : "");
 }
 
-bool suits_warpgroups(const Operand& input, const Machine& machine) {
-  return machine.kernels == KernelSet::Hopper && input.type != DataType::Float32 && input.grid.zero_point == 0;
+bool suits_warpgroups(const Step& step, const Machine& machine) {
+  return machine.kernels == KernelSet::Hopper && step.inputs[0].type != DataType::Float32 &&
+         !pads_with_zero_point(step);
 }
 
 Candidate candidate_of(std::string name, const Step& step, const Canvas& canvas, const Tiling& tiling, Layout layout,
@@ -253,7 +254,7 @@ Candidate candidate_of(std::string name, const Step& step, const Canvas& canvas,
 }  // namespace
 
 Candidates warpgroup_candidates(const Step& step, const Machine& machine, bool backwards) {
-  if (!suits_warpgroups(step.inputs[0], machine)) return {};
+  if (!suits_warpgroups(step, machine)) return {};
   Candidates candidates;
   for (const Canvas& canvas : canvases_of(step)) {
     for (const Tiling& tiling : all_tilings()) {
@@ -276,7 +277,7 @@ std::optional<Candidate> named_warpgroup_candidate(const Step& step, const Machi
     return all;
   }();
   const auto named = kByName.find(name);
-  if (named == kByName.end() || !suits_warpgroups(step.inputs[0], machine)) return std::nullopt;
+  if (named == kByName.end() || !suits_warpgroups(step, machine)) return std::nullopt;
   const auto& [tiling, halo] = named->second;
   for (const Canvas& canvas : canvases_of(step)) {
     if (const auto layout = canvas.halo == halo ? lay_out(step, canvas, tiling, machine) : std::nullopt)
