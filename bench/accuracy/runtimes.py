@@ -1,7 +1,8 @@
 """Run an ImageNet classifier, quantized for the `ort` and `openvino` targets, in those runtimes on one thread.
 
 Prints which convolutions really run in INT8, the latency and the accuracy, beside quantize_static's forms. Exits with
-1 if a convolution of Octile's runs in float, or if ONNX Runtime runs one of its own quantizer's forms faster.
+1 if a convolution of Octile's runs in float, or if ONNX Runtime runs one of its own quantizer's forms faster. That is
+for `--effort fast`: the default may give up some speed for accuracy.
 """
 
 import statistics
@@ -26,6 +27,7 @@ PEER_FORMS: dict[str, dict[str, object]] = {
     "uint8, 7-bit weights": {"activation_type": QuantType.QUInt8, "reduce_range": True},
     "uint8, QLinear": {"activation_type": QuantType.QUInt8, "quant_format": QuantFormat.QOperator},
 }
+EFFORTS = ("fast", "default")
 ROUNDS = 60
 TIMING_NOISE = 0.02
 
@@ -80,10 +82,10 @@ def main() -> int:
     original, images, folder = imagenet.parse_arguments(__doc__)
     evaluation = images / "val.txt"
 
-    def quantized(target: str) -> Path:
-        output = folder / f"octile-{target}.onnx"
+    def quantized(target: str, effort: str) -> Path:
+        output = folder / f"octile-{target}-{effort}.onnx"
         data = ("--data", images / "calib", "--preprocess", "imagenet", "--statistics", folder / "targets.stats")
-        octile("quantize", original, *data, "--effort", "fast", "--target", target, "-o", output)
+        octile("quantize", original, *data, "--effort", effort, "--target", target, "-o", output)
         return output
 
     calibration = list(imagenet.feeds(images / "calib.txt"))
@@ -91,9 +93,12 @@ def main() -> int:
     for form, settings in PEER_FORMS.items():
         model = peer.quantize_static(original, calibration, "MinMax", folder, **settings)
         models[f"`quantize_static`, {form}"] = model
-    models["`--target ort`"] = quantized("ort")
+    models |= {f"`--target ort --effort {effort}`": quantized("ort", effort) for effort in EFFORTS}
     rows = {("ONNX Runtime", name): in_onnxruntime(model, evaluation, folder) for name, model in models.items()}
-    rows["OpenVINO", "`--target openvino`"] = in_openvino(quantized("openvino"), evaluation)
+    for effort in EFFORTS:
+        rows["OpenVINO", f"`--target openvino --effort {effort}`"] = in_openvino(
+            quantized("openvino", effort), evaluation
+        )
     latencies = dict(zip(rows, median_milliseconds(list(rows.values()), calibration[0]), strict=True))
 
     print(f"ONNX Runtime {onnxruntime.__version__}, OpenVINO {openvino.__version__}\n")
@@ -107,8 +112,8 @@ def main() -> int:
         print_row(*key, row.int8_convolutions, row.float_convolutions, f"{latencies[key]:.1f}", *accuracy)
 
     fastest_peer = min(latency for (_, name), latency in latencies.items() if "quantize_static" in name)
-    as_fast = latencies["ONNX Runtime", "`--target ort`"] <= fastest_peer * (1 + TIMING_NOISE)
-    all_int8 = all(row.float_convolutions == 0 for (_, name), row in rows.items() if "--target" in name)
+    as_fast = latencies["ONNX Runtime", "`--target ort --effort fast`"] <= fastest_peer * (1 + TIMING_NOISE)
+    all_int8 = all(row.float_convolutions == 0 for (_, name), row in rows.items() if "--effort fast" in name)
     return 0 if as_fast and all_int8 else 1
 
 

@@ -36,8 +36,20 @@ def prepare(folder: Path, llama: Path) -> None:
     if not (folder / "smol").exists():
         run(sys.executable, "-m", "optimum.exporters.onnx", "-m", NAME, folder / "smol")
     if not (folder / "genai_int4").exists():
-        builder = ("onnxruntime_genai.models.builder", "-m", NAME, "-p", "int4", "-e", "cpu")
-        run(sys.executable, "-m", *builder, "-o", folder / "genai_int4")
+        builder = (
+            "onnxruntime_genai.models.builder",
+            "-m",
+            NAME,
+            "-p",
+            "int4",
+            "-e",
+            "cpu",
+            "--extra_options",
+            "hf_token=false",
+        )
+        # This builder needs a newer transformers than Optimum takes.
+        run(sys.executable, "-m", "pip", "install", "--target", folder / "newer", "transformers>=5")
+        run("env", f"PYTHONPATH={folder / 'newer'}", sys.executable, "-m", *builder, "-o", folder / "genai_int4")
     if not (folder / "f16.gguf").exists():
         convert(NAME, folder / "f16.gguf")
         for kind in PEERS.values():
