@@ -68,6 +68,7 @@ struct LayerPlan {
   int widened_scales = 0;  ///< Of its weights, so that its bias fits INT32.
   /// It reads and writes 16-bit activations. A tensor beside it that has an 8-bit grid is converted.
   bool wide = false;
+  bool narrow_weights = false;  ///< A float layer stores its weights in 8 bits, with a scale for each output channel.
 };
 
 /// Channel i of `tensor` is multiplied by `factors[i]` in the layer that makes it, and divided in those that read it.

@@ -25,8 +25,9 @@ struct ActivationFormat {
     Asymmetric,        ///< uint8 with any zero point.
   };
   Kind kind = Kind::SignedOrUnsigned;
-  bool power_of_two = false;  ///< Scales are rounded up to one.
-  int bits = 8;               ///< The planner lowers it for single tensors.
+  bool power_of_two = false;     ///< Scales are rounded up to one.
+  int bits = 8;                  ///< The planner lowers it for single tensors.
+  bool shifts_lopsided = false;  ///< SignedOrUnsigned: a range that lies mostly on one side gets a zero point.
 };
 
 struct WeightFormat {
@@ -108,8 +109,10 @@ struct Target {
   Spread spread = Spread::BetweenLayers;
   bool quantizes_tables = false;      ///< Weights and tables that alone are quantized run as they are written.
   bool has_wide_activations = false;  ///< A node can run on 16-bit activations instead, all of them or none.
-  bool is_simulated = false;          ///< Octile's engine gives its results, but says nothing of its kernels.
-  bool types_by_magnitude = false;    ///< `finish` and `write` read of the statistics only how large each tensor is.
+  /// A zero point costs no speed, except in a convolution that `pads_densely`. A float layer's weights may have 8 bits.
+  bool mixes_formats = false;
+  bool is_simulated = false;        ///< Octile's engine gives its results, but says nothing of its kernels.
+  bool types_by_magnitude = false;  ///< `finish` and `write` read of the statistics only how large each tensor is.
   /// It is given a float model and a range for each tensor, so calibration watches them all.
   bool takes_ranges = false;
   bool ranges_every_tensor = false;     ///< Its files also have ranges that the Q/DQ model does not apply.

@@ -11,6 +11,7 @@
 #include "core/error.h"
 #include "core/tensors.h"
 #include "graph/edit.h"
+#include "graph/fp16_verdicts.h"
 #include "graph/quantized.h"
 #include "graph/recurrent.h"
 #include "quant/model/layers.h"
@@ -209,13 +210,16 @@ bool has_wide_pairs(const Graph& graph, const Target& target) {
 Terms terms_for(const Unquantized& original, Target target) {
   target.multiplies_activations = true;
   Terms terms{.target = std::move(target)};
+  terms.choices.zero_points = terms.target.mixes_formats;
   for (const Node& node : original.model.graph.nodes) {
     if (is_recurrent(node) && !runs_in_int8(original, node)) terms.choices.float_nodes[node.name] = "it was float";
     if (!is_weighted(node)) continue;
     const auto layout = weight_layout(original.model.graph, node);
     const bool quantized = layout ? original.operand(node, layout->input) != nullptr
                                   : original.operand(node, 0) && original.operand(node, 1);
-    if (!quantized) terms.choices.float_nodes[node.name] = "it was float";
+    // Octile gives a verdict to the layers that it has kept in float.
+    const bool is_kept = terms.target.mixes_formats && find_fp16_verdict(original.model, node.name).has_value();
+    if (!quantized || (is_kept && !original.operand(node, 0))) terms.choices.float_nodes[node.name] = "it was float";
   }
   return terms;
 }

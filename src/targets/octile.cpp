@@ -11,7 +11,8 @@ Target octile_target(const std::string& variant) {
                 .weights = {.stored_unsigned = true},
                 .fuses_residual = true,
                 .fuses_channel_gains = true,
-                .quantizes_tables = true};
+                .quantizes_tables = true,
+                .mixes_formats = true};
   using Role = OperatorRule::Role;
   for (const char* op : {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU"})
     target.operators[op] = {Role::Weighted};

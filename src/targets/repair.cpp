@@ -140,7 +140,8 @@ Repair repair(const Unquantized& original, const Target& target, const Statistic
     const Histogram both_ends = histogram_of(group, ranges);
     for (const std::string& member : group.members) {
       restored[member] =
-          kept.value_or(grid_for({both_ends.min, both_ends.max}, target.activations, target.smallest_scale));
+          kept.value_or(grid_for({both_ends.min, both_ends.max}, group.within(activation_format(target, terms.choices)),
+                                 target.smallest_scale));
       ++(kept ? result.grids.kept : result.grids.converted);
     }
   }

@@ -27,6 +27,12 @@ TEST(FloatNodes, DoubtAboutAGoodOutputDoesNotCostALargeLayer) {
   EXPECT_EQ(chosen_from(ranking, 27), Names{});
 }
 
+TEST(FloatNodes, AThirdOfTheErrorIsWorthSomeSpeedOnlyForADoubtfulOutput) {
+  const std::vector ranking{layer("small", 0.4, 0.05), layer("one", 0.3, 0.5), layer("other", 0.3, 0.45)};
+  EXPECT_EQ(chosen_from(ranking, 21), Names{"small"});
+  EXPECT_EQ(chosen_from(ranking, 23), Names{});
+}
+
 TEST(FloatNodes, TwoLargeLayersThatShareTheErrorAreChosenInEitherOrder) {
   const Sensitivity lesser = layer("lesser", 0.41, 0.25);
   const Sensitivity greater = layer("greater", 0.58, 0.4);

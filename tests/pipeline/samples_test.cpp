@@ -94,7 +94,7 @@ TEST_F(SmallJob, WithFewSamplesAllCalibrateAndTheCheckSaysSo) {
   quantize_model(model(), [](std::uint32_t seed) { return uniform({1, 4, 20}, -1, seed == 0 ? 50 : 1)(seed); }, 3);
   EXPECT_EQ(result.checked_on, "calibration samples");
   EXPECT_GT(seen("x").max, 45);
-  EXPECT_FLOAT_EQ(grid_of("x").scale, seen("x").max / 127);
+  EXPECT_FLOAT_EQ(grid_of("x").scale, (seen("x").max - seen("x").min) / 255);
 }
 
 TEST_F(SmallJob, StatisticsAreReusedUntilTheModelOrTheSamplesChange) {

@@ -185,7 +185,8 @@ TEST_F(Refining, GptqTakesGroupsDilationUnevenPaddingAndAsymmetricWeights) {
   EXPECT_GT(gain_of(Rounding::Gptq), 0);
 }
 
-TEST_F(Refining, TheDefaultEffortUsesGptqOnlyForLowBitsAndTheHighestAlways) {
+TEST_F(Refining, TheDefaultEffortSparesAGoodModelGptqButNotLowBitsAndTheHighestTriesItAlways) {
+  options.target = "openvino";
   options.effort = Effort::Default;
   options.refinement = {};
   start(residual_network());

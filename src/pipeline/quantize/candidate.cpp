@@ -86,6 +86,7 @@ Candidate with_plan(const Workbench& bench, Candidate candidate, Plan plan) {
     if (layer.int8) choices.float_nodes.erase(layer.name);
     if (!layer.int8) choices.float_nodes[layer.name] = layer.reason;
     if (layer.wide) choices.wide_nodes.insert(layer.name);
+    if (layer.narrow_weights) choices.narrow_weights.insert(layer.name);
   }
   Basis basis{bench.measurable};
   equalize(basis.model, plan.equalizations);

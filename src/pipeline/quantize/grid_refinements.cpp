@@ -76,6 +76,19 @@ bool is_wanted(const Request& request, Method method) {
   return request.imitation ? request.imitation->methods.contains(method) : request.options.effort != Effort::Fast;
 }
 
+/// After SiLU, HardSwish or GELU a symmetric grid wastes nearly half of its levels.
+Candidate shift_lopsided_grids(const Request& /*request*/, const Workbench& bench, Candidate best) {
+  if (!bench.target.mixes_formats || merged(best.judged).worst_sqnr_db() >= kAmpleDb) return best;
+  Choices choices = best.choices;
+  choices.zero_points = true;
+  Candidate proposed = with_choices(bench, best, choices);
+  const auto shifted = std::ranges::count_if(proposed.plan.tensors,
+                                             [](const TensorPlan& tensor) { return tensor.grid.zero_point != 0; });
+  if (shifted == 0) return best;
+  return keep_if_better("Giving " + counted(shifted, "tensor") + " a zero point", Burden::NoHarm, bench,
+                        std::move(best), std::move(proposed));
+}
+
 Candidate balance_rounding(const Request& /*request*/, const Workbench& bench, Candidate best) {
   const auto convolves = [](const Node& node) { return has_trait(node, Trait::Convolves); };
   if (std::ranges::none_of(bench.measurable.graph.nodes, convolves)) return best;
@@ -142,7 +155,7 @@ Candidate weigh_clipping(const Request& /*request*/, const Workbench& bench, Can
   const auto is_settled = [&](const std::string& tensor) { return choices.clipping_weights.contains(tensor); };
   std::erase_if(groups, [&](const GridGroup& group) { return std::ranges::any_of(group.members, is_settled); });
   auto weights = measure_clipping_weights(bench.testbed, probe_samples(bench, best, kPassesForRanges), basis.model,
-                                          groups, basis.statistics, bench.target.activations);
+                                          groups, basis.statistics, activation_format(bench.target, choices));
   // The few judging samples seldom hold the rare peaks that a wider range protects, so they get no say in that.
   const auto widens = [&](const auto& entry) { return entry.second > choices.calibrator.clipping_weight; };
   std::ranges::copy_if(weights, std::inserter(choices.clipping_weights, choices.clipping_weights.end()), widens);
@@ -153,7 +166,8 @@ Candidate weigh_clipping(const Request& /*request*/, const Workbench& bench, Can
                         with_choices(bench, best, choices));
 }
 
-constexpr std::array<std::pair<Method, Refinement>, 5> kGridRefinements{{
+constexpr std::array<std::pair<Method, Refinement>, 6> kGridRefinements{{
+    {Method::ZeroPoints, shift_lopsided_grids},
     {Method::BalancedRounding, balance_rounding},
     {Method::Equalization, equalize_channels},
     {Method::Smoothing, smooth_outliers},

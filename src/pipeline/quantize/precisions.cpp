@@ -187,8 +187,10 @@ Ladder worthwhile_part(const Ladder& ladder, double start_db) {
   sort_by_worth(thrifty, ladder.size());
   const Ladder chosen = std::max(take_in_turn(ladder, start_db), thrifty,
                                  [](const Ladder& a, const Ladder& b) { return total_harm(a) < total_harm(b); });
-  // A tolerable error that is spread too evenly to be halved is not worth any speed.
-  return total_harm(chosen) < total_harm(ladder) / 2 && start_db >= kPoorDb ? Ladder{} : chosen;
+  // A tolerable error that is spread too evenly to be halved is not worth any speed. A doubtful one must fall by a
+  // third.
+  const double least_share = start_db >= kDoubtfulDb ? 1.0 / 2 : start_db >= kPoorDb ? 1.0 / 3 : 0;
+  return total_harm(chosen) < total_harm(ladder) * least_share ? Ladder{} : chosen;
 }
 
 Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Candidate& start) {

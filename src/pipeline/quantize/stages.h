@@ -48,8 +48,8 @@ Candidate refine_weights(const Request& request, const Workbench& bench, Candida
 /// The last five in turn.
 Candidate search(const Request& request, const Workbench& bench);
 
-/// Puts embedding tables in INT8, as far as that does no harm.
-Candidate choose_tables(const Request& request, const Workbench& bench, Candidate candidate);
+/// Stores embedding tables and the weights of float layers in 8 bits, as far as that does no harm.
+Candidate choose_storage(const Request& request, const Workbench& bench, Candidate candidate);
 
 /// Keeps in float the layers that are slower in INT8 and those that a budget needs, if the user asked for either.
 Candidate meet_users_goals(const Request& request, const Workbench& bench, Candidate candidate);

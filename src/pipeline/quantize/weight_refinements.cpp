@@ -6,12 +6,14 @@
 #include <functional>
 
 #include "core/error.h"
+#include "core/log.h"
 #include "core/text.h"
 #include "pipeline/quantize/refinements.h"
 #include "pipeline/quantize/stages.h"
 #include "quant/methods/batch_norm.h"
 #include "quant/methods/equalization.h"
 #include "quant/methods/gptq.h"
+#include "quant/thresholds.h"
 #include "train/reconstruction.h"
 
 namespace octile {
@@ -110,6 +112,24 @@ Candidate reconsider_biases(const Request& request, const Workbench& bench, Cand
   return correct_biases(request, bench, std::move(best));
 }
 
+/// Whether the outputs fall short of the aim, and the weights cause most of their error. Only then is GPTQ worth its
+/// time, which is half that of the whole job.
+bool suffers_from_weights(const Workbench& bench, Candidate& best) {
+  constexpr double kHalfDb = -3;
+  best = judged(bench, std::move(best));
+  if (merged(best.judged).worst_sqnr_db(kClassCreditDb) >= kAimDb) return false;
+  Candidate exact = best;
+  exact.judged.clear();
+  for (LayerPlan& layer : exact.plan.layers) {
+    if (layer.recurrence) continue;
+    layer.weights.reset();
+    layer.bias_correction.clear();
+  }
+  const auto [db, chance] = loss_change(best.judged, judged(bench, std::move(exact)).judged);
+  note("Exact weights would change the error by {:+.1f} ± {:.1f} dB", db, chance);
+  return db < kHalfDb;
+}
+
 Candidate round_weights(const Request& request, const Workbench& bench, Candidate best) {
   const RefinementOptions& options = request.options.refinement;
   const Effort effort = request.options.effort;
@@ -126,8 +146,10 @@ Candidate round_weights(const Request& request, const Workbench& bench, Candidat
   if (is_asked_for) {
     best = try_change(request.prunes() ? "Pruning with GPTQ" : "GPTQ", true, request, bench, std::move(best), start,
                       kSamplesForRounding, by_gptq({options.sparsity, options.two_of_four}));
-  } else if (options.rounding == Rounding::Auto && (effort == Effort::Max || (is_tight && effort != Effort::Fast))) {
-    best = try_gptq(request, bench, std::move(best));
+  } else if (options.rounding == Rounding::Auto && effort != Effort::Fast) {
+    const bool is_open = !request.imitation && !bench.target.takes_ranges && best.plan.learned.empty();
+    if (effort == Effort::Max || is_tight || (is_open && suffers_from_weights(bench, best)))
+      best = try_gptq(request, bench, std::move(best));
   }
   if (!checkpoint) return best;
   if (const auto obstacle = train::why_no_trainer()) {

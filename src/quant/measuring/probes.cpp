@@ -220,7 +220,7 @@ double multiply_adds_of(const Graph& graph, const Node& node, const TensorMap& v
 
 std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, const ProbeSamples& samples,
                                                        const Model& model, const std::vector<GridGroup>& groups,
-                                                       const Statistics& statistics, ActivationFormat format) {
+                                                       const Statistics& statistics, ActivationFormat usual) {
   // Where even plain squared error does not clip, no weight can change the range.
   constexpr float kNotWorthProbing = 0.99F;
   std::vector<std::pair<const GridGroup*, QuantGrid>> probed;
@@ -228,6 +228,7 @@ std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, c
   for (const GridGroup& group : groups) {
     const Histogram histogram = histogram_of(group, statistics);
     if (!has_range(histogram)) continue;
+    const ActivationFormat format = group.within(usual);
     const QuantGrid whole = grid_for({histogram.min, histogram.max}, format);
     const QuantGrid tightest = grid_for(calibrate(histogram, {.kind = Calibrator::Kind::Mse}, format), format);
     if (tightest.scale > kNotWorthProbing * whole.scale) continue;

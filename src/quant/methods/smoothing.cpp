@@ -295,14 +295,16 @@ std::vector<SmoothingSite> find_smoothing_sites(const Model& model, const Target
 std::vector<Equalization> plan_smoothing(const Testbed& testbed, std::span<const Batch> unseen, const Model& model,
                                          const std::vector<SmoothingSite>& sites, const Statistics& statistics,
                                          const Target& target, const Choices& choices) {
-  ActivationFormat format = target.activations;
-  format.bits = choices.activation_bits;
   std::vector<Study> studies;
   for (const SmoothingSite& site : sites) {
     const auto seen = statistics.tensors.find(site.tensor);
     const std::size_t channels = site.readers[0].lanes.size();
     if (seen == statistics.tensors.end() || !has_range(seen->second) || seen->second.channel_max.size() != channels)
       continue;
+    const auto pads = [&](int reader) { return pads_densely(model.graph, model.graph.nodes[reader]); };
+    ActivationFormat format = target.activations;
+    format.bits = choices.activation_bits;
+    format.shifts_lopsided = choices.zero_points && std::ranges::none_of(site.readers, pads, &LaneConstant::node);
     studies.push_back({&site, &seen->second, !model.graph.nodes[site.readers[0].node].is("Conv"),
                        trials_for(seen->second, format), std::vector<Activity>(channels)});
   }

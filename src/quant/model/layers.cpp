@@ -1,5 +1,7 @@
 #include "quant/model/layers.h"
 
+#include <algorithm>
+
 #include "graph/recurrent.h"
 #include "quant/model/operator_traits.h"
 
@@ -26,6 +28,19 @@ std::optional<WeightLayout> weight_layout(const Graph& graph, const Node& node) 
   if (left) return std::nullopt;
   // ConvTranspose weights are input x (output / groups), so with groups each scale serves one channel of every group.
   return WeightLayout{.input = 1, .axis = node.is("Conv") ? 0 : 1, .result_axis = 1};
+}
+
+bool pads_densely(const Graph& graph, const Node& node) {
+  const Tensor* weights = node.is("Conv") ? graph.constant(node.inputs[1]) : nullptr;
+  if (!weights) return node.is("ConvTranspose");
+  const auto exceeds = [&](const char* attribute, std::int64_t limit) {
+    return std::ranges::any_of(node.integers(attribute, {}), [&](std::int64_t value) { return value > limit; });
+  };
+  const Shape& shape = weights->shape();
+  const std::int64_t side = std::ranges::max(std::span(shape).subspan(2));
+  const bool pads = exceeds("pads", 0) || (side > 1 && node.attribute<std::string>("auto_pad", "").starts_with("SAME"));
+  const bool is_depthwise = shape.size() <= 4 && shape[1] == 1 && shape[0] == node.integer("group", 1);
+  return pads && (!is_depthwise || side > 5 || exceeds("dilations", 1) || exceeds("strides", 2));
 }
 
 std::optional<BiasSlot> bias_slot(const Graph& graph, const GraphIndex& index, int position) {

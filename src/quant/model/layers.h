@@ -28,6 +28,9 @@ struct WeightLayout {
 /// second).
 std::optional<WeightLayout> weight_layout(const Graph& graph, const Node& node);
 
+/// Whether it is a convolution that may read padding, other than a small depthwise one.
+bool pads_densely(const Graph& graph, const Node& node);
+
 /// Where a constant can be added to each of a layer's output channels.
 struct BiasSlot {
   int node = 0;   ///< The layer itself, or the Add after a MatMul.

@@ -12,7 +12,10 @@ QuantGrid grid_for(Range range, ActivationFormat format, float smallest_scale) {
   using Kind = ActivationFormat::Kind;
   const double low = std::min(range.low, 0.0F);
   const double high = std::max(range.high, 0.0F);
-  const bool is_signed = format.kind == Kind::Signed || (format.kind == Kind::SignedOrUnsigned && low < 0);
+  // Any less lopsided, and the step would shrink by under 15%.
+  const bool is_shifted = format.shifts_lopsided && high - low < 1.7 * std::max(-low, high);
+  const bool is_signed =
+      format.kind == Kind::Signed || (format.kind == Kind::SignedOrUnsigned && low < 0 && !is_shifted);
   const int steps = (1 << (format.bits - (is_signed ? 1 : 0))) - 1;
   const double step = (is_signed ? std::max(-low, high) : high - low) / steps;
 

@@ -63,6 +63,7 @@ Json json_of(const LayerPlan& layer) {
   }
   if (!layer.bias_correction.empty()) json["bias_correction"] = layer.bias_correction;
   if (layer.widened_scales > 0) json["widened_scales"] = layer.widened_scales;
+  if (layer.narrow_weights) json["weight_bits"] = 8;
   if (layer.fp16) json["fp16"] = *layer.fp16;
   return json;
 }
@@ -297,13 +298,14 @@ class PlanReader {
   LayerPlan layer(const Json& json) {
     entry_ = json.at("name");
     note_unknown(json, {"name", "op", "precision", "reason", "quantized_inputs", "weights", "recurrent_weights",
-                        "hidden_scale", "bias_correction", "fp16", "widened_scales", "activation_bits"});
+                        "hidden_scale", "bias_correction", "fp16", "widened_scales", "activation_bits", "weight_bits"});
     LayerPlan read{.name = entry_,
                    .op = json.value("op", ""),
                    .int8 = is_first_of(json.at("precision"), "int8", "float"),
                    .reason = json.value("reason", "")};
     if (!read.int8) {
       if (json.contains("quantized_inputs")) read.reason = "the Plan says so";
+      read.narrow_weights = is_first_of(json.value("weight_bits", Json(kFloatBits)), 8, kFloatBits);
       if (json.contains("fp16")) read.fp16 = json.at("fp16").get<bool>();
       return read;
     }

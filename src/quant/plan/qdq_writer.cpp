@@ -16,6 +16,7 @@
 #include "graph/recurrent.h"
 #include "graph/simplify.h"
 #include "quant/methods/equalization.h"
+#include "quant/model/layers.h"
 #include "quant/model/operator_traits.h"
 #include "quant/plan/grids.h"
 #include "quant/plan/learned.h"
@@ -48,6 +49,8 @@ class Writer {
       if (layer) {
         note_moved_grid(node, *layer);
         quantize_inputs(node, *layer);
+      } else if (layers_.contains(node.name) && layers_.at(node.name)->narrow_weights) {
+        narrow_weights(node);
       }
       rename_reads(node, rounded_inputs);
       append_with_results(std::move(node));
@@ -198,6 +201,16 @@ class Writer {
       std::ranges::replace(node.inputs, name, dequantized_operand(name, grid));
   }
 
+  void narrow_weights(Node& node) {
+    const std::optional<WeightLayout> layout = weight_layout(graph_, node);
+    const Tensor* weights = layout ? graph_.constant(node.inputs[layout->input]) : nullptr;
+    if (!weights || weights->type() != DataType::Float32 || !are_usable_weights(*weights))
+      fail_plan_entry(node.name, "it has no weights to store in 8 bits. Remove \"weight_bits\"");
+    WeightPlan plan = plan_weights(*weights, layout->axis, format_, Target{}.smallest_scale);
+    plan.balanced = has_trait(node, Trait::Convolves);
+    node.inputs[layout->input] = dequantized_weights(node.inputs[layout->input], plan);
+  }
+
   std::string dequantized_operand(const std::string& name, const QuantGrid& grid) {
     std::vector<float> levels = to_floats(*graph_.constant(name));
     for (float& level : levels)
@@ -210,7 +223,7 @@ class Writer {
 
   std::string dequantized_weights(const std::string& name, const WeightPlan& plan) {
     for (const auto& [other, result] : written_weights_[name]) {
-      if (*other == plan) return result;
+      if (other == plan) return result;
     }
     Tensor integers = quantize_weights(*graph_.constant(name), plan);
     std::vector<int> zero_points = plan.zero_points;
@@ -229,7 +242,7 @@ class Writer {
       graph_.constants[stored] = integers;
     }
     const std::string result = append("DequantizeLinear", stored, parameters, names_.take(name + "_dequantized"));
-    written_weights_[name].emplace_back(&plan, result);
+    written_weights_[name].emplace_back(plan, result);
     return result;
   }
 
@@ -268,7 +281,7 @@ class Writer {
   std::unordered_map<std::string, std::string> widened_;
   std::set<std::string> within_range_;
   std::set<std::string> wide_values_;  ///< What kernels of 16 bits write.
-  std::unordered_map<std::string, std::vector<std::pair<const WeightPlan*, std::string>>> written_weights_;
+  std::unordered_map<std::string, std::vector<std::pair<WeightPlan, std::string>>> written_weights_;
 };
 
 }  // namespace

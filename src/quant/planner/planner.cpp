@@ -132,7 +132,7 @@ Grids plan_grids(const Graph& graph, const Target& target, const Statistics& sta
     const Histogram histogram = histogram_of(group, statistics);
     if (!has_range(histogram)) continue;
     Calibrator calibrator = choices.calibrator;
-    ActivationFormat format = target.activations;
+    ActivationFormat format = group.within(activation_format(target, choices));
     if (includes_any(low.tensors, group.members) && !includes_any(low.spared, group.members))
       format.bits = std::min(choices.activation_bits, 8);
     double measured = 0;
@@ -154,8 +154,8 @@ Grids plan_grids(const Graph& graph, const Target& target, const Statistics& sta
       reason += formatted(", where clipping harms the outputs {:.3g} times as much as rounding", measured);
     }
     const auto [known, is_new] =
-        memo.try_emplace(formatted("{} {} {} {}", joined(group.sinks, "\n"), calibrator_name(calibrator),
-                                   calibrator.clipping_weight, format.bits));
+        memo.try_emplace(formatted("{} {} {} {} {}", joined(group.sinks, "\n"), calibrator_name(calibrator),
+                                   calibrator.clipping_weight, format.bits, format.shifts_lopsided ? 1 : 0));
     auto& [grid, clipped] = known->second;
     if (is_new) {
       grid = grid_for(calibrate(histogram, calibrator, format), format, target.smallest_scale);
@@ -207,6 +207,12 @@ void spare_unruly_states(const Graph& graph, const Target& target, const Statist
 
 }  // namespace
 
+ActivationFormat activation_format(const Target& target, const Choices& choices) {
+  ActivationFormat format = target.activations;
+  format.shifts_lopsided = choices.zero_points;
+  return format;
+}
+
 Placement place_chosen(const Graph& graph, const Target& target, const Choices& choices) {
   const GraphIndex index(graph);
   std::map<std::string, std::string> float_nodes = choices.float_nodes;
@@ -235,7 +241,7 @@ Arrangement arrange(const Graph& graph, const Target& target, const Statistics& 
   for (bool settled = false; !settled;) {
     settled = true;
     arrangement.placement = place_chosen(graph, target, choices);
-    arrangement.groups = share_grids(graph, arrangement.placement, statistics, target.activations);
+    arrangement.groups = share_grids(graph, arrangement.placement, statistics, activation_format(target, choices));
     for (const GridGroup& group : arrangement.groups) {
       const auto is_seen = [&](const std::string& sink) { return statistics.tensors.contains(sink); };
       const auto fires = [&](const std::string& sink) { return has_range(statistics.tensors.at(sink)); };
@@ -281,6 +287,7 @@ Plan make_plan(const Graph& graph, const Target& target, const Statistics& stati
     const int bits = low.layers.contains(node.name) ? choices.weight_bits : 8;
     if (layer.int8) add_weights(layer, graph, index, position, target, choices, grids, bits);
     if (!layer.int8) layer.fp16 = suits_fp16(graph, node, statistics);
+    layer.narrow_weights = !layer.int8 && choices.narrow_weights.contains(node.name);
     if (layer.int8 && is_recurrent(node)) {
       plan_recurrence(layer, graph, node, statistics, target, !choices.per_tensor_nodes.contains(node.name));
     }

@@ -24,12 +24,16 @@ struct Choices {
   std::map<std::string, Calibrator> input_calibrators;
   std::map<std::string, double> clipping_weights;  ///< By tensor; see Calibrator.
   std::map<std::string, std::vector<float>> bias_corrections;
+  std::set<std::string> narrow_weights;  ///< If they are float layers, they store their weights in 8 bits.
   bool balanced_rounding = false;
-  int weight_bits = 8;  ///< Of the layers between the first and the last ones, except `int8_nodes`.
+  bool zero_points = false;  ///< For lopsided tensors, where the target `mixes_formats`.
+  int weight_bits = 8;       ///< Of the layers between the first and the last ones, except `int8_nodes`.
   int activation_bits = 8;
 
   [[nodiscard]] bool has_low_bits() const { return weight_bits < 8 || activation_bits < 8; }
 };
+
+ActivationFormat activation_format(const Target& target, const Choices& choices);
 
 /// `place`, with the user's choices and without the layers that no grid suits, such as those that decode coordinates.
 Placement place_chosen(const Graph& graph, const Target& target, const Choices& choices);

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "quant/model/disjoint_sets.h"
+#include "quant/model/layers.h"
 #include "quant/planner/saturation.h"
 #include "quant/statistics/calibrators.h"
 
@@ -133,11 +134,15 @@ std::vector<GridGroup> share_grids(const Graph& graph, const Placement& placemen
       }
     }
   }
+  const auto pads = [&](int reader) {
+    return !placement.nodes[reader].quantized_inputs.empty() && pads_densely(graph, graph.nodes[reader]);
+  };
   std::vector<GridGroup> finished = groups.finish();
   for (GridGroup& group : finished) {
     for (const std::string& sink : group.sinks) {
       const Range own = distinct_range(graph, index, sink);
       group.distinct = {std::min(group.distinct.low, own.low), std::max(group.distinct.high, own.high)};
+      group.is_padded = group.is_padded || std::ranges::any_of(index.consumers(sink), pads);
     }
   }
   return finished;

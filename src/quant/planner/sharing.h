@@ -15,7 +15,13 @@ struct GridGroup {
   /// The members that something computes with. They alone decide the range: what a MaxPool or a Slice drops on the way
   /// to them may be clipped at no cost.
   std::vector<std::string> sinks;
-  Range distinct;  ///< Beyond it the sinks' readers give the same results, so clipping there costs nothing.
+  Range distinct;          ///< Beyond it the sinks' readers give the same results, so clipping there costs nothing.
+  bool is_padded = false;  ///< A reader `pads_densely`.
+
+  [[nodiscard]] ActivationFormat within(ActivationFormat format) const {
+    format.shifts_lopsided = format.shifts_lopsided && !is_padded;
+    return format;
+  }
 };
 
 /// Puts each quantized tensor in one group. An input of a Concat that is also used elsewhere joins only if no sink's
