@@ -3,6 +3,7 @@ import octile
 import onnx
 import pytest
 import torch
+from tiny_models import PlainLoop, log_softmax, random_tokens, write_decoder
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -100,3 +101,19 @@ def test_exhausted_memory_is_an_error_that_the_engine_survives(engine, images, l
         del ballast
         torch.cuda.empty_cache()
     np.testing.assert_array_equal(engine.run(images)["logits"], logits)
+
+
+@pytest.mark.parametrize("spelling", ["optimum", "genai"])
+@pytest.mark.parametrize("bits", ["w8", "w4"])
+def test_a_generator_picks_what_onnx_runtime_finds_likeliest(tmp_path, spelling, bits):
+    (tmp_path / "export").mkdir()
+    with pytest.warns(octile.ResultWarning, match="not checked"):
+        octile.quantize(write_decoder(tmp_path / "export", spelling), output="packed.onnx", bits=bits)
+    generator = octile.Generator("packed.onnx", device="cuda")
+    prompts = random_tokens(5, 40, 17)
+    options = {"max_new_tokens": 30, "stop_tokens": []}
+    alone = [generator.generate(prompt, **options) for prompt in prompts]
+    for prompt, made in zip(prompts * 2, alone + generator.generate(prompts, **options), strict=True):
+        chances = log_softmax(PlainLoop("packed.onnx").logits(prompt + made[:-1]))[len(prompt) - 1 :]
+        assert len(made) == 30
+        np.testing.assert_allclose(chances[np.arange(30), made], chances.max(-1), atol=0.05)

@@ -186,10 +186,12 @@ TEST_F(Refining, GptqTakesGroupsDilationUnevenPaddingAndAsymmetricWeights) {
 }
 
 TEST_F(Refining, TheDefaultEffortSparesAGoodModelGptqButNotLowBitsAndTheHighestTriesItAlways) {
-  options.target = "openvino";
   options.effort = Effort::Default;
   options.refinement = {};
-  start(residual_network());
+  // On smooth images and without a mean over the pixels, rounding has much to gain.
+  const std::string hidden = b.add("Relu", {b.conv(b.input("x", {1, 3, 8, 8}), {16, 3, 3, 3})});
+  const std::string inner = b.add("Relu", {b.conv(hidden, {16, 16, 3, 3})});
+  start(b.finish({b.conv(inner, {8, 16, 3, 3})}));
   EXPECT_TRUE(plan().learned.empty());
   options.effort = Effort::Max;
   run();
