@@ -36,7 +36,13 @@ template <typename Dot, int kBits, typename Level, int kRows>
                            read<Ints>(weights + (2 * word + 1) * kVectorBytes)};
     unrolled<kPieces>([&](auto piece) {
       constexpr int kShift = piece / sizeof(Level) * 4 + piece % sizeof(Level) * 8;
-      const Ints levels[] = {packed[0] >> kShift & kMask, packed[1] >> kShift & kMask};
+      const auto piece_of = [](Ints words) {
+        // The top of a short needs no mask.
+        if constexpr (sizeof(Level) == 2 && kShift + kBits == 16)
+          return as<Ints>(as<Vector<std::uint16_t>>(words) >> kShift);
+        return words >> kShift & kMask;
+      };
+      const Ints levels[] = {piece_of(packed[0]), piece_of(packed[1])};
       unrolled<kRows>([&](auto row) {
         const Ints input = Ints{} + read<std::int32_t>(inputs + row * pitch + (word * kPieces + piece) * kWordBytes);
         unrolled<2>([&](auto v) { sums[row][v] = Dot::add(sums[row][v], levels[v], input); });
