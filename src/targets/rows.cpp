@@ -48,7 +48,8 @@ std::set<std::string, std::less<>> pointwise_functions() {
 
 void limit_weights_for_x86(Target& target, const std::string& row, bool vnni) {
   if (!vnni) target.weights.limit = kSaturationSafeLimit;
-  target.write = [row, vnni](const TargetExport&) -> TargetFiles {
+  target.write = [row, vnni](const TargetExport& exported) -> TargetFiles {
+    if (!exported.plan.packed.empty()) return {};  // No integer sums are asked for.
     if (vnni) {
       return {.warnings = {formatted("The weights use all 8 bits, so sums saturate on x86 CPUs without VNNI and the "
                                      "results there are wrong. For those CPUs use --target {}.",

@@ -215,3 +215,11 @@ def test_rotary_embedding(domain, shape, interleaved, turning, reference):
     # The other forms may go to the fallback, but must not be taken for this one.
     is_genais = domain == MICROSOFT and not interleaved and turning == DEPTH
     np.testing.assert_allclose(run_in_octile(file, feed, is_genais)["y"], reference(file, feed)["y"], atol=1e-5)
+
+
+@pytest.mark.parametrize("target", ["ort", "ort:qlinear", "openvino"])
+def test_weights_alone_keep_all_their_bits_for_other_runtimes(model, images, reference, sqnr_db, target):
+    result = octile.quantize(model, images, "w8.onnx", bits="w8", target=target, **CPU)
+    assert not any("7 bits" in note for note in result["notes"])
+    feed = {"image": images}
+    assert sqnr_db(reference("w8.onnx", feed)["logits"], reference(model, feed)["logits"]) > LEAST_DB["w8"]
