@@ -23,7 +23,7 @@ using ProbeSamples = std::function<std::vector<Batch>(std::size_t reruns)>;
 /// largest values, over that of one that comes from rounding.
 std::map<std::string, double> measure_clipping_weights(const Testbed& testbed, const ProbeSamples& samples,
                                                        const Model& model, const std::vector<GridGroup>& groups,
-                                                       const Statistics& statistics, ActivationFormat format);
+                                                       const Statistics& statistics, ActivationFormat usual);
 
 /// For each INT8 layer of `plan` that can take one: the mean by which quantizing it alone shifts each output channel,
 /// with the sign that undoes it.
