@@ -26,6 +26,8 @@ def main() -> None:
     args.output.unlink(missing_ok=True)  # ONNX Runtime would not replace it.
     for key, text in {"enable": "1", "embed_mode": "1", "file_path": str(args.output)}.items():
         options.add_session_config_entry(f"ep.context_{key}", text)
+    # What the HTP declines runs on this CPU, and an x86 one without VNNI would saturate where the phone's does not.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
 
     left = [node.op_type for node in onnx.load(args.output).graph.node if node.op_type != "EPContext"]
