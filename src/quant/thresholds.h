@@ -12,9 +12,10 @@ constexpr double kAimDb = 28;
 constexpr double kNearlyAllDb = 1;
 /// Under this, classes and boxes that were close start to change, and a little speed is worth giving up.
 constexpr double kGoodDb = 25;
-/// Under this a detector loses or gains one box in ten, so the user is warned.
+/// Under this a detector loses or gains one box in ten, so the user is warned, and even an error that is spread over
+/// all layers is worth some speed.
 constexpr double kDoubtfulDb = 22;
-/// Under this even an error that is spread over all layers is worth some speed.
+/// Under this one layer's error may hide all that a refinement gains.
 constexpr double kPoorDb = 20;
 /// Under this an output is mostly of no use. For one slice of it, this is the level of a warning.
 constexpr double kCollapsedDb = 10;
@@ -43,8 +44,8 @@ constexpr double kToleratedScoreDrift = 0.025;
 constexpr double kDoubtfulDivergence = 0.05;
 constexpr double kCollapsedDivergence = 1;
 
-/// The shares of the multiply-adds that may go to float unasked: for an output under kGoodDb, for one under kPoorDb,
-/// and for a node that causes most of the error.
+/// The shares of the multiply-adds that may go to float unasked: for an output under kGoodDb, for one under
+/// kDoubtfulDb, and for a node that causes most of the error.
 constexpr double kFloatShare = 0.12;
 constexpr double kPoorFloatShare = 0.18;
 constexpr double kDominantFloatShare = 0.9;

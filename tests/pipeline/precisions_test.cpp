@@ -27,7 +27,7 @@ TEST(FloatNodes, DoubtAboutAGoodOutputDoesNotCostALargeLayer) {
   EXPECT_EQ(chosen_from(ranking, 27), Names{});
 }
 
-TEST(FloatNodes, AThirdOfTheErrorIsWorthSomeSpeedOnlyForADoubtfulOutput) {
+TEST(FloatNodes, UnderHalfOfTheErrorIsWorthSomeSpeedOnlyForADoubtfulOutput) {
   const std::vector ranking{layer("small", 0.4, 0.05), layer("one", 0.3, 0.5), layer("other", 0.3, 0.45)};
   EXPECT_EQ(chosen_from(ranking, 21), Names{"small"});
   EXPECT_EQ(chosen_from(ranking, 23), Names{});

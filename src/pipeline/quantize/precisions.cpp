@@ -37,7 +37,7 @@ void sort_by_worth(Ladder& ladder, std::size_t nodes) {
 /// Takes each node in turn that is worth its cost and still fits.
 Ladder take_in_turn(const Ladder& ladder, double start_db) {
   const double total = total_harm(ladder);
-  const double usual_share = start_db < kPoorDb ? kPoorFloatShare : kFloatShare;
+  const double usual_share = start_db < kDoubtfulDb ? kPoorFloatShare : kFloatShare;
   // Errors that repeat at every pixel can cancel, so a choice may gain far less than its nodes' own harms promise.
   constexpr double kLargestPromiseDb = kAimDb + 12;
   const double enough = total * noise_at(kLargestPromiseDb - start_db);
@@ -187,10 +187,8 @@ Ladder worthwhile_part(const Ladder& ladder, double start_db) {
   sort_by_worth(thrifty, ladder.size());
   const Ladder chosen = std::max(take_in_turn(ladder, start_db), thrifty,
                                  [](const Ladder& a, const Ladder& b) { return total_harm(a) < total_harm(b); });
-  // A tolerable error that is spread too evenly to be halved is not worth any speed. A doubtful one must fall by a
-  // third.
-  const double least_share = start_db >= kDoubtfulDb ? 1.0 / 2 : start_db >= kPoorDb ? 1.0 / 3 : 0;
-  return total_harm(chosen) < total_harm(ladder) * least_share ? Ladder{} : chosen;
+  // A tolerable error that is spread too evenly to be halved is not worth any speed.
+  return total_harm(chosen) < total_harm(ladder) / 2 && start_db >= kDoubtfulDb ? Ladder{} : chosen;
 }
 
 Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Candidate& start) {
