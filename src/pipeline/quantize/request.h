@@ -26,7 +26,7 @@ inline void append(std::vector<std::string>& to, const std::vector<std::string>&
 }
 
 /// Stored checkpoints hold these numbers.
-enum class Method : std::uint8_t { ZeroPoints, BalancedRounding, Equalization, Smoothing, Ranges, BiasCorrection };
+enum class Method : std::uint8_t { BalancedRounding, Equalization, Smoothing, Ranges, BiasCorrection, ZeroPoints };
 
 /// What a front end that imitates another tool does in that tool's way.
 struct Imitation {
