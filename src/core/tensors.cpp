@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <limits>
 
 #include "core/error.h"
@@ -152,7 +153,36 @@ std::vector<std::int64_t> to_integers(const Tensor& tensor) {
   return {values.begin(), values.end()};
 }
 
+namespace {
+
+/// In tiles, since a matrix of weights may take gigabytes.
+template <std::size_t Width>
+Tensor transposed_matrix(const Tensor& matrix) {
+  // Rows that are a power of two apart share a set of the cache, which holds so many.
+  constexpr std::int64_t kSide = 8;
+  const std::int64_t rows = matrix.shape()[0];
+  const std::int64_t columns = matrix.shape()[1];
+  Tensor result(matrix.type(), {columns, rows});
+  const auto* from = static_cast<const std::byte*>(matrix.data());
+  auto* to = static_cast<std::byte*>(result.data());
+  for (std::int64_t left = 0; left < columns; left += kSide * kSide) {
+    for (std::int64_t top = 0; top < rows; top += kSide) {
+      const std::int64_t bottom = std::min(top + kSide, rows);
+      for (std::int64_t x = left; x < std::min(left + kSide * kSide, columns); ++x) {
+        for (std::int64_t y = top; y < bottom; ++y)
+          std::memcpy(to + (x * rows + y) * Width, from + (y * columns + x) * Width, Width);
+      }
+    }
+  }
+  return result;
+}
+
+}  // namespace
+
 Tensor transposed(const Tensor& tensor, const std::vector<std::int64_t>& order) {
+  const std::int64_t width = element_size(tensor.type());
+  if (tensor.shape().size() == 2 && order == Shape{1, 0} && (width == 1 || width == 4))
+    return width == 1 ? transposed_matrix<1>(tensor) : transposed_matrix<4>(tensor);
   const Shape source_strides = dense_strides(tensor.shape());
   Shape shape;
   Shape strides;
@@ -161,7 +191,6 @@ Tensor transposed(const Tensor& tensor, const std::vector<std::int64_t>& order) 
     strides.push_back(source_strides.at(axis));
   }
   Tensor result(tensor.type(), shape);
-  const std::int64_t width = element_size(tensor.type());
   const std::int64_t count = result.size();
   const auto* source = static_cast<const std::byte*>(tensor.data());
   auto* target = static_cast<std::byte*>(result.data());

@@ -81,8 +81,8 @@ std::optional<BlockRows> read_blocked(const Graph& graph, const Node& node, std:
   BlockRows rows{element_bits(levels->type()), block, unsigned_levels(*levels), *scales,
                  zeros ? unsigned_levels(*zeros) : filled_bytes(scales->shape(), middle_of(levels->type()))};
   if (axis == 1) return rows;
-  return BlockRows{rows.bits, block, transposed_bytes(rows.levels), transposed(*scales, {1, 0}),
-                   transposed_bytes(rows.zero_points)};
+  return BlockRows{rows.bits, block, transposed(rows.levels, {1, 0}), transposed(*scales, {1, 0}),
+                   transposed(rows.zero_points, {1, 0})};
 }
 
 /// The table of a GatherBlockQuantized.
@@ -228,25 +228,6 @@ Tensor stored_levels(const Tensor& levels, DataType type) {
     for (std::size_t i = 0; i < from.size(); ++i) to[i / 2] |= (from[i] ^ middle) << (i % 2 * 4);
   } else {
     for (std::size_t i = 0; i < from.size(); ++i) to[i] = from[i] ^ middle;
-  }
-  return result;
-}
-
-Tensor transposed_bytes(const Tensor& matrix) {
-  constexpr std::int64_t kSide =
-      8;  // Rows that are a power of two apart share a set of the cache, which holds so many.
-  const std::int64_t rows = matrix.shape()[0];
-  const std::int64_t columns = matrix.shape()[1];
-  Tensor result(matrix.type(), {columns, rows});
-  const auto* from = static_cast<const std::uint8_t*>(matrix.data());
-  auto* to = static_cast<std::uint8_t*>(result.data());
-  for (std::int64_t left = 0; left < columns; left += kSide * kSide) {
-    for (std::int64_t top = 0; top < rows; top += kSide) {
-      const std::int64_t bottom = std::min(top + kSide, rows);
-      for (std::int64_t x = left; x < std::min(left + kSide * kSide, columns); ++x) {
-        for (std::int64_t y = top; y < bottom; ++y) to[x * rows + y] = from[y * columns + x];
-      }
-    }
   }
   return result;
 }

@@ -25,8 +25,6 @@ Tensor unsigned_levels(const Tensor& levels);
 Tensor viewed_as(const Tensor& tensor, DataType type, Shape shape);
 /// The reverse of `unsigned_levels`, to any of those four types.
 Tensor stored_levels(const Tensor& levels, DataType type);
-/// For a matrix of bytes.
-Tensor transposed_bytes(const Tensor& matrix);
 
 /// The names of a table's parts. Each has the table's rows first, then its blocks.
 struct PackedTable {

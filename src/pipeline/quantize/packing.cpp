@@ -9,6 +9,7 @@
 #include "pipeline/quantize/stages.h"
 #include "quant/methods/block_grids.h"
 #include "quant/methods/packed_rounding.h"
+#include "quant/model/operator_traits.h"
 #include "quant/plan/packed_writer.h"
 #include "quant/planner/packing.h"
 
@@ -69,7 +70,7 @@ Candidate packed_candidate(const Request& request, const Workbench& bench) {
   const std::int64_t fitted =
       round_packed(request, bench.measurable, samples ? &*samples : nullptr, bench.testbed, plan.packed);
   candidate.remarks.notes.push_back(packing_note(plan, fitted));
-  const auto convolves = [](const Node& node) { return node.is("Conv") || node.is("ConvTranspose"); };
+  const auto convolves = [](const Node& node) { return has_trait(node, Trait::Convolves); };
   if (!bench.samples && std::ranges::any_of(bench.model.graph.nodes, convolves))
     candidate.remarks.warnings.emplace_back(
         "Its convolutions are smaller, but no faster: INT8 kernels need the ranges of their inputs. Add --data.");

@@ -52,16 +52,7 @@ bool suit_halves(const Matrix& scales) {
 }  // namespace
 
 Matrix rows_of_blocks(const Tensor& weights, const PackedPlan& plan) {
-  if (plan.axis == 1) return Matrix(weights);
-  constexpr std::int64_t kBand = 16;
-  const Matrix columns(weights);
-  Matrix rows(columns.columns(), columns.rows());
-  for (std::int64_t first = 0; first < rows.columns(); first += kBand) {
-    for (std::int64_t row = 0; row < rows.rows(); ++row) {
-      for (std::int64_t i = first; i < std::min(first + kBand, rows.columns()); ++i) rows[row][i] = columns[i][row];
-    }
-  }
-  return rows;
+  return Matrix(plan.axis == 1 ? weights : transposed(weights, {1, 0}));
 }
 
 Matrix block_scales(const Matrix& rows, const PackedPlan& plan, std::span<const float> importance, int threads) {
@@ -91,7 +82,7 @@ void set_levels(PackedPlan& plan, const Matrix& rows, const Matrix& scales, int 
     }
   });
   const Tensor stored =
-      stored_levels(plan.axis == 1 ? levels : transposed_bytes(levels), plan.bits == 4 ? kInt4 : DataType::Int8);
+      stored_levels(plan.axis == 1 ? levels : transposed(levels, {1, 0}), plan.bits == 4 ? kInt4 : DataType::Int8);
   plan.levels = viewed_as(stored, DataType::UInt8, {static_cast<std::int64_t>(stored.byte_size())});
   plan.scales = plan.axis == 1 ? scales.tensor() : transposed(scales.tensor(), {1, 0});
   const Tensor halves = cast(plan.scales, DataType::Float16);

@@ -97,7 +97,8 @@ void drop_dead_constants_in_bodies(Graph& graph) {
 }
 
 /// "" if it suits.
-std::string misfit_of(const Graph& graph, const PackedPlan& plan, std::span<const PackedPlan> all) {
+std::string misfit_of(const Graph& graph, const GraphIndex& index, const PackedPlan& plan,
+                      std::span<const PackedPlan> all) {
   const Tensor* weights = graph.constant(plan.name);
   if (!weights || weights->type() != DataType::Float32 || !are_usable_weights(*weights))
     return "the model has no such weights";
@@ -106,7 +107,6 @@ std::string misfit_of(const Graph& graph, const PackedPlan& plan, std::span<cons
     return "its bits, axis and block do not suit the weights";
   if (plan.block > 0 && (plan.block < 16 || !std::has_single_bit(static_cast<unsigned>(plan.block))))
     return "its block is not a power of two from 16";
-  const GraphIndex index(graph);
   const auto only_looks_up = [&](int reader) {
     return graph.nodes[reader].is("Gather") && graph.nodes[reader].integer("axis", 0) == 0;
   };
@@ -132,8 +132,10 @@ std::string misfit_of(const Graph& graph, const PackedPlan& plan, std::span<cons
 }  // namespace
 
 void check_packed(const Graph& graph, std::span<const PackedPlan> plans) {
+  const GraphIndex index(graph);
   for (const PackedPlan& plan : plans) {
-    if (const std::string misfit = misfit_of(graph, plan, plans); !misfit.empty()) fail_plan_entry(plan.name, misfit);
+    if (const std::string misfit = misfit_of(graph, index, plan, plans); !misfit.empty())
+      fail_plan_entry(plan.name, misfit);
   }
 }
 

@@ -2,9 +2,8 @@
 
 // The product of staged rows and a panel of 4-bit or 8-bit weights, which are unpacked in registers.
 //
-// Tile      A few rows by two vectors of filters, as in multiply.h. Its integer sums last for one span of the depth,
-// and
-//           are then scaled into floats in memory.
+// Tile      A few rows by two vectors of filters, as in multiply.h. Its integer sums last for one span of the
+//           depth, and are then scaled into floats.
 // Levels    Stay unsigned. Their zero point comes in as the sum that a span starts from.
 // Prefetch  For one row, memory is all that takes time. The first tile fetches a few pages ahead, into the next panel.
 
