@@ -5,6 +5,12 @@ namespace {
 
 /// Entries of another version are overlooked, which only costs speed.
 constexpr const char* kPrefix = "octile.fp16.v1:";
+constexpr const char* kTensorPrefix = "octile.fp16_tensor.v1:";
+
+bool has_entry_with(const Model& model, const char* prefix) {
+  const auto first = model.metadata.lower_bound(prefix);
+  return first != model.metadata.end() && first->first.starts_with(prefix);
+}
 
 }  // namespace
 
@@ -17,13 +23,21 @@ std::optional<bool> find_fp16_verdict(const Model& model, const std::string& nod
   return found == model.metadata.end() ? std::nullopt : std::optional(found->second == "safe");
 }
 
-bool has_fp16_verdicts(const Model& model) {
-  const auto first = model.metadata.lower_bound(kPrefix);
-  return first != model.metadata.end() && first->first.starts_with(kPrefix);
+bool has_fp16_verdicts(const Model& model) { return has_entry_with(model, kPrefix); }
+
+void allow_fp16_storage(Model& model, const std::string& tensor) { model.metadata[kTensorPrefix + tensor] = "safe"; }
+
+bool allows_fp16_storage(const Model& model, const std::string& tensor) {
+  const auto found = model.metadata.find(kTensorPrefix + tensor);
+  return found != model.metadata.end() && found->second == "safe";
 }
 
+bool has_fp16_tensors(const Model& model) { return has_entry_with(model, kTensorPrefix); }
+
 void forget_fp16_verdicts(Model& model) {
-  std::erase_if(model.metadata, [](const auto& entry) { return entry.first.starts_with(kPrefix); });
+  std::erase_if(model.metadata, [](const auto& entry) {
+    return entry.first.starts_with(kPrefix) || entry.first.starts_with(kTensorPrefix);
+  });
 }
 
 }  // namespace octile

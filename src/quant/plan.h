@@ -111,6 +111,7 @@ struct Plan {
   std::map<std::string, std::string> metadata;  ///< What the model records: preprocessing, mask and inputs' ranges.
   /// The largest magnitude that calibration saw in each tensor, for a target that chooses FP16 or FP32 by it.
   std::map<std::string, float> magnitudes;
+  std::vector<std::string> fp16_tensors;  ///< Float tensors that a GPU may store in FP16.
 };
 
 bool has_learned_values(const Plan& plan);

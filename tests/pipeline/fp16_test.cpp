@@ -42,5 +42,28 @@ TEST_F(QuantizeJob, CalibrationSaysWhichFloatLayersSuitFp16) {
   }
 }
 
+TEST_F(QuantizeJob, CalibrationSaysWhichSumsMayBeStoredInFp16) {
+  const std::string x = b.input("x", {1, 6, 8});
+  const auto dense = [&](const std::string& y) { return b.add("MatMul", {y, b.random_constant({8, 8})}); };
+  const auto sum = [&](float factor, float offset) {
+    return b.add("Add", {dense(x), b.add("Add", {b.add("Mul", {x, b.scalar(factor)}), b.scalar(offset)})});
+  };
+  const std::vector<std::pair<std::string, bool>> cases{
+      {sum(2, 1), true}, {sum(2e4F, 1), false}, {sum(2, 2020), false}};
+  std::vector<std::string> outputs;
+  outputs.reserve(cases.size());
+  for (const auto& [tensor, safe] : cases)
+    outputs.push_back(dense(b.add("LayerNormalization", {tensor, b.random_constant({8})})));
+  options.overrides = {"op:MatMul=int8"};
+  quantize_model(b.finish(outputs), uniform({1, 6, 8}));
+
+  const Model written = load_model(folder / "q.onnx");
+  const std::vector<std::string> listed = plan().fp16_tensors;
+  for (const auto& [tensor, safe] : cases) {
+    EXPECT_EQ(allows_fp16_storage(written, tensor), safe) << tensor;
+    EXPECT_EQ(std::ranges::count(listed, tensor), safe ? 1 : 0) << tensor;
+  }
+}
+
 }  // namespace
 }  // namespace octile::testing

@@ -153,6 +153,7 @@ std::vector<std::string> tensors_to_watch(const Graph& graph, const Target& targ
   std::set<std::string> tensors;
   const auto add = [&](const Placement& placement) {
     for (const std::string& tensor : quantized_tensors(graph, placement)) tensors.insert(tensor);
+    if (target.mixes_formats) tensors.insert(placement.streams.begin(), placement.streams.end());
   };
   add(place_chosen(graph, target, choices));
   add(place(graph, target));

@@ -66,7 +66,8 @@ std::int64_t affordable_passes(const Workbench& bench, const Candidate& candidat
 /// For probes that together may take `per_sample` passes for each of the job's samples.
 ProbeSamples probe_samples(const Workbench& bench, const Candidate& candidate, double per_sample);
 
-/// What the target would quantize with these choices or none, what layers read, and the float inputs. Sorted.
+/// What the target would quantize with these choices or none, what layers read, what a GPU could store in FP16, and the
+/// float inputs. Sorted.
 std::vector<std::string> tensors_to_watch(const Graph& graph, const Target& target, const Choices& choices);
 
 }  // namespace octile

@@ -9,6 +9,7 @@
 #include "pipeline/records.h"
 #include "quant/methods/equalization.h"
 #include "quant/plan/learned.h"
+#include "quant/planner/fp16.h"
 
 namespace octile {
 namespace {
@@ -79,6 +80,8 @@ Candidate with_records(const Request& request, const Workbench& bench, Candidate
   plan.metadata = records_of(model);
   plan.outputs = request.options.outputs;
   plan.fed_defaults = bench.fed_defaults;
+  if (request.calibrates() && bench.target.mixes_formats)
+    plan.fp16_tensors = find_fp16_tensors(candidate.basis->statistics);
   if (!bench.target.types_by_magnitude) return candidate;
   for (const auto& [tensor, histogram] : seen) {
     if (histogram.min <= histogram.max) plan.magnitudes[tensor] = std::max(-histogram.min, histogram.max) + 0.0F;

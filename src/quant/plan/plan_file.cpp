@@ -158,10 +158,11 @@ class PlanReader {
           file_, json.at("version").dump(), kPlanVersion);
     }
     note_unknown(json, {"format", "version", "target", "model_hash", "outputs", "fed_defaults", "metadata", "tensors",
-                        "layers", "tables", "packed", "magnitudes", "equalizations", "learned"});
+                        "layers", "tables", "packed", "magnitudes", "fp16_tensors", "equalizations", "learned"});
     Plan read{.target = json.at("target")};
     read.outputs = json.value("outputs", std::vector<std::string>{});
     read.tables = json.value("tables", std::vector<std::string>{});
+    read.fp16_tensors = json.value("fp16_tensors", std::vector<std::string>{});
     read.fed_defaults = json.value("fed_defaults", std::vector<std::string>{});
     for (const Json& entry : json.value("metadata", Json::array())) read.metadata[entry.at("key")] = entry.at("value");
     for (const Json& entry : json.value("magnitudes", Json::array()))
@@ -349,7 +350,8 @@ std::string plan_text(const Plan& plan, TensorMap& arrays) {
                    kFormat, kPlanVersion, Json(plan.target).dump(), plan.model_hash, making, list_text(plan.tensors),
                    list_text(plan.layers),
                    optional_list_text("tables", plan.tables) + optional_list_text("packed", plan.packed) +
-                       optional_list_text("magnitudes", plan.magnitudes),
+                       optional_list_text("magnitudes", plan.magnitudes) +
+                       optional_list_text("fp16_tensors", plan.fp16_tensors),
                    list_text(plan.equalizations), list_text(add_learned(plan.learned, arrays)));
 }
 

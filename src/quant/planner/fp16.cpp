@@ -32,6 +32,22 @@ std::vector<double> energies_by_channel(const Node& node, const Tensor& weights,
   return energies;
 }
 
+/// `energies` weigh the channels that were observed, or the whole tensor if none were.
+bool fits_fp16(const Histogram& seen, const std::vector<double>& energies) {
+  if (seen.non_finite > 0 || !(seen.min < seen.max) || std::max(-seen.min, seen.max) > kLargestSafe) return false;
+  double variation = 0;
+  double noise = 0;
+  for (std::size_t i = 0; i < energies.size(); ++i) {
+    const float low = seen.channel_min.empty() ? seen.min : seen.channel_min[i];
+    const float high = seen.channel_max.empty() ? seen.max : seen.channel_max[i];
+    variation += energies[i] * std::pow(high - low, 2);
+    noise += energies[i] * std::pow(std::max(std::max(-low, high) * kRelativeError, kLeastError), 2);
+  }
+  return variation >= noise * kLeastRangeOverError * kLeastRangeOverError;
+}
+
+std::int64_t channels_of(const Histogram& seen) { return std::max<std::int64_t>(std::ssize(seen.channel_min), 1); }
+
 }  // namespace
 
 std::optional<bool> suits_fp16(const Graph& graph, const Node& node, const Statistics& statistics) {
@@ -40,19 +56,15 @@ std::optional<bool> suits_fp16(const Graph& graph, const Node& node, const Stati
   const auto found = statistics.tensors.find(node.inputs[0]);
   if (found == statistics.tensors.end()) return std::nullopt;
   const Histogram& seen = found->second;
-  if (seen.non_finite > 0 || !(seen.min < seen.max) || std::max(-seen.min, seen.max) > kLargestSafe) return false;
+  return fits_fp16(seen, energies_by_channel(node, *graph.constant(node.inputs[1]), *layout, channels_of(seen)));
+}
 
-  const std::vector<float> lows = seen.channel_min.empty() ? std::vector{seen.min} : seen.channel_min;
-  const std::vector<float> highs = seen.channel_max.empty() ? std::vector{seen.max} : seen.channel_max;
-  const std::vector<double> energies =
-      energies_by_channel(node, *graph.constant(node.inputs[1]), *layout, std::ssize(lows));
-  double variation = 0;
-  double noise = 0;
-  for (std::size_t i = 0; i < lows.size(); ++i) {
-    variation += energies[i] * std::pow(highs[i] - lows[i], 2);
-    noise += energies[i] * std::pow(std::max(std::max(-lows[i], highs[i]) * kRelativeError, kLeastError), 2);
+std::vector<std::string> find_fp16_tensors(const Statistics& statistics) {
+  std::vector<std::string> tensors;
+  for (const auto& [tensor, seen] : statistics.tensors) {
+    if (fits_fp16(seen, std::vector<double>(channels_of(seen), 1))) tensors.push_back(tensor);
   }
-  return variation >= noise * kLeastRangeOverError * kLeastRangeOverError;
+  return tensors;
 }
 
 }  // namespace octile

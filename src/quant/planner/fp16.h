@@ -12,4 +12,7 @@ namespace octile {
 /// weights and its input was observed.
 std::optional<bool> suits_fp16(const Graph& graph, const Node& node, const Statistics& statistics);
 
+/// The observed tensors of which the same holds for all channels alike.
+std::vector<std::string> find_fp16_tensors(const Statistics& statistics);
+
 }  // namespace octile

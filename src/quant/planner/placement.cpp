@@ -52,6 +52,7 @@ class Placer {
     for (int position = 0; position < count; ++position) trace(position);
     for (int position = 0; position < count; ++position) propose(position);
     for (int position = count - 1; position >= 0; --position) confirm(position);
+    for (int position = 0; position < count; ++position) note_stream(position);
     if (target_.grids_bind_all_readers) {
       for (const std::string& tensor : quantized_tensors(graph_, placement_)) placement_.for_all_readers.insert(tensor);
     }
@@ -192,6 +193,9 @@ class Placer {
     return !std::ranges::equal(left->shape, right->shape, [](auto a, auto b) { return (a == 1) == (b == 1); });
   }
 
+  /// A layer, or a gate where the engine chains arithmetic.
+  bool takes_residual(const Node& node) const { return is_weighted(node) || (node.is("Mul") && target_.mixes_formats); }
+
   /// The input of a residual Add whose INT8 layer the Add can join. Of two, the one at the end of the longer path.
   std::optional<int> main_branch(int position) const {
     const Node& add = graph_.nodes[position];
@@ -201,7 +205,8 @@ class Placer {
     for (const int input : {0, 1}) {
       const std::string& tensor = add.inputs[input];
       const int layer = index_.producer(root_of(tensor));
-      if (layer < 0 || !is_weighted(graph_.nodes[layer]) || placement_.nodes[layer].quantized_inputs.empty()) continue;
+      if (layer < 0 || !takes_residual(graph_.nodes[layer]) || placement_.nodes[layer].quantized_inputs.empty())
+        continue;
       if (facts_[layer].result != tensor || index_.sole_consumer(tensor) != position) continue;
       if (facts_[layer].depth > depth) main = input;
       depth = std::max(depth, facts_[layer].depth);
@@ -260,7 +265,12 @@ class Placer {
   bool is_wanted(int position) const {
     const Node& node = graph_.nodes[position];
     if (is_layer(node) || target_.spread == Spread::Everywhere) return true;
-    if (!facts_[position].result.empty()) return readers_of(facts_[position].result).integer > 0;
+    if (const std::string& result = facts_[position].result; !result.empty()) {
+      const int sum = index_.sole_consumer(result);
+      const std::optional<int> main =
+          sum >= 0 && !placement_.nodes[sum].quantized_inputs.empty() ? main_branch(sum) : std::nullopt;
+      return (main && graph_.nodes[sum].inputs[*main] == result) || readers_of(result).integer > 0;
+    }
     int integer = 0;
     for (const std::string& output : node.outputs) {
       const Readers readers = readers_of(output);
@@ -286,6 +296,15 @@ class Placer {
       });
       placement_.for_all_readers.insert(decision.results.begin(), decision.results.end());
     }
+  }
+
+  void note_stream(int position) {
+    const Node& node = graph_.nodes[position];
+    const auto is_data = [&](const std::string& tensor) { return holds_floats(tensor); };
+    const Facts& facts = facts_[position];
+    if (has_trait(node, Trait::Pools) && is_data(node.inputs[0])) placement_.streams.push_back(node.inputs[0]);
+    if (node.is("Add") && !facts.is_function && std::ranges::all_of(node.inputs, is_data))
+      placement_.streams.push_back(facts.result.empty() ? node.outputs[0] : facts.result);
   }
 
   const Graph& graph_;

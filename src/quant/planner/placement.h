@@ -23,6 +23,9 @@ struct NodePlacement {
 struct Placement {
   std::vector<NodePlacement> nodes;       ///< One for each of `Graph::nodes`.
   std::set<std::string> for_all_readers;  ///< Tensors whose float values nothing may see.
+  /// Float tensors that an engine will store, but whose range follows from no grid: sums of branches, and what pools
+  /// read.
+  std::vector<std::string> streams;
 };
 
 /// `float_nodes` maps the names of nodes that must stay in float to the reason. `graph.specs` must be filled.

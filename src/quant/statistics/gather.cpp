@@ -24,15 +24,32 @@ using Histograms = std::map<std::string, Histogram>;
 
 constexpr std::int64_t kGpuBatch = 16;
 
+int last_axis_of(const Graph& graph, const std::string& tensor) {
+  const TensorSpec* spec = graph.spec(tensor);
+  return spec && spec->has_rank ? static_cast<int>(spec->shape.size()) - 1 : -1;
+}
+
+/// A sum's channels may have offsets of their own. They are those of a convolution that it adds, or else the last axis.
+int channel_axis_of_sum(const Graph& graph, const GraphIndex& index, const Node& sum) {
+  constexpr int kMostFunctions = 4;
+  for (const std::string& input : sum.inputs) {
+    int writer = index.producer(input);
+    for (int i = 0; i < kMostFunctions && writer >= 0 && has_trait(graph.nodes[writer], Trait::Elementwise); ++i)
+      writer = index.producer(graph.nodes[writer].inputs[0]);
+    if (writer >= 0 && has_trait(graph.nodes[writer], Trait::Convolves)) return 1;
+  }
+  return last_axis_of(graph, sum.outputs[0]);
+}
+
 int channel_axis_of(const Graph& graph, const GraphIndex& index, const std::string& tensor) {
   for (const int reader : index.consumers(tensor)) {
     const Node& node = graph.nodes[reader];
     if (!is_layer(node) || node.inputs[0] != tensor) continue;
     if (!node.is("MatMul")) return is_weighted(node) ? 1 : 2;
-    const TensorSpec* spec = graph.spec(tensor);
-    return spec && spec->has_rank ? static_cast<int>(spec->shape.size()) - 1 : -1;
+    return last_axis_of(graph, tensor);
   }
-  return -1;
+  const int writer = index.producer(tensor);
+  return writer >= 0 && graph.nodes[writer].is("Add") ? channel_axis_of_sum(graph, index, graph.nodes[writer]) : -1;
 }
 
 /// Moves what it can, since a large model's histograms take gigabytes.

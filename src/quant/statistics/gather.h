@@ -21,7 +21,7 @@ struct GatherOptions {
 };
 
 /// Runs `model` once on every sample and summarizes these tensors, in memory that does not grow with the samples.
-/// Inputs of layers with weights also get a range for each channel. `model.graph.specs` must be filled.
+/// Inputs of layers with weights, and sums, also get a range for each channel. `model.graph.specs` must be filled.
 std::map<std::string, Histogram> gather_histograms(const Model& model, const std::vector<std::string>& tensors,
                                                    const Dataset& dataset, const GatherOptions& options);
 
