@@ -27,8 +27,9 @@ struct Grid {
   bool operator==(const Grid&) const = default;
 };
 
-/// A step's view of a tensor. A step writes only the elements of its outputs' views, because the gaps may belong to
-/// another tensor. It may read the gaps, and kBufferSlack bytes past a buffer's end, but finds arbitrary bits there.
+/// A step's view of a tensor. Unless it `owns_gaps`, a step writes only the elements of an output's view, because the
+/// gaps may belong to another tensor. It may read the gaps, and kBufferSlack bytes past a buffer's end, but finds
+/// arbitrary bits there.
 template <typename Length>
 struct BasicOperand {
   std::string tensor;
@@ -41,6 +42,7 @@ struct BasicOperand {
   int buffer = -1;
   Length offset = 0;
   std::vector<Length> strides;  ///< Never negative; 0 along a broadcast axis. Arbitrary along an axis of length 1.
+  bool owns_gaps = false;       ///< It is an output that has a buffer of the arena to itself.
 };
 /// A back end sees numbers. The compiler has the same structures with expressions for lengths.
 using Operand = BasicOperand<std::int64_t>;
@@ -82,6 +84,17 @@ struct Window {
   std::array<int, 2> pad{0, 0};  ///< Above and to the left. Padding is real zero, that is, the input's zero point.
 };
 
+/// A window along the depth of volumes, whose planes are the images of a convolution's operands. The planes under it
+/// count as the channels of one image, the first plane's first.
+struct Planes {
+  int kernel = 1;
+  int stride = 1;
+  int dilation = 1;
+  int pad = 0;
+  std::int64_t inputs = 1;   ///< In each volume of the input,
+  std::int64_t outputs = 1;  ///< and of the output.
+};
+
 /// activation(conv(inputs[0]) + bias + inputs[1]), to one or two outputs. The residual inputs[1] is optional. Matrix
 /// products with constant weights arrive as 1x1 convolutions, and transposed convolutions as ordinary ones.
 ///
@@ -100,6 +113,7 @@ struct Convolution {
   std::vector<float> bias;           ///< Per output channel.
   Activation activation;
   bool residual_after_activation = false;  ///< If set: activation(conv + bias) + residual.
+  std::optional<Planes> planes;            ///< Only with one group.
 };
 
 /// Maximum or mean over a window. Operands are N x C x H x W with a channel stride of 1. Padding never wins a maximum.
@@ -130,7 +144,7 @@ struct Elementwise {
 
 /// Reduces one axis, which has length 1 in the output. Any strides.
 struct Reduction {
-  enum class Op : std::uint8_t { Sum, Mean, Max, Min };
+  enum class Op : std::uint8_t { Sum, Mean, Max, Min, SumOfSquares };
   Op op = Op::Sum;
   int axis = 0;
 };
@@ -190,8 +204,9 @@ struct GroupFactors {
 struct MatrixProduct {};
 
 /// softmax(scale * Q K^T + mask) V. The inputs are Q (B x H x Lq x D), K and V (B x G x Lk x D) and an optional float
-/// mask (B x H x Lq x Lk) with any strides. The output is B x H x Lq x D, of any type. A row whose scores are all minus
-/// infinity yields zeros. G divides H, and neighbouring heads of Q share one of K and V.
+/// mask (M x H x Lq x Lk) with any strides. The output is B x H x Lq x D, of any type. A row whose scores are all minus
+/// infinity yields zeros. G divides H, and neighbouring heads of Q share one of K and V. M divides B, and the samples
+/// take the masks in turn.
 ///
 /// Q, K, V and the output have a last stride of 1. The offsets and other strides of Q, K and V are multiples of
 /// `row_alignment` bytes.

@@ -34,7 +34,7 @@ struct Scaled {
 struct Scores {
   const Op* product = nullptr;
   float scale = 1;
-  std::optional<Operand> mask;  ///< It broadcasts to the scores.
+  std::optional<Operand> mask;  ///< It broadcasts to the scores, but at the last its first axis may only divide theirs.
   std::optional<int> diagonal;  ///< Set if the mask does nothing but hide the keys beyond it.
 };
 
@@ -133,7 +133,9 @@ class AttentionMatcher {
                                 converted(last.inputs[1], type)};
     if (scores->mask && !scores->diagonal && !is_zero(*scores->mask)) {
       const Operand mask = is_float(scores->mask->type) ? *scores->mask : converted(*scores->mask, DataType::Float32);
-      inputs.push_back(flow_.reshape(flow_.broadcast(mask, softmax->inputs[0].shape), shape));
+      Sizes whole = softmax->inputs[0].shape;
+      if (whole == shape && mask.shape.size() == 4 && mask.shape[0] != 1) whole[0] = mask.shape[0];
+      inputs.push_back(flow_.reshape(flow_.broadcast(mask, whole), whole == softmax->inputs[0].shape ? shape : whole));
     }
     return flow_.add(Attention{scale, scores->diagonal}, std::move(inputs), like(result, result.shape));
   }
@@ -208,6 +210,22 @@ class AttentionMatcher {
     return {flow_.move(op->movement, {inner.x}, like(x, x.shape)), inner.factor};
   }
 
+  /// A mask for scores of the shape `from`, as one for the shape `to`. It is not repeated for the outer axes along
+  /// which it is the same, as a mask for the windows of an image is for each image.
+  Operand regrouped(const Operand& mask, const Sizes& from, const Sizes& to, bool may_repeat) {
+    const auto varying = std::ranges::find_if(mask.shape, [](const Size& length) { return length != 1; });
+    const Sizes period(from.end() - std::max<std::ptrdiff_t>(mask.shape.end() - varying, 2), from.end());
+    Sizes shape(to.end() - 2, to.end());
+    while (shape.size() < to.size() && !is_multiple(element_count(shape), element_count(period)))
+      shape.insert(shape.begin(), to.rbegin()[std::ssize(shape)]);
+    const Size inner = element_count(shape) / shape[0];
+    const bool repeats = may_repeat && shape.size() == to.size() && is_multiple(element_count(period), inner);
+    if (!repeats && element_count(shape) != element_count(period))
+      return flow_.reshape(flow_.broadcast(mask, from), to);
+    shape[0] = element_count(period) / inner;
+    return flow_.reshape(flow_.broadcast(flow_.reshape(mask, Sizes(varying, mask.shape.end())), period), shape);
+  }
+
   /// `last` says that no arithmetic lies between `x` and the Softmax.
   std::optional<Scores> read_scores(const Operand& x, int depth, bool last) {
     const Op* op = depth < kMostScoreOps && is_float(x.type) ? rewriter_.writer(x) : nullptr;
@@ -216,7 +234,8 @@ class AttentionMatcher {
     if (regroups_matrices(*op)) {
       std::optional<Scores> scores = read_scores(op->inputs[0], depth + 1, last);
       if (scores && scores->mask && !is_conversion(*op)) {
-        scores->mask = flow_.reshape(flow_.broadcast(*scores->mask, op->inputs[0].shape), x.shape);
+        const bool may_repeat = depth == 0 && x.shape == scores->product->outputs[0].shape;
+        scores->mask = regrouped(*scores->mask, op->inputs[0].shape, x.shape, may_repeat);
       }
       return scores;
     }

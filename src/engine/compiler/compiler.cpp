@@ -76,6 +76,7 @@ PlacedProgram optimize_and_place(Flow flow, const Model& model, const Backend& b
   // FP32 products would take most of a quantized model's time on a GPU. Float models are held to the letter.
   const bool halves = precision == FloatPrecision::Auto && !backend.uses_host_memory() &&
                       (std::ranges::any_of(flow.ops, is_quantized_product) || has_fp16_verdicts(model));
+  read_planes_in_place(flow, backend);
   cancel_reshapes(flow);
   recognize_normalizations(flow, backend);
   recognize_attention(flow, backend, halves);
@@ -85,12 +86,14 @@ PlacedProgram optimize_and_place(Flow flow, const Model& model, const Backend& b
   shrink_broadcasts(flow);
   share_equal_ops(flow);
   nest_concatenations(flow);
+  hoist_activations(flow);
   fuse(flow, backend);
   absorb_reshapes(flow);
   expand_prelus(flow);
   if (halves) multiply_in_halves(flow, model, backend);
   choose_formats(flow, backend);
   fuse(flow, backend);  // Now that writers round, a clip between two equal roundings is next to its writer.
+  if (halves) store_in_halves(flow, model);
   merge_projections(flow, backend, weights);
   merge_packed_products(flow);
   unfold_patches(flow);

@@ -238,8 +238,9 @@ SizedStep as_sized_step(const Op& op) {
   } else if (std::holds_alternative<Convolution>(step.operation)) {
     for (Operand& input : step.inputs) input.shape = image_shape(op, input.shape);
     for (Operand& output : step.outputs) {
+      if (output.shape.size() == 5 && !op.form.matrix)
+        output.shape[2] = ceil_div(output.shape[2] + op.form.crop[0], op.form.block[0]);
       output.shape = image_shape(op, output.shape);
-      output.shape[0] = step.inputs[0].shape[0];
       output.shape[1] *= op.form.block_size();
       for (const int i : {1, 2})
         output.shape[1 + i] = ceil_div(output.shape[1 + i] + op.form.crop[i], op.form.block[i]);
@@ -254,7 +255,7 @@ Step at_sample(SizedStep step) {
     numbers.reserve(operands.size());
     for (Operand& x : operands) {
       numbers.push_back({std::move(x.tensor), x.type, sample_shape(x.shape), x.grid, x.buffer, x.offset.sample(),
-                         sample_shape(x.strides)});
+                         sample_shape(x.strides), x.owns_gaps});
     }
     return numbers;
   };

@@ -65,6 +65,9 @@ struct ConvolutionForm {
   std::array<int, 3> block{1, 1, 1};
   std::array<int, 3> crop{0, 0, 0};  ///< Planes, rows and columns to drop from the start of those blocks.
 
+  /// The volume that `unfold_depth` made the input from, and its window. Only until `read_planes_in_place`.
+  std::optional<std::pair<Operand, Window>> unfolded;
+
   [[nodiscard]] int block_size() const { return block[0] * block[1] * block[2]; }
 };
 

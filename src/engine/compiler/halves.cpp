@@ -54,10 +54,11 @@ float after(const Activation& activation, float bound) {
 
 class Bounds {
  public:
-  explicit Bounds(const Rewriter& rewriter) : rewriter_(rewriter) {}
+  Bounds(const Rewriter& rewriter, const KnownBounds& known) : rewriter_(rewriter), known_(known) {}
 
   float of(const Operand& x) {
     if (is_8bit(x.type)) return 255 * std::abs(x.grid.scale);
+    if (const auto found = known_.find(x.tensor); found != known_.end()) return found->second;
     if (const auto values = rewriter_.flow().values(x)) return largest_magnitude(*values);
     if (const auto recipe = rewriter_.flow().recipes.find(x.tensor); recipe != rewriter_.flow().recipes.end()) {
       // With room for other shapes, whose sines may come closer to 1.
@@ -128,6 +129,7 @@ class Bounds {
   static float result_of(const auto& /*operation*/, const Op& /*op*/) { return kUnbounded; }
 
   const Rewriter& rewriter_;
+  const KnownBounds& known_;
   int visits_ = 0;
 };
 
@@ -140,7 +142,9 @@ bool gains_from_halves(const Op& op) {
 
 }  // namespace
 
-float bound_of(const Rewriter& rewriter, const Operand& x) { return Bounds(rewriter).of(x); }
+float bound_of(const Rewriter& rewriter, const Operand& x, const KnownBounds& known) {
+  return Bounds(rewriter, known).of(x);
+}
 
 void multiply_in_halves(Flow& flow, const Model& model, const Backend& backend) {
   Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {

@@ -9,6 +9,9 @@
 
 namespace octile::compiler {
 
+/// Has a 3-D convolution slide along the depth itself, in place of reading a copy of its input for each tap.
+void read_planes_in_place(Flow& flow, const Backend& backend);
+
 /// Bypasses a Reshape and the one that undoes it.
 void cancel_reshapes(Flow& flow);
 
@@ -38,6 +41,9 @@ void share_equal_ops(Flow& flow);
 /// They can then share one buffer.
 void nest_concatenations(Flow& flow);
 
+/// Applies an activation before the Reshapes and Transposes that lie between it and a convolution.
+void hoist_activations(Flow& flow);
+
 /// Merges activations, residual additions and per-channel constants into the op before them.
 void fuse(Flow& flow, const Backend& backend);
 
@@ -54,6 +60,9 @@ void multiply_in_halves(Flow& flow, const Model& model, const Backend& backend);
 /// Has each op write the format that its readers would convert its result to, so that the conversions vanish. Rounding
 /// commutes with movement, maxima and clipping, so it travels back through those. A convolution can serve two formats.
 void choose_formats(Flow& flow, const Backend& backend);
+
+/// Stores as halves the FP32 tensors between quantized layers whose noise dwarfs that rounding.
+void store_in_halves(Flow& flow, const Model& model);
 
 /// Merges the products that make an Attention's queries, keys and values out of one tensor.
 void merge_projections(Flow& flow, const Backend& backend, WeightCache& cache);

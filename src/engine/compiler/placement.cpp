@@ -63,6 +63,17 @@ Tensor spaced_weights(const Tensor& weights, std::int64_t channels, std::int64_t
   return spaced;
 }
 
+void mark_own_gaps(PlacedProgram& program) {
+  std::vector<int> writes(program.buffers.size());
+  for (const SizedStep& step : program.steps) {
+    for (const Operand& output : step.outputs) ++writes[output.buffer];
+  }
+  for (SizedStep& step : program.steps) {
+    for (Operand& output : step.outputs)
+      output.owns_gaps = writes[output.buffer] == 1 && program.buffers[output.buffer].kind == Buffer::Kind::Scratch;
+  }
+}
+
 class Placer {
  public:
   explicit Placer(const Flow& flow) : flow_(flow), buffers_(flow), homes_(find_homes(flow, buffers_)) {
@@ -80,6 +91,7 @@ class Placer {
       }
     }
     result_.buffers = buffers_.take();
+    mark_own_gaps(result_);
     return std::move(result_);
   }
 
@@ -176,7 +188,7 @@ class Placer {
     auto& convolution = std::get<Convolution>(step.operation);
     const Operand& input = step.inputs[0];
     const Size misalignment = layout.offset % kVectorBytes;
-    if (!is_8bit(input.type) || convolution.groups != 1 || layout.strides[1] == 0 ||
+    if (!is_8bit(input.type) || convolution.groups != 1 || convolution.planes || layout.strides[1] == 0 ||
         !is_fixed({layout.strides[1], misalignment})) {
       return false;
     }

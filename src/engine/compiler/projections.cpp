@@ -66,7 +66,11 @@ std::vector<Siblings> find_siblings(const Flow& flow) {
     const std::ptrdiff_t first = std::ssize(all);
     for (const Operand& input : std::span(attention.inputs).first(3)) {
       int writer = index.writer(input.tensor);
-      while (writer >= 0 && flow.ops[writer].moves()) writer = index.writer(flow.ops[writer].inputs[0].tensor);
+      while (writer >= 0 && (flow.ops[writer].moves() || flow.ops[writer].elementwise())) {
+        // Of rotary positions' operands, the heads are the largest.
+        const auto elements = [](const Operand& x) { return element_count(x.shape).typical(); };
+        writer = index.writer(std::ranges::max_element(flow.ops[writer].inputs, {}, elements)->tensor);
+      }
       if (writer < 0 || !is_projection(flow.ops[writer]) || flow.ops[writer].works_on_rows() ||
           !taken.insert(writer).second)
         continue;

@@ -55,6 +55,12 @@ void Rewriter::run(Flow& flow, const Pattern& pattern) {
   rewriter.credit_nodes();
 }
 
+void Rewriter::visit(Flow& flow, const std::function<void(const Rewriter&, const Op&)>& look) {
+  Rewriter rewriter(flow);
+  for (const Op& op : rewriter.old_.ops) look(rewriter, op);
+  flow.ops = std::move(rewriter.old_.ops);
+}
+
 const FlowIndex& Rewriter::index() const { return index_ ? *index_ : index_.emplace(old_); }
 
 const Op* Rewriter::writer(const Operand& x) const {

@@ -20,6 +20,9 @@ class Rewriter {
   /// credits their nodes to the ops that took their place. So a pattern need not ask who else reads what it covers.
   static void run(Flow& flow, const Pattern& pattern);
 
+  /// Shows each op to `look`, in order, and changes nothing.
+  static void visit(Flow& flow, const std::function<void(const Rewriter&, const Op&)>& look);
+
   [[nodiscard]] Flow& flow() const { return flow_; }
   /// Null for an input or a constant.
   [[nodiscard]] const Op* writer(const Operand& x) const;

@@ -158,21 +158,72 @@ void lower_log_softmax(Lowering& lowering) {
 }
 
 /// max(x, log(1 + exp(min(x, 20)))): from 20 on the logarithm is x in Float32, and soon after exp would overflow.
-void lower_softplus(Lowering& lowering) {
-  const Operand x = lowering.real(0);
-  Flow& flow = lowering.flow();
+Operand softplus(Flow& flow, const Operand& x, DataType type) {
   const Operand bounded = flow.activate(x, {Kind::Clip, -std::numeric_limits<float>::infinity(), 20}, kInner);
   const Operand sum = flow.combine(Add, flow.activate(bounded, {Kind::Exp}, kInner), flow.scalar(1), kInner);
-  lowering.define(flow.combine(Max, x, flow.activate(sum, {Kind::Log}, kInner), lowering.float_type()));
+  return flow.combine(Max, x, flow.activate(sum, {Kind::Log}, kInner), type);
+}
+
+void lower_softplus(Lowering& lowering) {
+  lowering.define(softplus(lowering.flow(), lowering.real(0), lowering.float_type()));
+}
+
+void lower_mish(Lowering& lowering) {
+  const Operand x = lowering.real(0);
+  Flow& flow = lowering.flow();
+  lowering.define(
+      flow.combine(Mul, flow.activate(softplus(flow, x, kInner), {Kind::Tanh}, kInner), x, lowering.float_type()));
+}
+
+void lower_softsign(Lowering& lowering) {
+  const Operand x = lowering.real(0);
+  Flow& flow = lowering.flow();
+  lowering.define(flow.combine(Div, x, flow.combine(Add, flow.activate(x, {Kind::Abs}, kInner), flow.scalar(1), kInner),
+                               lowering.float_type()));
+}
+
+/// gain * (max(x, 0) + depth * (exp(min(x, 0) / width) - 1))
+void define_exponential_unit(Lowering& lowering, float gain, float depth, float width) {
+  require(width > 0, "its alpha is not positive");
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  const Operand x = lowering.real(0);
+  Flow& flow = lowering.flow();
+  const auto times = [&](const Operand& y, float factor) {
+    return factor == 1 ? y : flow.combine(Mul, y, flow.scalar(factor), kInner);
+  };
+  const Operand power =
+      flow.activate(flow.activate(times(x, 1 / width), {Kind::Clip, -kInfinity, 0}, kInner), {Kind::Exp}, kInner);
+  const Operand below = times(flow.combine(Sub, power, flow.scalar(1), kInner), gain * depth);
+  lowering.define(flow.combine(Add, below, times(flow.activate(x, {Kind::Clip, 0, kInfinity}, kInner), gain),
+                               lowering.float_type()));
+}
+
+void lower_elu(Lowering& lowering) {
+  define_exponential_unit(lowering, 1, lowering.node().attribute("alpha", 1.0F), 1);
+}
+
+void lower_celu(Lowering& lowering) {
+  const float alpha = lowering.node().attribute("alpha", 1.0F);
+  define_exponential_unit(lowering, 1, alpha, alpha);
+}
+
+void lower_selu(Lowering& lowering) {
+  const Node& node = lowering.node();
+  define_exponential_unit(lowering, node.attribute("gamma", 1.05070102F), node.attribute("alpha", 1.67326319F), 1);
 }
 
 constexpr std::array kCompositeRules{
+    Rule{"Celu", lower_celu},
+    Rule{"Elu", lower_elu},
     Rule{"GroupNormalization", lower_group_normalization},
     Rule{"InstanceNormalization", lower_instance_normalization},
     Rule{"LayerNormalization", lower_layer_normalization<true>},
     Rule{"LogSoftmax", lower_log_softmax},
+    Rule{"Mish", lower_mish},
     Rule{"RMSNormalization", lower_layer_normalization<false>},
+    Rule{"Selu", lower_selu},
     Rule{"Softplus", lower_softplus},
+    Rule{"Softsign", lower_softsign},
 };
 
 }  // namespace

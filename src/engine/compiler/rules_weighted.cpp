@@ -73,8 +73,8 @@ std::vector<float> read_bias(const Lowering& lowering, std::int64_t channels) {
 }
 
 /// Adds the op. The scales and bias of `convolution` are for the node's output channels.
-Operand add_convolution(Lowering& lowering, const Factors& factors, Convolution convolution, ConvolutionForm form,
-                        const Sizes& shape) {
+Operand add_convolution(Lowering& lowering, const Factors& factors, Convolution convolution,
+                        const ConvolutionForm& form, const Sizes& shape) {
   Operand result =
       lowering.flow().add(std::move(convolution), {factors.input}, {.type = lowering.float_type(), .shape = shape});
   Op& op = lowering.flow().ops.back();
@@ -146,10 +146,12 @@ void lower_conv(Lowering& lowering) {
     return sized;
   };
   SizedWindow window;
+  ConvolutionForm form;
   if (output.size() == 5) {
     const auto [depth, plane] = split_window(lowering.node());
     window = read(plane, {shape[3], shape[4]}, plane_shape(input.shape), plane_shape(output));
     const Window deep = read(depth, {shape[2]}, depth_shape(input.shape), depth_shape(output)).fixed();
+    form.unfolded = {factors.input, deep};
     factors.input = unfold_depth(lowering.flow(), factors.input, deep, output[2], groups);
   } else {
     const Shape kernel(weights.stored.shape().begin() + 2, weights.stored.shape().end());
@@ -160,7 +162,7 @@ void lower_conv(Lowering& lowering) {
                           .weights = factors.weights,
                           .weight_scales = cycled(factors.scales, shape[0]),
                           .bias = read_bias(lowering, shape[0])};
-  const Operand result = add_convolution(lowering, factors, std::move(convolution), {}, output);
+  const Operand result = add_convolution(lowering, factors, std::move(convolution), form, output);
   lowering.flow().ops.back().refit = window.refit();
   lowering.define(result);
 }
@@ -277,18 +279,18 @@ void lower_conv_transpose(Lowering& lowering) {
       lowering, input, weights, by_group ? 0 : 1, weights.stored.size() / filters,
       [&](const Tensor& stored) { return phased_weights(stored.reshaped(shape), groups, axes); },
       formatted("\n{} {} {}", planes.shift, rows.shift, columns.shift));
+  ConvolutionForm form{.block = {planes.stride, rows.stride, columns.stride},
+                       .crop = {planes.crop, rows.crop, columns.crop}};
   if (output.size() == 5) {
-    factors.input =
-        unfold_depth(lowering.flow(), factors.input, {.kernel = {1, planes.taps()}, .pad = {0, -planes.first}},
-                     ceil_div(output[2] + planes.crop, planes.stride), groups);
+    form.unfolded = {factors.input, {.kernel = {1, planes.taps()}, .pad = {0, -planes.first}}};
+    factors.input = unfold_depth(lowering.flow(), factors.input, form.unfolded->second,
+                                 ceil_div(output[2] + planes.crop, planes.stride), groups);
   }
   Convolution convolution{.window = {.kernel = {rows.taps(), columns.taps()}, .pad = {-rows.first, -columns.first}},
                           .groups = static_cast<int>(groups),
                           .weights = factors.weights,
                           .weight_scales = cycled(factors.scales, filters, by_group ? shape[1] : 1),
                           .bias = read_bias(lowering, filters)};
-  const ConvolutionForm form{.block = {planes.stride, rows.stride, columns.stride},
-                             .crop = {planes.crop, rows.crop, columns.crop}};
   lowering.define(add_convolution(lowering, factors, std::move(convolution), form, output));
 }
 

@@ -118,7 +118,7 @@ void lower_pool(Lowering& lowering) {
 /// Reduces the ascending `axes` to length 1.
 Operand reduce(Lowering& lowering, Operand x, Reduction::Op op, const std::vector<int>& axes) {
   Flow& flow = lowering.flow();
-  const bool large = op == Reduction::Op::Sum || lowering.is_large(x);
+  const bool large = op == Reduction::Op::Sum || op == Reduction::Op::SumOfSquares || lowering.is_large(x);
   const bool pools = !large && op != Reduction::Op::Min;
   const auto kind = op == Reduction::Op::Max ? Pooling::Kind::Max : Pooling::Kind::Average;
   if (x.shape.size() == 5 && pools && axes == std::vector{2, 3, 4})
@@ -131,6 +131,7 @@ Operand reduce(Lowering& lowering, Operand x, Reduction::Op op, const std::vecto
     Operand result{.type = large || axis != axes.back() ? DataType::Float32 : lowering.float_type(), .shape = x.shape};
     result.shape[axis] = 1;
     x = flow.add(Reduction{op, axis}, {x}, result);
+    if (op == Reduction::Op::SumOfSquares) op = Reduction::Op::Sum;
   }
   if (large) lowering.mark_large(x);
   return x;
@@ -147,9 +148,7 @@ Operand sum_integers(Flow& flow, Operand x, const std::vector<int>& axes) {
   return x;
 }
 
-void define_reduction(Lowering& lowering, const Operand& x, Reduction::Op op, const std::vector<int>& axes) {
-  const Operand result =
-      is_wide_integer(x.type) ? sum_integers(lowering.flow(), x, axes) : reduce(lowering, x, op, axes);
+void define_reduced(Lowering& lowering, const Operand& result) {
   const Sizes& shape = lowering.output().shape;
   require(element_count(shape) == element_count(result.shape), "its output is declared as {}", shape_text(shape));
   const Operand shaped = lowering.flow().reshape(result, shape);
@@ -166,21 +165,55 @@ std::vector<int> axes_from(int first, const Sizes& shape) {
 template <Reduction::Op kOp>
 void lower_global_pool(Lowering& lowering) {
   const Operand x = lowering.real(0);
-  define_reduction(lowering, x, kOp, axes_from(2, x.shape));
+  define_reduced(lowering, reduce(lowering, x, kOp, axes_from(2, x.shape)));
 }
 
-template <Reduction::Op kOp>
-void lower_reduce(Lowering& lowering) {
+std::vector<int> reduced_axes(const Lowering& lowering, const Operand& x) {
   const Node& node = lowering.node();
-  const bool counts = kOp == Reduction::Op::Sum && is_wide_integer(lowering.input_type(0));
-  const Operand x = counts ? lowering.integer(0) : lowering.real(0);
   std::vector<int> axes;
   for (const std::int64_t axis : node.has_input(1) ? to_integers(lowering.constant(1)) : node.integers("axes")) {
     axes.push_back(checked_axis(axis, x.shape.size()));
   }
   if (axes.empty() && node.integer("noop_with_empty_axes", 0) == 0) axes = axes_from(0, x.shape);
   std::ranges::sort(axes);
-  define_reduction(lowering, x, kOp, axes);
+  return axes;
+}
+
+template <Reduction::Op kOp>
+void lower_reduce(Lowering& lowering) {
+  const bool counts = kOp == Reduction::Op::Sum && is_wide_integer(lowering.input_type(0));
+  const Operand x = counts ? lowering.integer(0) : lowering.real(0);
+  const std::vector<int> axes = reduced_axes(lowering, x);
+  require(kOp != Reduction::Op::SumOfSquares || !axes.empty(), "it reduces no axis");
+  define_reduced(lowering, counts ? sum_integers(lowering.flow(), x, axes) : reduce(lowering, x, kOp, axes));
+}
+
+/// The L1 or L2 norm over `axes`, in FP32.
+Operand norm(Lowering& lowering, const Operand& x, std::int64_t power, const std::vector<int>& axes) {
+  Flow& flow = lowering.flow();
+  require(power == 1 || power == 2, "its norm is neither L1 nor L2");
+  require(!axes.empty(), "it reduces no axis");
+  if (power == 1)
+    return reduce(lowering, flow.activate(x, {Activation::Kind::Abs}, lowering.float_type()), Reduction::Op::Sum, axes);
+  return flow.activate(reduce(lowering, x, Reduction::Op::SumOfSquares, axes), {Activation::Kind::Sqrt},
+                       DataType::Float32);
+}
+
+template <int kPower>
+void lower_reduce_norm(Lowering& lowering) {
+  const Operand x = lowering.real(0);
+  define_reduced(lowering, norm(lowering, x, kPower, reduced_axes(lowering, x)));
+}
+
+/// A line of zeros stays so.
+void lower_lp_normalization(Lowering& lowering) {
+  const Operand x = lowering.real(0);
+  const Node& node = lowering.node();
+  const Operand length =
+      norm(lowering, x, node.integer("p", 2), {checked_axis(node.integer("axis", -1), x.shape.size())});
+  Flow& flow = lowering.flow();
+  const Operand quotient = flow.combine(Elementwise::Op::Div, x, length, DataType::Float32);
+  lowering.define(flow.combine(Elementwise::Op::Keep, quotient, length, lowering.float_type()));
 }
 
 /// Where output index `i` lies in the input, in the float arithmetic that decides ties in ONNX Runtime.
@@ -307,11 +340,15 @@ constexpr std::array kWindowRules{
     Rule{"AveragePool", lower_pool<Pooling::Kind::Average>},
     Rule{"GlobalAveragePool", lower_global_pool<Reduction::Op::Mean>},
     Rule{"GlobalMaxPool", lower_global_pool<Reduction::Op::Max>},
+    Rule{"LpNormalization", lower_lp_normalization},
     Rule{"MaxPool", lower_pool<Pooling::Kind::Max>},
+    Rule{"ReduceL1", lower_reduce_norm<1>},
+    Rule{"ReduceL2", lower_reduce_norm<2>},
     Rule{"ReduceMax", lower_reduce<Reduction::Op::Max>},
     Rule{"ReduceMean", lower_reduce<Reduction::Op::Mean>},
     Rule{"ReduceMin", lower_reduce<Reduction::Op::Min>},
     Rule{"ReduceSum", lower_reduce<Reduction::Op::Sum>},
+    Rule{"ReduceSumSquare", lower_reduce<Reduction::Op::SumOfSquares>},
     Rule{"Resize", lower_resize},
 };
 

@@ -42,6 +42,20 @@ bool only_shuffles(const Op& op) {
          same_format(op.inputs[0], op.outputs[0]);
 }
 
+/// The writer of the first input of `op`, if nothing else reads that.
+const Op* private_writer(const Rewriter& rewriter, const Op& op) {
+  return rewriter.has_one_reader(op.inputs[0]) ? rewriter.writer(op.inputs[0]) : nullptr;
+}
+
+/// From `last` backwards.
+std::vector<const Op*> shuffles_up_to(const Rewriter& rewriter, const Op* last) {
+  std::vector<const Op*> movements;
+  for (const Op* op = last; op && only_shuffles(*op) && movements.size() < kMostMovements;
+       op = private_writer(rewriter, *op))
+    movements.push_back(op);
+  return movements;
+}
+
 /// Nothing if an axis of `shape` would end inside a factor without dividing it.
 std::optional<AxisFactors> regrouped(std::vector<Factor> all, const Sizes& shape) {
   AxisFactors result;
@@ -93,13 +107,23 @@ std::optional<Operand> shuffle_at_once(Flow& flow, const std::vector<const Op*>&
 
 }  // namespace
 
+void hoist_activations(Flow& flow) {
+  Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
+    const Activation* activation = op.lone_activation();
+    if (!activation || !is_float(op.inputs[0].type)) return std::nullopt;
+    const std::vector<const Op*> movements = shuffles_up_to(rewriter, private_writer(rewriter, op));
+    const Op* source = movements.empty() ? nullptr : private_writer(rewriter, *movements.back());
+    if (!source || !std::holds_alternative<Convolution>(source->operation)) return std::nullopt;
+    Operand x = flow.add(op.operation, {source->outputs[0]}, like(op.outputs[0], source->outputs[0].shape));
+    for (const Op* movement : std::views::reverse(movements))
+      x = flow.move(movement->movement, {x}, like(x, movement->outputs[0].shape));
+    return x;
+  });
+}
+
 void merge_shuffles(Flow& flow) {
   Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& last) -> std::optional<Operand> {
-    std::vector<const Op*> movements;
-    for (const Op* op = &last; op && only_shuffles(*op) && movements.size() < kMostMovements;) {
-      movements.push_back(op);
-      op = rewriter.has_one_reader(op->inputs[0]) ? rewriter.writer(op->inputs[0]) : nullptr;
-    }
+    const std::vector<const Op*> movements = shuffles_up_to(rewriter, &last);
     const auto transposes = [](const Op* op) { return as_transposition(*op) != nullptr; };
     const auto after = std::ranges::find_if(movements, transposes);
     const auto between = std::find_if_not(after, movements.end(), transposes);

@@ -4,6 +4,8 @@
 
 #include "core/tensors.h"
 #include "engine/compiler/lowering.h"
+#include "engine/compiler/passes.h"
+#include "engine/compiler/rewriter.h"
 
 namespace octile::compiler {
 namespace {
@@ -66,6 +68,29 @@ Operand unfold_depth(Flow& flow, const Operand& x, const Window& window, const S
   const Operand windows =
       flow.move(slide, {grouped}, like(x, {shape[0], groups, taps, channels, planes, shape[3], shape[4]}));
   return flow.reshape(windows, {shape[0], taps * shape[1], planes, shape[3], shape[4]});
+}
+
+void read_planes_in_place(Flow& flow, const Backend& backend) {
+  Rewriter::run(flow, [&](const Rewriter& /*rewriter*/, const Op& op) -> std::optional<Operand> {
+    if (!op.form.unfolded || std::get<Convolution>(op.operation).groups > 1) return std::nullopt;
+    const auto& [volume, deep] = *op.form.unfolded;
+    if (volume.tensor == op.inputs[0].tensor) return std::nullopt;
+    Op direct = op;
+    direct.inputs[0] = volume;
+    direct.refit = [window = op.refit, deep, inputs = volume.shape[2], outputs = op.inputs[0].shape[2]](
+                       Operation& step, Variables variables) {
+      if (window) window(step, variables);
+      std::get<Convolution>(step).planes = {deep.kernel[1],
+                                            deep.stride[1],
+                                            deep.dilation[1],
+                                            deep.pad[1],
+                                            inputs.at(variables).value(),
+                                            outputs.at(variables).value()};
+    };
+    direct.refit(direct.operation, flow.sample);
+    if (backend.refusal(as_step(direct))) return std::nullopt;
+    return add_like(flow, std::move(direct), op.outputs[0].shape);
+  });
 }
 
 }  // namespace octile::compiler

@@ -168,9 +168,9 @@ class CpuBackend : public Backend {
   }
 
   [[nodiscard]] std::optional<std::string> refusal(const Step& step) const override {
-    if (std::holds_alternative<Convolution>(step.operation) && step.inputs[0].type == DataType::Float16) {
-      return "the CPU does not multiply in FP16";
-    }
+    const auto* convolution = std::get_if<Convolution>(&step.operation);
+    if (convolution && step.inputs[0].type == DataType::Float16) return "the CPU does not multiply in FP16";
+    if (convolution && convolution->planes) return "the CPU convolves only images";
     return std::nullopt;
   }
 

@@ -224,9 +224,11 @@ Kernel make_kernel(const Reduction& reduction, const Step& step, const Machine& 
       part.offsets[1] += done * lines.along.strides[1];
       (lines.as_rows ? part.columns : part.rows) = std::min(kBlockFloats / count, lines.along.length - done);
       const Block block = tiling.block(part, 1, input, workspace);
-      const bool in_place =
-          has_whole_vectors(block, vectors->lanes) && (block.rows == 1 || block.row_stride == block.columns);
+      const bool squares = op == Reduction::Op::SumOfSquares;
+      const bool in_place = !squares && has_whole_vectors(block, vectors->lanes) &&
+                            (block.rows == 1 || block.row_stride == block.columns);
       if (!in_place) vectors->load(block, workspace.first, part.columns);
+      if (squares) vectors->combine(Elementwise::Op::Mul, workspace.first, workspace.first, part.rows * part.columns);
       const auto fold = lines.as_rows ? vectors->fold_rows : vectors->fold_columns;
       fold(kind, in_place ? reinterpret_cast<const float*>(block.data) : workspace.first, part.rows, part.columns,
            workspace.second);

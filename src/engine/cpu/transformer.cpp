@@ -175,7 +175,7 @@ Kernel make_kernel(const Attention& attention, const Step& step, const Machine& 
     for (std::int64_t row = 0; !packs && row < band.rows; ++row)
       vectors.dot_rows(key_rows.whole(workspace, shared), rows + row * queries.pitch(), scores + row * keys.pitch());
     if (mask) {
-      vectors.load(mask->band(workspace, head, first), scratch + mask_at, keys.pitch());
+      vectors.load(mask->band(workspace, head % mask->count(), first), scratch + mask_at, keys.pitch());
       vectors.combine(Elementwise::Op::Add, scores, scratch + mask_at, band.rows * keys.pitch());
     }
     for (std::int64_t row = 0; row < band.rows; ++row) {

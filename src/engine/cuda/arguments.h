@@ -58,6 +58,11 @@ struct Raster {
   int count = 0;
 };
 
+/// A CUtensorMap. A kernel's are the first members of its argument.
+struct alignas(64) EncodedMap {
+  std::byte bytes[128] = {};
+};
+
 // ---- Convolutions ----
 
 enum class Multiplier : int { Int8, UInt8, Half, Float };  // The input's type.
@@ -78,13 +83,13 @@ struct alignas(16) ColumnPair {
 struct Epilogue {
   enum class Residual : int { None, BeforeActivation, AfterActivation };
   /// All but the first need aligned operands, and stage the residual in shared memory during the multiplication.
-  /// They are numbered like the residual's Storage.
+  /// They are numbered like their output's Storage.
   enum class Path : int {
     General = 0,
     /// One 8-bit output, and a Clip after the residual or a curve before it. Whatever follows the curve is in the
     /// output's levels: the residual's scale and, without a curve or gains, the scales, biases and bounds.
     Levels = 1,
-    /// A Clip after the residual. outputs[0] has the path's type and outputs[1] is 8-bit; either may be null.
+    /// A Clip or a curve. outputs[0] has the path's type and outputs[1] is 8-bit; either may be null.
     Halves = 2,
     Floats = 4,
   };
@@ -96,6 +101,9 @@ struct Epilogue {
   bool integer_sums = false;
   Path path = Path::General;
   Function activation;
+  /// Path::Levels computes SiLU and GELU as x * (1 + tanh(x * p)). For SiLU x has such a unit that p is 1, and else p
+  /// is the polynomial in x^2 with these terms.
+  float gate[5] = {};
   Residual residual_kind = Residual::None;
   Pixels residual;
   int output_count = 0;
@@ -120,6 +128,15 @@ constexpr bool bends(const Epilogue& epilogue) {
   return is_curve(epilogue.activation.kind) || epilogue.gains != nullptr;
 }
 
+/// Whether a path needs its longer code: that is for more than a Clip after a residual of the path's own type.
+constexpr bool is_rich(const Epilogue& epilogue) {
+  if (bends(epilogue)) return true;
+  if (epilogue.path == Epilogue::Path::Levels || epilogue.residual_kind == Epilogue::Residual::None) return false;
+  return static_cast<int>(epilogue.residual.view.storage) != static_cast<int>(epilogue.path) ||
+         (epilogue.residual_kind == Epilogue::Residual::AfterActivation &&
+          epilogue.activation.kind != Activation::Kind::None);
+}
+
 /// A filter tile of a grouped convolution reads only the channels of its own groups.
 struct Groups {
   Divisor filters;    ///< In one group.
@@ -134,14 +151,14 @@ struct WarpgroupTile {
   int max_warpgroups;       ///< As many as the register file holds.
   int loader_threads = 64;  ///< A whole warpgroup where the loaders must give their registers to the others.
 };
-constexpr WarpgroupTile kWarpgroupTiles[] = {{1, 32, 4}, {2, 32, 4},  {1, 64, 4},  {2, 64, 3},
-                                             {1, 96, 3}, {1, 128, 3}, {1, 160, 2}, {2, 128, 2, 128}};
+constexpr WarpgroupTile kWarpgroupTiles[] = {{1, 32, 4},  {2, 32, 4},  {1, 64, 4},       {2, 64, 3},      {1, 96, 3},
+                                             {1, 128, 3}, {1, 160, 2}, {2, 128, 2, 128}, {1, 192, 3, 128}};
 constexpr int kMaxHaloTaps = 49;
 constexpr int kMaxStages = 16;
 constexpr int kBarrierBytes = 4 * kMaxStages * 8;
 
 struct WarpgroupConvolution {
-  alignas(64) std::byte input_map[128] = {};  ///< A CUtensorMap.
+  EncodedMap input_map;
   Epilogue epilogue;
   const std::byte* weights = nullptr;  ///< Slice, tap, filter, bytes of the slice; swizzled.
   int weight_block_pitch = 0;          ///< Bytes from one tap to the next.
@@ -153,7 +170,11 @@ struct WarpgroupConvolution {
   bool matrix = false;    ///< The input map has two dimensions and no window.
   bool halo = false;      ///< One load serves every tap.
   bool resident = false;  ///< The block's weights are loaded once.
+  bool turns = false;     ///< Each warpgroup has tiles of its own, and they multiply one after the other.
   bool backwards = false;
+  /// For an input map of five dimensions: the planes of an output volume, and the window along them.
+  Divisor output_planes;
+  int plane_taps = 0, plane_stride = 1, plane_dilation = 1, plane_pad = 0;
   int slices = 0, slice_bytes = 0, slice_channels = 0;
   int row_tiles = 0, loads_per_tile = 0, taps_per_load = 0;
   int tap_offsets[kMaxHaloTaps + 1] = {};  ///< Into a load, in units of 16 bytes.
@@ -172,13 +193,16 @@ constexpr WarpTile kWarpTiles[] = {{1, 32, 1}, {2, 32, 1}, {2, 32, 2}, {2, 64, 1
 constexpr int kWarpFloatStack = 2;  ///< The tallest that is compiled for FP32.
 constexpr int kWarpTileThreads = 128;
 constexpr int kWarpSliceBytes = 128;
+constexpr int kWarpStages = 3;  ///< Two for Turing, whose loads do not run ahead.
+constexpr int kWarpDeepStages = 5;
+constexpr int kPaddingBytes = 8192;  ///< Enough for the blocks not to queue for one line of L2.
 
 struct WarpConvolution {
   Epilogue epilogue;
   Image input;
   const std::byte* weights = nullptr;          ///< Filter, tap, channel.
   const std::int32_t* initial_sums = nullptr;  ///< By column: takes the input's zero point out. Null if that is 0.
-  std::uint32_t padding = 0;                   ///< Four bytes of real zero.
+  const std::byte* padding = nullptr;          ///< kPaddingBytes of real zero.
   Multiplier multiplier = Multiplier::Int8;
   bool turing = false;
   Groups groups;
@@ -187,7 +211,7 @@ struct WarpConvolution {
   Raster positions;
   int steps = 0;  ///< Of 32 bytes.
   int slices = 0;
-  int stages = 0;  ///< Three, and two for Turing's loads, which do not run ahead.
+  int stages = 0;
 };
 
 constexpr int kStemMaxStrips = 8;
@@ -258,7 +282,7 @@ struct Walk {
   int strides[1 + kMaxInputs][kMaxRank + 1] = {};
 };
 
-constexpr int kByteRun = 16;  ///< In place of kRun, in the kernel for aligned 8-bit inputs.
+constexpr int kByteRun = 16;  ///< In place of kRun, in the kernels for aligned 8-bit inputs.
 
 constexpr int kChainRows = 4;  ///< Runs to a thread, in the larger of the kernels for chains.
 
@@ -287,12 +311,36 @@ struct ElementwiseArguments {
   int row_strides[1 + kMaxInputs] = {};
 };
 
+constexpr int kStreamPiece = 16;  ///< The bytes of a run of the widest stream, at most.
+
+/// second(first(inputs * factors + addends) op others * gains). The inputs and the others stream by in aligned runs,
+/// and the rest are the same in all of a thread's rows.
+struct StreamArguments {
+  static constexpr int kOutput = 0, kInputs = 1, kOthers = 2, kGains = 3, kFirstTerm = 4, kMostTerms = 4;
+  static constexpr int kOperands = kFirstTerm + kMostTerms;
+
+  View operands[kOperands];  ///< The others and the gains may be null.
+  int rank = 0, count = 0;   ///< As in a Walk over each thread's first run.
+  Divisor lengths[kMaxRank];
+  int strides[kMaxRank][kOperands] = {};
+  int run_strides[kOperands] = {};  ///< 0 or 1.
+  int row_axis = 0, row_axis_length = 0;
+  int row_strides[kGains] = {};
+  int terms = 0;
+  bool multiplies[kMostTerms] = {};  ///< Else the term is added.
+  Function first, second;
+  Elementwise::Op op = Elementwise::Op::Copy;  ///< Or Add, Sub or Mul.
+  bool copies = false;                         ///< It does no arithmetic, and so rounds exactly.
+  bool raw = false;                            ///< Nor does it convert.
+};
+
 /// Reductions and Softmax.
 struct LineArguments {
   View output, input;
   Walk walk;  ///< Over lines.
   int length = 0, output_stride = 0, input_stride = 0;
-  int lanes = 1;  ///< Threads that share a line: 1 or 32.
+  int lanes = 1;            ///< Threads that share a line: 1 or 32. With 0, a thread has a run of neighbouring lines
+  int run_axis_length = 0;  ///< along the walk's first axis.
   bool softmax = false;
   Reduction::Op op = Reduction::Op::Sum;
 };
@@ -324,8 +372,8 @@ struct IndexingArguments {
 };
 
 enum class PoolingKernel : std::uint8_t { Warps, Blocks, ByteMaximum, ByteMean };
-constexpr int kByteMeanBlockBits = 8;
-constexpr int kByteMeanMostTaps = 257;  ///< Of one window in one warp, whose sums have 16 bits.
+constexpr int kByteMeanMostWindows = 128;  ///< Of a block in which threads share them.
+constexpr int kByteMeanMostTaps = 257;     ///< Of one window in one warp, whose sums have 16 bits.
 // For PoolingKernel::Blocks:
 constexpr int kPoolingMaxThreads = 1024;
 constexpr int kPoolingMaxWindows = 8;
@@ -340,12 +388,41 @@ struct PoolingArguments {
   bool count_padding = false;
 };
 
+constexpr int kExcitationThreads = 512;
+constexpr int kExcitationAhead = 4;  ///< Pixels that a thread has on their way to shared memory.
+
+/// A product with a vector of levels in shared memory.
+struct SmallProduct {
+  const std::byte* weights = nullptr;  ///< [piece of 16 channels][filter][channel]
+  const std::int32_t* initial_sums = nullptr;
+  const ColumnPair* columns = nullptr;
+  Function activation;
+  View output;  ///< Only its format.
+  Divisor filters;
+  int pieces = 0;
+  int staged_at = 0;  ///< Of the weights in shared memory; 0 leaves them where they are.
+};
+
+struct ExcitationArguments {
+  Pixels input, residual, output;  ///< The residual may be null.
+  Pixels means;                    ///< Only their format if the kernel takes them itself.
+  SmallProduct layers[2];
+  Function activation;
+  Divisor runs;  ///< Of kByteRun channels.
+  int channels = 0, pixels = 0;
+  int block_pixels = 0;
+  bool clustered = false;  ///< The blocks of an image pool their own pixels, and exchange the sums.
+  int totals_at = 0, sums_at = 0, levels_at = 0,
+      pixels_at = 0;  ///< In shared memory, after the sums of each thread's pixels.
+};
+
 struct ResampleArguments {
   Image output, input;
   const Resample::Tap* rows = nullptr;
   const Resample::Tap* columns = nullptr;
   Divisor runs;
   Raster positions;
+  Divisor pixels;  ///< All of them, for an output in planes.
 };
 
 constexpr int kNormalizationMaxThreads = 1024;
@@ -410,18 +487,38 @@ constexpr int kAttentionKeys = 64;
 constexpr int kAttentionMaxWarps = 8;
 constexpr int kAttentionMaxStages = 4;
 
-/// What a row of Q, K or V takes in shared memory: swizzled for wgmma, and else padded.
-constexpr int attention_row_bytes(int depth, bool warpgroups) { return 2 * depth + (warpgroups ? 0 : 16); }
+/// What a row of Q, K or V takes in the shared memory of the kernel for mma.sync.
+constexpr int attention_row_bytes(int depth) { return 2 * depth + 16; }
+
+/// An instance of the kernel for wgmma.
+struct AttentionShape {
+  int depth;
+  int keys;  ///< Of a tile.
+  bool masked;
+  int warps;  ///< As many as the register file holds.
+  /// Unless 0, a whole warpgroup loads, and gives its registers to the others so that they have this many.
+  int registers = 0;
+
+  [[nodiscard]] constexpr int loader_threads() const { return registers > 0 ? 128 : 32; }
+};
+constexpr AttentionShape kAttentionShapes[] = {{64, 64, false, 16},       {64, 64, false, 20, 112},
+                                               {64, 128, false, 16, 160}, {64, 64, true, 16},
+                                               {128, 64, false, 16, 160}, {128, 64, true, 16, 160}};
+constexpr int kAttentionBarrierBytes = (2 + kAttentionMaxStages) * 16;
 
 struct AttentionArguments {
+  EncodedMap maps[3];  ///< Of the queries, keys and values, for wgmma.
   Strided output, queries, keys, values, mask;
   float scale = 1;
   int query_count = 0, key_count = 0, depth = 0;
   Raster blocks;          ///< Batch, head, tile of queries.
   Divisor sharing_heads;  ///< Heads of queries to one of keys and values.
+  Divisor masks;          ///< That the samples take in turn.
+  Divisor heads;          ///< Of all samples, if long tiles of queries must come first; else 1.
   int diagonal = 0;       ///< Query i sees the keys up to i + diagonal.
   int stages = 1;
   bool masks_keys = false;  ///< The mask is Float32, and the same for all queries.
+  bool mask_pairs = false;  ///< Two neighbouring values of it are one aligned access.
   bool warpgroups = false;
 };
 

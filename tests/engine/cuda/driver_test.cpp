@@ -14,7 +14,7 @@ TEST(CudaDriver, GetsOnlyTheLaunchAttributesThatItKnows) {
   EXPECT_TRUE(launch_hints({.driver = 12040}).early_start);
   EXPECT_FALSE(launch_hints({.driver = 12040}).carveout);
   EXPECT_TRUE(launch_hints({.driver = 13000}).carveout);
-  EXPECT_FALSE(launch_hints({.kernels = KernelSet::Ampere}).early_start);
+  EXPECT_FALSE(launch_hints({.overlaps = false}).early_start);
 }
 
 TEST(CudaDriver, IsNamedWithTheOneThatIsNeeded) {

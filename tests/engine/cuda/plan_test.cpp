@@ -76,14 +76,14 @@ struct HostMemory {
 /// The byte that TMA delivers for a position of the map's walk, displaced by `tap`.
 int loaded_value(const InputMap& map, std::uint64_t position, const Extent& tap, std::uint64_t channel) {
   std::array<std::uint64_t, 4> at{channel, position, 0, 0};
-  if (!map.matrix) {
-    const std::uint64_t width = (map.lengths[1] + map.upper_corner.x - map.lower_corner.x - 1) / map.step.x + 1;
-    const std::uint64_t height = (map.lengths[2] + map.upper_corner.y - map.lower_corner.y - 1) / map.step.y + 1;
-    at = {channel, position % width * map.step.x + map.lower_corner.x + tap.x,
-          position / width % height * map.step.y + map.lower_corner.y + tap.y, position / width / height};
+  if (map.windows) {
+    const std::uint64_t width = (map.lengths[1] + map.upper_corner[0] - map.lower_corner[0] - 1) / map.step[0] + 1;
+    const std::uint64_t height = (map.lengths[2] + map.upper_corner[1] - map.lower_corner[1] - 1) / map.step[1] + 1;
+    at = {channel, position % width * map.step[0] + map.lower_corner[0] + tap.x,
+          position / width % height * map.step[1] + map.lower_corner[1] + tap.y, position / width / height};
   }
-  if (!std::ranges::equal(at, map.lengths, std::less())) return 0;
-  const std::array<std::uint64_t, 3>& strides = map.byte_strides;
+  if (!std::equal(at.begin(), at.begin() + map.rank, map.lengths.begin(), std::less())) return 0;
+  const std::array<std::uint64_t, 4>& strides = map.byte_strides;
   return static_cast<std::int8_t>(map.data[at[0] + at[1] * strides[0] + at[2] * strides[1] + at[3] * strides[2]]);
 }
 
@@ -102,8 +102,8 @@ int modelled_sum(const Launch& launch, const Shape& pixel, int column) {
     for (int byte = 0; byte < a.slice_bytes; ++byte) {
       const int channel = first_channel + block / taps * a.slice_channels + byte;
       const int value =
-          a.halo ? loaded_value(*launch.input_map, position + a.tap_offsets[tap] * 16 / a.slice_bytes, {}, channel)
-                 : loaded_value(*launch.input_map, position, shift, channel);
+          a.halo ? loaded_value(launch.input_maps[0], position + a.tap_offsets[tap] * 16 / a.slice_bytes, {}, channel)
+                 : loaded_value(launch.input_maps[0], position, shift, channel);
       const int at = block * a.weight_block_pitch + column * a.slice_bytes + byte;
       sum += value * static_cast<std::int8_t>(a.weights[at ^ (at / 128 % (a.slice_bytes / 16) * 16)]);
     }
@@ -219,7 +219,7 @@ TEST(CudaPlan, EveryCardHasCandidatesThatFitIt) {
         EXPECT_TRUE(names.insert(candidate.name).second) << candidate.name;
         EXPECT_LE(launch.shared_bytes, machine.shared_bytes_per_block) << candidate.name;
         EXPECT_LE(launch.threads, 1024) << candidate.name;
-        EXPECT_TRUE(machine.kernels == KernelSet::Hopper || !launch.input_map) << candidate.name;
+        EXPECT_TRUE(machine.kernels == KernelSet::Hopper || launch.input_maps.empty()) << candidate.name;
       }
     }
   }

@@ -311,16 +311,87 @@ TEST_P(Kernels, Residuals) {
   }
 }
 
+TEST_P(Kernels, ResidualsBetweenTypes) {
+  using enum Activation::Kind;
+  for (Layer layer : std::vector<Layer>{{{2, 48, 7, 9}, 40, square(1)}, {{1, 32, 9, 8}, 192, square(3)}}) {
+    for (const std::vector<Form>& to : std::vector<std::vector<Form>>{{kF16}, {kF32}, {kS8, kF16}, {kF32, kU8}}) {
+      for (const Form& residual : {kShiftedU8, kF16, kF32}) {
+        for (const auto& [activation, after] :
+             {std::pair{relu(), false}, {relu(), true}, {{Gelu}, true}, {{Silu, 1}, false}}) {
+          layer.to = to;
+          layer.residual = residual;
+          layer.activation = activation;
+          layer.residual_after_activation = after;
+          check(name_of(layer), program_of(layer));
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, OutputsThatOwnTheirGaps) {
+  for (Layer layer : std::vector<Layer>{{{2, 58, 7, 9}, 58},
+                                        {{1, 26, 9, 8}, 26, square(3)},
+                                        {{2, 18, 9, 8}, 18, square(3), 18},
+                                        {{1, 3, 9, 8}, 21, square(3)}}) {
+    for (Form to : {kU8, kF16, kF32}) {
+      for (const std::optional<Form>& residual : {std::optional<Form>(), {to}}) {
+        to.owns_gaps = true;
+        layer.to = {to};
+        layer.residual = residual;
+        check(name_of(layer), program_of(layer));
+      }
+    }
+  }
+}
+
+/// So many that each block of a GPU goes round its rings several times.
+TEST_P(Kernels, ManyTiles) {
+  for (const Layer& layer :
+       std::vector<Layer>{{.input{1, 16, 4999, 7}, .filters = 32, .activation{Activation::Kind::Silu, 1}},
+                          {.input{1, 160, 1801, 1}, .filters = 960, .from = kS8, .activation{Activation::Kind::Gelu}},
+                          {.input{1, 16, 4501, 1}, .filters = 768, .to{kF16}, .residual = kF16},
+                          {.input{14, 8, 31, 30}, .filters = 128, .window = square(3), .residual = kS8}}) {
+    check(name_of(layer), program_of(layer));
+  }
+}
+
+TEST_P(Kernels, Volumes) {
+  const auto depth = [](int kernel, int stride, int dilation, int pad, std::int64_t inputs) {
+    return Planes{kernel, stride, dilation,
+                  pad,    inputs, window_outputs({{kernel}, {stride}, {dilation}, {pad}}, 0, inputs, pad)};
+  };
+  for (const auto& [layer, planes] : std::vector<std::pair<Layer, Planes>>{
+           {{{10, 32, 9, 8}, 40, square(3)}, depth(3, 1, 1, 1, 5)},
+           {{{14, 64, 7, 9}, 64, square(3, 2)}, depth(3, 2, 1, 1, 7)},
+           {{{8, 96, 5, 6}, 32, square(1)}, depth(1, 2, 1, 0, 4)},
+           {{{9, 256, 3, 4}, 72, square(1)}, depth(3, 1, 2, 0, 9)},
+           {{{3, 32, 1, 1}, 16, square(3)}, depth(5, 1, 1, 2, 1)},
+           {{.input{12, 16, 6, 5}, .filters = 24, .window = square(3), .from = kF16, .to{kF16}},
+            depth(2, 3, 1, 1, 6)}}) {
+    TestProgram program;
+    const Operand input = program.input(layer.input, input_form(layer));
+    Layer unfolded = layer;
+    unfolded.input[0] = layer.input[0] / planes.inputs * planes.outputs;
+    unfolded.input[1] *= planes.kernel;
+    Convolution convolution = random_convolution(program, unfolded);
+    convolution.planes = planes;
+    program.add(convolution, {input},
+                {program.output(output_shape(unfolded), channels_last(layer.to[0], layer.filters))});
+    check(formatted("{}, {} planes deep", name_of(layer), planes.kernel), program);
+  }
+}
+
 TEST_P(Kernels, ConvolutionActivations) {
   std::vector<Activation> activations = sample_activations();
   activations.push_back({Activation::Kind::PRelu});
   for (Layer layer : one_of_each_family()) {
     for (const Activation& activation : activations) {
       layer.activation = activation;
-      layer.to = {kShiftedS8};
-      check(name_of(layer), program_of(layer));
-      layer.to = {kF32};
-      check(name_of(layer), program_of(layer));
+      for (const Form& to : {kShiftedS8, kF16, kF32}) {
+        layer.to = {to};
+        check(name_of(layer), program_of(layer));
+      }
     }
   }
 }
@@ -430,6 +501,49 @@ TEST_P(Kernels, Float16Convolutions) {
     layer.residual = kF16;
     layer.activation = relu();
     check(name_of(layer), program_of(layer));
+  }
+}
+
+/// Pooling, two products and a gate: steps that a back end may fuse.
+TestProgram excitation_program(const Shape& shape, std::int64_t hidden, const Form& gate, bool adds) {
+  TestProgram program;
+  const auto vector = [&](std::int64_t length, const Form& form) {
+    return program.scratch({shape[0], length, 1, 1}, channels_last(form, length));
+  };
+  const Operand image = program.input(shape, channels_last(adds ? kShiftedS8 : kU8, shape[1]));
+  const Operand means = vector(shape[1], kShiftedU8);
+  program.add(Pooling{Pooling::Kind::Average, {.kernel = {static_cast<int>(shape[2]), static_cast<int>(shape[3])}}},
+              {image}, {means});
+  const Operand squeezed = vector(hidden, kShiftedS8);
+  program.add(
+      random_convolution(program, {.input = means.shape, .filters = hidden, .activation{Activation::Kind::Silu, 1}}),
+      {means}, {squeezed});
+  const Operand gates = vector(shape[1], gate);
+  program.add(random_convolution(
+                  program, {.input = squeezed.shape, .filters = shape[1], .activation{Activation::Kind::Sigmoid}}),
+              {squeezed}, {gates});
+  Form result = channels_last(kShiftedU8, shape[1]);
+  result.owns_gaps = true;
+  if (adds) {
+    program.add(Elementwise{Elementwise::Op::Mul, {}, {{Elementwise::Op::Add, relu()}}},
+                {broadcast(gates, shape), image, program.input(shape, channels_last(kS8, shape[1]))},
+                {program.output(shape, result)});
+  } else {
+    program.add(Elementwise{Elementwise::Op::Mul}, {image, broadcast(gates, shape)}, {program.output(shape, result)});
+  }
+  return program;
+}
+
+TEST_P(Kernels, SqueezeAndExcitation) {
+  for (const auto& [shape, hidden] : std::vector<std::pair<Shape, std::int64_t>>{{{3, 72, 9, 7}, 24},
+                                                                                 {{1, 16, 57, 55}, 4},
+                                                                                 {{2, 1152, 7, 7}, 47},
+                                                                                 {{1, 960, 3, 2}, 240},
+                                                                                 {{1, 64, 160, 161}, 7},
+                                                                                 {{150, 32, 2, 3}, 8}}) {
+    for (const auto& [gate, adds] : {std::pair{Form{DataType::UInt8, 0, 1.0F / 255}, false}, {kF32, true}})
+      check(formatted("{} through {} to {}", shape_text(shape), hidden, describe(gate)),
+            excitation_program(shape, hidden, gate, adds));
   }
 }
 

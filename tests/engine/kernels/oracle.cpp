@@ -104,19 +104,25 @@ Values convolution_sums(const Convolution& convolution, const Step& step, const 
   const Operand& input = step.inputs[0];
   const Values stored = read_stored(input, memory);
   const std::vector<float> weights = to_floats(convolution.weights);
-  const std::int64_t depth = convolution.weights.shape()[1];
+  const Planes planes = convolution.planes.value_or(Planes{});
+  const std::int64_t depth = convolution.weights.shape()[1] / planes.kernel;
   const std::int64_t taps = convolution.weights.shape()[2] * convolution.weights.shape()[3];
   const std::int64_t filters_per_group = convolution.weights.shape()[0] / convolution.groups;
   const std::int64_t plane = input.shape[2] * input.shape[3];
   return tabulate(step.outputs[0].shape, [&](auto n, auto filter, auto y, auto x) {
-    const std::int64_t first_channel = n * input.shape[1] + filter / filters_per_group * depth;
     Sum sum = 0;
-    for_each_tap(convolution.window, input.shape, y, x, [&](std::int64_t tap, std::int64_t pixel) {
-      for (std::int64_t c = 0; c < depth; ++c) {
-        sum += (static_cast<Sum>(stored[(first_channel + c) * plane + pixel]) - input.grid.zero_point) *
-               static_cast<Sum>(weights[(filter * depth + c) * taps + tap]);
-      }
-    });
+    for (std::int64_t deep = 0; deep < planes.kernel; ++deep) {
+      const std::int64_t z = n % planes.outputs * planes.stride + deep * planes.dilation - planes.pad;
+      if (z < 0 || z >= planes.inputs) continue;
+      const std::int64_t first_channel =
+          (n / planes.outputs * planes.inputs + z) * input.shape[1] + filter / filters_per_group * depth;
+      for_each_tap(convolution.window, input.shape, y, x, [&](std::int64_t tap, std::int64_t pixel) {
+        for (std::int64_t c = 0; c < depth; ++c) {
+          sum += (static_cast<Sum>(stored[(first_channel + c) * plane + pixel]) - input.grid.zero_point) *
+                 static_cast<Sum>(weights[((filter * planes.kernel + deep) * depth + c) * taps + tap]);
+        }
+      });
+    }
     return static_cast<double>(sum);
   });
 }
@@ -214,6 +220,8 @@ double sum_of(const Values& values) { return std::accumulate(values.begin(), val
 Values compute(const Reduction& reduction, const Step& step, const Memory& memory) {
   return transform_lines(step, memory, reduction.axis, [&](const Values& line) {
     if (reduction.op == Reduction::Op::Min) return Values{std::ranges::min(line)};
+    if (reduction.op == Reduction::Op::SumOfSquares)
+      return Values{std::inner_product(line.begin(), line.end(), line.begin(), 0.0)};
     if (reduction.op == Reduction::Op::Max) return Values{std::ranges::max(line)};
     return Values{sum_of(line) / (reduction.op == Reduction::Op::Mean ? static_cast<double>(line.size()) : 1)};
   });
@@ -310,7 +318,8 @@ Values compute(const Attention& attention, const Step& step, const Memory& memor
   const Values mask = step.inputs.size() > 3 ? read_real(step.inputs[3], memory) : Values(weights.size(), 0.0);
   for (std::int64_t i = 0; i < std::ssize(weights); ++i) {
     const bool later = attention.diagonal && i % keys > i / keys % shape[2] + *attention.diagonal;
-    weights[i] = later ? -std::numeric_limits<double>::infinity() : weights[i] * attention.scale + mask[i];
+    weights[i] =
+        later ? -std::numeric_limits<double>::infinity() : weights[i] * attention.scale + mask[i % std::ssize(mask)];
   }
   for (auto row = weights.begin(); row != weights.end(); row += keys) {
     const Values scores(row, row + keys);

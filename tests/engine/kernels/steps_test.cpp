@@ -115,6 +115,7 @@ TEST_P(Kernels, CopiesOfAnyRank) {
   for (const auto& [shape, order] :
        std::vector<std::pair<Shape, std::vector<int>>>{{{}, {}},
                                                        {{100003}, {0}},
+                                                       {{37, 35, 448}, {1, 0, 2}},
                                                        {{301, 130}, {1, 0}},
                                                        {{1, 2, 3, 3, 20, 21}, {0, 1, 4, 2, 5, 3}},
                                                        {{2, 3, 2, 3, 2, 3, 2, 5}, {7, 5, 3, 1, 6, 4, 2, 0}}}) {
@@ -236,6 +237,32 @@ TEST_P(Kernels, ChainsOfOperations) {
   }
 }
 
+TEST_P(Kernels, ScalesGatesAndResiduals) {
+  using enum Elementwise::Op;
+  const Activation leaky{Activation::Kind::LeakyRelu, 0.1F};
+  for (const Shape& shape : std::vector<Shape>{{3, 48, 5, 7}, {2, 20, 9, 3}, {2, 80, 83, 81}}) {
+    const Shape channels{1, shape[1], 1, 1};
+    const Shape gates{shape[0], shape[1], 1, 1};
+    for (const Conversion& types : std::vector<Conversion>{{kShiftedU8, kS8}, {kF16, kShiftedU8}, {kF32, kF16}}) {
+      const auto add = [&](const std::string& name, const Elementwise& chain, const std::vector<Shape>& shapes) {
+        TestProgram program;
+        std::vector<Operand> inputs;
+        inputs.reserve(shapes.size());
+        for (const Shape& own : shapes)
+          inputs.push_back(broadcast(program.input(own, channels_last(types.from, own[1])), shape));
+        program.add(chain, inputs, {program.output(shape, channels_last(types.to, shape[1]))});
+        check(name + " of " + name_of(types, shape), program);
+      };
+      add("a gate and a residual", {Mul, {}, {{Add, relu()}}}, {gates, shape, shape});
+      add("two scales and shifts", {Mul, {}, {{Add}, {Mul}, {Add, leaky}}},
+          {shape, gates, gates, channels, {1, 1, 1, 1}});
+      add("a rotation", {Mul, {}, {{Add, {}, true}}}, {shape, channels, channels, shape});
+      add("a gated product", {Copy, leaky, {{Mul}}}, {shape, shape});
+      add("a difference", {Sub}, {shape, shape});
+    }
+  }
+}
+
 TEST_P(Kernels, ArithmeticOnOperandsOfTwoOrders) {
   using enum Elementwise::Op;
   for (const Shape& shape : std::vector<Shape>{{2, 70, 9, 7}, {1, 32, 8, 8}, {3, 5, 1, 40}, {1, 129, 3, 1}}) {
@@ -318,7 +345,8 @@ TEST_P(Kernels, Reductions) {
   for (const auto& [shape, axis] : shapes_and_axes()) {
     Shape output = shape;
     output[axis] = 1;
-    for (const Reduction::Op op : {Reduction::Op::Sum, Reduction::Op::Mean, Reduction::Op::Max, Reduction::Op::Min}) {
+    for (const Reduction::Op op : {Reduction::Op::Sum, Reduction::Op::Mean, Reduction::Op::Max, Reduction::Op::Min,
+                                   Reduction::Op::SumOfSquares}) {
       for (Conversion forms : regridding_conversions()) {
         if (shape.size() == 4) forms.from = unaligned(forms.from, shape[1]);
         check(formatted("op {} along {} of {}", static_cast<int>(op), axis, name_of(forms, shape)),
@@ -364,6 +392,12 @@ TEST_P(Kernels, Resampling) {
           check(formatted("{} {}", linear ? "linear" : "nearest", name_of(forms, input)),
                 one_step(resample, input, output, forms));
         }
+        // A back end may fuse these two.
+        TestProgram program;
+        const Operand between = program.scratch(output, channels_last(types.to, input[1]));
+        program.add(resample, {program.input(input, channels_last(types.from, input[1]))}, {between});
+        program.add(Elementwise{}, {between}, {program.output(output, types.to)});
+        check("into planes " + name_of(types, input), program);
       }
     }
   }

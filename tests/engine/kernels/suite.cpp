@@ -101,6 +101,8 @@ auto* const kBackends = static_cast<Backends*>(::testing::AddGlobalTestEnvironme
 /// The refusals that docs/engine.md states.
 bool may_be_refused(const Step& step, const Target& target) {
   const Operand& input = step.inputs[0];
+  if (const auto* convolution = std::get_if<Convolution>(&step.operation); convolution && convolution->planes)
+    return !target.kernels.starts_with("sm90");
   if (target.device == "cpu")
     return std::holds_alternative<Convolution>(step.operation) && input.type == DataType::Float16;
   if (std::holds_alternative<Attention>(step.operation))

@@ -54,7 +54,8 @@ std::string value_faults(const Operand& output, const Memory& expected_memory, c
   return {};
 }
 
-std::string stray_writes(const Operand& output, std::vector<std::uint8_t> bytes) {
+std::string stray_writes(Operand output, std::vector<std::uint8_t> bytes) {
+  if (output.owns_gaps) output.shape[1] = output.strides[3];
   const std::int64_t size = element_size(output.type);
   for (const std::int64_t at : element_positions(output)) std::fill_n(&bytes[at * size], size, kOutputPoison);
   const auto stray = std::ranges::find_if(bytes, [](std::uint8_t byte) { return byte != kOutputPoison; });
@@ -113,7 +114,8 @@ Operand TestProgram::place(Buffer::Kind kind, const Shape& shape, const Form& fo
                   .grid = grid_of(form),
                   .buffer = static_cast<int>(buffers_.size()),
                   .offset = form.offset,
-                  .strides = Shape(shape.size())};
+                  .strides = Shape(shape.size()),
+                  .owns_gaps = form.owns_gaps};
   std::int64_t elements = 1;
   for (std::size_t depth = shape.size(); depth-- > 0;) {
     const std::size_t axis = form.order.empty() ? depth : form.order[depth];

@@ -20,6 +20,7 @@ struct Form {
   std::vector<int> order;   ///< The axes in memory, outermost first; empty for row-major.
   std::int64_t pitch = 0;   ///< Elements from one innermost run to the next; 0 for no gaps.
   std::int64_t offset = 0;  ///< Elements before the first, as in a slice of a wider tensor.
+  bool owns_gaps = false;   ///< For an output with its channels last.
 };
 
 /// N x C x H x W stored as NHWC. Unless `form` has a pitch, each pixel is padded to 16 bytes.

@@ -141,7 +141,7 @@ TestProgram attention_of(const AttentionCase& test, const Form& form) {
   if (!test.mask.empty()) {
     const Operand mask = program.input(test.mask, test.mask_form);
     if (!test.mask_pattern.empty()) program.fill(mask, test.mask_pattern);
-    inputs.push_back(broadcast(mask, {q[0], q[1], q[2], test.keys}));
+    inputs.push_back(broadcast(mask, {test.mask[0] > 1 ? test.mask[0] : q[0], q[1], q[2], test.keys}));
   }
   const Form output = test.packed ? with_order(test.output, {0, 2, 1, 3}) : test.output;
   program.add(Attention{1 / std::sqrt(static_cast<float>(q[3])), test.diagonal}, std::move(inputs),
@@ -192,6 +192,10 @@ std::vector<std::pair<std::string, AttentionCase>> attention_cases() {
       {"an unaligned float output", {{1, 2, 18, 24}, 40, spaced(kF16, 24)}},
       {"scores beyond float16", {.queries = {1, 1, 20, 64}, .keys = 70, .magnitude = 300}},
       {"a bias for each head", {{2, 3, 49, 32}, 49, kS8, true, {1, 3, 49, 49}}},
+      {"masks in turn", {{6, 2, 25, 32}, 25, kS8, true, {3, 2, 25, 25}}},
+      {"wide heads with a mask", {{1, 2, 70, 128}, 150, kF16, false, {1, 1, 70, 150}}},
+      {"many heads", {{30, 31, 9, 16}, 70}},
+      {"many causal heads", {.queries = {13, 12, 200, 8}, .keys = 200, .diagonal = 0}},
       {"a float16 bias", {{2, 2, 20, 64}, 67, kF16, false, {2, 2, 20, 67}, with_order(kF16, {3, 1, 2, 0})}},
       {"a mask of queries", {{1, 2, 20, 32}, 35, kF16, false, {1, 1, 20, 1}}},
       {"a random mask of keys", {{3, 2, 66, 64}, 66, kS8, true, {3, 1, 1, 66}}},

@@ -40,8 +40,12 @@ void check_convolution(const Step& step, const Convolution& convolution) {
   EXPECT_TRUE(std::ranges::all_of(step.outputs, evenly_spaced));
   EXPECT_TRUE(std::all_of(step.inputs.begin() + 1, step.inputs.end(), evenly_spaced));
 
+  const Planes planes = convolution.planes.value_or(Planes{});
   const Shape& weights = convolution.weights.shape();
-  EXPECT_TRUE(weights[0] == step.outputs[0].shape[1] && weights[1] * convolution.groups == input.shape[1]);
+  EXPECT_TRUE(weights[0] == step.outputs[0].shape[1] &&
+              weights[1] * convolution.groups == input.shape[1] * planes.kernel);
+  EXPECT_EQ(input.shape[0] * planes.outputs, step.outputs[0].shape[0] * planes.inputs);
+  EXPECT_TRUE(input.shape[0] % planes.inputs == 0 && (!convolution.planes || convolution.groups == 1));
   EXPECT_TRUE(std::ssize(convolution.bias) == weights[0] && std::ssize(convolution.weight_scales) == weights[0]);
   EXPECT_EQ(is_8bit(input.type), convolution.weights.type() == DataType::Int8);
   EXPECT_EQ(convolution.weights_hash, hash_tensor(convolution.weights));
@@ -72,7 +76,9 @@ void check_attention(const Step& step) {
                 std::all_of(input.strides.begin(), input.strides.end() - 1, aligned));
   }
   if (step.inputs.size() == 3) return;
-  EXPECT_EQ(step.inputs[3].shape, (Shape{keys[0], output.shape[1], output.shape[2], keys[2]}));
+  const Shape& mask = step.inputs[3].shape;
+  EXPECT_EQ(mask, (Shape{mask[0], output.shape[1], output.shape[2], keys[2]}));
+  EXPECT_EQ(keys[0] % mask[0], 0);
   EXPECT_TRUE(is_float(step.inputs[3].type));
 }
 

@@ -117,6 +117,25 @@ TEST_P(OnDevice, RunsCompositeOperators) {
       net.add("LogSoftmax", {x}, {{"axis", Int{1}}}),
       net.add("Softplus", {x}),
       net.add("Softplus", {"x"}),
+      net.add("Softsign", {x}),
+      net.add("Elu", {x}),
+      net.add("Elu", {"x"}, {{"alpha", 0.3F}}),
+      net.add("Selu", {"x"}),
+      net.add("Celu", {"x"}, {{"alpha", 2.0F}}),
+  }));
+}
+
+TEST_P(OnDevice, TakesNorms) {
+  Net net(Quantization::None);
+  // The squares of these would overflow FP16.
+  const std::string x = net.add("Mul", {net.input("x", {2, 5, 4, 7}), net.scalar(300)});
+  const std::string some_zero = net.add("Relu", {net.input("pairs", {40, 2})});
+  check(net.finish({
+      net.add("ReduceL2", {x}, {{"axes", Ints{2, 3}}}),
+      net.add("ReduceL1", {x}, {{"axes", Ints{1}}, {"keepdims", Int{0}}}),
+      net.add("ReduceSumSquare", {x}, {{"axes", Ints{-1, 0}}}),
+      net.add("LpNormalization", {x}, {{"axis", Int{1}}}),
+      net.add("LpNormalization", {some_zero}, {{"p", Int{1}}}),
   }));
 }
 

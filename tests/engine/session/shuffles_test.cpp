@@ -36,5 +36,14 @@ TEST(Compiler, CopiesOnceToTurnAnImageIntoPatches) {
   EXPECT_EQ(count_copies(layers), 2) << listing(layers);  // The other rounds the input.
 }
 
+TEST_P(OnDevice, FusesAnActivationThatComesAfterAShuffle) {
+  Net net(Quantization::None);
+  const std::string x = net.reshape(net.layer(net.input("x", {2, 16, 4, 6}), 16, 32, 3), {2, 32, 24});
+  const Model model = net.finish({net.add("Sigmoid", {net.transpose(x, {0, 2, 1})})});
+  check(model);
+  const std::vector<LayerReport> layers = Mocked(model).layers();
+  EXPECT_EQ(std::ssize(layers) - count_copies(layers), 1) << listing(layers);
+}
+
 }  // namespace
 }  // namespace octile::testing

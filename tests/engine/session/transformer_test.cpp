@@ -357,6 +357,21 @@ TEST(Compiler, LeavesWhatOnlyResemblesAttentionOrNormalization) {
   }
 }
 
+TEST_P(OnDevice, SharesTheMaskOfAnImagesWindowsAmongTheImages) {
+  Net net(None);
+  const std::string q = net.input("q", {6, 4, 5, 16});
+  const std::string scores = net.add("MatMul", {q, net.transpose(q, {0, 1, 3, 2})});
+  const std::string masked =
+      net.add("Add", {net.reshape(scores, {2, 3, 4, 5, 5}), net.random_constant({1, 3, 1, 5, 5}, -4, 4)});
+  const Model model = net.finish({net.add("MatMul", {net.add("Softmax", {net.reshape(masked, {6, 4, 5, 5})}), q})});
+  check(model);
+  const Program program = checked_program(model, random_feed(model), 48);
+  const auto attention = std::ranges::find_if(
+      program.steps, [](const Step& step) { return std::holds_alternative<Attention>(step.operation); });
+  ASSERT_NE(attention, program.steps.end());
+  EXPECT_EQ(attention->inputs.at(3).shape, (Shape{3, 4, 5, 5}));
+}
+
 TEST_P(OnDevice, RunsOtherFormsOfAttention) {
   Net net(None, 23);
   const std::string q = net.input("q", {2, 4, 5, 8});

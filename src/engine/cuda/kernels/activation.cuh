@@ -20,6 +20,11 @@ OCTILE_DEVICE float power_of_two(float x) {
   return x;
 }
 
+OCTILE_DEVICE float approximate_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 constexpr float kLog2E = 1.4426950408889634F;
 
 OCTILE_DEVICE float quick_exp(float x) { return power_of_two(x * kLog2E); }
@@ -62,22 +67,28 @@ OCTILE_DEVICE void clip(const Function& bounds, float* values) {
   });
 }
 
+/// LeakyRelu or HardSwish.
+template <int Count>
+OCTILE_DEVICE void bend_by_pieces(const Function& curve, float* values) {
+  if (curve.kind == Activation::Kind::LeakyRelu) {
+    transform<Count>(values, [&](float x) { return x < 0 ? curve.alpha * x : x; });
+  } else {
+    transform<Count>(values, [&](float x) { return x * __saturatef(fmaf(curve.alpha, x, curve.beta)); });
+  }
+}
+
 /// Applies an activation for which `is_curve` holds.
 template <int Count>
 OCTILE_DEVICE void bend(const Function& curve, float* values) {
   const float linear = -kLog2E * curve.alpha;
   const float cubic = -kLog2E * curve.beta;
   const auto gated = [](float x, float slope) { return x * approximate_reciprocal(1 + power_of_two(x * slope)); };
-  if (curve.kind == Activation::Kind::Silu && curve.beta == 0) {
-    transform<Count>(values, [&](float x) { return gated(x, linear); });
-  } else if (curve.kind == Activation::Kind::Silu) {
+  if (curve.kind == Activation::Kind::Silu) {
     transform<Count>(values, [&](float x) { return gated(x, fmaf(cubic * x, x, linear)); });
   } else if (curve.kind == Activation::Kind::Gelu) {
     transform<Count>(values, [](float x) { return gelu(x); });
-  } else if (curve.kind == Activation::Kind::LeakyRelu) {
-    transform<Count>(values, [&](float x) { return x < 0 ? curve.alpha * x : x; });
   } else {
-    transform<Count>(values, [&](float x) { return x * __saturatef(fmaf(curve.alpha, x, curve.beta)); });
+    bend_by_pieces<Count>(curve, values);
   }
 }
 

@@ -41,6 +41,17 @@ OCTILE_DEVICE void combine(Elementwise::Op op, float (&left)[Count], const float
   }
 }
 
+OCTILE_DEVICE int add_dot(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
+  asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(unsigned_bytes), "r"(signed_bytes), "r"(sum));
+  return sum;
+}
+
+/// Adds bytes 0 and 2 to the halves of `even`, and bytes 1 and 3 to those of `odd`.
+OCTILE_DEVICE void add_byte_pairs(uint32_t word, uint32_t& even, uint32_t& odd) {
+  even += word & 0x00FF00FF;
+  odd += __byte_perm(word, 0, 0x4341);
+}
+
 OCTILE_DEVICE float warp_sum(float x) {
   for (int distance = 1; distance < 32; distance *= 2) x += __shfl_xor_sync(kAllLanes, x, distance);
   return x;

@@ -1,26 +1,14 @@
 #pragma once
 
-// softmax(scale * Q K^T + mask) V in one pass over the keys, with a running maximum and sum. Scores never leave the
-// registers. Products are FP16; sums and the softmax are FP32.
-//
-// A warp owns 16 queries, and the block shares a ring of tiles of 64 keys and values. A mask with one value for each
-// key, as padding has, travels with them. Tiles beyond a causal diagonal are neither loaded nor multiplied.
-// `Products` lays the rows out in shared memory and multiplies them:
-//
-//   kDepth, kRowBytes               Columns, and the bytes that a row takes on average.
-//   kQueries                        The queries whose warps must multiply together.
-//   place(row, piece)               Where a piece of 16 bytes lies.
-//   publish()                       Called by each thread between its loads and the barrier.
-//   score(queries, keys, scores)    scores = Q K^T
-//   gather(weights, values, sums)   sums += weights V
+// What the kernels for softmax(scale * Q K^T + mask) V share. They make one pass over the keys, in tiles, with a
+// running reference and sum. A warp owns 16 queries, whose scores never leave its registers: a thread has them as
+// [eight keys][row][key]. Products are FP16; sums and the softmax are FP32. Tiles beyond a causal diagonal are neither
+// loaded nor multiplied.
 
 #include "engine/cuda/kernels/activation.cuh"
 #include "engine/cuda/kernels/runs.cuh"
 
 namespace octile::cuda {
-
-constexpr int kScores = kAttentionKeys / 2;  // Of one thread: [eight keys][row][key].
-constexpr int kKeySteps = kAttentionKeys / 16;
 
 OCTILE_DEVICE int lane() { return static_cast<int>(threadIdx.x) % 32; }
 
@@ -29,247 +17,140 @@ OCTILE_DEVICE int offset_of(const Strided& heads, const Position& head, int row)
   return head.image * heads.strides[0] + head.y * heads.strides[1] + row * heads.strides[2];
 }
 
-/// Copies the first `count` of four halves, and zeros for the rest.
-OCTILE_DEVICE void start_partial_copy(std::byte* shared, const __half* global, int count) {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(count * 2)
-               : "memory");
-#else
-  for (int i = 0; i < 4; ++i) reinterpret_cast<__half*>(shared)[i] = i < count ? global[i] : __half();
-#endif
-}
-
-/// Rows past `length` and columns past the depth become zeros.
-template <typename Products>
-OCTILE_DEVICE void load_rows(const AttentionArguments& a, const Strided& from, const Position& head, int first,
-                             int rows, int length, std::byte* shared) {
-  constexpr int kPieces = Products::kDepth / 8;
-  const int piece = static_cast<int>(threadIdx.x % kPieces);
-  const int filled = piece * 8 < a.depth ? length - first : 0;
-  // Rows of a swizzled layout advance by whole blocks of eight, so in both layouts the target advances evenly.
-  const int step = static_cast<int>(blockDim.x / kPieces);
-  int row = static_cast<int>(threadIdx.x / kPieces);
-  const auto* source = reinterpret_cast<const __half*>(from.view.data) + offset_of(from, head, first + row) + piece * 8;
-  std::byte* target = shared + Products::place(row, piece);
-  if (a.depth % 8 != 0) {
-#pragma unroll 1
-    for (; row < rows; row += step, source += step * from.strides[2], target += step * Products::kRowBytes) {
-      for (const int column : {0, 4}) {
-        const int count = row < filled ? min(max(a.depth - piece * 8 - column, 0), 4) : 0;
-        start_partial_copy(target + column * 2, count > 0 ? source + column : reinterpret_cast<__half*>(from.view.data),
-                           count);
-      }
-    }
-    return;
-  }
-#pragma unroll 1
-  for (; row < rows; row += step, source += step * from.strides[2], target += step * Products::kRowBytes) {
-    start_copy_or_zero(target, source, row < filled);
-  }
-}
-
-/// One stage of the ring.
-struct KeyTile {
-  std::byte* keys;
-  std::byte* values;
-  float* mask;
-};
-
-template <typename Products>
-OCTILE_DEVICE void load_tile(const AttentionArguments& a, const Position& head, int first_key, int end_key,
-                             const KeyTile& tile) {
-  if (first_key < end_key) {
-    const Position shared{head.image, quotient(head.y, a.sharing_heads), 0};
-    load_rows<Products>(a, a.keys, shared, first_key, kAttentionKeys, a.key_count, tile.keys);
-    load_rows<Products>(a, a.values, shared, first_key, kAttentionKeys, a.key_count, tile.values);
-    if (a.masks_keys && threadIdx.x < kAttentionKeys) {
-      const int key = min(first_key + static_cast<int>(threadIdx.x), a.key_count - 1);
-      start_copy<4>(tile.mask + threadIdx.x,
-                    address_of(a.mask.view, offset_of(a.mask, head, 0) + key * a.mask.strides[3]));
-    }
-  }
-  close_copy_group();
-}
-
-OCTILE_DEVICE void await_oldest_tile(int stages) {
-  static_assert(kAttentionMaxStages == 4);
-  if (stages == 4) return await_copy_groups<3>();
-  if (stages == 3) return await_copy_groups<2>();
-  if (stages == 2) return await_copy_groups<1>();
-  await_copy_groups<0>();
+/// Of a query's row of the mask.
+OCTILE_DEVICE int mask_offset(const AttentionArguments& a, Position head, int query) {
+  int sample = head.image;
+  head.image = split_off(sample, a.masks);
+  return offset_of(a.mask, head, min(query, a.query_count - 1));
 }
 
 OCTILE_DEVICE int key_of(int score) { return score / 4 * 8 + lane() % 4 * 2 + score % 2; }
 
-template <typename Element>
-OCTILE_DEVICE void add_mask(const AttentionArguments& a, const Position& head, int query, int first_key,
-                            float (&scores)[kScores]) {
+/// Hides the keys that a tile has past the last, or past the diagonal of a warp's queries.
+template <int Count>
+OCTILE_DEVICE void hide_later_keys(const AttentionArguments& a, int first_query, int first_key, float* scores) {
+  if (min(first_query + a.diagonal, a.key_count - 1) >= first_key + 2 * Count - 1) return;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const Element* mask = reinterpret_cast<const Element*>(a.mask.view.data) +
-                          offset_of(a.mask, head, min(query + row * 8, a.query_count - 1));
+    const int last = min(first_query + lane() / 4 + row * 8 + a.diagonal, a.key_count - 1) - first_key - key_of(0);
 #pragma unroll
-    for (int i = 0; i < kScores / 2; ++i) {
-      const int at = i / 2 * 4 + row * 2 + i % 2;
-      const Element added = mask[min(first_key + key_of(at), a.key_count - 1) * a.mask.strides[3]];
-      scores[at] = fmaf(scores[at], a.scale, static_cast<float>(added));
+    for (int i = 0; i < Count / 2; ++i) {
+      float& score = scores[i / 2 * 4 + row * 2 + i % 2];
+      score = i / 2 * 8 + i % 2 <= last ? score : -INFINITY;
     }
   }
-}
-
-/// Returns the factor that turns the scores into powers of two. Without a mask, the scale can wait for that.
-OCTILE_DEVICE float scale_and_mask(const AttentionArguments& a, const Position& head, int query, int first_key,
-                                   const KeyTile& tile, float (&scores)[kScores]) {
-  if (a.mask.view.data == nullptr) return a.scale * kLog2E;
-  if (a.masks_keys) {
-#pragma unroll
-    for (int first = 0; first < kScores; first += 4) {
-      const Words<2> pair = words_at<2>(tile.mask + key_of(first));
-#pragma unroll
-      for (int i = first; i < first + 4; ++i) scores[i] = fmaf(scores[i], a.scale, __uint_as_float(pair.at[i % 2]));
-    }
-  } else if (a.mask.view.storage == Storage::Float) {
-    add_mask<float>(a, head, query, first_key, scores);
-  } else {
-    add_mask<__half>(a, head, query, first_key, scores);
-  }
-  return kLog2E;
-}
-
-/// `last_key` is the last in the tile that the thread's first row sees.
-OCTILE_DEVICE void hide_later_keys(int last_key, float (&scores)[kScores]) {
-#pragma unroll
-  for (int i = 0; i < kScores; ++i) scores[i] = key_of(i) <= last_key + i / 2 % 2 * 8 ? scores[i] : -INFINITY;
 }
 
 /// One of a thread's two rows.
 struct RunningSoftmax {
-  float largest = -INFINITY;
-  float sum = 0;  ///< Of this thread's keys.
+  float reference = -INFINITY;  ///< A score that has the weight 1.
+  float sum = 0;                ///< Of this thread's keys.
 };
 
-/// Turns the first `Steps` * 16 scores of each row into weights, of which `keys` exist, and rescales what has been
-/// gathered to the new maximum.
-template <int Steps, int Results>
-OCTILE_DEVICE void weigh(float (&scores)[kScores], int keys, float factor, RunningSoftmax (&running)[2],
-                         uint32_t (&results)[Results], Words<4> (&weights)[kKeySteps]) {
-  constexpr int kCount = Steps * 8;
-  if (keys < Steps * 16) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) scores[i] = key_of(i) < keys ? scores[i] : -INFINITY;
-  }
+/// A reference stays until a score has 2 to this power times its weight. After the first tile few do.
+constexpr float kMostWeightBits = 6;
+
+/// Turns the first `Count` scores, times `factor`, into weights, and rescales what has been gathered if a reference
+/// moves. A mask can make scores so large that only their exact differences will do.
+template <int Count, bool Masked, int Results>
+OCTILE_DEVICE void weigh(float* scores, float factor, RunningSoftmax (&running)[2], uint32_t (&results)[Results],
+                         Words<4>* weights) {
+  float largest[2];
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    float largest = running[row].largest;
+    float pair[2] = {scores[row * 2], scores[row * 2 + 1]};
 #pragma unroll
-    for (int i = row * 2; i < kCount; i += 4) largest = fmaxf(largest, fmaxf(scores[i], scores[i + 1]));
-    for (const int distance : {1, 2}) largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, distance));
-    const float reference = largest == -INFINITY ? 0 : largest;
-    const float shrink = power_of_two((running[row].largest - reference) * factor);
-    running[row] = {largest, running[row].sum * shrink};
+    for (int i = 2; i < Count / 2; ++i) pair[i % 2] = fmaxf(pair[i % 2], scores[i / 2 * 4 + row * 2 + i % 2]);
+    largest[row] = fmaxf(pair[0], pair[1]) * (Masked ? 1 : factor);
+  }
+  const float unit = Masked ? factor : 1;  // Of the references.
+  const auto finite = [](float reference) { return reference == -INFINITY ? 0 : reference; };
+  const auto outgrows = [&](int row) { return (largest[row] - running[row].reference) * unit > kMostWeightBits; };
+  if (__any_sync(kAllLanes, outgrows(0) || outgrows(1))) {
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      float& value = scores[i / 2 * 4 + row * 2 + i % 2];
-      value = power_of_two((value - reference) * factor);
-      running[row].sum += value;
-    }
+    for (int row = 0; row < 2; ++row) {
+      float reference = fmaxf(largest[row], running[row].reference);
+      for (const int distance : {1, 2}) reference = fmaxf(reference, __shfl_xor_sync(kAllLanes, reference, distance));
+      const float shrink = power_of_two((running[row].reference - finite(reference)) * unit);
+      running[row] = {reference, running[row].sum * shrink};
 #pragma unroll
-    for (int i = 0; i < Results / 2; ++i) {
-      uint32_t& result = results[i / 2 * 4 + row * 2 + i % 2];
-      result = __float_as_uint(__uint_as_float(result) * shrink);
+      for (int i = 0; i < Results / 2; ++i) {
+        uint32_t& result = results[i / 2 * 4 + row * 2 + i % 2];
+        result = __float_as_uint(__uint_as_float(result) * shrink);
+      }
     }
   }
+  const float references[2] = {finite(running[0].reference), finite(running[1].reference)};
 #pragma unroll
-  for (int i = 0; i < kCount / 2; ++i) weights[i / 4].at[i % 4] = pack_halves(&scores[i * 2]);
+  for (int i = 0; i < Count; i += 2) {
+    const float reference = references[i / 2 % 2];
+    float pair[2] = {scores[i], scores[i + 1]};
+    transform<2>(
+        pair, [&](float x) { return power_of_two(Masked ? (x - reference) * factor : fmaf(x, factor, -reference)); });
+    running[i / 2 % 2].sum += pair[0] + pair[1];
+    weights[i / 8].at[i / 2 % 4] = pack_halves(pair);
+  }
 }
 
-/// Passes the warp's results through its own rows of `queries`, so that threads store whole runs.
-template <typename Products>
-OCTILE_DEVICE void store_results(const AttentionArguments& a, const Position& head, int first_query, std::byte* queries,
-                                 const RunningSoftmax (&running)[2], const uint32_t (&results)[Products::kDepth / 2]) {
-  constexpr int kPieces = Products::kDepth / kRun;
+/// For a tile of `Keys`. A class token leaves a vision transformer a last one with a few.
+template <int Keys, bool Masked, int Results>
+OCTILE_DEVICE void weigh_tile(const AttentionArguments& a, int first_query, int first_key, float (&scores)[Keys / 2],
+                              float factor, RunningSoftmax (&running)[2], uint32_t (&results)[Results],
+                              Words<4> (&weights)[Keys / 16]) {
+  if (a.key_count - first_key > 16) {
+    hide_later_keys<Keys / 2>(a, first_query, first_key, scores);
+    return weigh<Keys / 2, Masked>(scores, factor, running, results, weights);
+  }
+  hide_later_keys<8>(a, first_query, first_key, scores);
+  weigh<8, Masked>(scores, factor, running, results, weights);
+#pragma unroll
+  for (int step = 1; step < Keys / 16; ++step) weights[step] = {};
+}
+
+/// Lane t of each four ends up with their words t.
+OCTILE_DEVICE void transpose_in_quads(Words<4>& words) {
+#pragma unroll
+  for (int distance = 1; distance <= 2; ++distance) {
+    const bool upper = (lane() & distance) != 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if ((i & distance) != 0) continue;
+      uint32_t& low = words.at[i];
+      uint32_t& high = words.at[i | distance];
+      const uint32_t received = __shfl_xor_sync(kAllLanes, upper ? low : high, distance);
+      low = upper ? received : low;
+      high = upper ? high : received;
+    }
+  }
+}
+
+template <int Results>
+OCTILE_DEVICE void store_results(const AttentionArguments& a, const Position& head, int first_query,
+                                 const RunningSoftmax (&running)[2], const uint32_t (&results)[Results]) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     float sum = running[row].sum;
     for (const int distance : {1, 2}) sum += __shfl_xor_sync(kAllLanes, sum, distance);
     const float share = sum == 0 ? 0 : approximate_reciprocal(sum);
+    const int query = first_query + lane() / 4 + row * 8;
 #pragma unroll
-    for (int piece = 0; piece < kPieces; ++piece) {
-      const uint32_t* pair = &results[piece * 4 + row * 2];
-      const float values[2] = {__uint_as_float(pair[0]) * share, __uint_as_float(pair[1]) * share};
-      words_at<1>(queries + Products::place(lane() / 4 + row * 8, piece) + lane() % 4 * 4) = {pack_halves(values)};
-    }
-  }
-  __syncwarp();
-#pragma unroll 1
-  for (int i = lane(); i < 16 * kPieces; i += 32) {
-    const int row = i / kPieces;
-    const int column = i % kPieces * kRun;
-    if (first_query + row >= a.query_count || column >= a.depth) continue;
-    float values[kRun];
-    load_whole_run({.storage = Storage::Half}, queries + Products::place(row, i % kPieces), values);
-    store_run<Rounding::Quick>(a.output.view, offset_of(a.output, head, first_query + row) + column, 1,
-                               a.depth - column, values);
-  }
-}
-
-/// Shared memory holds the block's queries, then the keys and values of each stage, then the stages' masks.
-template <typename Products>
-OCTILE_DEVICE void attend(const AttentionArguments& a, std::byte* memory) {
-  constexpr int kTileBytes = kAttentionKeys * Products::kRowBytes;
-  let_next_kernel_start();
-  // From the end, because later queries see more keys, and long blocks should not start last.
-  const Position head = locate(static_cast<int>(gridDim.x - 1 - blockIdx.x), a.blocks);
-  const int block_rows = static_cast<int>(blockDim.x) / 2;
-  const int warp_row = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x) / 32 * 16, 0);
-  const int group_row = warp_row / Products::kQueries * Products::kQueries;
-  const int first_query = head.x * block_rows + warp_row;
-  const int end_key = min(a.key_count, (head.x + 1) * block_rows + a.diagonal);
-  std::byte* const ring = memory + block_rows * Products::kRowBytes;
-  const auto tile_at = [&](int stage) {
-    std::byte* keys = ring + stage * 2 * kTileBytes;
-    return KeyTile{keys, keys + kTileBytes,
-                   reinterpret_cast<float*>(ring + a.stages * 2 * kTileBytes) + stage * kAttentionKeys};
-  };
-
-  await_previous_kernel();
-  load_rows<Products>(a, a.queries, head, head.x * block_rows, block_rows, a.query_count, memory);
-#pragma unroll 1
-  for (int stage = 0; stage < a.stages; ++stage)
-    load_tile<Products>(a, head, stage * kAttentionKeys, end_key, tile_at(stage));
-  RunningSoftmax running[2];
-  uint32_t results[Products::kDepth / 2] = {};
-#pragma unroll 1
-  for (int first_key = 0, stage = 0; first_key < end_key; first_key += kAttentionKeys) {
-    const KeyTile tile = tile_at(stage);
-    await_oldest_tile(a.stages);
-    Products::publish();
-    __syncthreads();
-    const int group_query = head.x * block_rows + group_row;
-    if (group_query < a.query_count && first_key < group_query + Products::kQueries + a.diagonal) {
-      float scores[kScores];
-      Products::score(memory + group_row * Products::kRowBytes, tile.keys, scores);
-      Words<4> weights[kKeySteps] = {};
-      if (const int keys = a.key_count - first_key; first_query < a.query_count) {
-        const float factor = scale_and_mask(a, head, first_query + lane() / 4, first_key, tile, scores);
-        if (const int last_key = first_query + a.diagonal - first_key; last_key < min(keys, kAttentionKeys) - 1)
-          hide_later_keys(last_key + lane() / 4, scores);
-        // A class token leaves a vision transformer a last tile with a few keys.
-        if (keys <= 16) {
-          weigh<1>(scores, keys, factor, running, results, weights);
-        } else {
-          weigh<kKeySteps>(scores, keys, factor, running, results, weights);
-        }
+    for (int first = 0; first < Results; first += 16) {
+      if (first * 2 >= a.depth) break;
+      Words<4> halves;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const uint32_t* pair = &results[first + i * 4 + row * 2];
+        const float values[2] = {__uint_as_float(pair[0]) * share, __uint_as_float(pair[1]) * share};
+        halves.at[i] = pack_halves(values);
       }
-      Products::gather(weights, tile.values, results);
+      transpose_in_quads(halves);
+      float values[kRun];
+      unpack_halves(halves, values);
+      const int column = first * 2 + lane() % 4 * kRun;
+      if (query < a.query_count && column < a.depth)
+        store_run<Rounding::Quick>(a.output.view, offset_of(a.output, head, query) + column, 1, a.depth - column,
+                                   values);
     }
-    const int next_key = first_key + a.stages * kAttentionKeys;
-    if (next_key < end_key) __syncthreads();
-    load_tile<Products>(a, head, next_key, end_key, tile);
-    stage = stage + 1 == a.stages ? 0 : stage + 1;
-  }
-  if (first_query < a.query_count) {
-    store_results<Products>(a, head, first_query, memory + warp_row * Products::kRowBytes, running, results);
   }
 }
 

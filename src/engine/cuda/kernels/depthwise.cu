@@ -5,6 +5,7 @@
 // word holds one channel's neighbouring pixels; dp4a then does four taps at once, and the transposed row serves several
 // output rows.
 
+#include "engine/cuda/kernels/arithmetic.cuh"
 #include "engine/cuda/kernels/entry_points.h"
 #include "engine/cuda/kernels/epilogue.cuh"
 
@@ -12,11 +13,6 @@ namespace octile::cuda {
 namespace {
 
 using Arguments = DepthwiseConvolution;
-
-OCTILE_DEVICE int add_dot(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
-  asm("dp4a.u32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(unsigned_bytes), "r"(signed_bytes), "r"(sum));
-  return sum;
-}
 
 /// From four pixels of four channels to four channels of four pixels.
 OCTILE_DEVICE Words<4> transposed(uint32_t first, uint32_t second, uint32_t third, uint32_t fourth) {

@@ -6,23 +6,27 @@ namespace octile::cuda {
 
 struct Epilogue;
 
-/// Null in a build without sm_90.
-const void* warpgroup_convolution_kernel(int tile, const Epilogue& epilogue);
+/// For Path::Levels and Path::General, and for the others. Null in a build without sm_90.
+const void* warpgroup_levels_kernel(int tile, const Epilogue& epilogue);
+const void* warpgroup_reals_kernel(int tile, const Epilogue& epilogue);
 const void* warp_convolution_kernel(int tile);
 /// Bit 0: 64 filters instead of 32. Bit 1: with pooling.
 const void* stem_kernel(int variant);
 /// Bit 0: stride 2. The rest: 0 for the general epilogue, else 1 + an index into kDepthwiseRows.
 const void* depthwise_kernel(int side, int variant);
 const void* direct_convolution_kernel();
-const void* elementwise_kernel(int bytes);
+const void* elementwise_kernel();
+/// `run`: 4, 8 or 16.
+const void* stream_kernel(int run);
 /// `rows`: 1, kChainRows or kChainTile.
 const void* chain_kernel(int rows);
 const void* gather_kernel();
-const void* line_kernel();
+const void* line_kernel(bool runs);
 /// `variant`: an IndexingKernel.
 const void* indexing_kernel(int variant);
 /// `variant`: a PoolingKernel.
 const void* pooling_kernel(int variant);
+const void* excitation_kernel();
 /// `raw`: moves aligned pieces of 16 bytes without converting them.
 const void* resample_kernel(int raw);
 const void* normalization_kernel(int runs, bool one_warp);
@@ -30,8 +34,8 @@ const void* moments_kernel();
 const void* group_factors_kernel();
 const void* matrix_product_kernel();
 const void* warp_attention_kernel(int depth);
-/// Null in a build without sm_90.
-const void* warpgroup_attention_kernel(int depth);
+/// `shape`: an index into kAttentionShapes. Null in a build without sm_90.
+const void* warpgroup_attention_kernel(int shape);
 const void* recurrence_kernel(int held_steps);
 const void* packed_kernel(int bits, int row_tiles);
 const void* packed_row_kernel(int bits, bool zero_points);

@@ -18,32 +18,45 @@ OCTILE_DEVICE std::byte* staging_slot(const Destination<Stack>& to, int run, int
   return to.staging + ((run * Stack * 2 + row) * to.threads + to.thread) * bytes;
 }
 
-template <Path Kind, int Stack, int Columns>
+template <int Length, Storage Type, int Stack, int Columns>
 OCTILE_DEVICE void stage_runs(const Epilogue& epilogue, const Destination<Stack>& to) {
-  constexpr int kLength = kPathRun<Kind, Columns>;
-  constexpr int kBytes = kLength * static_cast<int>(Kind);
-  const int filter = to.first_filter + quad_lane() * kLength;
+  constexpr int kBytes = Length * static_cast<int>(Type);
+  constexpr int kPiece = kBytes < 16 ? kBytes : 16;
+  const int filter = to.first_filter + quad_lane() * Length;
 #pragma unroll
   for (int row = 0; row < 2 * Stack; ++row) {
     const int pixel = to.pixels[row / 2][row % 2];
     const std::byte* source =
         epilogue.residual.view.data +
-        static_cast<std::int64_t>(pixel * epilogue.residual.pitch + filter) * static_cast<int>(Kind);
+        static_cast<std::int64_t>(pixel * epilogue.residual.pitch + filter) * static_cast<int>(Type);
 #pragma unroll
-    for (int run = 0; run < Columns / (4 * kLength); ++run) {
-      if (pixel >= 0 && filter + run * 4 * kLength < epilogue.filters) {
-        start_copy<kBytes>(staging_slot(to, run, row, kBytes), source + run * 4 * kBytes);
-      }
+    for (int run = 0; run < Columns / (4 * Length); ++run) {
+      if (pixel < 0 || filter + run * 4 * Length >= epilogue.filters) continue;
+#pragma unroll
+      for (int at = 0; at < kBytes; at += kPiece)
+        start_copy<kPiece>(staging_slot(to, run, row, kBytes) + at, source + run * 4 * kBytes + at);
     }
   }
 }
 
+/// Calls `work` with the residual's type as a constant.
+template <Path Kind, bool Rich, typename Work>
+OCTILE_DEVICE void with_residual_type(const Epilogue& epilogue, const Work& work) {
+  if constexpr (Rich && Kind != Path::Levels) {
+    with_storage(epilogue.residual.view.storage, work);
+  } else {
+    work(StorageConstant<static_cast<Storage>(Kind)>());
+  }
+}
+
 /// Starts the residual on its way to shared memory. Each thread fetches only what it will use, so no barrier is needed.
-template <Path Kind, int Stack, int Columns>
+template <Path Kind, bool Rich, int Stack, int Columns>
 OCTILE_DEVICE void stage_along(const Epilogue& epilogue, const Destination<Stack>& to) {
   if constexpr (Kind != Path::General) {
     if (epilogue.residual_kind == Epilogue::Residual::None) return;
-    stage_runs<Kind, Stack, Columns>(epilogue, to);
+    with_residual_type<Kind, Rich>(epilogue, [&]<Storage Type>(StorageConstant<Type> /*tag*/) {
+      stage_runs<kPathRun<Kind, Columns>, Type, Stack, Columns>(epilogue, to);
+    });
     close_copy_group();
   }
 }
@@ -51,9 +64,9 @@ OCTILE_DEVICE void stage_along(const Epilogue& epilogue, const Destination<Stack
 /// The same for a kernel that holds every path.
 template <int Stack, int Columns>
 OCTILE_DEVICE void stage_residual(const Epilogue& epilogue, const Destination<Stack>& to) {
-  if (epilogue.path == Path::Levels) stage_along<Path::Levels, Stack, Columns>(epilogue, to);
-  if (epilogue.path == Path::Halves) stage_along<Path::Halves, Stack, Columns>(epilogue, to);
-  if (epilogue.path == Path::Floats) stage_along<Path::Floats, Stack, Columns>(epilogue, to);
+  if (epilogue.path == Path::Levels) stage_along<Path::Levels, true, Stack, Columns>(epilogue, to);
+  if (epilogue.path == Path::Halves) stage_along<Path::Halves, true, Stack, Columns>(epilogue, to);
+  if (epilogue.path == Path::Floats) stage_along<Path::Floats, true, Stack, Columns>(epilogue, to);
 }
 
 /// Scales and biases `Length` columns of each row, starting with the thread's `first` pair.
@@ -93,26 +106,48 @@ OCTILE_DEVICE void store_bytes(const Epilogue& epilogue, const Pixels& output, i
   store_words(epilogue, output, 1, pixel, filter, words);
 }
 
+/// `map(value, factor)` for each value, where the factor turns that column's real values into levels.
+template <int Rows, int Length, typename Map>
+OCTILE_DEVICE void map_with_factors(float (&values)[Rows][Length], const float (&factors)[Length], const Map& map) {
+#pragma unroll
+  for (int i = 0; i < Rows * Length; ++i)
+    values[i / Length][i % Length] = map(values[i / Length][i % Length], factors[i % Length]);
+}
+
 /// The first half of Path::Levels: an activation or gains that need real values. Without them, they are levels already.
 template <int Rows, int Length>
 OCTILE_DEVICE void bend_into_levels(const Epilogue& epilogue, float (&values)[Rows][Length], const float* gains) {
   if (!bends(epilogue)) return;
-  if (is_curve(epilogue.activation.kind)) {
-    bend<Rows * Length>(epilogue.activation, values[0]);
-  } else if (epilogue.activation.kind == Activation::Kind::Clip) {
-    clip<Rows * Length>(epilogue.activation, values[0]);
-  }
   const View& output = epilogue.outputs[0].view;
+  float factors[Length];
 #pragma unroll
   for (int first = 0; first < Length; first += 4) {
     const uint32_t plain = __float_as_uint(output.inverse_scale);
-    Words<4> factors{plain, plain, plain, plain};
-    if (epilogue.gains != nullptr) factors = words_at<4>(gains + first);
+    Words<4> words{plain, plain, plain, plain};
+    if (epilogue.gains != nullptr) words = words_at<4>(gains + first);
 #pragma unroll
-    for (int i = 0; i < 4 * Rows; ++i) {
-      float& value = values[i / 4][first + i % 4];
-      value = fmaf(value, __uint_as_float(factors.at[i % 4]), output.zero);
+    for (int i = 0; i < 4; ++i) factors[first + i] = __uint_as_float(words.at[i]);
+  }
+  const Function& curve = epilogue.activation;
+  const auto gated = [&](float x, float factor, float argument) {
+    return fmaf(x, fmaf(approximate_tanh(argument), factor, factor), output.zero);
+  };
+  if (curve.kind == Activation::Kind::Silu) {
+    map_with_factors(values, factors, [&](float x, float factor) { return gated(x, factor, x); });
+  } else if (curve.kind == Activation::Kind::Gelu) {
+    map_with_factors(values, factors, [&](float x, float factor) {
+      float slope = epilogue.gate[4];
+#pragma unroll
+      for (int i = 3; i >= 0; --i) slope = fmaf(slope, x * x, epilogue.gate[i]);
+      return gated(x, factor, x * slope);
+    });
+  } else {
+    if (curve.kind == Activation::Kind::Clip) {
+      clip<Rows * Length>(curve, values[0]);
+    } else if (curve.kind != Activation::Kind::None) {
+      bend_by_pieces<Rows * Length>(curve, values[0]);
     }
+    map_with_factors(values, factors, [&](float x, float factor) { return fmaf(x, factor, output.zero); });
   }
 }
 
@@ -128,7 +163,12 @@ OCTILE_DEVICE void store_levels(const Epilogue& epilogue, float (&levels)[Rows][
     store_bytes<Length>(epilogue, epilogue.outputs[0], pixels[row], filter, levels[row]);
 }
 
-template <bool Curves, int Stack, int Columns>
+template <int Stack>
+OCTILE_DEVICE const float* gains_of(const Epilogue& epilogue, const Destination<Stack>& to) {
+  return to.gains ? to.gains : epilogue.gains + to.first_filter;
+}
+
+template <bool Rich, int Stack, int Columns>
 OCTILE_DEVICE void finish_in_levels(const Epilogue& epilogue, const Sums<Stack, Columns>& sums,
                                     const Destination<Stack>& to) {
   constexpr int kLength = kPathRun<Path::Levels, Columns>;
@@ -137,8 +177,7 @@ OCTILE_DEVICE void finish_in_levels(const Epilogue& epilogue, const Sums<Stack, 
     float levels[2 * Stack][kLength];
     scale_sums<true, Stack, Columns>(sums, to, run * kLength / 2, levels);
     const int column = (run * 4 + quad_lane()) * kLength;
-    if constexpr (Curves)
-      bend_into_levels(epilogue, levels, (to.gains ? to.gains : epilogue.gains + to.first_filter) + column);
+    if constexpr (Rich) bend_into_levels(epilogue, levels, gains_of(epilogue, to) + column);
     if (epilogue.residual_kind != Epilogue::Residual::None) {
       const View& residual = epilogue.residual.view;
 #pragma unroll
@@ -156,10 +195,9 @@ OCTILE_DEVICE void finish_in_levels(const Epilogue& epilogue, const Sums<Stack, 
 }
 
 /// Path::Halves and Path::Floats, whose runs are 16 bytes. A turn takes eight columns of each row: one run or two.
-template <Path Kind, int Stack, int Columns>
+template <Path Kind, bool Rich, int Stack, int Columns>
 OCTILE_DEVICE void finish_in_reals(const Epilogue& epilogue, const Sums<Stack, Columns>& sums,
                                    const Destination<Stack>& to) {
-  constexpr auto kStorage = static_cast<Storage>(Kind);
   constexpr int kLength = kPathRun<Kind, Columns>;
 #pragma unroll
   for (int turn = 0; turn < Columns / 32; ++turn) {
@@ -176,15 +214,24 @@ OCTILE_DEVICE void finish_in_reals(const Epilogue& epilogue, const Sums<Stack, C
     } else {
       scale_sums<false, Stack, Columns>(sums, to, turn * 4, values);
     }
+    const bool clips = epilogue.activation.kind == Activation::Kind::Clip;
+    const bool clips_first = Rich && epilogue.residual_kind == Epilogue::Residual::AfterActivation;
+    if constexpr (Rich) {
+      if (is_curve(epilogue.activation.kind)) bend<2 * Stack * 8>(epilogue.activation, values[0]);
+      if (clips && clips_first) clip<2 * Stack * 8>(epilogue.activation, values[0]);
+    }
     if (epilogue.residual_kind != Epilogue::Residual::None) {
-      for_each_run([&](float* reals, int run, int row, int /*filter*/) {
-        float residual[kLength];
-        load_whole_run({.storage = kStorage}, staging_slot(to, run, row, 16), residual);
+      with_residual_type<Kind, Rich>(epilogue, [&]<Storage Type>(StorageConstant<Type> type) {
+        for_each_run([&](float* reals, int run, int row, int /*filter*/) {
+          float residual[kLength];
+          load_whole_run(typed(epilogue.residual.view, type),
+                         staging_slot(to, run, row, kLength * static_cast<int>(Type)), residual);
 #pragma unroll
-        for (int i = 0; i < kLength; ++i) reals[i] += residual[i];
+          for (int i = 0; i < kLength; ++i) reals[i] += residual[i];
+        });
       });
     }
-    if (epilogue.activation.kind == Activation::Kind::Clip) clip<2 * Stack * 8>(epilogue.activation, values[0]);
+    if (clips && !clips_first) clip<2 * Stack * 8>(epilogue.activation, values[0]);
     if (epilogue.outputs[0].view.data != nullptr) {
       for_each_run([&](const float* reals, int /*run*/, int row, int filter) {
         Words<4> words;
@@ -196,6 +243,11 @@ OCTILE_DEVICE void finish_in_reals(const Epilogue& epilogue, const Sums<Stack, C
     }
     if (epilogue.outputs[1].view.data != nullptr) {
       for_each_run([&](float* reals, int /*run*/, int row, int filter) {
+        if (Rich && epilogue.gains != nullptr) {
+          const Words<kLength> gains = words_at<kLength>(gains_of(epilogue, to) + (filter - to.first_filter));
+#pragma unroll
+          for (int i = 0; i < kLength; ++i) reals[i] *= __uint_as_float(gains.at[i]);
+        }
         convert_to_levels<kLength>(epilogue.outputs[1].view, reals);
         store_bytes<kLength>(epilogue, epilogue.outputs[1], to.pixels[row / 2][row % 2], filter, reals);
       });
@@ -203,17 +255,17 @@ OCTILE_DEVICE void finish_in_reals(const Epilogue& epilogue, const Sums<Stack, C
   }
 }
 
-/// Without `Curves`, Path::Levels leaves their code out.
-template <Path Kind, bool Curves, int Stack, int Columns>
+/// Unless it is `Rich`, it leaves out the code that only `is_rich` epilogues need.
+template <Path Kind, bool Rich, int Stack, int Columns>
 OCTILE_DEVICE void finish_along(const Epilogue& epilogue, const Sums<Stack, Columns>& sums,
                                 const Destination<Stack>& to) {
   await_copy_groups<0>();
   if constexpr (Kind == Path::Levels) {
-    finish_in_levels<Curves, Stack, Columns>(epilogue, sums, to);
+    finish_in_levels<Rich, Stack, Columns>(epilogue, sums, to);
   } else if constexpr (Kind == Path::General) {
     finish_any_tile<Stack, Columns>(epilogue, sums, to);
   } else {
-    finish_in_reals<Kind, Stack, Columns>(epilogue, sums, to);
+    finish_in_reals<Kind, Rich, Stack, Columns>(epilogue, sums, to);
   }
 }
 
@@ -224,9 +276,9 @@ OCTILE_DEVICE void finish_tile(const Epilogue& epilogue, const Sums<Stack, Colum
   if (epilogue.path == Path::Levels) {
     finish_along<Path::Levels, true, Stack, Columns>(epilogue, sums, to);
   } else if (epilogue.path == Path::Halves) {
-    finish_along<Path::Halves, false, Stack, Columns>(epilogue, sums, to);
+    finish_along<Path::Halves, true, Stack, Columns>(epilogue, sums, to);
   } else if (epilogue.path == Path::Floats) {
-    finish_along<Path::Floats, false, Stack, Columns>(epilogue, sums, to);
+    finish_along<Path::Floats, true, Stack, Columns>(epilogue, sums, to);
   } else {
     finish_along<Path::General, false, Stack, Columns>(epilogue, sums, to);
   }

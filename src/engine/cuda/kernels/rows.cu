@@ -86,10 +86,27 @@ __global__ void __launch_bounds__(OneWarp ? 32 : kNormalizationMaxThreads, OneWa
   await_previous_kernel();
 
   int first_row = static_cast<int>(blockIdx.x) * rows_at_once;
+  const int row_step = static_cast<int>(gridDim.x) * rows_at_once;
+  // Halves take few registers, so a warp's next row is loaded while it works on this one.
+  const bool loads_ahead = OneWarp && a.whole_runs && a.input.view.storage == Storage::Half;
+  Words<kRun / 2> ahead[Runs] = {};
+  const auto load_ahead = [&](int row) {
+    const __half* halves = reinterpret_cast<const __half*>(a.input.view.data) + min(row, a.rows - 1) * a.input.pitch;
+#pragma unroll
+    for (int run = 0; run < Runs; ++run)
+      ahead[run] = words_at<kRun / 2>(halves + (start(run) < a.length ? start(run) : 0));
+  };
+  if (loads_ahead) load_ahead(first_row + own_row);
   do {
     const int row = first_row + own_row;
     float values[Runs][kRun];
-    load_row(a, min(row, a.rows - 1), start, values);
+    if (loads_ahead) {
+#pragma unroll
+      for (int run = 0; run < Runs; ++run) unpack_halves(ahead[run], values[run]);
+      if (first_row + row_step < a.rows) load_ahead(row + row_step);
+    } else {
+      load_row(a, min(row, a.rows - 1), start, values);
+    }
     float sum = 0;
 #pragma unroll
     for (int run = 0; run < Runs; ++run) {
@@ -100,10 +117,16 @@ __global__ void __launch_bounds__(OneWarp ? 32 : kNormalizationMaxThreads, OneWa
     const float mean = a.center ? row_sum<OneWarp, 0>(a, sum) * a.inverse_length : 0;
     float squares = 0;
 #pragma unroll
-    for (int i = 0; i < Runs * kRun; ++i) {
-      float& value = values[i / kRun][i % kRun];
-      value -= mean;
-      if (start(i / kRun) + i % kRun < a.length) squares = fmaf(value, value, squares);
+    for (int run = 0; run < Runs; ++run) {
+      float own = 0;
+      for (float& value : values[run]) value -= mean;
+      if (a.whole_runs) {
+        for (const float value : values[run]) own = fmaf(value, value, own);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kRun; ++i) own += start(run) + i < a.length ? values[run][i] * values[run][i] : 0;
+      }
+      squares += start(run) < a.length ? own : 0;
     }
     const float inverse_deviation = rsqrtf(fmaf(row_sum<OneWarp, 1>(a, squares), a.inverse_length, a.epsilon));
 #pragma unroll
@@ -112,7 +135,7 @@ __global__ void __launch_bounds__(OneWarp ? 32 : kNormalizationMaxThreads, OneWa
       store_normalized(a, row, start(run), run < kHeld ? held[run % kHeld] : Factors::at(a, start(run)),
                        inverse_deviation, values[run]);
     }
-    first_row += static_cast<int>(gridDim.x) * rows_at_once;
+    first_row += row_step;
   } while (OneWarp && first_row < a.rows);
 }
 

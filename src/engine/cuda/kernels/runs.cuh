@@ -4,9 +4,27 @@
 
 #include <cuda_fp16.h>
 
+#include <type_traits>
+
 #include "engine/cuda/kernels/basics.cuh"
 
 namespace octile::cuda {
+
+template <Storage Type>
+using StorageConstant = std::integral_constant<Storage, Type>;
+
+/// Branches once, so that the loads in `work` do not, and can be under way together.
+template <typename Work>
+OCTILE_DEVICE void with_storage(Storage storage, const Work& work) {
+  if (storage == Storage::Byte) return work(StorageConstant<Storage::Byte>());
+  if (storage == Storage::Half) return work(StorageConstant<Storage::Half>());
+  work(StorageConstant<Storage::Float>());
+}
+
+OCTILE_DEVICE View typed(View view, Storage storage) {
+  view.storage = storage;
+  return view;
+}
 
 /// Rounds four values to even, saturates them to 0..255 and packs them. ptxas makes two instructions of it.
 OCTILE_DEVICE uint32_t pack_levels(const float* levels) {
@@ -55,17 +73,21 @@ OCTILE_DEVICE void unpack_bytes(const View& view, const Words<Count / 4> words, 
 }
 
 template <int Count>
+OCTILE_DEVICE void unpack_halves(const Words<Count / 2> words, float (&values)[Count]) {
+#pragma unroll
+  for (int i = 0; i < Count / 2; ++i) {
+    const float2 pair = __half22float2(reinterpret_cast<const __half2&>(words.at[i]));
+    values[2 * i] = pair.x;
+    values[2 * i + 1] = pair.y;
+  }
+}
+
+template <int Count>
 OCTILE_DEVICE void load_whole_run(const View& view, const std::byte* address, float (&values)[Count]) {
   if (view.storage == Storage::Byte) {
     unpack_bytes(view, words_at<Count / 4>(address), values);
   } else if (view.storage == Storage::Half) {
-    const Words<Count / 2> words = words_at<Count / 2>(address);
-#pragma unroll
-    for (int i = 0; i < Count / 2; ++i) {
-      const float2 pair = __half22float2(reinterpret_cast<const __half2&>(words.at[i]));
-      values[2 * i] = pair.x;
-      values[2 * i + 1] = pair.y;
-    }
+    unpack_halves(words_at<Count / 2>(address), values);
   } else {
     const Words<Count> words = words_at<Count>(address);
 #pragma unroll
@@ -103,16 +125,12 @@ template <int Rows>
 OCTILE_DEVICE void load_runs(const View& view, int offset, int row_stride, int rows, int stride, int count,
                              float (&values)[Rows][kRun]) {
   const auto start = [&](int row) { return offset + (row < rows ? row * row_stride : 0); };
-  const auto load_whole_runs = [&](Storage storage) {
-    View typed = view;
-    typed.storage = storage;
-#pragma unroll
-    for (int row = 0; row < Rows; ++row) load_whole_run(typed, address_of(typed, start(row)), values[row]);
-  };
   if (Rows > 1 && row_stride % kRun == 0 && is_whole_run<kRun>(view, address_of(view, offset), stride, count)) {
-    if (view.storage == Storage::Byte) return load_whole_runs(Storage::Byte);
-    if (view.storage == Storage::Half) return load_whole_runs(Storage::Half);
-    return load_whole_runs(Storage::Float);
+    return with_storage(view.storage, [&](Storage storage) {
+      const View known = typed(view, storage);
+#pragma unroll
+      for (int row = 0; row < Rows; ++row) load_whole_run(known, address_of(known, start(row)), values[row]);
+    });
   }
 #pragma unroll
   for (int row = 0; row < Rows; ++row) load_run(view, start(row), stride, count, values[row]);

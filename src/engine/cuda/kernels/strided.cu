@@ -35,25 +35,6 @@ __global__ void __launch_bounds__(kBlockThreads) elementwise(const __grid_consta
   store_run(a.operands[0], place.offsets[0], a.run_strides[0], count, values);
 }
 
-/// Both loads are under way before either is used, and each moves twice as much.
-__global__ void __launch_bounds__(kBlockThreads) byte_elementwise(const __grid_constant__ ElementwiseArguments a) {
-  let_next_kernel_start();
-  const auto place = find_place(a.walk, thread_number(), -1);
-  await_previous_kernel();
-  if (thread_number() >= a.walk.count) return;
-  const auto left = words_at<kByteRun / 4>(a.operands[1].data + place.offsets[1]);
-  const auto right = words_at<kByteRun / 4>(a.operands[2].data + place.offsets[2]);
-  float values[kByteRun];
-  unpack_bytes(a.operands[1], left, values);
-  if (a.links[0].op != Elementwise::Op::Copy) {
-    float others[kByteRun];
-    unpack_bytes(a.operands[2], right, others);
-    combine(a.links[0].op, values, others);
-  }
-  activate<kByteRun>(a.links[0].activation, values);
-  store_run(a.operands[0], place.offsets[0], 1, kByteRun, values);
-}
-
 __global__ void __launch_bounds__(kBlockThreads) gather(const __grid_constant__ GatherArguments a) {
   let_next_kernel_start();
   const Position at = locate(thread_number(), a.runs);
@@ -99,7 +80,7 @@ __global__ void __launch_bounds__(kBlockThreads) lines(const __grid_constant__ L
   const auto place = find_place(a.walk, line, -1);
   await_previous_kernel();
   if (line >= a.walk.count) return;
-  const auto same = [](float x) { return x; };
+  const auto term = [&](float x) { return a.op == Reduction::Op::SumOfSquares ? x * x : x; };
   const auto plus = [](float x, float y) { return x + y; };
   const int input = place.offsets[1];
   const float sign = !a.softmax && a.op == Reduction::Op::Min ? -1 : 1;
@@ -107,7 +88,7 @@ __global__ void __launch_bounds__(kBlockThreads) lines(const __grid_constant__ L
   float result =
       a.softmax || a.op == Reduction::Op::Max || a.op == Reduction::Op::Min
           ? sign * fold_line(a, input, lane, -INFINITY, signed_value, [](float x, float y) { return fmaxf(x, y); })
-          : fold_line(a, input, lane, 0, same, plus);
+          : fold_line(a, input, lane, 0, term, plus);
   if (!a.softmax) {
     if (a.op == Reduction::Op::Mean) result /= static_cast<float>(a.length);
     if (lane == 0) store_one(a.output, place.offsets[0], result);
@@ -121,12 +102,41 @@ __global__ void __launch_bounds__(kBlockThreads) lines(const __grid_constant__ L
   }
 }
 
+/// A reduction across the innermost axis.
+__global__ void __launch_bounds__(kBlockThreads) runs_of_lines(const __grid_constant__ LineArguments a) {
+  constexpr int kLoadsAtOnce = 4;
+  let_next_kernel_start();
+  const auto place = find_place(a.walk, thread_number(), 0);
+  const int count = a.run_axis_length - place.along * kRun;
+  await_previous_kernel();
+  if (thread_number() >= a.walk.count) return;
+  const bool picks = a.op == Reduction::Op::Max || a.op == Reduction::Op::Min;
+  const float sign = a.op == Reduction::Op::Min ? -1 : 1;
+  float results[kRun];
+  for (float& result : results) result = picks ? -INFINITY : 0;
+  for (int first = 0; first < a.length; first += kLoadsAtOnce) {
+    float values[kLoadsAtOnce][kRun];
+    load_runs(a.input, place.offsets[1] + first * a.input_stride, a.input_stride, a.length - first, 1, count, values);
+#pragma unroll
+    for (int row = 0; row < kLoadsAtOnce; ++row) {
+      if (first + row >= a.length) break;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        const float x = values[row][i];
+        results[i] =
+            picks ? fmaxf(results[i], sign * x) : fmaf(x, a.op == Reduction::Op::SumOfSquares ? x : 1, results[i]);
+      }
+    }
+  }
+  const float divisor = a.op == Reduction::Op::Mean ? static_cast<float>(a.length) : sign;
+  if (divisor != 1) transform<kRun>(results, [&](float x) { return x / divisor; });
+  store_run(a.output, place.offsets[0], 1, count, results);
+}
+
 }  // namespace
 
-const void* elementwise_kernel(int bytes) {
-  return reinterpret_cast<const void*>(bytes != 0 ? byte_elementwise : elementwise);
-}
+const void* elementwise_kernel() { return reinterpret_cast<const void*>(elementwise); }
 const void* gather_kernel() { return reinterpret_cast<const void*>(gather); }
-const void* line_kernel() { return reinterpret_cast<const void*>(lines); }
+const void* line_kernel(bool runs) { return reinterpret_cast<const void*>(runs ? runs_of_lines : lines); }
 
 }  // namespace octile::cuda

@@ -2,7 +2,8 @@
 // kernel of Turing, Ampere and Ada. Hopper uses it for FP32 and for padded inputs with a zero point.
 //
 // Loading   Threads gather 16-byte pieces with cp.async (plain loads on Turing), so any window, group size and padding
-//           value works, and K is padded per tap only to 16 bytes.
+//           value works, and K is padded per tap only to 16 bytes. Padding is copied from a table, because a branch for
+//           each piece took longer than the multiplications.
 // Layout    Rows of 128 bytes in shared memory, their pieces swizzled so that ldmatrix meets no bank conflict.
 // FP32      Ordinary multiply-adds into the same accumulator layout. TF32 would not be FP32.
 
@@ -23,23 +24,26 @@ constexpr int kPassBytes = kRowsPerPass * kWarpSliceBytes;
 
 OCTILE_DEVICE int piece_offset(int row, int piece) { return row * kWarpSliceBytes + (piece ^ (row % kPieces)) * 16; }
 
-/// Copies `bytes` of a piece and fills the rest with zeros; if `wanted` is false, fills it with `padding`. Without a
-/// branch, because a thread has up to 16 of these to issue between two multiplications.
-template <bool Turing>
-OCTILE_DEVICE void copy_piece(std::byte* shared, const std::byte* global, int bytes, bool wanted, uint32_t padding) {
+/// Copies `bytes` of each piece and fills the rest with zeros.
+template <bool Turing, int Count>
+OCTILE_DEVICE void copy_pieces(std::byte* shared, const std::byte* const (&sources)[Count], int bytes) {
   if constexpr (Turing) {
-    Words<4> words{padding, padding, padding, padding};
-    if (wanted) words = bytes == 16 ? words_at<4>(global) : Words<4>{};
-    words_at<4>(shared) = words;
-#pragma unroll 1
-    for (int i = 0; wanted && i < bytes % 16; ++i) shared[i] = global[i];
+    Words<4> pieces[Count];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) pieces[i] = words_at<4>(sources[i]);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+#pragma unroll
+      for (int word = 0; word < 4; ++word) pieces[i].at[word] &= __funnelshift_lc(~0U, 0, 8 * max(bytes - 4 * word, 0));
+      words_at<4>(shared + i * kPassBytes) = pieces[i];
+    }
   } else {
-    asm volatile(
-        "{.reg .pred p; setp.ne.u32 p, %3, 0;\n"
-        "@p cp.async.cg.shared.global [%0], [%1], 16, %2; @!p st.shared.v4.b32 [%0], {%4, %4, %4, %4};}" ::"r"(
-            shared_address(shared)),
-        "l"(global), "r"(bytes), "r"(static_cast<int>(wanted)), "r"(padding)
-        : "memory");
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared) + i * kPassBytes),
+                   "l"(sources[i]), "r"(bytes)
+                   : "memory");
+    }
   }
 }
 
@@ -50,6 +54,7 @@ struct Gatherer {
   Extent corners[Rows / kRowsPerPass];
   const std::byte* input;
   const std::byte* weights;
+  const std::byte* padding;
   int channel_bytes;  ///< From the tile's first channel to the last of the input.
 
   OCTILE_DEVICE Gatherer(const Arguments& a, int first_pixel, int first_filter) {
@@ -62,6 +67,7 @@ struct Gatherer {
       corners[pass] = {corner.y, corner.x};
     }
     const int channel = first_channel(a.groups, first_filter);
+    padding = a.padding + thread_number() % (kPaddingBytes / 16U) * 16;
     input = address_of(a.input.view, channel);
     channel_bytes = (a.input.channels - channel) * static_cast<int>(a.input.view.storage);
     weights = a.weights + static_cast<std::int64_t>(first_filter + row) * a.slices * kWarpSliceBytes +
@@ -81,24 +87,20 @@ struct Gatherer {
     const std::byte* tap = input + byte +
                            static_cast<std::int64_t>(y * a.input.row_stride + x * a.input.column_stride) *
                                static_cast<int>(a.input.view.storage);
+    const std::byte* pixels[Rows / kRowsPerPass];
 #pragma unroll
     for (int pass = 0; pass < Rows / kRowsPerPass; ++pass) {
       const bool wanted =
           (bytes > 0) & is_inside(corners[pass].y + y, a.input.height) & is_inside(corners[pass].x + x, a.input.width);
-      copy_piece<Turing>(target + pass * kPassBytes,
-                         tap + static_cast<std::int64_t>(offsets[pass]) * static_cast<int>(a.input.view.storage), bytes,
-                         wanted, a.padding);
+      const std::byte* pixel = tap + static_cast<std::int64_t>(offsets[pass]) * static_cast<int>(a.input.view.storage);
+      pixels[pass] = wanted ? pixel : padding;
     }
+    const std::byte* filters[Filters / kRowsPerPass];
 #pragma unroll
-    for (int pass = 0; pass < Filters / kRowsPerPass; ++pass) {
-      std::byte* row = target + Rows * kWarpSliceBytes + pass * kPassBytes;
-      const std::byte* source = weights + (pass * kRowsPerPass * a.slices + slice) * kWarpSliceBytes;
-      if constexpr (Turing) {
-        words_at<4>(row) = words_at<4>(source);
-      } else {
-        start_copy<16>(row, source);
-      }
-    }
+    for (int pass = 0; pass < Filters / kRowsPerPass; ++pass)
+      filters[pass] = weights + (pass * kRowsPerPass * a.slices + slice) * kWarpSliceBytes;
+    copy_pieces<Turing>(target, pixels, bytes);
+    copy_pieces<Turing>(target + Rows * kWarpSliceBytes, filters, 16);
   }
 
   OCTILE_DEVICE void load(const Arguments& a, int slice, std::byte* stage) const {
@@ -210,7 +212,8 @@ __global__ void __launch_bounds__(kWarpTileThreads, (Stack * Columns > 128  ? 2
 #pragma unroll 1
   for (int slice = 1 - a.stages, loading = 0; slice < a.slices; ++slice) {
     if (slice >= 0) {
-      await_copy_groups<1>();
+      await_copy_groups<kWarpDeepStages - 2>();
+      if (a.stages == kWarpStages) await_copy_groups<kWarpStages - 2>();
       if (a.turing) await_copy_groups<0>();
       __syncthreads();
     }

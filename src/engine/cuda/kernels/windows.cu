@@ -1,13 +1,30 @@
 // Pooling and resizing. A thread takes one run of channels of one output pixel.
 
+#include "engine/cuda/kernels/arithmetic.cuh"
 #include "engine/cuda/kernels/entry_points.h"
 #include "engine/cuda/kernels/runs.cuh"
 
 namespace octile::cuda {
 namespace {
 
-OCTILE_DEVICE void load_channels(const Image& image, const Position& at, int channel, float (&values)[kRun]) {
-  load_run(image.view, offset_of(image, at) + channel, 1, image.channels - channel, values);
+constexpr int kTapsAtOnce = 3;
+
+/// Where the runs are whole, all the loads start before it waits for one.
+template <int Count>
+OCTILE_DEVICE void load_pixels(const Image& image, const Position (&places)[Count], int channel,
+                               float (&values)[Count][kRun]) {
+  const int count = image.channels - channel;
+  if ((image.image_stride | image.row_stride | image.column_stride) % kRun == 0 &&
+      is_whole_run<kRun>(image.view, address_of(image.view, channel), 1, count)) {
+    return with_storage(image.view.storage, [&](Storage storage) {
+      const View view = typed(image.view, storage);
+#pragma unroll
+      for (int i = 0; i < Count; ++i)
+        load_whole_run(view, address_of(view, offset_of(image, places[i]) + channel), values[i]);
+    });
+  }
+#pragma unroll
+  for (int i = 0; i < Count; ++i) load_run(image.view, offset_of(image, places[i]) + channel, 1, count, values[i]);
 }
 
 OCTILE_DEVICE void store_channels(const Image& image, const Position& at, int channel, const float (&values)[kRun]) {
@@ -35,16 +52,26 @@ __global__ void __launch_bounds__(WholeBlock ? kPoolingMaxThreads : kBlockThread
   for (float& result : results) result = a.maximum ? -INFINITY : 0;
   int inside = 0;
   await_previous_kernel();
-  for (int tap = lane; tap < taps; tap += lanes) {
-    int y = tap;
-    const int x = split_off(y, a.kernel_width);
-    const Position at = under_tap(output, a.taps, y, x);
-    if (!is_inside(a.input, at)) continue;
-    float values[kRun];
-    load_channels(a.input, at, channel, values);
+  for (int first = lane; first < taps; first += kTapsAtOnce * lanes) {
+    Position places[kTapsAtOnce];
+    bool counts[kTapsAtOnce];
 #pragma unroll
-    for (int i = 0; i < kRun; ++i) results[i] = fold(results[i], values[i]);
-    ++inside;
+    for (int i = 0; i < kTapsAtOnce; ++i) {
+      int y = first + i * lanes;
+      const int x = split_off(y, a.kernel_width);
+      const Position at = under_tap(output, a.taps, y, x);
+      counts[i] = y < a.taps.kernel.y && is_inside(a.input, at);
+      places[i] = counts[i] ? at : Position{at.image, 0, 0};
+    }
+    float values[kTapsAtOnce][kRun];
+    load_pixels(a.input, places, channel, values);
+#pragma unroll
+    for (int tap = 0; tap < kTapsAtOnce; ++tap) {
+      if (!counts[tap]) continue;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) results[i] = fold(results[i], values[tap][i]);
+      ++inside;
+    }
   }
   const auto fold_warp = [&] {
     for (int distance = windows; distance < 32; distance *= 2) {
@@ -114,13 +141,13 @@ __global__ void __launch_bounds__(kBlockThreads) byte_maximum(const __grid_const
 
 /// 16 channels a thread, summed as pairs of 16-bit numbers. A window's lanes lie far apart in the block, as in
 /// `pooling`.
-__global__ void __launch_bounds__(1 << kByteMeanBlockBits) byte_mean(const __grid_constant__ PoolingArguments a) {
-  __shared__ int totals[kByteRun + 1][1 << (kByteMeanBlockBits - 1)];
+__global__ void __launch_bounds__(kPoolingMaxThreads) byte_mean(const __grid_constant__ PoolingArguments a) {
+  __shared__ int totals[kByteRun + 1][kByteMeanMostWindows];
   let_next_kernel_start();
   const int lanes = 1 << a.lane_bits;
-  const int windows = 1 << (kByteMeanBlockBits - a.lane_bits);
+  const int windows = static_cast<int>(blockDim.x) >> a.lane_bits;
   const int window = static_cast<int>(threadIdx.x) & (windows - 1);
-  const int lane = static_cast<int>(threadIdx.x) >> (kByteMeanBlockBits - a.lane_bits);
+  const int lane = static_cast<int>(threadIdx.x) >> (__ffs(windows) - 1);
   int pixel = static_cast<int>(blockIdx.x) * windows + window;
   const int channel = split_off(pixel, a.runs) * kByteRun;
   const Position output = locate(pixel, a.positions);
@@ -134,20 +161,23 @@ __global__ void __launch_bounds__(1 << kByteMeanBlockBits) byte_mean(const __gri
   Words<4> odd{};
   int sums[kByteRun + 1] = {};  // The last counts the taps that are inside.
   await_previous_kernel();
-#pragma unroll 4
-  for (int tap = lane; tap < taps; tap += lanes) {
-    int y = tap;
-    const int x = split_off(y, a.kernel_width);
-    const Position at = under_tap(output, a.taps, y, x);
-    const bool inside = is_inside(a.input, at);
-    const Words<4> words = inside ? words_at<4>(input.data + offset_of(a.input, at) + channel)
-                                  : Words<4>{input.flip, input.flip, input.flip, input.flip};
+  constexpr int kLoadsAtOnce = 5;
+#pragma unroll 1
+  for (int first = lane; first < taps; first += kLoadsAtOnce * lanes) {
+    Words<4> loaded[kLoadsAtOnce];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      even.at[i] += (words.at[i] ^ input.flip) & 0x00FF00FF;
-      odd.at[i] += (words.at[i] ^ input.flip) >> 8 & 0x00FF00FF;
+    for (int i = 0; i < kLoadsAtOnce; ++i) {
+      int y = first + i * lanes;
+      const int x = split_off(y, a.kernel_width);
+      const Position at = under_tap(output, a.taps, y, x);
+      const bool inside = y < a.taps.kernel.y && is_inside(a.input, at);
+      loaded[i] = inside ? words_at<4>(input.data + offset_of(a.input, at) + channel)
+                         : Words<4>{input.flip, input.flip, input.flip, input.flip};
+      sums[kByteRun] += inside ? 1 : 0;
     }
-    sums[kByteRun] += inside ? 1 : 0;
+#pragma unroll
+    for (int i = 0; i < 4 * kLoadsAtOnce; ++i)
+      add_byte_pairs(loaded[i / 4].at[i % 4] ^ input.flip, even.at[i % 4], odd.at[i % 4]);
   }
   for (int distance = windows; distance < 32; distance *= 2) {
 #pragma unroll
@@ -178,32 +208,40 @@ __global__ void __launch_bounds__(1 << kByteMeanBlockBits) byte_mean(const __gri
   store_run(a.output.view, offset_of(a.output, output) + channel, 1, a.output.channels - channel, means);
 }
 
-/// Leaves `values` as they are if the weight is 0, so nearest resizing reads one pixel.
-template <typename Load>
-OCTILE_DEVICE void blend(const Resample::Tap& tap, float (&values)[kRun], const Load& load) {
-  load(tap.first, values);
-  if (tap.weight == 0) return;
-  float others[kRun];
-  load(tap.second, others);
+/// Leaves `values` as they are if the weight is 0, even beside an infinity.
+OCTILE_DEVICE void blend(float weight, float (&values)[kRun], const float (&others)[kRun]) {
+  if (weight == 0) return;
 #pragma unroll
-  for (int i = 0; i < kRun; ++i) values[i] = fmaf(tap.weight, others[i] - values[i], values[i]);
+  for (int i = 0; i < kRun; ++i) values[i] = fmaf(weight, others[i] - values[i], values[i]);
 }
 
+/// Neighbouring threads follow the output: to the next run of channels or, if it lies in planes, to the next pixel.
 __global__ void __launch_bounds__(kBlockThreads) resample(const __grid_constant__ ResampleArguments a) {
   let_next_kernel_start();
-  int pixel = thread_number();
-  const int channel = split_off(pixel, a.runs) * kRun;
+  const bool planar = a.output.channel_stride > 1;
+  int outer = thread_number();
+  const int inner = split_off(outer, planar ? a.pixels : a.runs);
+  const int channel = (planar ? outer : inner) * kRun;
+  const int pixel = planar ? inner : outer;
   const Position output = locate(pixel, a.positions);
   const Resample::Tap row = a.rows[output.y];
   const Resample::Tap column = a.columns[output.x];
   await_previous_kernel();
-  if (pixel >= a.positions.count) return;
-  float results[kRun];
-  blend(row, results, [&](int y, float (&line)[kRun]) {
-    blend(column, line,
-          [&](int x, float (&values)[kRun]) { load_channels(a.input, {output.image, y, x}, channel, values); });
-  });
-  store_channels(a.output, output, channel, results);
+  if (pixel >= a.positions.count || channel >= a.output.channels) return;
+  const int image = output.image;
+  float values[4][kRun];
+  load_pixels(a.input,
+              {{image, row.first, column.first},
+               {image, row.first, column.second},
+               {image, row.second, column.first},
+               {image, row.second, column.second}},
+              channel, values);
+  blend(column.weight, values[0], values[1]);
+  blend(column.weight, values[2], values[3]);
+  blend(row.weight, values[0], values[2]);
+  const int stride = planar ? a.output.channel_stride : 1;
+  store_run(a.output.view, offset_of(a.output, output) + channel * stride, stride, a.output.channels - channel,
+            values[0]);
 }
 
 /// Nearest resizing between operands of one type and grid: 16 bytes a thread.

@@ -4,16 +4,19 @@
 // `inspect` shows them:
 //
 //   wgmma 3x64x128 *1   warpgroups x rows x filters, and blocks to a multiprocessor. With `halo` one load serves all
-//                       taps, and with `resident` the weights are loaded once
-//   mma, fma 128x64     pixels x filters; `fma` is FP32
+//                       taps, and with `resident` the weights are loaded once; with `turns` the warpgroups alternate
+//   mma, fma 128x64     pixels x filters; `fma` is FP32, and `deep` has more loads under way
 //   stem, stem+pool     rows x strips x filters
 //   depthwise           rows to a thread
-//   attention           queries to a block, and tiles of keys under way
+//   attention           queries to a block (for wgmma: x keys to a tile, and blocks to a multiprocessor), and tiles of
+//                       keys under way
+//   excitation          blocks to an image
+//   stream              elements in a run, and rows to a thread
 //   normalization       runs of eight to a thread; `warps` to a multiprocessor; `/8` threads that share a short row
 //   packed              bits of the weights, rows of a block, and warps that share a tile of columns
 //   recurrence          blocks in a cluster
-//   the others          threads that share a window or a line; `x4` windows to a block; `bytes` takes 16 aligned 8-bit
-//                       values to a thread, and `*4` runs of eight; `tiles` turns operands in shared memory
+//   the others          threads that share a window or a line; `x4` windows to a block; `*4` runs of eight to a
+//                       thread; `across` lays them across the innermost axis; `tiles` turns operands in shared memory
 
 #include "engine/cuda/plan/task.h"
 
@@ -21,6 +24,7 @@ namespace octile::cuda {
 
 using Candidates = std::vector<Candidate>;
 
+std::optional<std::string> planes_refusal(const Step& step, const Machine& machine);
 /// `backwards` starts at the end of the input, which the kernel before has just left in L2.
 Candidates warpgroup_candidates(const Step& step, const Machine& machine, bool backwards);
 /// The one of that name if it can run, however unpromising it is for these sizes.
@@ -42,13 +46,21 @@ bool is_stem_pooling(const Step& step, const Step& convolution);
 bool is_stem_rounding(const Step& step, const Step& pooling);
 Candidates stem_candidates(const Stem& stem, const Machine& machine);
 
+/// For the steps of a squeeze-and-excitation: its pooling, which may be left out, its two products and its gating.
+/// Only the next of them reads what each writes.
+Candidates excitation_candidates(std::span<const Step> steps, const Machine& machine);
+
 /// Whether an input of an element-wise step has another innermost axis than its output.
 bool turns_an_input(const Step& step);
 Candidates elementwise_candidates(const Step& step);
+Candidates stream_candidates(const Step& step);
 Candidates line_candidates(const Step& step);
 Candidates gather_candidates(const Step& step);
 Candidates pooling_candidates(const Step& step);
-Candidates resample_candidates(const Step& step);
+/// Whether one kernel can do both.
+bool puts_resampled_in_planes(const Step& resampling, const Step& copy);
+/// `output` is the step's own, or that of such a copy.
+Candidates resample_candidates(const Step& step, const Operand& output);
 
 std::optional<std::string> ranking_refusal(const Step& step);
 /// For Integers, Scan, Ranking and Pick.
@@ -60,7 +72,8 @@ Candidates group_factors_candidates(const Step& step);
 std::optional<std::string> transformer_refusal(const Step& step, const Machine& machine);
 Candidates normalization_candidates(const Step& step, const Machine& machine);
 Candidates product_candidates(const Step& step);
-/// Only the `wanted` one, if that can run.
+std::optional<std::string> attention_refusal(const Step& step, const Machine& machine);
+/// If the `wanted` one can run, others may be left out.
 Candidates attention_candidates(const Step& step, const Machine& machine, std::string_view wanted);
 
 std::optional<std::string> packed_refusal(const Step& step);

@@ -14,7 +14,7 @@ std::string version_text(int version) { return formatted("{}.{}", version / 1000
 }  // namespace
 
 LaunchHints launch_hints(const Machine& machine) {
-  if (machine.kernels != KernelSet::Hopper) return {};
+  if (!machine.overlaps) return {};
   return {machine.driver >= kFirstWithEarlyStartInGraphs, machine.driver >= kKnownToHaveCarveout};
 }
 

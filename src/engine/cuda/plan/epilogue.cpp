@@ -1,6 +1,8 @@
 #include "engine/cuda/plan/epilogue.h"
 
 #include <algorithm>
+#include <cmath>
+#include <utility>
 
 #include "core/tensors.h"
 #include "engine/cuda/plan/operands.h"
@@ -12,14 +14,11 @@ using Path = Epilogue::Path;
 
 bool has_residual(const Step& step) { return step.inputs.size() > 1; }
 
-/// Whether every run of `run` channels is whole and can move in aligned accesses.
-bool has_aligned_runs(const Operand& operand, int run) {
-  const std::int64_t alignment = std::min<std::int64_t>(run, 16 / element_size(operand.type));
-  return operand.shape[1] % run == 0 && operand.offset % alignment == 0 && pixel_pitch(operand) % alignment == 0;
-}
-
-Pixels pixels_of(const Operand& operand, const Memory& memory) {
-  return {view_of(operand, memory), static_cast<int>(pixel_pitch(operand))};
+/// Whether every run of `run` channels can move whole, in aligned accesses. `may_overrun` the last channel.
+bool has_aligned_runs(const Operand& operand, int run, bool may_overrun) {
+  const bool whole = operand.shape[1] % run == 0;
+  const std::int64_t alignment = whole ? std::min<std::int64_t>(run, 16 / element_size(operand.type)) : run;
+  return (whole || may_overrun) && operand.offset % alignment == 0 && pixel_pitch(operand) % alignment == 0;
 }
 
 /// Real values as the levels of an output, or as they are.
@@ -46,41 +45,71 @@ std::vector<ColumnPair> column_pairs(const Step& step, const Columns& columns, c
   return pairs;
 }
 
+/// Restates SiLU or GELU as `Epilogue::gate` has them, and returns the unit of x.
+double express_as_gate(Epilogue& epilogue) {
+  Function& curve = epilogue.activation;
+  if (curve.kind == Activation::Kind::Silu && curve.beta == 0) return 2.0 / curve.alpha;
+  // A minimax fit, with which GELU is off by 3e-6 at most.
+  constexpr std::array kGelu{0.797828136F, 0.036468791F, -1.24861686e-4F, -3.05809964e-5F, 1.11908162e-6F};
+  const std::array<float, kGelu.size()> cubic{curve.alpha / 2, curve.beta / 2};
+  std::ranges::copy(std::exchange(curve.kind, Activation::Kind::Gelu) == Activation::Kind::Gelu ? kGelu : cubic,
+                    epilogue.gate);
+  return 1;
+}
+
 /// Returns the units of the scales and biases.
-Units express_in_levels(Epilogue& epilogue) {
-  const Units units{epilogue.outputs[0].view.scale, epilogue.outputs[0].view.zero};
+Units express_in_levels(Epilogue& epilogue, bool has_gains) {
+  View& output = epilogue.outputs[0].view;
+  const Units units{output.scale, output.zero};
   epilogue.residual.view.scale = units.factor(epilogue.residual.view.scale);
   Function& clip = epilogue.activation;
-  if (bends(epilogue)) return {};
-  clip.alpha = units.value(clip.alpha);
-  clip.beta = units.value(clip.beta);
-  const bool saturation_clips = clip.alpha < 0.5F && clip.beta > 254.5F;
-  if (saturation_clips) clip.kind = Activation::Kind::None;
+  if (clip.kind == Activation::Kind::Silu || clip.kind == Activation::Kind::Gelu) {
+    const double unit = express_as_gate(epilogue);
+    output.inverse_scale = units.factor(unit / 2);
+    return {unit};
+  }
+  if (is_curve(clip.kind) || has_gains) return {};
+  clip = in_levels(clip, output);
   return units;
 }
 
 bool suits_activation(const Step& step, Path path) {
   const auto& operation = std::get<Convolution>(step.operation);
-  const Activation::Kind kind = operation.activation.kind;
-  if (!step.gains.empty() && (path != Path::Levels || has_residual(step))) return false;
-  if (kind == Activation::Kind::Clip) return !has_residual(step) || !operation.residual_after_activation;
-  if (is_curve(kind)) return path == Path::Levels && (!has_residual(step) || operation.residual_after_activation);
-  return kind == Activation::Kind::None;
+  const auto& [kind, alpha, beta, slopes] = operation.activation;
+  const bool adds_late = has_residual(step) && operation.residual_after_activation;
+  if (path == Path::Levels) {
+    if ((!step.gains.empty() && has_residual(step)) || (kind == Activation::Kind::Clip && adds_late)) return false;
+    if (kind == Activation::Kind::Silu && !std::isnormal(alpha)) return false;
+  }
+  return is_curve(kind) ? !has_residual(step) || adds_late
+                        : kind == Activation::Kind::None || kind == Activation::Kind::Clip;
 }
 
 }  // namespace
 
+Function in_levels(Function clip, const View& output) {
+  const Units units{output.scale, output.zero};
+  clip.alpha = units.value(clip.alpha);
+  clip.beta = units.value(clip.beta);
+  const bool saturation_clips = clip.alpha < 0.5F && clip.beta > 254.5F;
+  return saturation_clips ? Function{} : clip;
+}
+
 bool suits(const Step& convolution, Path path, int run) {
-  const auto is_own = [&](const Operand& operand) {
-    return element_size(operand.type) == static_cast<int>(path) && has_aligned_runs(operand, run);
-  };
-  if (!suits_activation(convolution, path) || (has_residual(convolution) && !is_own(convolution.inputs[1])))
-    return false;
   const std::vector<Operand>& outputs = convolution.outputs;
+  const auto is_aligned = [&](const Operand& output) { return has_aligned_runs(output, run, output.owns_gaps); };
+  const auto is_own = [&](const Operand& operand) { return element_size(operand.type) == static_cast<int>(path); };
+  if (!suits_activation(convolution, path) || !std::ranges::all_of(outputs, is_aligned)) return false;
   const std::int64_t own = std::ranges::count_if(outputs, is_own);
+  if (has_residual(convolution)) {
+    // The last run of a lone pixel could end past a caller's buffer.
+    const Operand& residual = convolution.inputs[1];
+    if (!has_aligned_runs(residual, run, raster_of(residual).count > 1)) return false;
+    if (path == Path::Levels ? !is_own(residual) : own == 0 && element_size(residual.type) > static_cast<int>(path))
+      return false;
+  }
   if (path == Path::Levels) return is_8bit(convolution.inputs[0].type) && outputs.size() == 1 && own == 1;
-  const std::int64_t bytes = std::ranges::count_if(
-      outputs, [&](const Operand& output) { return is_8bit(output.type) && has_aligned_runs(output, run); });
+  const std::int64_t bytes = std::ranges::count_if(outputs, is_8bit, &Operand::type);
   return own <= 1 && bytes <= 1 && own + bytes == std::ssize(outputs);
 }
 
@@ -92,7 +121,8 @@ Path choose_path(const Step& convolution, int columns) {
 }
 
 int staging_bytes(const Step& convolution, Path path, int elements) {
-  return has_residual(convolution) ? elements * static_cast<int>(path) : 0;
+  const bool stages = has_residual(convolution) && path != Path::General;
+  return stages ? elements * static_cast<int>(element_size(convolution.inputs[1].type)) : 0;
 }
 
 Epilogue bind_epilogue(const Step& convolution, Path path, const Columns& columns, const Memory& memory,
@@ -116,15 +146,15 @@ Epilogue bind_epilogue(const Step& convolution, Path path, const Columns& column
   if (operation.activation.kind == Activation::Kind::PRelu)
     epilogue.slopes = upload_padded("slopes", operation.activation.slopes, columns.count, memory);
   const std::array form{columns.count, columns.run, static_cast<int>(path)};
+  const Units units = path == Path::Levels ? express_in_levels(epilogue, !convolution.gains.empty()) : Units{};
   if (!convolution.gains.empty()) {
     epilogue.gains = once({"gains", form}, memory, [&] {
       std::vector<float> gains = convolution.gains;
-      for (float& gain : gains) gain /= path == Path::Levels ? epilogue.outputs[0].view.scale : 1;
+      for (float& gain : gains) gain *= path == Path::Levels ? epilogue.outputs[0].view.inverse_scale : 1;
       gains.resize(columns.count);
       return upload(gains, memory);
     });
   }
-  const Units units = path == Path::Levels ? express_in_levels(epilogue) : Units{};
   const int folded = zero_point == ZeroPoint::InBiases ? convolution.inputs[0].grid.zero_point : 0;
   epilogue.columns = once({folded != 0 ? "corrected columns" : "columns", form}, memory,
                           [&] { return upload(column_pairs(convolution, columns, units, folded), memory); });

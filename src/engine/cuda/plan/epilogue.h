@@ -4,6 +4,9 @@
 
 namespace octile::cuda {
 
+/// A Clip, or nothing, with the bounds as unsigned levels of `output`.
+Function in_levels(Function clip, const View& output);
+
 /// Whether the step can take a path other than the general one, in runs of `run` filters.
 bool suits(const Step& convolution, Epilogue::Path path, int run);
 

@@ -15,7 +15,7 @@ Launch bind_moments(const Step& step, const Memory& memory) {
   const std::int64_t runs = ceil_div(input.shape[1], kRun);
   const int run_bits = std::min(static_cast<int>(std::bit_width(static_cast<std::uint64_t>(runs - 1))), 5);
   const MomentsArguments a{.output = strided_of(step.outputs[0], memory),
-                           .input = {view_of(input, memory), static_cast<int>(pixel_pitch(input))},
+                           .input = pixels_of(input, memory),
                            .channels = static_cast<int>(input.shape[1]),
                            .pixels = static_cast<int>(input.shape[2] * input.shape[3]),
                            .span = static_cast<int>(std::get<Moments>(step.operation).span),

@@ -37,6 +37,10 @@ Multiplier multiplier_of(DataType input) {
   return input == DataType::Float16 ? Multiplier::Half : Multiplier::Float;
 }
 
+int integer_bytes(const Operand& operand) {
+  return is_float(operand.type) || is_8bit(operand.type) ? 0 : static_cast<int>(element_size(operand.type));
+}
+
 View format_of(const Operand& operand) {
   const bool flipped = operand.type == DataType::Int8;
   return {.storage = static_cast<Storage>(element_size(operand.type)),
@@ -58,6 +62,10 @@ Image image_of(const Operand& operand, const Memory& memory) {
   return {view_of(operand, memory), length(1), length(2), length(3), stride(0), stride(1), stride(2), stride(3)};
 }
 
+Pixels pixels_of(const Operand& operand, const Memory& memory) {
+  return {view_of(operand, memory), static_cast<int>(pixel_pitch(operand))};
+}
+
 Pixels rows_of(const Operand& operand, const Memory& memory) {
   return {view_of(operand, memory), static_cast<int>(operand.strides[0])};
 }
@@ -76,7 +84,22 @@ bool pads_with_zero_point(const Step& convolution) {
     return window.pad[axis] != 0 ||
            last_start + std::int64_t{window.kernel[axis] - 1} * window.dilation[axis] >= input.shape[2 + axis];
   };
-  return input.grid.zero_point != 0 && (leaves_input(0) || leaves_input(1));
+  return input.grid.zero_point != 0 &&
+         (leaves_input(0) || leaves_input(1) || std::get<Convolution>(convolution.operation).planes);
+}
+
+bool is_same_view(const Operand& first, const Operand& second) {
+  if (first.shape != second.shape) return false;
+  for (std::size_t axis = 0; axis < first.shape.size(); ++axis) {
+    if (first.shape[axis] > 1 && first.strides[axis] != second.strides[axis]) return false;
+  }
+  return first.buffer == second.buffer && first.offset == second.offset && first.type == second.type &&
+         first.grid == second.grid;
+}
+
+bool is_plain_copy(const Step& step) {
+  const auto* copy = std::get_if<Elementwise>(&step.operation);
+  return copy != nullptr && copy->op == Elementwise::Op::Copy && copy->activation.kind == Activation::Kind::None;
 }
 
 std::uint32_t padding_of(const Operand& operand) {

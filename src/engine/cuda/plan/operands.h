@@ -17,13 +17,18 @@ Extent extent_of(const Operand& operand);
 Taps taps_of(const Window& window);
 Function function_of(const Activation& activation);
 Multiplier multiplier_of(DataType input);
-/// Whether a window of the convolution reads padding that is not zero bytes.
+/// Whether a window of the convolution may read padding that is not zero bytes.
 bool pads_with_zero_point(const Step& convolution);
+bool is_same_view(const Operand& first, const Operand& second);
+bool is_plain_copy(const Step& step);
 
+/// 0 unless it is Int32 or Int64.
+int integer_bytes(const Operand& operand);
 View view_of(const Operand& operand, const Memory& memory);
 /// The view without its address.
 View format_of(const Operand& operand);
 Image image_of(const Operand& operand, const Memory& memory);
+Pixels pixels_of(const Operand& operand, const Memory& memory);
 Pixels rows_of(const Operand& operand, const Memory& memory);
 Strided strided_of(const Operand& operand, const Memory& memory);
 /// Four bytes that stand for real zero.
@@ -46,8 +51,9 @@ const T* upload(const std::vector<T>& values, const Memory& memory) {
 
 /// The address that `find` gives, for a table that is the same at all sizes of its task.
 template <typename Find>
-auto once(const TableKey& key, const Memory& memory, const Find& find) -> decltype(find()) {
+auto once(TableKey key, const Memory& memory, const Find& find) -> decltype(find()) {
   if (memory.known == nullptr) return find();
+  key.layer = memory.layer;
   const auto known = std::ranges::find(*memory.known, key, &KnownTables::value_type::first);
   return static_cast<decltype(find())>(known != memory.known->end() ? known->second
                                                                     : memory.known->emplace_back(key, find()).second);

@@ -1,4 +1,4 @@
-// Launches of kernels/strided.cu, kernels/chain.cu and kernels/windows.cu.
+// Launches of reductions, Softmax and Gather in kernels/strided.cu, and of kernels/windows.cu.
 
 #include <algorithm>
 
@@ -10,109 +10,23 @@
 namespace octile::cuda {
 namespace {
 
-using Axis = StridedAxis;
-
-/// Below this a step takes as long as its launch, and timing another kernel for it would only slow the first run.
-constexpr std::int64_t kLeastElementsForRows = 1 << 18;
-
-int integer_bytes(const Operand& operand) {
-  return is_float(operand.type) || is_8bit(operand.type) ? 0 : static_cast<int>(element_size(operand.type));
-}
-
-/// Whether the step's inputs are bytes that it can read in whole, aligned runs of kByteRun.
-bool has_byte_runs(const Step& step) {
-  const std::vector<Axis> axes = axes_of(step);
-  const auto is_aligned = [](const Operand& input) { return is_8bit(input.type) && input.offset % kByteRun == 0; };
-  const auto keeps_alignment = [](const Axis& axis) {
-    return axis.strides[1] % kByteRun == 0 && axis.strides[2] % kByteRun == 0;
-  };
-  return std::ranges::all_of(step.inputs, is_aligned) && axes[0].length % kByteRun == 0 &&
-         std::ranges::count(axes[0].strides, 1) == std::ssize(axes[0].strides) &&
-         std::all_of(axes.begin() + 1, axes.end(), keeps_alignment);
-}
-
-ElementwiseArguments operands_and_links(const Step& step, bool as_chain, const Memory& memory) {
-  const auto& elementwise = std::get<Elementwise>(step.operation);
-  ElementwiseArguments a{.operands = {view_of(step.outputs[0], memory)},
-                         .integer_bytes = integer_bytes(step.inputs[0]),
-                         .links = {{elementwise.op, false, function_of(elementwise.activation)}},
-                         .link_count = as_chain ? 1 : 0};
-  for (std::size_t i = 0; i < kMaxInputs; ++i)
-    a.operands[1 + i] = view_of(step.inputs[std::min(i, step.inputs.size() - 1)], memory);
-  for (const Elementwise::Link& link : elementwise.chain)
-    a.links[a.link_count++] = {link.op, link.product, function_of(link.activation)};
-  return a;
-}
-
-/// The first of `axes` that is an input's innermost one, although that input also varies along the output's.
-std::ptrdiff_t turned_axis(const std::vector<Axis>& axes) {
-  const auto is_turned = [&](const Axis& axis) {
-    for (int input = 1; input <= kMaxInputs; ++input) {
-      if (axis.strides[input] == 1 && axes[0].strides[input] > 1) return true;
-    }
-    return false;
-  };
-  return std::ranges::find_if(axes, is_turned) - axes.begin();
-}
-
-Launch bind_tiles(const Step& step, const Memory& memory) {
-  ElementwiseArguments a = operands_and_links(step, true, memory);
-  std::vector<Axis> axes = axes_of(step);
-  const auto turned = axes.begin() + turned_axis(axes);
-  std::rotate(axes.begin() + 1, turned, turned + 1);
-  a.run_axis_length = static_cast<int>(axes[0].length);
-  a.row_axis_length = static_cast<int>(axes[1].length);
-  std::ranges::copy(axes[0].strides, a.run_strides);
-  std::ranges::copy(axes[1].strides, a.row_strides);
-  for (Axis& axis : std::span(axes).first(2)) {
-    axis.length = ceil_div(axis.length, kChainTile);
-    for (std::int64_t& stride : axis.strides) stride *= kChainTile;
-  }
-  a.walk = walk_of(axes);
-  return {a, kChainTile, {1, a.walk.count}};
-}
-
-/// `rows` is 0 for the kernels that take no chain.
-Launch bind_elementwise(const Step& step, bool bytes, int rows, const Memory& memory) {
-  const int run = bytes ? kByteRun : kRun;
-  ElementwiseArguments a = operands_and_links(step, rows > 0, memory);
-  std::vector<Axis> axes = axes_of(step);
-  // Runs follow the output's innermost axis, unless it is too short to fill them.
-  a.run_axis = axes.size() > 1 && axes[0].length < kRun / 2 && axes[1].length >= kRun ? 1 : 0;
-  Axis& run_axis = axes[a.run_axis];
-  a.run_axis_length = static_cast<int>(run_axis.length);
-  std::ranges::copy(run_axis.strides, a.run_strides);
-  run_axis.length = ceil_div(run_axis.length, run);
-  for (std::int64_t& stride : run_axis.strides) stride *= run;
-  // In a transposition, neighbouring threads follow the input instead, so that both sides move whole sectors.
-  const auto along_input = std::ranges::find(axes, 1, [](const Axis& axis) { return axis.strides[1]; });
-  if (along_input != axes.end() && along_input - axes.begin() > a.run_axis) {
-    std::rotate(axes.begin(), along_input, along_input + 1);
-    ++a.run_axis;
-  }
-  if (rows > 1 && a.run_axis + 1 < std::ssize(axes)) {
-    Axis& row_axis = axes[a.run_axis + 1];
-    a.row_axis_length = static_cast<int>(row_axis.length);
-    row_axis.length = a.row_step = static_cast<int>(ceil_div(row_axis.length, rows));
-    for (int i = 0; i <= kMaxInputs; ++i) a.row_strides[i] = static_cast<int>(row_axis.strides[i] * a.row_step);
-  }
-  a.walk = walk_of(axes);
-  return {a, rows > 0 ? rows : static_cast<int>(bytes), blocks_for(a.walk.count)};
-}
-
 Launch bind_lines(const Step& step, int lanes, const Memory& memory) {
   const auto* reduction = std::get_if<Reduction>(&step.operation);
   const int axis = reduction != nullptr ? reduction->axis : std::get<Softmax>(step.operation).axis;
+  std::vector<StridedAxis> axes = axes_of(step, axis);
+  const std::int64_t neighbours = axes[0].length;
+  if (lanes == 0) axes[0] = {ceil_div(neighbours, kRun), {kRun, kRun}};
   const LineArguments a{.output = view_of(step.outputs[0], memory),
                         .input = view_of(step.inputs[0], memory),
-                        .walk = walk_of(axes_of(step, axis)),
+                        .walk = walk_of(axes),
                         .length = static_cast<int>(step.inputs[0].shape[axis]),
                         .output_stride = static_cast<int>(step.outputs[0].strides[axis]),
                         .input_stride = static_cast<int>(step.inputs[0].strides[axis]),
                         .lanes = lanes,
+                        .run_axis_length = static_cast<int>(neighbours),
                         .softmax = reduction == nullptr,
                         .op = reduction != nullptr ? reduction->op : Reduction::Op::Sum};
-  return {a, 0, blocks_for(std::int64_t{a.walk.count} * lanes)};
+  return {a, 0, blocks_for(std::int64_t{a.walk.count} * std::max(lanes, 1))};
 }
 
 Launch bind_gather(const Step& step, const Memory& memory) {
@@ -169,46 +83,30 @@ Launch bind_pooling(const Step& step, PoolingKernel kernel, int lane_bits, int w
   return {a, static_cast<int>(kernel), {1, static_cast<int>(ceil_div(runs, windows))}, windows << lane_bits};
 }
 
-Launch bind_resample(const Step& step, const Memory& memory) {
+Launch bind_resample(const Step& step, const Operand& output, const Memory& memory) {
   const auto& resample = std::get<Resample>(step.operation);
   const auto is_nearest = [](const Resample::Tap& tap) { return tap.weight == 0; };
-  const bool raw = moves_raw_pieces(step) && std::ranges::all_of(resample.rows, is_nearest) &&
-                   std::ranges::all_of(resample.columns, is_nearest);
-  const ResampleArguments a{.output = image_of(step.outputs[0], memory),
+  const bool raw = &output == step.outputs.data() && moves_raw_pieces(step) &&
+                   std::ranges::all_of(resample.rows, is_nearest) && std::ranges::all_of(resample.columns, is_nearest);
+  const ResampleArguments a{.output = image_of(output, memory),
                             .input = image_of(step.inputs[0], memory),
                             .rows = upload(resample.rows, memory),
                             .columns = upload(resample.columns, memory),
-                            .runs = runs_of(step.outputs[0], raw),
-                            .positions = raster_of(step.outputs[0])};
+                            .runs = runs_of(output, raw),
+                            .positions = raster_of(output),
+                            .pixels = divisor(raster_of(output).count)};
   return {a, static_cast<int>(raw), blocks_for(std::int64_t{a.positions.count} * a.runs.value)};
 }
 
 }  // namespace
 
-bool turns_an_input(const Step& step) {
-  const std::vector<Axis> axes = axes_of(step);
-  return integer_bytes(step.inputs[0]) == 0 && turned_axis(axes) < std::ssize(axes);
-}
-
-Candidates elementwise_candidates(const Step& step) {
-  Candidates candidates;
-  const auto add = [&](std::string name, bool bytes, int rows) {
-    candidates.push_back(
-        {std::move(name), [=, &step](const Memory& memory) { return bind_elementwise(step, bytes, rows, memory); }});
-  };
-  const bool chained = !std::get<Elementwise>(step.operation).chain.empty();
-  add("elementwise", false, chained ? 1 : 0);
-  if (!chained && has_byte_runs(step)) add("elementwise bytes", true, 0);
-  const bool is_large = element_count(step.outputs[0].shape) >= kLeastElementsForRows;
-  if (chained || (is_large && integer_bytes(step.inputs[0]) == 0 && axes_of(step).size() > 1))
-    add(formatted("elementwise *{}", kChainRows), false, kChainRows);
-  if (turns_an_input(step))
-    candidates.push_back({"elementwise tiles", [&step](const Memory& memory) { return bind_tiles(step, memory); }});
-  return candidates;
-}
-
 Candidates line_candidates(const Step& step) {
   Candidates candidates;
+  if (const auto* reduction = std::get_if<Reduction>(&step.operation)) {
+    const StridedAxis innermost = axes_of(step, reduction->axis)[0];
+    if (innermost.strides[0] == 1 && innermost.strides[1] == 1)
+      candidates.push_back({"reduce runs", [&step](const Memory& memory) { return bind_lines(step, 0, memory); }});
+  }
   for (const int lanes : {1, 32}) {
     candidates.push_back(
         {formatted("{} /{}", std::holds_alternative<Softmax>(step.operation) ? "softmax" : "reduce", lanes),
@@ -238,10 +136,22 @@ Candidates pooling_candidates(const Step& step) {
   const Operand& input = step.inputs[0];
   if (pooling.kind == Pooling::Kind::Average && is_8bit(input.type) && has_aligned_pixels(input) &&
       raster_of(input).count > 1) {
-    for (const int bits : {0, 2, 3, 4, 5, 6, 7, 8}) {
-      const int windows = 1 << (kByteMeanBlockBits - bits);
+    // Bits of the lanes, and windows.
+    for (const auto& [bits, windows] : {std::pair(0, 256),
+                                        {2, 64},
+                                        {3, 32},
+                                        {4, 16},
+                                        {5, 8},
+                                        {6, 4},
+                                        {6, 8},
+                                        {7, 2},
+                                        {7, 8},
+                                        {8, 1},
+                                        {8, 4},
+                                        {9, 2},
+                                        {10, 1}}) {
       if (1 << bits <= taps && ceil_div(taps, 1 << bits) * ceil_div(32, windows) <= kByteMeanMostTaps)
-        add(formatted("byte mean /{}", 1 << bits), PoolingKernel::ByteMean, bits, windows);
+        add(formatted("byte mean /{} x{}", 1 << bits, windows), PoolingKernel::ByteMean, bits, windows);
     }
   }
   for (const int bits : {0, 2, 3, 4, 5}) {
@@ -255,8 +165,17 @@ Candidates pooling_candidates(const Step& step) {
   return candidates;
 }
 
-Candidates resample_candidates(const Step& step) {
-  return {{"resample", [&step](const Memory& memory) { return bind_resample(step, memory); }}};
+bool puts_resampled_in_planes(const Step& resampling, const Step& copy) {
+  const Operand& between = resampling.outputs[0];
+  const Operand& output = copy.outputs[0];
+  const bool rounds_once =
+      between.type == DataType::Float32 || (between.type == output.type && between.grid == output.grid);
+  return std::holds_alternative<Resample>(resampling.operation) && is_plain_copy(copy) &&
+         is_same_view(between, copy.inputs[0]) && rounds_once && output.strides[3] == 1;
+}
+
+Candidates resample_candidates(const Step& step, const Operand& output) {
+  return {{"resample", [&step, &output](const Memory& memory) { return bind_resample(step, output, memory); }}};
 }
 
 }  // namespace octile::cuda

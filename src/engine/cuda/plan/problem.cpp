@@ -39,6 +39,7 @@ std::string describe_step(const Step& step, const auto& size) {
     const bool pointwise = convolution->window.kernel[0] * convolution->window.kernel[1] == 1;
     text += formatted("conv {}>{} g{} a{} pixels {} width {}", step.inputs[0].shape[1], output[1], convolution->groups,
                       static_cast<int>(convolution->activation.kind), first, size(pointwise ? 0 : bucket(output[3])));
+    if (convolution->planes) text += formatted(" planes {}", convolution->planes->kernel);
     return text + describe_window(convolution->window, false, size) + (pads_with_zero_point(step) ? " shifted" : "");
   }
   if (std::holds_alternative<Recurrence>(step.operation))
@@ -52,7 +53,11 @@ std::string describe_step(const Step& step, const auto& size) {
   }
   if (const auto* attention = std::get_if<Attention>(&step.operation); attention && attention->diagonal)
     return text + " causal";
-  if (std::holds_alternative<Elementwise>(step.operation) && turns_an_input(step)) return text + " turned";
+  if (std::holds_alternative<Elementwise>(step.operation)) {
+    const Candidates streams = stream_candidates(step);
+    return text + (turns_an_input(step) ? " turned" : "") +
+           (streams.empty() ? "" : " " + streams[0].name.substr(0, streams[0].name.find(" *")));
+  }
   const auto* softmax = std::get_if<Softmax>(&step.operation);
   return softmax == nullptr ? text : text + " along " + size(bucket(output[softmax->axis]));
 }

@@ -12,24 +12,10 @@
 namespace octile::cuda {
 namespace {
 
-bool is_same_view(const Operand& first, const Operand& second) {
-  if (first.shape != second.shape) return false;
-  for (std::size_t axis = 0; axis < first.shape.size(); ++axis) {
-    if (first.shape[axis] > 1 && first.strides[axis] != second.strides[axis]) return false;
-  }
-  return first.buffer == second.buffer && first.offset == second.offset && first.type == second.type &&
-         first.grid == second.grid;
-}
-
 bool has_planar_floats(const Operand& source) {
   const auto aligned = [&](int axis) { return source.shape[axis] == 1 || source.strides[axis] % 4 == 0; };
   return source.type == DataType::Float32 && source.shape[1] <= 3 && source.strides[3] == 1 &&
          source.shape[3] % 4 == 0 && source.offset % 4 == 0 && aligned(0) && aligned(1) && aligned(2);
-}
-
-bool is_plain_copy(const Step& step) {
-  const auto* copy = std::get_if<Elementwise>(&step.operation);
-  return copy != nullptr && copy->op == Elementwise::Op::Copy && copy->activation.kind == Activation::Kind::None;
 }
 
 struct Layout {

@@ -13,6 +13,7 @@ namespace {
 
 /// Kernels index with 32 bits, and tiles reach a little past the end.
 constexpr std::int64_t kMaxElements = std::numeric_limits<int>::max() - (1 << 20);
+constexpr int kMostJoined = 4;
 
 template <typename Visit>
 void for_each_operand(const Step& step, const Visit& visit) {
@@ -29,6 +30,7 @@ Candidates convolution_candidates(const Step& step, const Machine& machine, bool
   }
   if (std::optional<Candidate> named = named_warpgroup_candidate(step, machine, backwards, wanted))
     return {*std::move(named)};
+  if (std::get<Convolution>(step.operation).planes) return warpgroup_candidates(step, machine, backwards);
   Candidates candidates = depthwise_candidates(step, backwards);
   if (std::ranges::count(candidates, wanted, &Candidate::name) > 0) return candidates;
   Candidates warps = warp_candidates(step, machine);
@@ -44,7 +46,7 @@ Candidates candidates_of(const Step& step, const Machine& machine, bool backward
   if (std::holds_alternative<Convolution>(operation)) return convolution_candidates(step, machine, backwards, wanted);
   if (std::holds_alternative<Pooling>(operation)) return pooling_candidates(step);
   if (std::holds_alternative<Elementwise>(operation)) return elementwise_candidates(step);
-  if (std::holds_alternative<Resample>(operation)) return resample_candidates(step);
+  if (std::holds_alternative<Resample>(operation)) return resample_candidates(step, step.outputs[0]);
   if (std::holds_alternative<Gather>(operation)) return gather_candidates(step);
   if (std::holds_alternative<Normalization>(operation)) return normalization_candidates(step, machine);
   if (std::holds_alternative<MatrixProduct>(operation)) return product_candidates(step);
@@ -92,14 +94,23 @@ Stem find_stem(const std::vector<Step>& steps, std::size_t first, const std::vec
   return stem;
 }
 
+/// For one kernel that does all of `steps`; none if there is none. Only the next of them reads what each writes.
+Candidates joint_candidates(std::span<const Step> steps, const Machine& machine) {
+  if (steps.size() > 2) return excitation_candidates(steps, machine);
+  if (attends_to_own_write(steps[0], steps[1])) return cached_attention_candidates(steps[1], steps.data(), machine);
+  return puts_resampled_in_planes(steps[0], steps[1]) ? resample_candidates(steps[0], steps[1].outputs[0])
+                                                      : Candidates{};
+}
+
 /// Lists the task's buffers, without those that only pass from one of its steps to the next.
 void complete(Task& task, const Program& program) {
   std::vector<int> fused_away;
   for (const int index : task.steps) {
     const Step& step = program.steps[index];
     for_each_operand(step, [&](const Operand& operand) { task.buffers.push_back(operand.buffer); });
-    const bool passes_on = index != task.steps.back() && !std::holds_alternative<Pooling>(step.operation);
-    if (passes_on) fused_away.push_back(step.outputs[0].buffer);
+    // A stem writes its pooled result, and may then round it too.
+    const bool stays = index > task.steps.front() && std::holds_alternative<Pooling>(step.operation);
+    if (index != task.steps.back() && !stays) fused_away.push_back(step.outputs[0].buffer);
   }
   for (const int buffer : fused_away) std::erase(task.buffers, buffer);
 }
@@ -120,6 +131,7 @@ std::optional<std::string> refusal(const Step& step, const Machine& machine) {
   bool too_large = false;
   for_each_operand(step, [&](const Operand& operand) { too_large |= element_count(operand.shape) > kMaxElements; });
   if (too_large) return "a tensor has over 2^31 elements";
+  if (std::holds_alternative<Convolution>(step.operation)) return planes_refusal(step, machine);
   if (std::holds_alternative<Ranking>(step.operation)) return ranking_refusal(step);
   if (std::holds_alternative<PackedProduct>(step.operation)) return packed_refusal(step);
   return std::holds_alternative<Recurrence>(step.operation) ? recurrence_refusal(step, machine)
@@ -134,18 +146,21 @@ std::vector<Task> plan_tasks(const Program& program, const Machine& machine, std
     Task task{.steps = {first}};
     const Stem stem = find_stem(program.steps, first, is_private);
     if (stem.convolution != nullptr) task.candidates = stem_candidates(stem, machine);
-    if (const Step& step = program.steps[first]; first + 1 < std::ssize(program.steps) &&
-                                                 is_private[step.outputs[0].buffer] &&
-                                                 attends_to_own_write(step, program.steps[first + 1])) {
-      task.candidates = cached_attention_candidates(program.steps[first + 1], &step, machine);
-      task.steps.push_back(first + 1);
-    } else if (task.candidates.empty()) {
-      task.candidates =
-          candidates_of(program.steps[first], machine, tasks.size() % 2 == 1, wanted.empty() ? "" : wanted[first]);
-    } else {
+    if (!task.candidates.empty()) {
       for (const Step* fused : {stem.conversion, stem.pooling, stem.rounding}) {
         if (fused != nullptr) task.steps.push_back(task.steps.back() + 1);
       }
+    }
+    for (int last = first + 1;
+         task.candidates.empty() && last < std::min<int>(first + kMostJoined, std::ssize(program.steps)) &&
+         is_private[program.steps[last - 1].outputs[0].buffer];
+         ++last) {
+      task.candidates = joint_candidates(std::span(program.steps).subspan(first, last + 1 - first), machine);
+      while (!task.candidates.empty() && task.steps.back() < last) task.steps.push_back(task.steps.back() + 1);
+    }
+    if (task.candidates.empty()) {
+      task.candidates =
+          candidates_of(program.steps[first], machine, tasks.size() % 2 == 1, wanted.empty() ? "" : wanted[first]);
     }
     complete(task, program);
     tasks.push_back(std::move(task));

@@ -24,19 +24,27 @@ struct Machine {
   int multiprocessors = 132;
   int shared_bytes_per_block = 227 << 10;
   int largest_cluster = 1;
-  int driver = 13000;  ///< The newest CUDA that it supports.
+  int driver = 13000;    ///< The newest CUDA that it supports.
+  bool overlaps = true;  ///< The loaded code waits for the kernel before it by itself, as from compute capability 9.
 };
 
-/// What a CUtensorMap is made from. Axes run from the channels outwards, and a matrix has only two.
+inline int shared_bytes_for(const Machine& machine, int blocks_per_multiprocessor) {
+  constexpr int kReserved = 1024;  // For each block, by the system.
+  return (machine.shared_bytes_per_block + kReserved) / blocks_per_multiprocessor - kReserved;
+}
+
+/// What a CUtensorMap is made from. Axes run from the channels outwards.
 struct InputMap {
   std::byte* data = nullptr;
   int element_bytes = 1;
-  bool matrix = false;
-  std::array<std::uint64_t, 4> lengths{};
-  std::array<std::uint64_t, 3> byte_strides{};
+  int rank = 4;
+  bool windows = false;  ///< It walks over the pixels of images or volumes. Else it loads boxes of rows.
+  std::array<std::uint64_t, 5> lengths{};
+  std::array<std::uint64_t, 4> byte_strides{};
   int box_channels = 0;
   int box_pixels = 0;
-  Extent lower_corner, upper_corner, step;  ///< The corners are relative to the image's first and last pixel.
+  /// Along the width, height and depth. The corners are relative to the first and the last pixel.
+  std::array<int, 3> lower_corner{}, upper_corner{}, step{1, 1, 1};
 };
 
 using Arguments =
@@ -44,7 +52,7 @@ using Arguments =
                  ElementwiseArguments, GatherArguments, LineArguments, PoolingArguments, ResampleArguments,
                  NormalizationArguments, ProductArguments, AttentionArguments, RecurrenceArguments, HistogramArguments,
                  MomentsArguments, GroupFactorsArguments, IndexingArguments, PackedArguments, CacheArguments,
-                 SamplingArguments>;
+                 SamplingArguments, StreamArguments, ExcitationArguments>;
 
 struct Launch {
   Arguments arguments;  ///< Its type names the kernel,
@@ -52,7 +60,7 @@ struct Launch {
   Extent blocks{1, 1};
   int threads = kBlockThreads;
   int shared_bytes = 0;
-  std::optional<InputMap> input_map;
+  std::vector<InputMap> input_maps;
   int cluster = 1;  ///< Blocks along x that share their shared memory.
 };
 
@@ -62,6 +70,7 @@ using Bytes = std::vector<std::byte>;
 struct TableKey {
   std::string purpose;
   std::array<int, 3> form{};
+  int layer = 0;
 
   bool operator==(const TableKey&) const = default;
 };
@@ -74,6 +83,7 @@ struct Memory {
   std::function<const void*(const std::string& key, const std::function<Bytes()>& make)> table;
   std::int64_t* bad_index = nullptr;  ///< Where kernels leave an index that is out of range.
   KnownTables* known = nullptr;       ///< If set, what binding this task at other sizes has found.
+  int layer = 0;                      ///< Of a task that has several, the one whose tables are being found.
 };
 
 /// One way to do a task. It costs nothing until it is bound.

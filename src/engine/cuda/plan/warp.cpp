@@ -23,7 +23,7 @@ struct Layout {
   int shared_bytes = 0;
 };
 
-Layout lay_out(const Step& step, int index, bool turing) {
+Layout lay_out(const Step& step, int index, int stages) {
   const WarpTile& tile = kWarpTiles[index];
   const Window& window = std::get<Convolution>(step.operation).window;
   Layout layout{.tile = index,
@@ -34,11 +34,16 @@ Layout lay_out(const Step& step, int index, bool turing) {
   layout.steps =
       static_cast<int>(ceil_div(std::int64_t{window.kernel[0]} * window.kernel[1] * layout.pieces_per_tap, 2));
   layout.slices = static_cast<int>(ceil_div(layout.steps, kWarpSliceBytes / 32));
-  layout.stages = turing ? 2 : 3;
+  layout.stages = stages;
   layout.shared_bytes = std::min(layout.slices, layout.stages) * (layout.rows + layout.filters) * kWarpSliceBytes +
                         layout.filters / 2 * static_cast<int>(sizeof(ColumnPair)) +
                         staging_bytes(step, layout.path, layout.rows * layout.filters);
   return layout;
+}
+
+const std::byte* upload_padding(const Operand& input, const Memory& memory) {
+  const auto level = static_cast<std::byte>(input.grid.zero_point);
+  return once({"padding"}, memory, [&] { return upload(Bytes(kPaddingBytes, level), memory); });
 }
 
 Launch bind(const Step& step, const Layout& layout, bool turing, const Memory& memory) {
@@ -52,7 +57,7 @@ Launch bind(const Step& step, const Layout& layout, bool turing, const Memory& m
                           .input = image_of(input, memory),
                           .weights = upload_weights(step, columns, "rows", pack, memory),
                           .initial_sums = upload_initial_sums(step, columns, memory),
-                          .padding = padding_of(input),
+                          .padding = upload_padding(input, memory),
                           .multiplier = multiplier_of(input.type),
                           .turing = turing,
                           .groups = groups_of(step),
@@ -75,12 +80,19 @@ Candidates warp_candidates(const Step& step, const Machine& machine) {
   const bool turing = machine.kernels == KernelSet::Turing;
   Candidates candidates;
   for (int index = 0; index < std::ssize(kWarpTiles); ++index) {
-    const Layout layout = lay_out(step, index, turing);
-    if (is_wasteful(step, layout.filters) || layout.shared_bytes > machine.shared_bytes_per_block) continue;
-    if (floats && kWarpTiles[index].stack > kWarpFloatStack) continue;
-    candidates.push_back(
-        {formatted("{} {}x{}", floats ? "fma" : "mma", layout.rows, layout.filters),
-         [&step, layout, turing](const Memory& memory) { return bind(step, layout, turing, memory); }});
+    for (const int stages : {kWarpStages, kWarpDeepStages}) {
+      const Layout layout = lay_out(step, index, turing ? 2 : stages);
+      if (is_wasteful(step, layout.filters) || layout.shared_bytes > machine.shared_bytes_per_block) continue;
+      if (floats && kWarpTiles[index].stack > kWarpFloatStack) continue;
+      // More stages leave room for fewer blocks, which only pays where there are few.
+      const bool deep = stages > kWarpStages;
+      const std::int64_t blocks =
+          ceil_div(raster_of(step.outputs[0]).count, layout.rows) * ceil_div(step.outputs[0].shape[1], layout.filters);
+      if (deep && (turing || layout.slices < stages || blocks > 2 * machine.multiprocessors)) continue;
+      candidates.push_back(
+          {formatted("{} {}x{}{}", floats ? "fma" : "mma", layout.rows, layout.filters, deep ? " deep" : ""),
+           [&step, layout, turing](const Memory& memory) { return bind(step, layout, turing, memory); }});
+    }
   }
   return candidates;
 }

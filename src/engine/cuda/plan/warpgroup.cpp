@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <limits>
 #include <map>
+#include <numeric>
+#include <utility>
 
 #include "core/error.h"
 #include "core/tensors.h"
@@ -16,9 +18,8 @@ namespace {
 // Limits of TMA's im2col mode.
 constexpr int kMaxLoadPixels = 1024;
 constexpr int kMaxCorner = 127;
+constexpr int kMaxVolumeCorner = 15;
 constexpr int kMaxStep = 8;
-
-constexpr int kReservedSharedBytes = 1024;  // For each block, by the system.
 
 /// The positions that a kernel numbers in each image.
 struct Canvas {
@@ -32,6 +33,7 @@ struct Tiling {
   int warpgroups = 1;
   int blocks_per_multiprocessor = 1;
   bool resident = false;
+  bool turns = false;
 };
 
 /// A launch that lacks only its addresses.
@@ -54,39 +56,56 @@ int padded_length(const Step& step, const Window& window, int axis) {
 
 InputMap input_map_of(const Step& step, const Canvas& canvas) {
   const Operand& input = step.inputs[0];
-  const Taps taps = taps_of(std::get<Convolution>(step.operation).window);
+  const auto& convolution = std::get<Convolution>(step.operation);
+  const Taps taps = taps_of(convolution.window);
   const Extent size = extent_of(input);
   InputMap map{.element_bytes = static_cast<int>(element_size(input.type)),
+               .windows = true,
                .lengths = {static_cast<std::uint64_t>(input.shape[1])},
-               .lower_corner = {-taps.pad.y, -taps.pad.x},
-               .upper_corner = {(canvas.size.y - 1) * taps.stride.y - taps.pad.y - (size.y - 1),
-                                (canvas.size.x - 1) * taps.stride.x - taps.pad.x - (size.x - 1)},
-               .step = taps.stride};
+               .lower_corner = {-taps.pad.x, -taps.pad.y},
+               .upper_corner = {(canvas.size.x - 1) * taps.stride.x - taps.pad.x - (size.x - 1),
+                                (canvas.size.y - 1) * taps.stride.y - taps.pad.y - (size.y - 1)},
+               .step = {taps.stride.x, taps.stride.y, 1}};
   std::int64_t dense = round_up(input.shape[1] * map.element_bytes, 16);
   for (int depth = 0; const int axis : {3, 2, 0}) {
-    map.byte_strides[depth] = input.shape[axis] == 1 ? dense : input.strides[axis] * map.element_bytes;
+    map.byte_strides[depth] =
+        input.shape[axis] == 1 || input.strides.empty() ? dense : input.strides[axis] * map.element_bytes;
     dense = static_cast<std::int64_t>(map.byte_strides[depth]) * input.shape[axis];
     map.lengths[++depth] = input.shape[axis];
   }
-  map.matrix = taps.kernel.y * taps.kernel.x * taps.stride.y * taps.stride.x == 1 && taps.pad.y + taps.pad.x == 0 &&
-               canvas.size.y == size.y && canvas.size.x == size.x && pixel_pitch(input) > 0;
-  if (map.matrix) {
-    map.lengths = {map.lengths[0], static_cast<std::uint64_t>(raster_of(input).count), 1, 1};
-    map.byte_strides = {static_cast<std::uint64_t>(pixel_pitch(input) * map.element_bytes)};
+  if (const std::optional<Planes>& planes = convolution.planes) {
+    map.rank = 5;
+    map.lengths[4] = std::exchange(map.lengths[3], planes->inputs) / planes->inputs;
+    map.byte_strides[3] = map.byte_strides[2] * planes->inputs;
+    map.lower_corner[2] = -planes->pad;
+    map.upper_corner[2] = static_cast<int>((planes->outputs - 1) * planes->stride - planes->pad - (planes->inputs - 1));
+    map.step[2] = planes->stride;
+  } else if (taps.kernel.y * taps.kernel.x * taps.stride.y * taps.stride.x == 1 && taps.pad.y + taps.pad.x == 0 &&
+             canvas.size.y == size.y && canvas.size.x == size.x && pixel_pitch(input) > 0) {
+    map.rank = 2;
+    map.windows = false;
+    map.lengths[1] = raster_of(input).count;
+    map.byte_strides[0] = pixel_pitch(input) * map.element_bytes;
   }
   return map;
 }
 
-bool is_loadable(const Step& step, const Canvas& canvas) {
+/// With so much `room` before the corners reach their limit.
+bool is_loadable(const Step& step, const Canvas& canvas, int room = 0) {
   const InputMap map = input_map_of(step, canvas);
   if (map.byte_strides[0] < map.lengths[0] * map.element_bytes) return false;
-  if (map.matrix) return true;
-  const Window& window = std::get<Convolution>(step.operation).window;
-  const int farthest = std::max({-map.lower_corner.y, -map.lower_corner.x, std::abs(map.upper_corner.y),
-                                 std::abs(map.upper_corner.x), reach(window, 0), reach(window, 1)});
-  const std::int64_t positions = step.inputs[0].shape[0] * canvas.size.y * canvas.size.x;
-  return farthest <= kMaxCorner && std::max(map.step.y, map.step.x) <= kMaxStep &&
-         std::ranges::is_sorted(map.byte_strides) && positions < std::numeric_limits<int>::max() - kMaxLoadPixels;
+  if (!map.windows) return true;
+  const auto& convolution = std::get<Convolution>(step.operation);
+  const Planes planes = convolution.planes.value_or(Planes{});
+  int farthest =
+      std::max({reach(convolution.window, 0), reach(convolution.window, 1), (planes.kernel - 1) * planes.dilation});
+  for (int axis = 0; axis < 3; ++axis)
+    farthest = std::max({farthest, -map.lower_corner[axis], std::abs(map.upper_corner[axis])});
+  const std::int64_t positions = step.outputs[0].shape[0] * canvas.size.y * canvas.size.x;
+  return farthest + room <= (convolution.planes ? kMaxVolumeCorner : kMaxCorner) &&
+         std::ranges::max(map.step) <= kMaxStep &&
+         std::ranges::is_sorted(std::span(map.byte_strides).first(map.rank - 1)) &&
+         positions < std::numeric_limits<int>::max() - kMaxLoadPixels;
 }
 
 std::vector<Canvas> canvases_of(const Step& step) {
@@ -101,9 +120,12 @@ std::vector<Canvas> canvases_of(const Step& step) {
   return canvases;
 }
 
-/// The widest slice that does not multiply too many zeros.
-int slice_bytes_for(std::int64_t channel_bytes) {
+std::int64_t pixel_bytes(const Step& step) { return step.inputs[0].shape[1] * element_size(step.inputs[0].type); }
+
+/// The widest slice that does not multiply too many zeros, nor reach into the next plane.
+int slice_bytes_for(const Step& step, std::int64_t channel_bytes) {
   int slice = 128;
+  if (std::get<Convolution>(step.operation).planes) return static_cast<int>(std::gcd(pixel_bytes(step), slice));
   while (3 * round_up(channel_bytes, slice) > 4 * round_up(channel_bytes, 32)) slice /= 2;
   return slice;
 }
@@ -113,12 +135,19 @@ WarpgroupConvolution tiled_arguments(const Step& step, const Canvas& canvas, int
   WarpgroupConvolution a{.multiplier = multiplier_of(input.type),
                          .groups = groups_of(step),
                          .taps = taps_of(std::get<Convolution>(step.operation).window),
-                         .positions = raster(input.shape[0], canvas.size.y, canvas.size.x),
+                         .positions = raster(step.outputs[0].shape[0], canvas.size.y, canvas.size.x),
                          .output = extent_of(step.outputs[0]),
                          .halo = canvas.halo};
+  if (const std::optional<Planes>& planes = std::get<Convolution>(step.operation).planes) {
+    a.output_planes = divisor(planes->outputs);
+    a.plane_taps = planes->kernel;
+    a.plane_stride = planes->stride;
+    a.plane_dilation = planes->dilation;
+    a.plane_pad = planes->pad;
+  }
   const std::int64_t channel_bytes = channel_span(step, columns) * element_size(input.type);
   const int taps = a.taps.kernel.y * a.taps.kernel.x;
-  a.slice_bytes = slice_bytes_for(channel_bytes);
+  a.slice_bytes = slice_bytes_for(step, channel_bytes);
   a.slice_channels = a.slice_bytes / static_cast<int>(element_size(input.type));
   a.slices = static_cast<int>(ceil_div(channel_bytes, a.slice_bytes));
   a.row_tiles = static_cast<int>(ceil_div(a.positions.count, tile_rows));
@@ -155,15 +184,14 @@ std::optional<int> size_rings(WarpgroupConvolution& a, int columns, int tiles_pe
   return a.weight_stages * weight_stage;
 }
 
-int shared_bytes_for(const Machine& machine, int blocks_per_multiprocessor) {
-  return (machine.shared_bytes_per_block + kReservedSharedBytes) / blocks_per_multiprocessor - kReservedSharedBytes;
-}
-
 /// Leaves out tilings that cannot win, to keep tuning short.
 bool is_promising(const Tiling& tiling, const Layout& layout, const Machine& machine) {
   const int filter_tiles = layout.blocks.x;
   const std::int64_t tiles = std::int64_t{layout.arguments.row_tiles} * filter_tiles;
   const WarpgroupTile& tile = kWarpgroupTiles[tiling.tile];
+  if (tiling.turns)
+    return layout.arguments.row_tiles > layout.blocks.y * (tiling.warpgroups - 1) &&
+           (tile.columns > 32 || filter_tiles == 1);
   const int area = tile.stack * tiling.warpgroups * tile.columns;
   const int groups_at_once = tiling.warpgroups * tiling.blocks_per_multiprocessor;
   if (tiles <= std::int64_t{machine.multiprocessors} * (tiling.blocks_per_multiprocessor - 1)) return false;
@@ -174,17 +202,18 @@ bool is_promising(const Tiling& tiling, const Layout& layout, const Machine& mac
 
 std::optional<Layout> lay_out(const Step& step, const Canvas& canvas, const Tiling& tiling, const Machine& machine) {
   const WarpgroupTile& tile = kWarpgroupTiles[tiling.tile];
-  const int tile_rows = tiling.warpgroups * tile.stack * 64;
+  const int tile_rows = (tiling.turns ? 1 : tiling.warpgroups) * tile.stack * 64;
   if (tile_rows + canvas.halo_pixels > kMaxLoadPixels) return std::nullopt;
   Layout layout{tiled_arguments(step, canvas, tile_rows, tile.columns), choose_path(step, tile.columns)};
   WarpgroupConvolution& a = layout.arguments;
   a.resident = tiling.resident;
+  a.turns = tiling.turns;
   const auto filter_tiles = static_cast<int>(ceil_div(step.outputs[0].shape[1], tile.columns));
   const int slots = machine.multiprocessors * tiling.blocks_per_multiprocessor;
   layout.blocks = {std::clamp(slots / filter_tiles, 1, a.row_tiles), filter_tiles};
   const auto tiles_per_block = static_cast<int>(ceil_div(a.row_tiles, layout.blocks.y));
 
-  const int staging = staging_bytes(step, layout.path, tile_rows * tile.columns);
+  const int staging = staging_bytes(step, layout.path, tiling.warpgroups * tile.stack * 64 * tile.columns);
   const int table =
       tile.columns / 2 * static_cast<int>(sizeof(ColumnPair) + (step.gains.empty() ? 0 : 2 * sizeof(float)));
   const int room = shared_bytes_for(machine, tiling.blocks_per_multiprocessor) - staging - table - kBarrierBytes;
@@ -213,11 +242,11 @@ Launch bind(const Step& step, const Canvas& canvas, const Tiling& tiling, const 
   a.weights = upload_weights(step, columns, "slices", pack, memory);
   a.weight_block_pitch = columns.count * a.slice_bytes;
   InputMap map = input_map_of(step, canvas);
-  a.matrix = map.matrix;
+  a.matrix = !map.windows;
   map.data = view_of(step.inputs[0], memory).data;
   map.box_channels = a.slice_channels;
-  map.box_pixels = map.matrix ? tile.stack * 64 : a.input_load_bytes / a.slice_bytes;
-  return {a, tiling.tile, layout.blocks, tiling.warpgroups * 128 + tile.loader_threads, layout.shared_bytes, map};
+  map.box_pixels = a.matrix ? tile.stack * 64 : a.input_load_bytes / a.slice_bytes;
+  return {a, tiling.tile, layout.blocks, tiling.warpgroups * 128 + tile.loader_threads, layout.shared_bytes, {map}};
 }
 
 std::vector<Tiling> all_tilings() {
@@ -228,6 +257,7 @@ std::vector<Tiling> all_tilings() {
     for (int warpgroups = 1; warpgroups <= tile.max_warpgroups; ++warpgroups) {
       for (int blocks = 1; blocks * (warpgroups * 128 + tile.loader_threads) <= most_threads; ++blocks) {
         for (const bool resident : {true, false}) tilings.push_back({index, warpgroups, blocks, resident});
+        if (warpgroups == tile.max_warpgroups) tilings.push_back({index, warpgroups, blocks, true, true});
       }
     }
   }
@@ -236,8 +266,9 @@ std::vector<Tiling> all_tilings() {
 
 std::string name_of(const Tiling& tiling, bool halo) {
   const WarpgroupTile& tile = kWarpgroupTiles[tiling.tile];
-  return formatted("wgmma {}x{}x{} *{}{}{}", tiling.warpgroups, tile.stack * 64, tile.columns,
-                   tiling.blocks_per_multiprocessor, halo ? " halo" : "", tiling.resident ? " resident" : "");
+  return formatted("wgmma {}x{}x{} *{}{}{}{}", tiling.warpgroups, tile.stack * 64, tile.columns,
+                   tiling.blocks_per_multiprocessor, halo ? " halo" : "", tiling.resident ? " resident" : "",
+                   tiling.turns ? " turns" : "");
 }
 
 bool suits_warpgroups(const Step& step, const Machine& machine) {
@@ -252,6 +283,16 @@ Candidate candidate_of(std::string name, const Step& step, const Canvas& canvas,
 }
 
 }  // namespace
+
+std::optional<std::string> planes_refusal(const Step& step, const Machine& machine) {
+  if (!std::get<Convolution>(step.operation).planes) return std::nullopt;
+  // At other sizes the far corners move by less than a stride.
+  const bool loads = suits_warpgroups(step, machine) && pixel_bytes(step) % 32 == 0 &&
+                     is_loadable(step, {.size = extent_of(step.outputs[0])}, kMaxStep);
+  return loads ? std::nullopt
+               : std::optional<std::string>(
+                     "only wgmma reads volumes, in pixels of a multiple of 32 bytes and with small windows");
+}
 
 Candidates warpgroup_candidates(const Step& step, const Machine& machine, bool backwards) {
   if (!suits_warpgroups(step, machine)) return {};

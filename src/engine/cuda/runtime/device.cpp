@@ -46,7 +46,7 @@ KernelSetRow find_kernel_set(const std::string& name, const cudaDeviceProp& prop
   const int capability = properties.major * 10 + properties.minor;
   for (const KernelSetRow& row : kKernelSets) {
     const bool runs = capability >= row.lowest_capability && capability <= row.highest_capability;
-    const bool built = row.kernels != KernelSet::Hopper || warpgroup_convolution_kernel(0, {}) != nullptr;
+    const bool built = row.kernels != KernelSet::Hopper || warpgroup_levels_kernel(0, {}) != nullptr;
     if (runs && built && (name == "auto" || name == row.name)) return row;
   }
   fail_machine("The {} (compute capability {}.{}) cannot run the kernels '{}'; the oldest need 7.5. Use {}.",
@@ -78,7 +78,7 @@ std::shared_ptr<Device> open_device(int ordinal, const std::string& kernels) {
   const DeviceScope scope(ordinal);
   // Fails now, while "auto" can still turn to the CPU, if the build has no code for this card.
   cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, elementwise_kernel(0)), "loading a kernel");
+  check(cudaFuncGetAttributes(&attributes, elementwise_kernel()), "loading a kernel");
 
   auto device = std::make_shared<Device>();
   device->ordinal = ordinal;
@@ -87,6 +87,7 @@ std::shared_ptr<Device> open_device(int ordinal, const std::string& kernels) {
   device->machine = {row.kernels, properties.multiProcessorCount,
                      std::min(row.shared_bytes, static_cast<int>(properties.sharedMemPerBlockOptin))};
   device->machine.driver = driver_version();
+  device->machine.overlaps = attributes.ptxVersion >= 90;
   // Sixteen is beyond what CUDA promises, but every whole Hopper card has it; small MIG slices may not.
   if (row.kernels == KernelSet::Hopper)
     device->machine.largest_cluster = properties.multiProcessorCount >= 100 ? 16 : 8;

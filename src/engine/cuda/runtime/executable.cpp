@@ -103,7 +103,7 @@ class CudaExecutable final : public Executable {
     if (tasks_.empty() && !recent_.has_graph(key_, io)) plan();  // Which may forget the recent runs.
     RecentRuns::Run& run = recent_.add(key_, io);
     if (!run.graph && (tuned_keys_.contains(key_) || streak_ > 0 || run.count >= kRunsBeforeGraph))
-      run.graph = record_launches(bind_all(io), device_->machine, stream_.get());
+      run.graph = record_launches(bind_all(io), device_->machine, stream_.get(), predecessors_);
     streak_ = std::min(streak_ + 1, kSettledStreak);
     if (distance_ > kNearRatio) far_runs_ = std::min(far_runs_ + 1, kFarRuns);
     if (!run.graph) return launch_one_by_one(io, queue);
@@ -135,7 +135,7 @@ class CudaExecutable final : public Executable {
       const NvtxRange range(program_.steps[tasks_[milliseconds.size()].steps.front()].name.c_str());
       milliseconds.push_back(time_launches(std::vector(kProfileChain, launch), device_->machine, stream_.get(), 3));
     }
-    const double factor = time_launches(launches, device_->machine, stream_.get(), 5) /
+    const double factor = time_launches(launches, device_->machine, stream_.get(), 5, predecessors_) /
                           std::reduce(milliseconds.begin(), milliseconds.end());
     for (double& share : milliseconds) share *= factor;
     take_bad_index();  // A kernel that is repeated alone reads what later ones have overwritten.
@@ -165,12 +165,9 @@ class CudaExecutable final : public Executable {
   /// Until a run, the caller's buffers have the arena's address, which is good enough for binding.
   void place_buffers(const std::vector<Task>& tasks) {
     const std::vector<int> homes = residuals_in_place(program_);
-    std::vector<std::vector<int>> touched;
-    touched.reserve(tasks.size());
-    for (const Task& task : tasks) {
-      for (int& buffer : touched.emplace_back(task.buffers)) buffer = homes[buffer];
-    }
-    const ArenaPlan plan = plan_arena(program_.buffers, touched);
+    Order order = order_of(program_, tasks, homes);
+    predecessors_ = std::move(order.predecessors);
+    const ArenaPlan plan = plan_arena(program_.buffers, order.held);
     if (!arena_ || plan.bytes > arena_bytes_) {
       recent_.clear();
       const std::int64_t capacity = std::exchange(arena_, nullptr) ? with_room_to_grow(plan.bytes) : plan.bytes;
@@ -320,6 +317,7 @@ class CudaExecutable final : public Executable {
   Stream stream_ = make_stream();
   std::uint64_t key_ = 0;
   std::vector<Task> tasks_;  ///< Each has only its chosen candidate. Empty until the present sizes need a plan.
+  Predecessors predecessors_;
 
   std::vector<std::vector<TimedChoice>> timed_;  ///< By the first step of a task.
   std::vector<std::string_view> wanted_;         ///< Likewise: the nearest of those.

@@ -17,17 +17,20 @@ struct KernelOf {
   int variant;
 
   const void* operator()(const WarpgroupConvolution& a) const {
-    return warpgroup_convolution_kernel(variant, a.epilogue);
+    return (a.epilogue.path > Epilogue::Path::Levels ? warpgroup_reals_kernel : warpgroup_levels_kernel)(variant,
+                                                                                                         a.epilogue);
   }
   const void* operator()(const WarpConvolution& /*a*/) const { return warp_convolution_kernel(variant); }
   const void* operator()(const StemConvolution& /*a*/) const { return stem_kernel(variant); }
   const void* operator()(const DepthwiseConvolution& a) const { return depthwise_kernel(a.side, variant); }
   const void* operator()(const DirectConvolution& /*a*/) const { return direct_convolution_kernel(); }
   const void* operator()(const ElementwiseArguments& a) const {
-    return a.link_count > 0 ? chain_kernel(variant) : elementwise_kernel(variant);
+    return a.link_count > 0 ? chain_kernel(variant) : elementwise_kernel();
   }
+  const void* operator()(const ExcitationArguments& /*a*/) const { return excitation_kernel(); }
+  const void* operator()(const StreamArguments& /*a*/) const { return stream_kernel(variant); }
   const void* operator()(const GatherArguments& /*a*/) const { return gather_kernel(); }
-  const void* operator()(const LineArguments& /*a*/) const { return line_kernel(); }
+  const void* operator()(const LineArguments& a) const { return line_kernel(a.lanes == 0); }
   const void* operator()(const IndexingArguments& /*a*/) const { return indexing_kernel(variant); }
   const void* operator()(const PoolingArguments& /*a*/) const { return pooling_kernel(variant); }
   const void* operator()(const ResampleArguments& /*a*/) const { return resample_kernel(variant); }
@@ -59,7 +62,7 @@ Function* driver_function(const char* name) {
 /// Drivers up to 13.1 set a bit in the maps of tensors under 128 KiB with which the copy engine can fault.
 void repair_small_map(CUtensorMap& encoded, const InputMap& map, int driver) {
   std::uint64_t bytes = map.lengths[0] * map.element_bytes;
-  for (int axis = 0; axis < 3; ++axis) bytes += (map.lengths[axis + 1] - 1) * map.byte_strides[axis];
+  for (int axis = 0; axis + 1 < map.rank; ++axis) bytes += (map.lengths[axis + 1] - 1) * map.byte_strides[axis];
   if (driver <= 13010 && bytes < (128U << 10U)) encoded.opaque[1] &= ~(std::uint64_t{1} << 21U);
 }
 
@@ -71,18 +74,18 @@ CUtensorMap encode(const InputMap& map, int driver) {
   const int row_bytes = map.box_channels * map.element_bytes;
   CUtensorMapSwizzle swizzle = CU_TENSOR_MAP_SWIZZLE_32B;
   if (row_bytes > 32) swizzle = row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
-  const std::array<cuuint32_t, 2> box{static_cast<cuuint32_t>(map.box_channels),
-                                      static_cast<cuuint32_t>(map.box_pixels)};
-  const std::array<cuuint32_t, 4> steps{1, static_cast<cuuint32_t>(map.step.x), static_cast<cuuint32_t>(map.step.y), 1};
-  const std::array lower{map.lower_corner.x, map.lower_corner.y};
-  const std::array upper{map.upper_corner.x, map.upper_corner.y};
+  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(map.box_channels),
+                                      static_cast<cuuint32_t>(map.box_pixels), 1, 1};
+  std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
+  std::ranges::copy(map.step, steps.begin() + 1);
   CUtensorMap encoded{};
   const CUresult status =
-      map.matrix ? encode_tiled(&encoded, type, 2, map.data, map.lengths.data(), map.byte_strides.data(), box.data(),
-                                steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
-                 : encode_im2col(&encoded, type, 4, map.data, map.lengths.data(), map.byte_strides.data(), lower.data(),
-                                 upper.data(), box[0], box[1], steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+      map.windows ? encode_im2col(&encoded, type, map.rank, map.data, map.lengths.data(), map.byte_strides.data(),
+                                  map.lower_corner.data(), map.upper_corner.data(), box[0], box[1], steps.data(),
+                                  CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                  CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)
+                  : encode_tiled(&encoded, type, map.rank, map.data, map.lengths.data(), map.byte_strides.data(),
+                                 box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     fail_machine("The GPU's driver refused a tensor map (error {}). Use --kernels sm80.", static_cast<int>(status));
@@ -94,15 +97,16 @@ CUtensorMap encode(const InputMap& map, int driver) {
 /// A multiprocessor must drain before it changes its split of L1 and shared memory, which would keep short kernels
 /// from overlapping. Long ones gain more from the cache.
 bool wants_most_shared_memory(const Launch& launch, const Machine& machine) {
-  return launch.input_map || std::holds_alternative<AttentionArguments>(launch.arguments) ||
+  return !launch.input_maps.empty() || std::holds_alternative<AttentionArguments>(launch.arguments) ||
          launch.blocks.x * launch.blocks.y <= 4 * machine.multiprocessors;
 }
 
 void enqueue_one(Launch launch, const Machine& machine, cudaStream_t stream) {
   const void* kernel = std::visit(KernelOf{launch.variant}, launch.arguments);
-  if (launch.input_map) {
-    const CUtensorMap map = encode(*launch.input_map, machine.driver);
-    std::memcpy(std::get<WarpgroupConvolution>(launch.arguments).input_map, &map, sizeof map);
+  void* argument = std::visit([](auto& arguments) -> void* { return &arguments; }, launch.arguments);
+  for (auto* next = static_cast<CUtensorMap*>(argument); const InputMap& map : launch.input_maps) {
+    const CUtensorMap encoded = encode(map, machine.driver);
+    std::memcpy(next++, &encoded, sizeof encoded);
   }
   if (launch.shared_bytes > 48 << 10) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, machine.shared_bytes_per_block),
@@ -128,8 +132,28 @@ void enqueue_one(Launch launch, const Machine& machine, cudaStream_t stream) {
                                          .stream = stream,
                                          .attrs = attributes.data(),
                                          .numAttrs = static_cast<unsigned>(attributes.size())};
-  void* argument = std::visit([](auto& arguments) -> void* { return &arguments; }, launch.arguments);
   check(cudaLaunchKernelExC(&configuration, kernel, &argument), "starting a kernel");
+}
+
+// CUDA 13 dropped the first forms of these two calls, and the suffixes of the later ones.
+#if CUDART_VERSION < 13000
+#define cudaStreamUpdateCaptureDependencies cudaStreamUpdateCaptureDependencies_v2
+#define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
+#endif
+
+void record_next_after(std::span<cudaGraphNode_t> nodes, cudaStream_t stream) {
+  check(cudaStreamUpdateCaptureDependencies(stream, nodes.data(), nullptr, nodes.size(),
+                                            cudaStreamSetCaptureDependencies),
+        "recording a graph");
+}
+
+cudaGraphNode_t last_recorded(cudaStream_t stream) {
+  cudaStreamCaptureStatus status{};
+  const cudaGraphNode_t* nodes = nullptr;
+  const cudaGraphEdgeData* edges = nullptr;
+  std::size_t count = 0;
+  check(cudaStreamGetCaptureInfo(stream, &status, nullptr, nullptr, &nodes, &edges, &count), "recording a graph");
+  return nodes[0];
 }
 
 }  // namespace
@@ -143,12 +167,24 @@ void enqueue(std::span<const Launch> launches, const Machine& machine, cudaStrea
   for (const Launch& launch : launches) enqueue_one(launch, machine, stream);
 }
 
-Graph record_launches(std::span<const Launch> launches, const Machine& machine, cudaStream_t stream) {
-  return record_graph(stream, [&] { enqueue(launches, machine, stream); });
+Graph record_launches(std::span<const Launch> launches, const Machine& machine, cudaStream_t stream,
+                      const Predecessors& predecessors) {
+  return record_graph(stream, [&] {
+    if (predecessors.empty()) return enqueue(launches, machine, stream);
+    std::vector<cudaGraphNode_t> nodes;
+    for (const Launch& launch : launches) {
+      std::vector<cudaGraphNode_t> earlier;
+      for (const int task : predecessors[nodes.size()]) earlier.push_back(nodes[task]);
+      record_next_after(earlier, stream);
+      enqueue_one(launch, machine, stream);
+      nodes.push_back(last_recorded(stream));
+    }
+  });
 }
 
-double time_launches(std::span<const Launch> launches, const Machine& machine, cudaStream_t stream, int rounds) {
-  const Graph graph = record_launches(launches, machine, stream);
+double time_launches(std::span<const Launch> launches, const Machine& machine, cudaStream_t stream, int rounds,
+                     const Predecessors& predecessors) {
+  const Graph graph = record_launches(launches, machine, stream, predecessors);
   const auto replay = [&] { check(cudaGraphLaunch(graph.get(), stream), "starting a graph"); };
   double least = std::numeric_limits<double>::infinity();
   for (int round = 0; round < rounds; ++round) {

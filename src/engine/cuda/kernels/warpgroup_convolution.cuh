@@ -1,20 +1,18 @@
+#pragma once
+
 // INT8 and FP16 convolution on sm_90a as an implicit GEMM: M = pixels, N = filters, K = channel slices * taps.
 //
 // Roles     One warp loads the input and one the weights, by TMA, each into a ring of its own. One to four warpgroups
 //           multiply, each its own rows of the tile. The weight loader never waits for the previous kernel.
 // Blocks    Persistent. A block keeps one tile of filters, so weights that fit are loaded once (`resident`).
+// Turns     Warpgroups that share a tile multiply together and then finish together, while the tensor cores idle. With
+//           `turns` each has tiles of its own, and they pass the tensor cores round: one multiplies, the others finish.
 // Halo      At stride 1 the padded input is taken as one long row of pixels. A tile and its halo are loaded once, and
 //           a tap is only an offset into them, which spares L2 eight ninths of a 3x3 layer's input traffic. Results
 //           at padding positions are dropped.
 // Instances In a model each launch starts with cold instruction caches, and code that is jumped over still costs: one
 //           kernel with every epilogue made ResNet-50 13% slower. So each epilogue has instances of its own.
 // Requires  No padding of an input with a zero point, because TMA pads with zero bytes. The biases take it out.
-
-#include "engine/cuda/kernels/entry_points.h"
-
-#ifdef OCTILE_WITHOUT_HOPPER
-const void* octile::cuda::warpgroup_convolution_kernel(int /*tile*/, const Epilogue& /*epilogue*/) { return nullptr; }
-#else
 
 #include <utility>
 
@@ -26,53 +24,38 @@ namespace {
 
 using Arguments = WarpgroupConvolution;
 
-/// A position in a ring of stages, each with a `full` and an `empty` barrier.
-struct Ring {
-  uint32_t barriers;
-  int stages;
-  int stage = 0;
-  uint32_t parity = 0;
-
-  OCTILE_DEVICE uint32_t full() const { return barriers + stage * 16; }
-  OCTILE_DEVICE uint32_t empty() const { return full() + 8; }
-  OCTILE_DEVICE void advance() {
-    if (++stage < stages) return;
-    stage = 0;
-    parity ^= 1;
-  }
-  /// Waits until the stage is free, and announces its bytes.
-  OCTILE_DEVICE void claim(int bytes) const {
-    await_phase(empty(), parity ^ 1);
-    arrive_expecting(full(), bytes);
-  }
-};
-
 OCTILE_DEVICE int first_row(const Arguments& a, int turn, int tile_rows) {
   return (a.backwards ? a.row_tiles - 1 - turn : turn) * tile_rows;
 }
 
 OCTILE_DEVICE void load_input(const Arguments& a, uint32_t shared, Ring ring, int first_filter, int warpgroup_rows,
                               int warpgroups) {
-  prefetch_map(a.input_map);
+  prefetch_map(&a.input_map);
   const Extent taps = a.halo ? Extent{1, 1} : a.taps.kernel;
   const int channel = first_channel(a.groups, first_filter);
   await_previous_kernel();
   for (int turn = blockIdx.y; turn < a.row_tiles; turn += gridDim.y) {
     const int row = first_row(a, turn, warpgroup_rows * warpgroups);
-    const Position corner = under_tap(locate(row, a.positions), a.taps, 0, 0);
-    for (int slice = 0; slice < a.slices; ++slice) {
+    Position corner = under_tap(locate(row, a.positions), a.taps, 0, 0);
+    const int plane = split_off(corner.image, a.output_planes) * a.plane_stride - a.plane_pad;
+    for (int slice = 0, from = channel, plane_tap = 0; slice < a.slices; ++slice, from += a.slice_channels) {
+      if (a.plane_taps > 0 && from * a.plane_taps == a.groups.depth) {
+        from = 0;
+        plane_tap += a.plane_dilation;
+      }
       for (int y = 0; y < taps.y; ++y) {
         for (int x = 0; x < taps.x; ++x, ring.advance()) {
           ring.claim(a.input_load_bytes);
           const uint32_t stage = shared + ring.stage * a.input_stage_bytes;
-          const int from = channel + slice * a.slice_channels;
-          if (!a.matrix) {
-            load_pixels(stage, a.input_map, from, corner, {y * a.taps.dilation.y, x * a.taps.dilation.x}, ring.full());
-            continue;
-          }
+          const Extent tap{y * a.taps.dilation.y, x * a.taps.dilation.x};
+          if (a.matrix) {
 #pragma unroll 1
-          for (int done = 0; done < warpgroups * warpgroup_rows; done += warpgroup_rows) {
-            load_matrix_box(stage + done * a.slice_bytes, a.input_map, from, row + done, ring.full());
+            for (int done = 0; done < warpgroups * warpgroup_rows; done += warpgroup_rows)
+              load_matrix_box(stage + done * a.slice_bytes, &a.input_map, from, row + done, ring.full());
+          } else if (a.plane_taps > 0) {
+            load_voxels(stage, &a.input_map, from, corner, plane, tap, plane_tap, ring.full());
+          } else {
+            load_pixels(stage, &a.input_map, from, corner, tap, ring.full());
           }
         }
       }
@@ -107,7 +90,17 @@ OCTILE_DEVICE void load_weights(const Arguments& a, uint32_t shared, Ring ring, 
 struct Feed {
   Ring input, weights;
   uint32_t input_at, weights_at;
+  int successor = -1;  ///< The warpgroup that waits for the next turn, if one does.
 };
+
+// A barrier's number in a register would make the block reserve all sixteen.
+#define OCTILE_AT_BARRIER_OF(team, action)                                                                   \
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %0, 0; @p " action " 2, 256; setp.eq.u32 p, %0, 1; @p " action \
+               " 3, 256; setp.eq.u32 p, %0, 2; @p " action " 4, 256; setp.eq.u32 p, %0, 3; @p " action       \
+               " 5, 256;}" ::"r"(team)                                                                       \
+               : "memory")
+OCTILE_DEVICE void await_turn(int team) { OCTILE_AT_BARRIER_OF(team, "bar.sync"); }
+OCTILE_DEVICE void give_turn(int team) { OCTILE_AT_BARRIER_OF(team, "bar.arrive"); }
 
 template <Multiplier Type, int SliceBytes, int Stack, int Columns>
 OCTILE_DEVICE void multiply_slice(Sums<Stack, Columns>& sums, uint32_t left, uint32_t right) {
@@ -116,7 +109,8 @@ OCTILE_DEVICE void multiply_slice(Sums<Stack, Columns>& sums, uint32_t left, uin
   for (int k = 0; k < SliceBytes / 16; k += 2) {
 #pragma unroll
     for (int block = 0; block < Stack; ++block) {
-      start_multiply<Type, Columns, SliceBytes>(sums[block], left + block * 64 * SliceBytes / 16 + k, right + k);
+      start_multiply<Type, Columns>(sums[block], describe_rows<SliceBytes>(left + block * 64 * SliceBytes / 16 + k),
+                                    describe_rows<SliceBytes>(right + k), 1);
     }
   }
   close_multiplies();
@@ -157,6 +151,7 @@ OCTILE_DEVICE void multiply_tile(const Arguments& a, Feed& feed, Sums<Stack, Col
       }
     } while (tap < a.taps_per_load);
     if constexpr (Resident) {
+      if (load + 1 == a.loads_per_tile && feed.successor >= 0) give_turn(feed.successor);
       await_multiplies<1>();
       arrive_once_per_warp(used_input);
     }
@@ -189,17 +184,27 @@ OCTILE_DEVICE void multiply_tile_of_type(const Arguments& a, Feed& feed, Sums<St
   }
 }
 
-template <Path Kind, bool Curves, int Stack, int Columns>
-OCTILE_DEVICE void compute(const Arguments& a, Feed feed, Destination<Stack> to, int tile_rows, int row_in_tile) {
+/// `team` is one of `teams` that take the block's tiles in turn.
+template <Path Kind, bool Rich, int Stack, int Columns>
+OCTILE_DEVICE void compute(const Arguments& a, Feed feed, Destination<Stack> to, int tile_rows, int row_in_tile,
+                           int team, int teams) {
+  const int blocks = static_cast<int>(gridDim.y);
   if (a.resident) await_phase(feed.weights.full(), 0);
+  feed.input.skip(team * a.loads_per_tile);
   await_previous_kernel();
-  for (int turn = blockIdx.y; turn < a.row_tiles; turn += gridDim.y) {
+  for (int turn = static_cast<int>(blockIdx.y) + team * blocks; turn < a.row_tiles; turn += teams * blocks) {
     const int row = first_row(a, turn, tile_rows) + row_in_tile;
 #pragma unroll
     for (int i = 0; i < 2 * Stack; ++i) to.pixels[i / 2][i % 2] = pixel_at(a, row + i / 2 * 64 + i % 2 * 8);
-    stage_along<Kind, Stack, Columns>(a.epilogue, to);
+    stage_along<Kind, Rich, Stack, Columns>(a.epilogue, to);
     Sums<Stack, Columns> sums = {};
     pin_registers<Stack * Columns / 2>(sums[0]);
+    if (teams > 1) {
+      // The order also keeps a warpgroup from waiting for a phase of the ring that is two ahead, and looks like the
+      // last.
+      if (turn >= blocks) await_turn(team);
+      feed.successor = turn + blocks < a.row_tiles ? (team + 1 < teams ? team + 1 : 0) : -1;
+    }
     if (a.multiplier == Multiplier::UInt8) {
       multiply_tile_of_type<Multiplier::UInt8, Stack, Columns>(a, feed, sums);
     } else if (Kind == Path::Levels || a.multiplier == Multiplier::Int8) {
@@ -207,24 +212,26 @@ OCTILE_DEVICE void compute(const Arguments& a, Feed feed, Destination<Stack> to,
     } else {
       multiply_tile_of_type<Multiplier::Half, Stack, Columns>(a, feed, sums);
     }
-    finish_along<Kind, Curves, Stack, Columns>(a.epilogue, sums, to);
+    if (teams > 1) feed.input.skip((teams - 1) * a.loads_per_tile);
+    finish_along<Kind, Rich, Stack, Columns>(a.epilogue, sums, to);
   }
 }
 
-template <Path Kind, bool Curves, int Stack, int Columns, int MaxWarpgroups, int LoaderThreads>
+template <Path Kind, bool Rich, int Stack, int Columns, int MaxWarpgroups, int LoaderThreads>
 __global__ void __launch_bounds__(MaxWarpgroups * 128 + LoaderThreads, 1)
     warpgroup_convolution(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) std::byte memory[];
   let_next_kernel_start();
   const uint32_t shared = shared_address(memory);
   const int warpgroups = (static_cast<int>(blockDim.x) - LoaderThreads) / 128;
+  const int sharing = a.turns ? 1 : warpgroups;  // A tile.
   const int first_filter = static_cast<int>(blockIdx.x) * Columns;
   const Ring input{shared + a.barriers_at, a.input_stages};
   const Ring weights{input.barriers + kBarrierBytes / 2, a.weight_stages};
   auto* columns = reinterpret_cast<ColumnPair*>(memory + a.columns_at);
 
   if (threadIdx.x < kBarrierBytes / 8) {
-    init_barrier(input.barriers + threadIdx.x * 8, threadIdx.x % 2 == 0 ? 1 : warpgroups * 4);
+    init_barrier(input.barriers + threadIdx.x * 8, threadIdx.x % 2 == 0 ? 1 : sharing * 4);
     publish_to_copy_engine();
   }
   __syncthreads();
@@ -235,21 +242,22 @@ __global__ void __launch_bounds__(MaxWarpgroups * 128 + LoaderThreads, 1)
     if constexpr (LoaderThreads == 128) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
     if (warp % 4 >= 2 || !is_elected()) return;
     if (warp % 4 == 0) {
-      load_input(a, shared, input, first_filter, Stack * 64, warpgroups);
+      load_input(a, shared, input, first_filter, Stack * 64, sharing);
     } else {
       load_weights(a, shared, weights, first_filter, Columns);
     }
     return;
   }
-  if constexpr (LoaderThreads == 128) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+  if constexpr (LoaderThreads == 128)
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(MaxWarpgroups == 2 ? 232 : 152));
   if (threadIdx.x < Columns / 2) columns[threadIdx.x] = a.epilogue.columns[first_filter / 2 + threadIdx.x];
   auto* gains = reinterpret_cast<float*>(columns + Columns / 2);
-  if (Curves && a.epilogue.gains != nullptr && threadIdx.x < Columns / 2) {
+  if (Rich && a.epilogue.gains != nullptr && threadIdx.x < Columns / 2) {
     words_at<2>(gains + 2 * threadIdx.x) = words_at<2>(a.epilogue.gains + first_filter + 2 * threadIdx.x);
   }
   asm volatile("bar.sync 1, %0;" ::"r"(warpgroups * 128) : "memory");
-  const int warpgroup_row = warp / 4 * Stack * 64;
-  compute<Kind, Curves, Stack, Columns>(
+  const int warpgroup_row = a.turns ? 0 : warp / 4 * Stack * 64;
+  compute<Kind, Rich, Stack, Columns>(
       a, {input, weights, (shared + warpgroup_row * a.slice_bytes) / 16, (shared + a.weights_at) / 16},
       {.first_filter = first_filter,
        .columns = columns,
@@ -257,28 +265,22 @@ __global__ void __launch_bounds__(MaxWarpgroups * 128 + LoaderThreads, 1)
        .thread = static_cast<int>(threadIdx.x),
        .threads = warpgroups * 128,
        .gains = gains},
-      warpgroups * Stack * 64, warpgroup_row + warp % 4 * 16 + threadIdx.x % 32 / 4);
+      sharing * Stack * 64, warpgroup_row + warp % 4 * 16 + threadIdx.x % 32 / 4, a.turns ? warp / 4 : 0,
+      a.turns ? warpgroups : 1);
 }
 
-template <Path Kind, bool Curves, std::size_t... Tiles>
+template <Path Kind, bool Rich, std::size_t... Tiles>
 const void* kernel_of(int tile, std::index_sequence<Tiles...> /*all*/) {
   const void* const kernels[] = {reinterpret_cast<const void*>(
-      warpgroup_convolution<Kind, Curves, kWarpgroupTiles[Tiles].stack, kWarpgroupTiles[Tiles].columns,
+      warpgroup_convolution<Kind, Rich, kWarpgroupTiles[Tiles].stack, kWarpgroupTiles[Tiles].columns,
                             kWarpgroupTiles[Tiles].max_warpgroups, kWarpgroupTiles[Tiles].loader_threads>)...};
   return kernels[tile];
 }
 
-}  // namespace
-
-const void* warpgroup_convolution_kernel(int tile, const Epilogue& epilogue) {
-  const std::make_index_sequence<std::size(kWarpgroupTiles)> all;
-  if (epilogue.path == Path::Halves) return kernel_of<Path::Halves, false>(tile, all);
-  if (epilogue.path == Path::Floats) return kernel_of<Path::Floats, false>(tile, all);
-  if (epilogue.path == Path::General) return kernel_of<Path::General, false>(tile, all);
-  if (bends(epilogue)) return kernel_of<Path::Levels, true>(tile, all);
-  return kernel_of<Path::Levels, false>(tile, all);
+template <Path Kind, bool Rich>
+const void* kernel_of(int tile) {
+  return kernel_of<Kind, Rich>(tile, std::make_index_sequence<std::size(kWarpgroupTiles)>());
 }
 
+}  // namespace
 }  // namespace octile::cuda
-
-#endif

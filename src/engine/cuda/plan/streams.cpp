@@ -1,0 +1,124 @@
+// Which element-wise steps kernels/streams.cu can do, and its launches.
+
+#include <algorithm>
+
+#include "core/error.h"
+#include "core/tensors.h"
+#include "engine/cuda/plan/candidates.h"
+#include "engine/cuda/plan/operands.h"
+
+namespace octile::cuda {
+namespace {
+
+using Axis = StridedAxis;
+using Arguments = StreamArguments;
+using enum Elementwise::Op;
+
+/// The part that each of a step's operands plays.
+struct Roles {
+  Arguments arguments;
+  /// For each of the kernel's operands, its position in `StridedAxis::strides`; -1 if the step has none such.
+  std::array<int, Arguments::kOperands> places{0, 1, -1, -1, -1, -1, -1, -1};
+};
+
+const Operand& operand_at(const Step& step, int place) { return place == 0 ? step.outputs[0] : step.inputs[place - 1]; }
+
+/// Nothing unless the step has the kernel's form when a thread's rows lie along `row_axis`.
+std::optional<Roles> find_roles(const Step& step, const std::vector<Axis>& axes, int row_axis) {
+  const auto& elementwise = std::get<Elementwise>(step.operation);
+  std::vector<Elementwise::Link> links = elementwise.chain;
+  links.insert(links.begin(), {elementwise.op, elementwise.activation});
+  const auto is_fixed = [&](int place) { return axes[row_axis].strides[place] == 0 && axes[0].strides[place] <= 1; };
+  Roles roles{{.row_axis = row_axis, .copies = is_plain_copy(step)}};
+  auto& [a, places] = roles;
+  const bool swaps = (links[0].op == Add || links[0].op == Mul) && is_fixed(1);
+  if (swaps) places[Arguments::kInputs] = 2;
+  for (int next = 2; const auto& [op, activation, product] : links) {
+    if (a.op != Copy || (op != Copy && op != Add && op != Sub && op != Mul) || (product && op != Add))
+      return std::nullopt;
+    const int place = swaps && next == 2 ? 1 : next;
+    if (op != Copy) next += product ? 2 : 1;
+    // The kernel multiplies the terms out, which could overflow with those of a Float32 mask.
+    const bool takes_term = a.terms < Arguments::kMostTerms && a.first.kind == Activation::Kind::None &&
+                            (op == Add || a.terms == 0 || step.outputs[0].type != DataType::Float32);
+    if (op == Copy) {
+      a.first = function_of(activation);
+    } else if (op != Sub && !product && takes_term && is_fixed(place)) {
+      places[Arguments::kFirstTerm + a.terms] = place;
+      a.multiplies[a.terms++] = op == Mul;
+      a.first = function_of(activation);
+    } else {
+      a.op = op;
+      a.second = function_of(activation);
+      places[Arguments::kOthers] = product && is_fixed(place) ? place + 1 : place;
+      if (product) places[Arguments::kGains] = is_fixed(place) ? place : place + 1;
+      if (product && !is_fixed(places[Arguments::kGains])) return std::nullopt;
+    }
+  }
+  return roles;
+}
+
+/// Whether the output and the streams consist of whole, aligned runs of this length.
+bool has_runs(const Step& step, const std::vector<Axis>& axes, const Roles& roles, int run) {
+  return axes[0].length % run == 0 &&
+         std::ranges::all_of(std::span(roles.places).first(Arguments::kGains), [&](int place) {
+           if (place < 0) return true;
+           const Operand& operand = operand_at(step, place);
+           const auto is_aligned = [&](const Axis& axis) { return axis.strides[place] % run == 0; };
+           return (place == 0 || run * element_size(operand.type) <= kStreamPiece) && integer_bytes(operand) == 0 &&
+                  axes[0].strides[place] == 1 && operand.offset % run == 0 &&
+                  std::all_of(axes.begin() + 1, axes.end(), is_aligned);
+         });
+}
+
+Launch bind(const Step& step, const Roles& roles, int run, int rows, const Memory& memory) {
+  Arguments a = roles.arguments;
+  const Operand& output = step.outputs[0];
+  a.raw = a.copies && output.type == step.inputs[0].type && output.grid == step.inputs[0].grid &&
+          run * element_size(output.type) == kStreamPiece;
+  std::vector<Axis> axes = axes_of(step);
+  axes[0].length /= run;
+  a.row_axis_length = static_cast<int>(axes[a.row_axis].length);
+  const std::int64_t row_step = axes[a.row_axis].length = ceil_div(a.row_axis_length, rows);
+  a.count = 1;
+  for (const Axis& axis : axes) {
+    a.lengths[a.rank++] = divisor(axis.length);
+    a.count *= static_cast<int>(axis.length);
+  }
+  for (int operand = 0; operand < Arguments::kOperands; ++operand) {
+    const int place = roles.places[operand];
+    if (place < 0) continue;
+    a.operands[operand] = view_of(operand_at(step, place), memory);
+    a.run_strides[operand] = static_cast<int>(axes[0].strides[place]);
+    for (int axis = 0; axis < a.rank; ++axis)
+      a.strides[axis][operand] = static_cast<int>(axes[axis].strides[place] * (axis == 0 ? run : 1));
+    if (operand < Arguments::kGains)
+      a.row_strides[operand] = static_cast<int>(a.strides[a.row_axis][operand] * row_step);
+  }
+  return {a, run, blocks_for(a.count), kBlockThreads, rows * (a.op == Copy ? 1 : 2) * kBlockThreads * kStreamPiece};
+}
+
+}  // namespace
+
+Candidates stream_candidates(const Step& step) {
+  constexpr std::int64_t kLeastThreads = 1 << 14;  // With fewer, more rows to each would only take longer.
+  if (integer_bytes(step.inputs[0]) != 0) return {};
+  const std::vector<Axis> axes = axes_of(step);
+  Candidates candidates;
+  for (int turn = 1; turn <= std::ssize(axes) && candidates.empty(); ++turn) {
+    const std::optional<Roles> roles = find_roles(step, axes, turn % static_cast<int>(axes.size()));
+    for (const int run : {16, 8, 4}) {
+      if (!roles || !has_runs(step, axes, *roles, run) || (run == 4 && !candidates.empty())) continue;
+      for (const int rows : {1, 2, 4, 8}) {
+        if (rows > 1 && element_count(step.outputs[0].shape) < kLeastThreads * run * rows) break;
+        candidates.push_back(
+            {formatted("stream {} *{}", run, rows), [&step, roles = *roles, run, rows](const Memory& memory) {
+               return bind(step, roles, run, rows, memory);
+             }});
+      }
+    }
+  }
+  return candidates;
+}
+
+}  // namespace octile::cuda
