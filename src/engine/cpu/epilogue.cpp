@@ -6,14 +6,19 @@
 namespace octile::cpu {
 namespace {
 
+bool only_clips(const Activation& activation) {
+  return activation.kind == Activation::Kind::None || activation.kind == Activation::Kind::Clip;
+}
+
 /// Whether VectorKernels::requantize can do all the work.
 bool fits_one_pass(const Convolution& convolution, const Step& step, bool float_sums) {
+  using enum Activation::Kind;
   const Activation::Kind kind = convolution.activation.kind;
   if (step.outputs.size() > 1 || !is_8bit(step.outputs[0].type) || !(step.outputs[0].grid.scale > 0)) return false;
-  if (!step.gains.empty() || (kind != Activation::Kind::None && kind != Activation::Kind::Clip)) return false;
-  if (step.inputs.size() == 1) return true;
-  return !float_sums && is_8bit(step.inputs[1].type) &&
-         (kind == Activation::Kind::None || !convolution.residual_after_activation);
+  if (step.inputs.size() == 1)
+    return std::ranges::count(std::array{None, Clip, LeakyRelu, Silu, HardSwish, Gelu}, kind) > 0;
+  return !float_sums && is_8bit(step.inputs[1].type) && step.gains.empty() &&
+         (kind == None || (kind == Clip && !convolution.residual_after_activation));
 }
 
 /// Vectors are read whole, also at the last channel.
@@ -21,12 +26,26 @@ void pad(std::vector<float>& per_channel) { per_channel.resize(per_channel.size(
 
 }  // namespace
 
+Requantization rounding_to(const Operand& output, const Activation& clip) {
+  const bool is_signed = output.type == DataType::Int8;
+  const int zero_point = output.grid.zero_point + (is_signed ? 128 : 0);
+  const auto level = [&](float value) {
+    return static_cast<int>(std::clamp(double{std::nearbyint(value / output.grid.scale)} + zero_point, 0.0, 255.0));
+  };
+  const bool clips = clip.kind == Activation::Kind::Clip;
+  const int highest = clips ? level(clip.beta) : 255;
+  return {.signed_output = is_signed,
+          .zero_point = zero_point,
+          .lowest = clips ? std::min(level(clip.alpha), highest) : 0,
+          .highest = highest};
+}
+
 Epilogue::Epilogue(const Layer& layer, bool float_sums)
     : vectors_(layer.machine.set.vectors),
       activation_{layer.convolution.activation.kind, layer.convolution.activation.alpha,
                   layer.convolution.activation.beta},
       residual_after_activation_(layer.convolution.residual_after_activation),
-      constants_{.float_sums = float_sums} {
+      constants_{.sums_type = float_sums ? DataType::Float32 : DataType::Int32} {
   const Step& step = layer.step;
   if (step.inputs.size() > 1) residual_.emplace(step.inputs[1]);
   for (const Operand& output : step.outputs) outputs_.emplace_back(output);
@@ -44,7 +63,12 @@ Epilogue::Tables Epilogue::tables_of(const Layer& layer) const {
   const Step& step = layer.step;
   Tables tables{layer.convolution.weight_scales, layer.convolution.bias, step.gains,
                 layer.convolution.activation.slopes};
-  const double unit = one_pass_ ? step.outputs[0].grid.scale : 1;
+  const bool curved = constants_.curve.kind != Activation::Kind::None;
+  const double unit = one_pass_ && !curved ? step.outputs[0].grid.scale : 1;
+  if (curved) {
+    tables.gains.resize(tables.scales.size(), 1);
+    for (float& gain : tables.gains) gain /= step.outputs[0].grid.scale;
+  }
   const double residual_zero =
       one_pass_ && residual_ ? double{constants_.residual_scale} * step.inputs[1].grid.zero_point : 0;
   for (float& scale : tables.scales) scale = static_cast<float>(double{scale} * step.inputs[0].grid.scale / unit);
@@ -56,24 +80,24 @@ Epilogue::Tables Epilogue::tables_of(const Layer& layer) const {
   return tables;
 }
 
-/// Restates everything in steps of the output's grid. Rounding keeps order, so Clip may come after it.
+/// Without a curve, everything is restated in steps of the output's grid. With one, the gains are.
 void Epilogue::fold_into_one_pass(const Step& step) {
   one_pass_ = true;
-  const Grid grid = step.outputs[0].grid;
+  const bool curved = !step.gains.empty() || !only_clips(activation_);
+  const DataType sums_type = constants_.sums_type;
+  constants_ = rounding_to(step.outputs[0], curved ? Activation{} : activation_);
+  constants_.sums_type = sums_type;
+  constants_.output_pitch = outputs_[0].pitch;
+  if (curved) {
+    constants_.curve = activation_.kind == Activation::Kind::None
+                           ? Function{Activation::Kind::Clip, low_, high_}
+                           : Function{activation_.kind, activation_.alpha, activation_.beta};
+  }
   if (residual_) {
     constants_.signed_residual = step.inputs[1].type == DataType::Int8;
     constants_.residual_pitch = residual_->pitch;
-    constants_.residual_scale = step.inputs[1].grid.scale / grid.scale;
+    constants_.residual_scale = step.inputs[1].grid.scale / step.outputs[0].grid.scale;
   }
-  constants_.signed_output = step.outputs[0].type == DataType::Int8;
-  constants_.output_pitch = outputs_[0].pitch;
-  constants_.zero_point = grid.zero_point + (constants_.signed_output ? 128 : 0);
-  const auto level = [&](float value) {
-    return static_cast<int>(std::clamp(double{std::nearbyint(value / grid.scale)} + constants_.zero_point, 0.0, 255.0));
-  };
-  const bool clips = activation_.kind == Activation::Kind::Clip;
-  constants_.highest = clips ? level(activation_.beta) : 255;
-  constants_.lowest = clips ? std::min(level(activation_.alpha), constants_.highest) : 0;
 }
 
 Requantization Epilogue::scaling_of(const Sums& sums) const {
@@ -95,6 +119,7 @@ Upcoming Epilogue::destination(const Sums& sums, const Workspace& workspace) con
 void Epilogue::finish(const Sums& sums, Workspace& workspace) const {
   if (one_pass_) {
     Requantization work = scaling_of(sums);
+    if (!tables_->gains.empty()) work.gains = &tables_->gains[sums.first_channel];
     if (residual_) work.residual = reinterpret_cast<const std::uint8_t*>(residual_->of(sums, workspace).data);
     work.output = reinterpret_cast<std::uint8_t*>(outputs_[0].of(sums, workspace).data);
     vectors_->requantize(work);

@@ -20,6 +20,9 @@ struct Sums {
   int channels = 0;  ///< At most kBlockFloats.
 };
 
+/// The part that describes an 8-bit output's levels. Rounding keeps order, so `clip`, if it is one, may come after it.
+Requantization rounding_to(const Operand& output, const Activation& clip);
+
 /// All that a convolution does after summing: scales, bias, residual, activation and the outputs' grids.
 class Epilogue {
  public:

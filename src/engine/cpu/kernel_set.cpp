@@ -9,7 +9,9 @@ namespace octile::cpu {
 namespace {
 
 #ifdef __x86_64__
-bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+bool has_avx2() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("f16c");
+}
 
 bool has_avx_vnni() { return has_avx2() && __builtin_cpu_supports("avxvnni"); }
 

@@ -117,15 +117,27 @@ struct CellUpdate {
   float* cell = nullptr;
 };
 
-/// The usual end of an INT8 convolution: clamp(round(sums * scales + biases + residual * residual_scale)).
+/// An Activation. PRelu's slopes repeat after `period` values, which is a multiple of the vector's lanes.
+struct Function {
+  Activation::Kind kind = Activation::Kind::None;
+  float alpha = 0;
+  float beta = 0;
+  const float* slopes = nullptr;
+  std::int64_t period = 0;
+};
+
+/// The usual end of an INT8 convolution: clamp(round(sums * scales + biases + residual * residual_scale)), or with
+/// gains, clamp(round(curve(sums * scales + biases) * gains)).
 struct Requantization {
   const void* sums = nullptr;
-  bool float_sums = false;
+  DataType sums_type = DataType::Int32;  ///< Float32 comes without a residual, and 8-bit levels without gains.
   std::int64_t sums_pitch = 0;
   std::int64_t pixels = 0;
   int channels = 0;
   const float* scales = nullptr;
   const float* biases = nullptr;
+  Function curve;  ///< Clip, LeakyRelu, Silu, HardSwish or Gelu.
+  const float* gains = nullptr;
   const std::uint8_t* residual = nullptr;  ///< May be null.
   bool signed_residual = false;
   std::int64_t residual_pitch = 0;
@@ -212,15 +224,6 @@ struct CachedProduct {
   std::int64_t depth = 0;
   float* sums = nullptr;
   std::int64_t sums_pitch = 0;
-};
-
-/// An Activation. PRelu's slopes repeat after `period` values, which is a multiple of the vector's lanes.
-struct Function {
-  Activation::Kind kind = Activation::Kind::None;
-  float alpha = 0;
-  float beta = 0;
-  const float* slopes = nullptr;
-  std::int64_t period = 0;
 };
 
 enum class Fold : std::uint8_t { Sum, Max, Min };

@@ -220,7 +220,7 @@ class PackedKernel {
       by_bits[panel.bits / 8](panel, {staged, staged_pitch_, static_cast<int>(rows), sums, pitch});
     }
     set_.vectors->rescale({.sums = sums,
-                           .float_sums = true,
+                           .sums_type = DataType::Float32,
                            .sums_pitch = pitch,
                            .pixels = rows,
                            .channels = plan_.width(),

@@ -240,10 +240,11 @@ TEST_P(Kernels, ChainsOfOperations) {
 TEST_P(Kernels, ScalesGatesAndResiduals) {
   using enum Elementwise::Op;
   const Activation leaky{Activation::Kind::LeakyRelu, 0.1F};
-  for (const Shape& shape : std::vector<Shape>{{3, 48, 5, 7}, {2, 20, 9, 3}, {2, 80, 83, 81}}) {
+  for (const Shape& shape : std::vector<Shape>{{3, 48, 5, 7}, {2, 20, 9, 3}, {1, 301, 9, 10}, {2, 80, 83, 81}}) {
     const Shape channels{1, shape[1], 1, 1};
     const Shape gates{shape[0], shape[1], 1, 1};
-    for (const Conversion& types : std::vector<Conversion>{{kShiftedU8, kS8}, {kF16, kShiftedU8}, {kF32, kF16}}) {
+    for (const Conversion& types :
+         std::vector<Conversion>{{kShiftedU8, kS8}, {kS8, kShiftedU8}, {kF16, kShiftedU8}, {kF32, kF16}, {kF32, kS8}}) {
       const auto add = [&](const std::string& name, const Elementwise& chain, const std::vector<Shape>& shapes) {
         TestProgram program;
         std::vector<Operand> inputs;
@@ -254,6 +255,8 @@ TEST_P(Kernels, ScalesGatesAndResiduals) {
         check(name + " of " + name_of(types, shape), program);
       };
       add("a gate and a residual", {Mul, {}, {{Add, relu()}}}, {gates, shape, shape});
+      add("a scale, a residual and a shift", {Mul, {}, {{Add}, {Add, relu()}}}, {shape, channels, shape, gates});
+      add("a normalization", {Mul, {}, {{Add, relu()}}}, {shape, channels, channels});
       add("two scales and shifts", {Mul, {}, {{Add}, {Mul}, {Add, leaky}}},
           {shape, gates, gates, channels, {1, 1, 1, 1}});
       add("a rotation", {Mul, {}, {{Add, {}, true}}}, {shape, channels, channels, shape});

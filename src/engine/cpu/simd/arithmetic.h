@@ -63,6 +63,36 @@ inline Floats gelu(Floats x) {
   return multiply_add(-distance, tail, at_least(x, Floats{}));
 }
 
+/// 1 + 2^x, within 2e-7 of itself up to 2^126.
+inline Floats one_more_than_power(Floats x) {
+  const Floats bounded = clamped(x, -100, 126);
+  const Floats shifted = bounded + 0x1.8p23F;  // Its low bits hold the nearest integer.
+  const Floats power = polynomial(bounded - (shifted - 0x1.8p23F), 1, 0.693146978F, 0.240222421F, 0.0555073375F,
+                                  0.00967151432F, 0.0013264729F);
+  return 1.0F + as<Floats>(as<Ints>(power) + (as<Ints>(shifted) << 23));
+}
+
+/// Calls `map` with the function of a vector that `function` is, if it is one of those that usually end a layer. Silu
+/// does not quite reach zero, which only suits a result that is rounded to 8 bits.
+template <typename Map>
+[[gnu::always_inline]] inline void with_curve(const Function& function, Map map) {
+  constexpr float kLog2E = 1.44269504F;
+  const float alpha = function.alpha;
+  const float beta = function.beta;
+  switch (function.kind) {
+    using enum Activation::Kind;
+    case Clip: return map([=](Floats x) { return clamped(x, alpha, beta); });
+    case LeakyRelu: return map([=](Floats x) { return x < 0 ? x * alpha : x; });
+    case Silu:
+      if (beta == 0) return map([=](Floats x) { return x / one_more_than_power(x * (-kLog2E * alpha)); });
+      return map(
+          [=](Floats x) { return x / one_more_than_power(x * polynomial(x * x, -kLog2E * alpha, -kLog2E * beta)); });
+    case HardSwish: return map([=](Floats x) { return x * clamped(polynomial(x, beta, alpha), 0, 1); });
+    case Gelu: return map([](Floats x) { return gelu(x); });
+    default: return;
+  }
+}
+
 template <typename Map>
 void map_vectors(float* values, std::int64_t count, Map map) {
   for (std::int64_t i = 0; i < count; i += kLanes) write(values + i, map(read<Floats>(values + i)));
@@ -83,16 +113,16 @@ inline void activate(const Function& function, float* values, std::int64_t count
   switch (function.kind) {
     using enum Activation::Kind;
     case None: return;
-    case Clip: return map([=](Floats x) { return clamped(x, alpha, beta); });
-    case LeakyRelu: return map([=](Floats x) { return x < 0 ? x * alpha : x; });
+    case Clip:
+    case LeakyRelu:
+    case HardSwish:
+    case Gelu: return with_curve(function, map);
     case PRelu: return scale_negatives(function, values, count);
     case Sigmoid: return map([](Floats x) { return 1.0F / (1.0F + exponential(-x)); });
     case Silu:
       return map([=](Floats x) { return x / (1.0F + exponential(x * multiply_add(x * -beta, x, splat(-alpha)))); });
     case HardSigmoid: return map([=](Floats x) { return clamped(polynomial(x, beta, alpha), 0, 1); });
-    case HardSwish: return map([=](Floats x) { return x * clamped(polynomial(x, beta, alpha), 0, 1); });
     case Tanh: return map([](Floats x) { return hyperbolic_tangent(x); });
-    case Gelu: return map([](Floats x) { return gelu(x); });
     case Erf: return map([](Floats x) { return error_function(x); });
     case Exp: return map([](Floats x) { return exponential(x); });
     case Abs: return map([](Floats x) { return magnitude(x); });

@@ -95,8 +95,9 @@ inline void load(const Block& block, float* values, std::int64_t pitch) {
   if (block.type == DataType::UInt8) return load_levels<std::uint8_t, true>(block, values, pitch);
   if (block.type == DataType::Int8) return load_levels<std::int8_t, true>(block, values, pitch);
   if (block.type == DataType::Float16) {
-    return convert_rows<std::uint16_t, 1>(
-        block, values, pitch, [](const std::uint16_t* from, float* to) { *to = half_to_float(*from); }, half_to_float);
+    return convert_rows<std::uint16_t, kLanes>(
+        block, values, pitch, [](const std::uint16_t* from, float* to) { write(to, from_halves(read<Halves>(from))); },
+        half_to_float);
   }
   if (block.row_stride == 1 && block.column_stride > 1 && block.rows >= kLanes && pitch >= kLanes)
     return load_turned(block, values, pitch);
@@ -172,7 +173,8 @@ inline void store(const float* values, std::int64_t pitch, const Block& block) {
     return store_rows<float>(values, pitch, block, [](const float* from, int) { return read<Floats>(from); });
   }
   if (block.type == DataType::Float16) {
-    return store_rows<std::uint16_t>(values, pitch, block, [](const float* from, int) { return float_to_half(*from); });
+    return store_rows<std::uint16_t>(values, pitch, block,
+                                     [](const float* from, int) { return to_halves(read<Floats>(from)); });
   }
   const std::uint8_t flip = block.type == DataType::Int8 ? 0x80 : 0;
   const Shorts zero_point = splat_shorts(block.grid.zero_point + flip);

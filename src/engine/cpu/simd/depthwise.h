@@ -62,6 +62,8 @@ inline void depthwise(const DepthwiseRow& work) {
   if (is(3, 1)) return depthwise_row<3, 1>(work);
   if (is(3, 2)) return depthwise_row<3, 2>(work);
   if (is(5, 1)) return depthwise_row<5, 1>(work);
+  if (is(5, 2)) return depthwise_row<5, 2>(work);
+  if (is(7, 1)) return depthwise_row<7, 1>(work);
   depthwise_row<0, 0>(work);
 }
 

@@ -3,19 +3,10 @@
 // From a convolution's sums to its output.
 
 #include "engine/cpu/kernel_set.h"
-#include "engine/cpu/simd/vectors.h"
+#include "engine/cpu/simd/arithmetic.h"
 
 namespace octile::cpu {
 namespace {
-
-template <typename Sum>
-Floats read_sums(const Sum* sums) {
-  if constexpr (std::is_same_v<Sum, float>) {
-    return read<Floats>(sums);
-  } else {
-    return to_floats(read<Ints>(sums));
-  }
-}
 
 /// Like `widen`, but reads only `count` values if that is less than a vector.
 template <typename T>
@@ -26,6 +17,19 @@ Ints widen_some(const std::uint8_t* address, int count) {
   return widen<T>(few);
 }
 
+template <typename Sum>
+Floats read_sums(const Sum* sums, int count = kLanes) {
+  if constexpr (std::is_same_v<Sum, float>) {
+    return read<Floats>(sums);
+  } else if constexpr (sizeof(Sum) == 1) {
+    return to_floats(widen_some<Sum>(reinterpret_cast<const std::uint8_t*>(sums), count));
+  } else {
+    return to_floats(read<Ints>(sums));
+  }
+}
+
+struct NoCurve {};
+
 enum class Range : std::uint8_t {
   Plain,  ///< Unsigned from real zero, as after a Relu: saturation alone clamps it from below.
   Any,
@@ -33,8 +37,8 @@ enum class Range : std::uint8_t {
 };
 
 /// kVectors vectors of channels of every pixel. Two or four pixels fill one vector of bytes.
-template <typename Sum, typename Residual, int kVectors, Range kRange>
-[[gnu::flatten]] void requantize_channels(const Requantization& work, int channel) {
+template <typename Sum, typename Residual, int kVectors, Range kRange, typename Curve>
+[[gnu::flatten]] void requantize_channels(const Requantization& work, int channel, Curve curve) {
   constexpr int kPixels = 4 / kVectors;
   constexpr int kChannels = kVectors * kLanes;
   const Requantization at = work;  // A copy that the stores below cannot alias.
@@ -52,8 +56,9 @@ template <typename Sum, typename Residual, int kVectors, Range kRange>
     const auto levels = [&](int index) {
       const std::int64_t pixel = first + index / kVectors * step;
       const int vector = index % kVectors;
-      Floats x = read_sums(static_cast<const Sum*>(at.sums) + pixel * at.sums_pitch + channel + vector * kLanes);
+      Floats x = read_sums(static_cast<const Sum*>(at.sums) + pixel * at.sums_pitch + channel + vector * kLanes, count);
       x = multiply_add(x, scales[vector], biases[vector]);
+      if constexpr (!std::is_same_v<Curve, NoCurve>) x = curve(x) * read<Floats>(at.gains + channel + vector * kLanes);
       if constexpr (!std::is_void_v<Residual>) {
         const std::uint8_t* residual = at.residual + pixel * at.residual_pitch + channel + vector * kLanes;
         x = multiply_add(to_floats(widen_some<Residual>(residual, count)), residual_scale, x);
@@ -77,26 +82,40 @@ template <typename Sum, typename Residual, int kVectors, Range kRange>
   for (; pixel < at.pixels; ++pixel) finish(pixel, 0);
 }
 
-template <typename Sum, typename Residual>
-void requantize_as(const Requantization& work) {
-  const bool plain = !work.signed_output && work.zero_point == 0 && work.lowest == 0;
-  const auto two_vectors =
-      plain ? requantize_channels<Sum, Residual, 2, Range::Plain> : requantize_channels<Sum, Residual, 2, Range::Any>;
+template <typename Sum, typename Residual, typename Curve = NoCurve>
+void requantize_as(const Requantization& work, Curve curve = {}) {
   int channel = 0;
-  for (; channel + 2 * kLanes <= work.channels; channel += 2 * kLanes) two_vectors(work, channel);
+  if constexpr (std::is_same_v<Curve, NoCurve>) {
+    const bool plain = !work.signed_output && work.zero_point == 0 && work.lowest == 0;
+    for (; plain && channel + 2 * kLanes <= work.channels; channel += 2 * kLanes)
+      requantize_channels<Sum, Residual, 2, Range::Plain>(work, channel, curve);
+  }
+  for (; channel + 2 * kLanes <= work.channels; channel += 2 * kLanes)
+    requantize_channels<Sum, Residual, 2, Range::Any>(work, channel, curve);
   if (channel + kLanes <= work.channels) {
-    requantize_channels<Sum, Residual, 1, Range::Any>(work, channel);
+    requantize_channels<Sum, Residual, 1, Range::Any>(work, channel, curve);
     channel += kLanes;
   }
-  if (channel < work.channels) requantize_channels<Sum, Residual, 1, Range::Partial>(work, channel);
+  if (channel < work.channels) requantize_channels<Sum, Residual, 1, Range::Partial>(work, channel, curve);
 }
 
-/// Float sums come without a residual.
+template <typename Sum>
+void requantize_with_residual(const Requantization& work) {
+  if (work.residual == nullptr) return requantize_as<Sum, void>(work);
+  work.signed_residual ? requantize_as<Sum, std::int8_t>(work) : requantize_as<Sum, std::uint8_t>(work);
+}
+
 inline void requantize(const Requantization& work) {
-  if (work.float_sums) return requantize_as<float, void>(work);
-  if (work.residual == nullptr) return requantize_as<std::int32_t, void>(work);
-  if (work.signed_residual) return requantize_as<std::int32_t, std::int8_t>(work);
-  requantize_as<std::int32_t, std::uint8_t>(work);
+  const bool floats = work.sums_type == DataType::Float32;
+  if (work.gains != nullptr) {
+    return with_curve(work.curve, [&](auto curve) {
+      floats ? requantize_as<float, void>(work, curve) : requantize_as<std::int32_t, void>(work, curve);
+    });
+  }
+  if (floats) return requantize_as<float, void>(work);
+  if (work.sums_type == DataType::Int8) return requantize_with_residual<std::int8_t>(work);
+  if (work.sums_type == DataType::UInt8) return requantize_with_residual<std::uint8_t>(work);
+  requantize_with_residual<std::int32_t>(work);
 }
 
 template <typename Sum>
@@ -114,7 +133,7 @@ void rescale_as(const Requantization& work, float low, float high, float* values
 }
 
 inline void rescale(const Requantization& work, float low, float high, float* values, std::int64_t pitch) {
-  (work.float_sums ? rescale_as<float> : rescale_as<std::int32_t>)(work, low, high, values, pitch);
+  (work.sums_type == DataType::Float32 ? rescale_as<float> : rescale_as<std::int32_t>)(work, low, high, values, pitch);
 }
 
 }  // namespace

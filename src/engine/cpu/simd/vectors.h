@@ -14,6 +14,8 @@
 
 #if OCTILE_VECTOR_BYTES > 16
 #include <immintrin.h>
+#else
+#include "core/tensors.h"
 #endif
 
 namespace octile::cpu {
@@ -33,6 +35,7 @@ using Floats = Vector<float>;
 using Ints = Vector<std::int32_t>;
 using Shorts = Vector<std::int16_t>;
 using Bytes = Vector<std::uint8_t>;
+using Halves = Vector<std::uint16_t, kLanes>;
 
 template <typename V>
 V read(const void* address) {
@@ -109,12 +112,15 @@ template <int kSide = kLanes / 2>
 //   round_to_ints(x)        To nearest, ties to even. Below -2^22 any large negative number; above 2^22 undefined.
 //   widen<T>(address)       One vector of Ints from 8-bit values; widen_to_shorts likewise.
 //   widen_shorts(address)   One vector of Ints from signed 16-bit values.
+//   to_halves(x)            To nearest, ties to even; from_halves is the way back.
 //   narrow(a, b, c, d, z)   All their lanes in order, plus z, saturated to unsigned bytes. Unless kShifted, z is 0.
 
 #if OCTILE_VECTOR_BYTES == 64
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Ints round_to_ints(Floats x) { return as<Ints>(_mm512_cvtps_epi32(x)); }
+inline Halves to_halves(Floats x) { return as<Halves>(_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+inline Floats from_halves(Halves x) { return _mm512_cvtph_ps(as<__m256i>(x)); }
 
 template <typename T>
 Ints widen(const void* address) {
@@ -144,6 +150,8 @@ Bytes narrow(Ints a, Ints b, Ints c, Ints d, Shorts zero_point) {
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 inline Ints round_to_ints(Floats x) { return as<Ints>(_mm256_cvtps_epi32(x)); }
+inline Halves to_halves(Floats x) { return as<Halves>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+inline Floats from_halves(Halves x) { return _mm256_cvtph_ps(as<__m128i>(x)); }
 
 template <typename T>
 Ints widen(const void* address) {
@@ -172,6 +180,12 @@ Bytes narrow(Ints a, Ints b, Ints c, Ints d, Shorts zero_point) {
 #else
 
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+inline Halves to_halves(Floats x) {
+  return Halves{float_to_half(x[0]), float_to_half(x[1]), float_to_half(x[2]), float_to_half(x[3])};
+}
+inline Floats from_halves(Halves x) {
+  return Floats{half_to_float(x[0]), half_to_float(x[1]), half_to_float(x[2]), half_to_float(x[3])};
+}
 
 /// Floats near 1.5 * 2^23 are one apart, so adding that number rounds.
 inline Ints round_to_ints(Floats x) {

@@ -11,9 +11,13 @@
 #include <cstring>
 #include <limits>
 
+#include "core/tensors.h"
+
 using __m128i [[gnu::vector_size(16)]] = long long;
 using __m256i [[gnu::vector_size(32)]] = long long;
 using __m512i [[gnu::vector_size(64)]] = long long;
+using __m256 [[gnu::vector_size(32)]] = float;
+using __m512 [[gnu::vector_size(64)]] = float;
 
 namespace x86_model {
 
@@ -32,6 +36,17 @@ V tabulate(const Element& element) {
   V vector;
   std::memcpy(&vector, elements, sizeof vector);
   return vector;
+}
+
+template <typename Result, typename V>
+Result to_halves(const V& floats, int /*rounding*/) {
+  return tabulate<Result, std::uint16_t>([&](int i) { return octile::float_to_half(floats[i]); });
+}
+
+template <typename Result, typename V>
+Result from_halves(const V& halves) {
+  return tabulate<Result, float>(
+      [lanes = Lanes<std::uint16_t, V>(halves)](int i) { return octile::half_to_float(lanes.at[i]); });
 }
 
 template <typename T>
@@ -106,6 +121,10 @@ inline __m128i _mm_loadl_epi64(const void* address) {
   return __m128i{low, 0};
 }
 
+#define _MM_FROUND_TO_NEAREST_INT 0
+
+#define _mm256_cvtps_ph x86_model::to_halves<__m128i>
+#define _mm256_cvtph_ps x86_model::from_halves<__m256>
 #define _mm256_fmadd_ps x86_model::fused_multiply_add
 #define _mm256_cvtps_epi32 x86_model::round_to_integers<__m256i>
 #define _mm256_cvtepi8_epi32 x86_model::extend<__m256i, std::int8_t, std::int32_t>
@@ -119,6 +138,8 @@ inline __m128i _mm_loadl_epi64(const void* address) {
 #define _mm256_dpwssd_avx_epi32 x86_model::dot<std::int16_t, std::int16_t>
 #define _mm256_dpbusd_avx_epi32 x86_model::dot<std::uint8_t, std::int8_t>
 
+#define _mm512_cvtps_ph x86_model::to_halves<__m256i>
+#define _mm512_cvtph_ps x86_model::from_halves<__m512>
 #define _mm512_fmadd_ps x86_model::fused_multiply_add
 #define _mm512_cvtps_epi32 x86_model::round_to_integers<__m512i>
 #define _mm512_cvtepi8_epi32 x86_model::extend<__m512i, std::int8_t, std::int32_t>
