@@ -100,10 +100,8 @@ struct Epilogue {
   int filters = 0;
   bool integer_sums = false;
   Path path = Path::General;
+  /// Path::Levels computes Silu as x * (1 + tanh(x + beta * x^3)), with x and beta in such units that this holds.
   Function activation;
-  /// Path::Levels computes SiLU and GELU as x * (1 + tanh(x * p)). For SiLU x has such a unit that p is 1, and else p
-  /// is the polynomial in x^2 with these terms.
-  float gate[5] = {};
   Residual residual_kind = Residual::None;
   Pixels residual;
   int output_count = 0;

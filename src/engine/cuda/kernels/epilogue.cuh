@@ -132,15 +132,13 @@ OCTILE_DEVICE void bend_into_levels(const Epilogue& epilogue, float (&values)[Ro
   const auto gated = [&](float x, float factor, float argument) {
     return fmaf(x, fmaf(approximate_tanh(argument), factor, factor), output.zero);
   };
-  if (curve.kind == Activation::Kind::Silu) {
+  if (curve.kind == Activation::Kind::Silu && curve.beta == 0) {
     map_with_factors(values, factors, [&](float x, float factor) { return gated(x, factor, x); });
+  } else if (curve.kind == Activation::Kind::Silu) {
+    map_with_factors(values, factors,
+                     [&](float x, float factor) { return gated(x, factor, fmaf(curve.beta * x, x * x, x)); });
   } else if (curve.kind == Activation::Kind::Gelu) {
-    map_with_factors(values, factors, [&](float x, float factor) {
-      float slope = epilogue.gate[4];
-#pragma unroll
-      for (int i = 3; i >= 0; --i) slope = fmaf(slope, x * x, epilogue.gate[i]);
-      return gated(x, factor, x * slope);
-    });
+    map_with_factors(values, factors, [&](float x, float factor) { return fmaf(gelu(x), factor, output.zero); });
   } else {
     if (curve.kind == Activation::Kind::Clip) {
       clip<Rows * Length>(curve, values[0]);

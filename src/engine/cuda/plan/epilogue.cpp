@@ -45,26 +45,15 @@ std::vector<ColumnPair> column_pairs(const Step& step, const Columns& columns, c
   return pairs;
 }
 
-/// Restates SiLU or GELU as `Epilogue::gate` has them, and returns the unit of x.
-double express_as_gate(Epilogue& epilogue) {
-  Function& curve = epilogue.activation;
-  if (curve.kind == Activation::Kind::Silu && curve.beta == 0) return 2.0 / curve.alpha;
-  // A minimax fit, with which GELU is off by 3e-6 at most.
-  constexpr std::array kGelu{0.797828136F, 0.036468791F, -1.24861686e-4F, -3.05809964e-5F, 1.11908162e-6F};
-  const std::array<float, kGelu.size()> cubic{curve.alpha / 2, curve.beta / 2};
-  std::ranges::copy(std::exchange(curve.kind, Activation::Kind::Gelu) == Activation::Kind::Gelu ? kGelu : cubic,
-                    epilogue.gate);
-  return 1;
-}
-
 /// Returns the units of the scales and biases.
 Units express_in_levels(Epilogue& epilogue, bool has_gains) {
   View& output = epilogue.outputs[0].view;
   const Units units{output.scale, output.zero};
   epilogue.residual.view.scale = units.factor(epilogue.residual.view.scale);
   Function& clip = epilogue.activation;
-  if (clip.kind == Activation::Kind::Silu || clip.kind == Activation::Kind::Gelu) {
-    const double unit = express_as_gate(epilogue);
+  if (clip.kind == Activation::Kind::Silu) {
+    const double unit = 2.0 / clip.alpha;
+    clip.beta = static_cast<float>(clip.beta * unit * unit * unit / 2);
     output.inverse_scale = units.factor(unit / 2);
     return {unit};
   }
