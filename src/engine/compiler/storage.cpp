@@ -116,7 +116,8 @@ Names find_halves(Flow& flow, const Model& model) {
       if (!is_single(x) || exact.contains(x.tensor)) continue;
       if (!calibrated.contains(x.tensor) && !is_noisy(flow, op, halves)) continue;
       const float bound = calibrated.contains(x.tensor) ? kLargestHalfBound : bound_of(rewriter, x, bounds);
-      if (suits_halves(bounds[x.tensor] = bound)) halves.insert(x.tensor);
+      bounds[x.tensor] = bound;
+      if (suits_halves(bound)) halves.insert(x.tensor);
     }
   });
   return halves;
