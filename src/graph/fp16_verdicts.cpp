@@ -7,6 +7,11 @@ namespace {
 constexpr const char* kPrefix = "octile.fp16.v1:";
 constexpr const char* kTensorPrefix = "octile.fp16_tensor.v1:";
 
+std::optional<bool> find_verdict(const Model& model, const std::string& key) {
+  const auto found = model.metadata.find(key);
+  return found == model.metadata.end() ? std::nullopt : std::optional(found->second == "safe");
+}
+
 bool has_entry_with(const Model& model, const char* prefix) {
   const auto first = model.metadata.lower_bound(prefix);
   return first != model.metadata.end() && first->first.starts_with(prefix);
@@ -19,8 +24,7 @@ void set_fp16_verdict(Model& model, const std::string& node, bool safe) {
 }
 
 std::optional<bool> find_fp16_verdict(const Model& model, const std::string& node) {
-  const auto found = model.metadata.find(kPrefix + node);
-  return found == model.metadata.end() ? std::nullopt : std::optional(found->second == "safe");
+  return find_verdict(model, kPrefix + node);
 }
 
 bool has_fp16_verdicts(const Model& model) { return has_entry_with(model, kPrefix); }
@@ -28,8 +32,7 @@ bool has_fp16_verdicts(const Model& model) { return has_entry_with(model, kPrefi
 void allow_fp16_storage(Model& model, const std::string& tensor) { model.metadata[kTensorPrefix + tensor] = "safe"; }
 
 bool allows_fp16_storage(const Model& model, const std::string& tensor) {
-  const auto found = model.metadata.find(kTensorPrefix + tensor);
-  return found != model.metadata.end() && found->second == "safe";
+  return find_verdict(model, kTensorPrefix + tensor).value_or(false);
 }
 
 bool has_fp16_tensors(const Model& model) { return has_entry_with(model, kTensorPrefix); }

@@ -35,12 +35,11 @@ std::optional<Roles> find_roles(const Elementwise& elementwise, const Step& step
     role = place++;
     before = link.activation.kind;
   }
-  const bool clips = before == Activation::Kind::None || before == Activation::Kind::Clip;
   const bool whole_floats = step.inputs[roles.source - 1].type == DataType::Float32 &&
                             columns.strides[roles.source] == 1 && columns.length % kMaxLanes == 0;
   const bool fits =
       roles.residual == 0 ? streams(roles.source) || whole_floats : streams(roles.source) && streams(roles.residual);
-  return clips && fits ? std::optional(roles) : std::nullopt;
+  return fits ? std::optional(roles) : std::nullopt;
 }
 
 struct AffineTiles {
@@ -97,6 +96,8 @@ struct AffineTiles {
 std::optional<Kernel> affine_kernel(const Elementwise& elementwise, const Step& step, const Machine& machine) {
   const Operand& output = step.outputs[0];
   if (elementwise.op != Elementwise::Op::Mul || !is_8bit(output.type) || !(output.grid.scale > 0)) return std::nullopt;
+  const Activation& last = elementwise.chain.empty() ? elementwise.activation : elementwise.chain.back().activation;
+  if (!only_clips(last)) return std::nullopt;
   std::vector<Axis> axes = axes_of(step);
   const auto output_stride = [](const Axis& axis) { return axis.strides[0]; };
   Axis columns = take_least(axes, output_stride);
@@ -106,13 +107,9 @@ std::optional<Kernel> affine_kernel(const Elementwise& elementwise, const Step& 
   if (!roles) return std::nullopt;
   columns.step = std::min(columns.length, piece_length(columns.length, kTileColumns, 2 * kMaxLanes));
   rows.step = piece_length(rows.length, kTileElements / columns.step);
-  std::vector<Place> places{Place(output)};
-  for (const Operand& input : step.inputs) places.emplace_back(input);
-  const Activation& last = elementwise.chain.empty() ? elementwise.activation : elementwise.chain.back().activation;
   const Tiling tiling(rows, columns, std::move(axes));
-  return kernel_of_items(
-      "affine", tiling.count(), rows.step * columns.step,
-      AffineTiles{machine.set.vectors, tiling, *roles, rounding_to(output, last), std::move(places)});
+  return kernel_of_items("affine", tiling.count(), rows.step * columns.step,
+                         AffineTiles{machine.set.vectors, tiling, *roles, rounding_to(output, last), places_of(step)});
 }
 
 }  // namespace octile::cpu

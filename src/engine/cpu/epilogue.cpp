@@ -6,10 +6,6 @@
 namespace octile::cpu {
 namespace {
 
-bool only_clips(const Activation& activation) {
-  return activation.kind == Activation::Kind::None || activation.kind == Activation::Kind::Clip;
-}
-
 /// Whether VectorKernels::requantize can do all the work.
 bool fits_one_pass(const Convolution& convolution, const Step& step, bool float_sums) {
   using enum Activation::Kind;
@@ -89,9 +85,8 @@ void Epilogue::fold_into_one_pass(const Step& step) {
   constants_.sums_type = sums_type;
   constants_.output_pitch = outputs_[0].pitch;
   if (curved) {
-    constants_.curve = activation_.kind == Activation::Kind::None
-                           ? Function{Activation::Kind::Clip, low_, high_}
-                           : Function{activation_.kind, activation_.alpha, activation_.beta};
+    constants_.curve = activation_.kind == Activation::Kind::None ? Function{Activation::Kind::Clip, low_, high_}
+                                                                  : function_of(activation_);
   }
   if (residual_) {
     constants_.signed_residual = step.inputs[1].type == DataType::Int8;

@@ -20,6 +20,10 @@ struct Sums {
   int channels = 0;  ///< At most kBlockFloats.
 };
 
+inline bool only_clips(const Activation& activation) {
+  return activation.kind == Activation::Kind::None || activation.kind == Activation::Kind::Clip;
+}
+
 /// The part that describes an 8-bit output's levels. Rounding keeps order, so `clip`, if it is one, may come after it.
 Requantization rounding_to(const Operand& output, const Activation& clip);
 

@@ -185,6 +185,11 @@ struct Image : Place {
   std::int64_t image_stride, channel_stride, row_stride, pixel_stride;
 };
 
+/// Without the slopes of a PRelu.
+inline Function function_of(const Activation& activation) {
+  return {activation.kind, activation.alpha, activation.beta};
+}
+
 /// Whether values can move from one operand to the other bit for bit.
 inline bool same_encoding(const Operand& a, const Operand& b) { return a.type == b.type && a.grid == b.grid; }
 

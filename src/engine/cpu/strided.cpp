@@ -69,8 +69,6 @@ void load_integers(const Block& block, float* values, std::int64_t pitch) {
   }
 }
 
-Function function_of(const Activation& activation) { return {activation.kind, activation.alpha, activation.beta}; }
-
 /// Whether `combine_in_place` takes it as its right operand.
 bool combines_in_place(const Block& block, int lanes) {
   return block.type == DataType::Float32 && block.column_stride <= 1 && block.columns % lanes == 0;
@@ -88,8 +86,7 @@ Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machi
   const auto load = integers ? load_integers : machine.set.vectors->load;
   std::vector<Elementwise::Link> links = elementwise.chain;
   links.insert(links.begin(), {elementwise.op, elementwise.activation});
-  std::vector<Place> places{Place(step.outputs[0])};
-  for (const Operand& input : step.inputs) places.emplace_back(input);
+  const std::vector<Place> places = places_of(step);
   const auto run = [=, vectors = machine.set.vectors](std::int64_t item, Workspace& workspace) {
     const Tiling::Tile tile = tiling.at(item);
     const std::int64_t count = tile.rows * tile.columns;

@@ -23,6 +23,13 @@ inline std::vector<Axis> axes_of(const Step& step, int skipped = -1) {
   return axes;
 }
 
+/// In the order of a PerOperand.
+inline std::vector<Place> places_of(const Step& step) {
+  std::vector<Place> places{Place(step.outputs[0])};
+  for (const Operand& input : step.inputs) places.emplace_back(input);
+  return places;
+}
+
 /// Removes and returns the axis with the least `key`, or one of length 1 if there is none.
 template <typename Key>
 Axis take_least(std::vector<Axis>& axes, const Key& key) {

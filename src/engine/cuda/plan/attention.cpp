@@ -123,8 +123,10 @@ std::optional<std::string> attention_refusal(const Step& step, const Machine& ma
 
 Candidates attention_candidates(const Step& step, const Machine& machine, std::string_view wanted) {
   Candidates candidates;
-  for (int index = 0; index < std::ssize(kAttentionShapes) && suits_warpgroups(step, machine); ++index)
-    add_warpgroup_candidates(step, machine, index, candidates);
+  if (suits_warpgroups(step, machine)) {
+    for (int index = 0; index < std::ssize(kAttentionShapes); ++index)
+      add_warpgroup_candidates(step, machine, index, candidates);
+  }
   if (std::ranges::count(candidates, wanted, &Candidate::name) == 0) add_warp_candidates(step, machine, candidates);
   return candidates;
 }

@@ -54,6 +54,8 @@ Candidates excitation_candidates(std::span<const Step> steps, const Machine& mac
 bool turns_an_input(const Step& step);
 Candidates elementwise_candidates(const Step& step);
 Candidates stream_candidates(const Step& step);
+/// Among those; 0 if there are none.
+int longest_stream_run(const Step& step);
 Candidates line_candidates(const Step& step);
 Candidates gather_candidates(const Step& step);
 Candidates pooling_candidates(const Step& step);

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <utility>
 
 #include "core/tensors.h"
 #include "engine/cuda/plan/operands.h"

@@ -54,9 +54,8 @@ std::string describe_step(const Step& step, const auto& size) {
   if (const auto* attention = std::get_if<Attention>(&step.operation); attention && attention->diagonal)
     return text + " causal";
   if (std::holds_alternative<Elementwise>(step.operation)) {
-    const Candidates streams = stream_candidates(step);
-    return text + (turns_an_input(step) ? " turned" : "") +
-           (streams.empty() ? "" : " " + streams[0].name.substr(0, streams[0].name.find(" *")));
+    const int run = longest_stream_run(step);
+    return text + (turns_an_input(step) ? " turned" : "") + (run == 0 ? "" : formatted(" stream {}", run));
   }
   const auto* softmax = std::get_if<Softmax>(&step.operation);
   return softmax == nullptr ? text : text + " along " + size(bucket(output[softmax->axis]));

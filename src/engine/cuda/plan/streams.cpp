@@ -98,24 +98,44 @@ Launch bind(const Step& step, const Roles& roles, int run, int rows, const Memor
   return {a, run, blocks_for(a.count), kBlockThreads, rows * (a.op == Copy ? 1 : 2) * kBlockThreads * kStreamPiece};
 }
 
+struct Streaming {
+  Roles roles;
+  std::vector<int> runs;  ///< The lengths worth timing, the longest first. None if the kernel cannot do the step.
+};
+
+Streaming streaming_of(const Step& step) {
+  if (integer_bytes(step.inputs[0]) != 0) return {};
+  const std::vector<Axis> axes = axes_of(step);
+  for (int turn = 1; turn <= std::ssize(axes); ++turn) {
+    const std::optional<Roles> roles = find_roles(step, axes, turn % static_cast<int>(axes.size()));
+    if (!roles) continue;
+    std::vector<int> runs;
+    for (const int run : {16, 8, 4}) {
+      if ((run > 4 || runs.empty()) && has_runs(step, axes, *roles, run)) runs.push_back(run);
+    }
+    if (!runs.empty()) return {*roles, runs};
+  }
+  return {};
+}
+
 }  // namespace
+
+int longest_stream_run(const Step& step) {
+  const std::vector<int> runs = streaming_of(step).runs;
+  return runs.empty() ? 0 : runs[0];
+}
 
 Candidates stream_candidates(const Step& step) {
   constexpr std::int64_t kLeastThreads = 1 << 14;  // With fewer, more rows to each would only take longer.
-  if (integer_bytes(step.inputs[0]) != 0) return {};
-  const std::vector<Axis> axes = axes_of(step);
+  const Streaming streaming = streaming_of(step);
   Candidates candidates;
-  for (int turn = 1; turn <= std::ssize(axes) && candidates.empty(); ++turn) {
-    const std::optional<Roles> roles = find_roles(step, axes, turn % static_cast<int>(axes.size()));
-    for (const int run : {16, 8, 4}) {
-      if (!roles || !has_runs(step, axes, *roles, run) || (run == 4 && !candidates.empty())) continue;
-      for (const int rows : {1, 2, 4, 8}) {
-        if (rows > 1 && element_count(step.outputs[0].shape) < kLeastThreads * run * rows) break;
-        candidates.push_back(
-            {formatted("stream {} *{}", run, rows), [&step, roles = *roles, run, rows](const Memory& memory) {
-               return bind(step, roles, run, rows, memory);
-             }});
-      }
+  for (const int run : streaming.runs) {
+    for (const int rows : {1, 2, 4, 8}) {
+      if (rows > 1 && element_count(step.outputs[0].shape) < kLeastThreads * run * rows) break;
+      candidates.push_back(
+          {formatted("stream {} *{}", run, rows), [&step, roles = streaming.roles, run, rows](const Memory& memory) {
+             return bind(step, roles, run, rows, memory);
+           }});
     }
   }
   return candidates;
