@@ -1,4 +1,4 @@
-"""Decoding two detectors' outputs into boxes, and matching one model's boxes with another's."""
+"""Decoding three detectors' outputs into boxes, and matching one model's boxes with another's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from measure import Array, Tensors
 
 FACE_THRESHOLD = 0.7
 OBJECT_THRESHOLD = 0.65
+DETR_THRESHOLD = 0.8
 MATCH_OVERLAP = 0.5
 
 
@@ -56,6 +57,16 @@ def fastestdet_objects(outputs: Tensors) -> list[list[Detection]]:
         boxes = np.concatenate([centres - half_sizes, centres + half_sizes]).T
         scores = grid[0].clip(0) ** 0.6 * grid[5:].max(0).clip(0) ** 0.4
         images.append(select(boxes, scores, grid[5:].argmax(0), OBJECT_THRESHOLD, max_overlap=0.45))
+    return images
+
+
+def detr_objects(outputs: Tensors) -> list[list[Detection]]:
+    """Each query gives a centre, a size and the logits of the classes, of which the last is "no object"."""
+    images = []
+    for logits, boxes in zip(outputs["logits"], outputs["pred_boxes"], strict=True):
+        chances = (np.exp(logits) / np.exp(logits).sum(1, keepdims=True))[:, :-1]
+        corners = np.concatenate([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2], axis=1)
+        images.append(select(corners, chances.max(1), chances.argmax(1), DETR_THRESHOLD, max_overlap=1))
     return images
 
 

@@ -106,6 +106,9 @@ struct QuantizeResult {
   /// comment.
   std::vector<std::string> next_steps;
   bool weights_only = false;  ///< Activations stay in float, and `int8_layers` counts the tensors of weights.
+  /// Layers with 8-bit weights and 16-bit activations. They count as neither INT8 nor float.
+  std::vector<FloatLayer> wide_layers;
+  bool float8 = false;  ///< The layers that count as INT8 are FP8.
 };
 
 /// Quantizes the float ONNX file `model`, or the decoder in that folder, and writes the Q/DQ model `output`, with its

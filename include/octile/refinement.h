@@ -17,8 +17,8 @@ enum class Rounding : std::uint8_t {
 
 /// What is done to the weights once ranges are chosen.
 struct RefinementOptions {
-  /// 2 to 8 each. The first and last layers, and those that an "int8" rule selects, keep 8 bits. With 32 for the
-  /// activations only the weights are quantized, in blocks of 4 or 8 bits.
+  /// 2 to 8 each. The first and last layers, and those that an "int8" rule selects, keep 8 bits. Activations may also
+  /// have 16. With 32 only the weights are quantized, in blocks of 4 or 8 bits.
   int weight_bits = 8;
   int activation_bits = 8;
   Rounding rounding = Rounding::Auto;
@@ -28,6 +28,7 @@ struct RefinementOptions {
   /// Corrects the statistics of BatchNormalization nodes that were not folded, whether or not that is seen to help.
   bool reestimate_batch_norm = false;
   std::int64_t cache_mb = 2048;  ///< Cached activations beyond this go to temporary files.
+  bool float8 = false;           ///< Weights and activations are FP8 (E4M3) in place of INT8.
 };
 
 }  // namespace octile

@@ -28,6 +28,7 @@ enum class DataType : std::uint8_t {
   UInt32 = 12,
   UInt64 = 13,
   BFloat16 = 16,
+  Float8E4M3 = 17,
 };
 
 /// The DataType of a C++ arithmetic type.

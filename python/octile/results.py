@@ -78,6 +78,8 @@ class Quantization(TypedDict):
     tuning: Tuning | None
     int8_layers: int
     weights_only: bool
+    float8: bool
+    wide_layers: list[FloatLayer]
     float_layers: list[FloatLayer]
     float_bytes: int
     quantized_bytes: int

@@ -71,8 +71,10 @@ Overview::Figure size_figure(const QuantizeResult& result) {
 }
 
 Overview::Figure coverage_figure(const QuantizeResult& result) {
-  return {"In INT8", formatted("{:.1f}%", 100 * result.int8_mac_share),
-          formatted("Of the multiply-adds, in {}; {} in float.", counted(result.int8_layers, "layer"),
+  const std::string wide =
+      result.wide_layers.empty() ? "" : formatted("{} with 16-bit activations, ", result.wide_layers.size());
+  return {result.float8 ? "In FP8" : "In INT8", formatted("{:.1f}%", 100 * result.int8_mac_share),
+          formatted("Of the multiply-adds, in {}; {}{} in float.", counted(result.int8_layers, "layer"), wide,
                     result.float_layers.empty() ? "none" : std::to_string(result.float_layers.size()))};
 }
 

@@ -113,9 +113,11 @@ std::string as_json(const QuantizeResult& result) {
                      {"float_perplexity", task.float_perplexity},
                      {"summary", task.summary}});
   }
-  Json float_layers = Json::array();
-  for (const FloatLayer& layer : result.float_layers)
-    float_layers.push_back({{"name", layer.name}, {"reason", layer.reason}});
+  const auto with_reasons = [](const std::vector<FloatLayer>& layers) {
+    Json list = Json::array();
+    for (const FloatLayer& layer : layers) list.push_back({{"name", layer.name}, {"reason", layer.reason}});
+    return list;
+  };
   return dumped({{"passed", result.passed},
                  {"samples", result.samples},
                  {"int8_mac_share", result.int8_mac_share},
@@ -128,7 +130,9 @@ std::string as_json(const QuantizeResult& result) {
                  {"tuning", result.tuning ? tuning_json(*result.tuning) : Json()},
                  {"int8_layers", result.int8_layers},
                  {"weights_only", result.weights_only},
-                 {"float_layers", float_layers},
+                 {"float8", result.float8},
+                 {"wide_layers", with_reasons(result.wide_layers)},
+                 {"float_layers", with_reasons(result.float_layers)},
                  {"float_bytes", result.float_bytes},
                  {"quantized_bytes", result.quantized_bytes},
                  {"files", std::vector<std::string>(result.files.begin(), result.files.end())},

@@ -101,8 +101,10 @@ std::string as_text(const QuantizeResult& result) {
     add_accuracy(rows, *result.evaluation, "float");
   }
   if (!result.weights_only)
-    rows.push_back({"INT8", formatted("{:.1f}% of the multiply-adds, in {}", 100 * result.int8_mac_share,
-                                      counted(result.int8_layers, "layer"))});
+    rows.push_back(
+        {result.float8 ? "FP8" : "INT8", formatted("{:.1f}% of the multiply-adds, in {}", 100 * result.int8_mac_share,
+                                                   counted(result.int8_layers, "layer"))});
+  add_list(rows, "16-bit", float_layer_lines(result.wide_layers));
   add_list(rows, "Float", float_layer_lines(result.float_layers));
   if (result.budget) rows.push_back({"Budget", result.budget->summary});
   if (result.tuning) rows.push_back({"Speed", result.tuning->summary});

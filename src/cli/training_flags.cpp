@@ -20,9 +20,12 @@ void set_bits(RefinementOptions& options, const std::string& given) {
   const auto bits = [](char digit) {
     if (digit < '2' || digit > '8')
       throw BadValue{
-          "2 to 8, or one for weights and one for activations, as in w4a8 or w8a16; or w4 or w8 for weights alone"};
+          "2 to 8, or one for weights and one for activations, as in w4a8 or w8a16; w4 or w8 for weights alone; or "
+          "fp8"};
     return digit - '0';
   };
+  options.float8 = text == "fp8";
+  if (options.float8) return;
   if (text == "w4" || text == "w8") {
     std::tie(options.weight_bits, options.activation_bits) = std::pair(text[1] - '0', 32);
     return;
@@ -47,7 +50,7 @@ FlagGroup refinement_flags(RefinementOptions& options) {
   return {"Weights and bits",
           {
               {"--bits", "N|wNaM",
-               "2 to 8, or for weights and activations apart: w4a8, or w8a16 for qnn; w4 or w8 for weights alone "
+               "2 to 8, or for weights and activations apart: w4a8, or w8a16; fp8; w4 or w8 for weights alone "
                "(default: 8)",
                [&options](const std::string& value) { set_bits(options, value); }},
               {"--rounding", "METHOD", "auto (default), nearest, gptq, adaround, brecq or qdrop", set_rounding},

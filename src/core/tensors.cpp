@@ -18,6 +18,10 @@ struct Half {
 struct BrainFloat {
   std::uint16_t bits;
 };
+/// With its bits moved up by 7, it is the half of a 256th of its value. Seven ones are NaN.
+struct Float8 {
+  std::uint8_t bits;
+};
 /// Not a bool, because a file may hold any byte in its place.
 struct Truth {
   std::uint8_t byte;
@@ -31,6 +35,7 @@ void visit_type(DataType type, Visitor visitor) {
     case DataType::Float64: return visitor(double{});
     case DataType::Float16: return visitor(Half{});
     case DataType::BFloat16: return visitor(BrainFloat{});
+    case DataType::Float8E4M3: return visitor(Float8{});
     case DataType::Bool: return visitor(Truth{});
     case DataType::Int8: return visitor(std::int8_t{});
     case DataType::UInt8: return visitor(std::uint8_t{});
@@ -50,12 +55,20 @@ To convert(From value) {
     return convert<To>(half_to_float(value.bits));
   } else if constexpr (std::is_same_v<From, BrainFloat>) {
     return convert<To>(std::bit_cast<float>(std::uint32_t{value.bits} << 16));
+  } else if constexpr (std::is_same_v<From, Float8>) {
+    const int magnitude = value.bits & 0x7f;
+    const float real = magnitude == 0x7f ? NAN : 256 * half_to_float(static_cast<std::uint16_t>(magnitude << 7));
+    return convert<To>(value.bits > 0x7f ? -real : real);
   } else if constexpr (std::is_same_v<From, Truth>) {
     return convert<To>(value.byte != 0);
   } else if constexpr (std::is_same_v<To, Truth>) {
     return {value != 0};
   } else if constexpr (std::is_same_v<To, Half>) {
     return {float_to_half(static_cast<float>(value))};
+  } else if constexpr (std::is_same_v<To, Float8>) {
+    const float real = round_to_float8(static_cast<float>(value));
+    const int half = float_to_half(real / 256);
+    return {static_cast<std::uint8_t>(std::isnan(real) ? 0x7f : (half >> 8 & 0x80) | (half >> 7 & 0x7f))};
   } else if constexpr (std::is_same_v<To, BrainFloat>) {
     const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(value));
     if (std::isnan(static_cast<float>(value))) return {0x7fc0};
@@ -80,9 +93,9 @@ int element_bits(DataType type) {
 }
 
 std::string type_name(DataType type) {
-  static constexpr std::array kNames{"unknown", "float32", "uint8",     "int8",       "uint16",  "int16",
-                                     "int32",   "int64",   "string",    "bool",       "float16", "float64",
-                                     "uint32",  "uint64",  "complex64", "complex128", "bfloat16"};
+  static constexpr std::array kNames{"unknown", "float32", "uint8",     "int8",       "uint16",   "int16",
+                                     "int32",   "int64",   "string",    "bool",       "float16",  "float64",
+                                     "uint32",  "uint64",  "complex64", "complex128", "bfloat16", "float8e4m3fn"};
   const auto index = static_cast<std::size_t>(type);
   return index < kNames.size() ? kNames[index] : formatted("ONNX type {}", index);
 }
@@ -127,6 +140,13 @@ bool is_static(const TensorSpec& spec) {
 float half_to_float(std::uint16_t bits) { return static_cast<float>(std::bit_cast<_Float16>(bits)); }
 
 std::uint16_t float_to_half(float value) { return std::bit_cast<std::uint16_t>(static_cast<_Float16>(value)); }
+
+float round_to_float8(float value) {
+  const float magnitude = std::min(std::abs(value), kLargestFloat8);
+  const float power = std::bit_cast<float>(std::bit_cast<std::uint32_t>(magnitude) & 0x7f800000);
+  const float shift = std::max(power, 0x1p-6F) * 0x1p20F;  // The sum has three bits left below `power`.
+  return std::copysign((magnitude + shift) - shift, value);
+}
 
 Tensor cast(const Tensor& tensor, DataType type) {
   if (tensor.type() == type) return tensor;

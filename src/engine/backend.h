@@ -73,6 +73,9 @@ class Backend {
   /// Why the device cannot run `step`, or nothing if it can. The compiler asks again before each fusion.
   [[nodiscard]] virtual std::optional<std::string> refusal(const Step& step) const = 0;
 
+  /// Whether it has a Convolution for inputs in Int16, which `input_step` asks for, or in Float8E4M3.
+  [[nodiscard]] virtual bool multiplies(DataType /*levels*/) const { return false; }
+
   /// Packs weights (shared with its other executables), picks kernels and plans memory. Calls are serialized, but
   /// different executables may run and resize at the same time. `program` must outlive the executable.
   virtual std::unique_ptr<Executable> compile(const Program& program, KernelChoices& choices) = 0;

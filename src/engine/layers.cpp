@@ -44,6 +44,7 @@ std::int64_t kernel_bytes(const Program& program, const std::vector<int>& steps)
 
 std::string precision_of(DataType type) {
   if (type == DataType::Float32) return "fp32";
+  if (type == DataType::Float8E4M3) return "fp8";
   return type == DataType::Float16 ? "fp16" : type_name(type);
 }
 
@@ -69,12 +70,6 @@ std::string layout_of(const Step& step, const Operand& operand) {
   return is_image && operand.strides[1] == 1 ? "NHWC" : "strided";
 }
 
-bool is_copy(const Step& step) {
-  const auto* elementwise = std::get_if<Elementwise>(&step.operation);
-  return elementwise && elementwise->op == Elementwise::Op::Copy &&
-         elementwise->activation.kind == Activation::Kind::None;
-}
-
 LayerReport describe_kernel(const SizedProgram& sized, const KernelInfo& kernel) {
   const Program& program = sized.program();
   const auto work = [&](int step) {
@@ -93,7 +88,7 @@ LayerReport describe_kernel(const SizedProgram& sized, const KernelInfo& kernel)
                     .input_precision = precisions_of(program, first.inputs),
                     .output_precision = precisions_of(program, last.outputs),
                     .layout = layouts_text(layout_of(first, first.inputs[0]), layout_of(last, last.outputs[0])),
-                    .converts = is_copy(program.steps[main])};
+                    .converts = is_plain_copy(program.steps[main])};
   std::set<std::string> listed;
   for (const int step : kernel.steps) {
     layer.multiply_adds += work(step);
@@ -226,7 +221,7 @@ double int8_mac_share(const std::vector<LayerReport>& layers) {
   double int8 = 0;
   for (const LayerReport& layer : layers) {
     all += static_cast<double>(layer.multiply_adds);
-    if (layer.precision.starts_with("int")) int8 += static_cast<double>(layer.multiply_adds);
+    if (layer.precision.ends_with('8') || layer.precision == "int4") int8 += static_cast<double>(layer.multiply_adds);
   }
   return all > 0 ? int8 / all : 0;
 }

@@ -70,10 +70,23 @@ std::int64_t multiply_adds(const Step& step) {
   return element_count(output) / output[1] * convolution->weights.size();
 }
 
+bool is_plain_copy(const Step& step) {
+  const auto* copy = std::get_if<Elementwise>(&step.operation);
+  return copy != nullptr && copy->op == Elementwise::Op::Copy && copy->activation.kind == Activation::Kind::None;
+}
+
+float input_scale(const Step& convolution) {
+  const float step = std::get<Convolution>(convolution.operation).input_step;
+  return step != 0 ? step : convolution.inputs[0].grid.scale;
+}
+
 std::string precision_name(const Step& step) {
+  if (const auto* convolution = std::get_if<Convolution>(&step.operation); convolution && convolution->input_step != 0)
+    return "int16";
   if (const auto* product = std::get_if<PackedProduct>(&step.operation)) return "int" + std::to_string(product->bits);
   const DataType type = step.inputs[0].type;
   if (is_8bit(type) || std::holds_alternative<Recurrence>(step.operation)) return "int8";
+  if (type == DataType::Float8E4M3) return "fp8";
   return type == DataType::Float16 ? "fp16" : "fp32";
 }
 

@@ -33,7 +33,8 @@ struct Grid {
 template <typename Length>
 struct BasicOperand {
   std::string tensor;
-  /// Float32, Float16, Int8 or UInt8; Int32 or Int64 where a step says so. Truth values are UInt8.
+  /// Float32, Float16, Int8 or UInt8; Int32 or Int64 where a step says so. Truth values are UInt8. Float8E4M3, whose
+  /// zero point is 0, only on a back end that multiplies it, and only a Convolution reads it.
   DataType type = DataType::Float32;
   std::vector<Length> shape;  ///< No dimension is 0, and the rank is at most kMaxRank.
   Grid grid;
@@ -69,6 +70,8 @@ struct Activation {
     Log,
     Sqrt,
     Abs,
+    Round,          ///< To the nearest whole number, ties to even.
+    RoundToFloat8,  ///< As `round_to_float8` does.
   };
   Kind kind = Kind::None;
   float alpha = 0.0F;
@@ -83,6 +86,13 @@ struct Window {
   std::array<int, 2> dilation{1, 1};
   std::array<int, 2> pad{0, 0};  ///< Above and to the left. Padding is real zero, that is, the input's zero point.
 };
+
+constexpr bool suits_float8(const Window& window) {
+  const auto is_small = [&](int i) {
+    return window.kernel[i] * window.dilation[i] + window.pad[i] <= 64 && window.stride[i] <= 8;
+  };
+  return is_small(0) && is_small(1);
+}
 
 /// A window along the depth of volumes, whose planes are the images of a convolution's operands. The planes under it
 /// count as the channels of one image, the first plane's first.
@@ -100,6 +110,8 @@ struct Planes {
 ///
 /// With Int8 weights the input is 8-bit, and the sum of (input - zero point) * weight must be exact in INT32.
 /// With Float32 weights the input is Float32 or Float16, and its type is the precision to multiply in.
+/// With Float8E4M3 weights the input has that type too. There is then one group, the input is not narrow, and the
+/// window `suits_float8`.
 ///
 /// Operands are N x C x H x W with a channel stride of 1. The input's offset and other strides are multiples of 16
 /// bytes, except that a narrow input (see `is_narrow`) may have any strides. In outputs and the residual the N * H * W
@@ -114,6 +126,9 @@ struct Convolution {
   Activation activation;
   bool residual_after_activation = false;  ///< If set: activation(conv + bias) + residual.
   std::optional<Planes> planes;            ///< Only with one group.
+  /// Unless 0, the weights are Int8 although the input is Float32. It is rounded to Int16 in steps of this size first,
+  /// and sums have FP32's precision.
+  float input_step = 0;
 };
 
 /// Maximum or mean over a window. Operands are N x C x H x W with a channel stride of 1. Padding never wins a maximum.
@@ -431,6 +446,18 @@ Length pixel_pitch(const BasicOperand<Length>& operand) {
 /// 16, or 8 where that lets rows of `row_bytes` follow each other without gaps.
 constexpr std::int64_t row_alignment(std::int64_t row_bytes) { return row_bytes % 16 == 8 ? 8 : 16; }
 
+/// Whether the same bits mean the same numbers in both.
+template <typename Length>
+bool same_format(const BasicOperand<Length>& a, const BasicOperand<Length>& b) {
+  return a.type == b.type && a.grid == b.grid;
+}
+
+/// Whether the step only copies or converts.
+bool is_plain_copy(const Step& step);
+
+/// What one unit of a convolution's input stands for in its sums.
+float input_scale(const Step& convolution);
+
 /// Counts a broadcast element once.
 std::int64_t distinct_elements(const Operand& operand);
 
@@ -463,7 +490,8 @@ std::vector<StridedAxis> merged_axes(const Step& step, int skipped = -1);
 /// Of the products, Attention and Recurrence; 0 for other steps.
 std::int64_t multiply_adds(const Step& step);
 
-/// "int8" if the step reads or multiplies 8-bit values, "int4" for such weights, else "fp16" or "fp32".
+/// "int8" if the step reads or multiplies 8-bit values, "int4" for such weights, "int16" for such inputs, else "fp8",
+/// "fp16" or "fp32".
 std::string precision_name(const Step& step);
 
 }  // namespace octile

@@ -20,7 +20,7 @@ struct LayerReport {
   std::string name;
   std::vector<std::string> nodes;
   std::string kernel;
-  std::string precision;  ///< "int8", "int4", "fp16" or "fp32".
+  std::string precision;  ///< As `precision_name` has it.
   double ms = 0;          ///< Nodes that fall back together share their sub-graph's time by their sizes.
   std::int64_t multiply_adds = 0;
   std::int64_t bytes = 0;  ///< The least it must read and write.

@@ -68,7 +68,11 @@ struct LayerPlan {
   int widened_scales = 0;  ///< Of its weights, so that its bias fits INT32.
   /// It reads and writes 16-bit activations. A tensor beside it that has an 8-bit grid is converted.
   bool wide = false;
-  bool narrow_weights = false;  ///< A float layer stores its weights in 8 bits, with a scale for each output channel.
+  /// A wide layer may instead have no `quantized_inputs`, and leave the tensors beside it in float. It then rounds its
+  /// input to Int16 in steps of this size, unless that is 0.
+  float input_scale = 0;
+
+  [[nodiscard]] bool is_wide_alone() const { return int8 && wide && quantized_inputs.empty(); }
 };
 
 /// Channel i of `tensor` is multiplied by `factors[i]` in the layer that makes it, and divided in those that read it.

@@ -23,6 +23,7 @@ struct ActivationFormat {
     Signed,            ///< int8, zero point 0.
     SignedOrUnsigned,  ///< Zero point 0: uint8 where the tensor cannot be negative, else int8.
     Asymmetric,        ///< uint8 with any zero point.
+    Float8,
   };
   Kind kind = Kind::SignedOrUnsigned;
   bool power_of_two = false;     ///< Scales are rounded up to one.
@@ -41,6 +42,7 @@ struct WeightFormat {
   bool int32_bias = false;  ///< The bias is INT32 behind a DequantizeLinear, instead of float.
   /// Arithmetic with a constant runs on integers too. The constant gets one asymmetric grid, between its extremes.
   bool quantizes_operands = false;
+  bool float8 = false;  ///< In place of integers.
 };
 
 /// How a target runs an operator on 8-bit tensors.
@@ -109,7 +111,9 @@ struct Target {
   Spread spread = Spread::BetweenLayers;
   bool quantizes_tables = false;      ///< Weights and tables that alone are quantized run as they are written.
   bool has_wide_activations = false;  ///< A node can run on 16-bit activations instead, all of them or none.
-  /// A zero point costs no speed, except in a convolution that `pads_densely`. A float layer's weights may have 8 bits.
+  bool has_float8 = false;            ///< Its layers can multiply FP8; see `in_float8`.
+  /// A zero point costs no speed, except in a convolution that `pads_densely`. A layer between float tensors can have
+  /// 8-bit weights and a 16-bit input.
   bool mixes_formats = false;
   bool is_simulated = false;        ///< Octile's engine gives its results, but says nothing of its kernels.
   bool types_by_magnitude = false;  ///< `finish` and `write` read of the statistics only how large each tensor is.

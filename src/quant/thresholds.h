@@ -49,5 +49,12 @@ constexpr double kCollapsedDivergence = 1;
 constexpr double kFloatShare = 0.12;
 constexpr double kPoorFloatShare = 0.18;
 constexpr double kDominantFloatShare = 0.9;
+/// Reading and writing one value takes about as long as so many multiply-adds in INT8.
+constexpr double kMultiplyAddsPerValue = 200;
+/// Where INT8 products take under half of the time, leaving them costs so little that an output under kAimDb is worth
+/// it.
+constexpr double kCheapDiscount = 2;
+/// A layer with 16-bit activations keeps its weights in float if in 8 bits they would add this share to the error.
+constexpr double kToleratedWeightsShare = 0.1;
 
 }  // namespace octile

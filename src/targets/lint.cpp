@@ -200,11 +200,14 @@ bool runs_in_int8(const Unquantized& original, const Node& node) {
 
 }  // namespace
 
-bool has_wide_pairs(const Graph& graph, const Target& target) {
-  return target.has_wide_activations && std::ranges::any_of(graph.nodes, [&](const Node& node) {
-           const Tensor* zero_point = is_quantize(node) && node.has_input(2) ? graph.constant(node.inputs[2]) : nullptr;
-           return zero_point && (zero_point->type() == DataType::UInt16 || zero_point->type() == DataType::Int16);
-         });
+std::string unjudged_pairs(const Graph& graph, const Target& target) {
+  for (const Node& node : graph.nodes) {
+    const Tensor* zero_point = is_quantize(node) && node.has_input(2) ? graph.constant(node.inputs[2]) : nullptr;
+    const DataType type = zero_point ? zero_point->type() : DataType::Unknown;
+    if (type == DataType::Float8E4M3) return "FP8";
+    if (target.has_wide_activations && (type == DataType::UInt16 || type == DataType::Int16)) return "16-bit";
+  }
+  return "";
 }
 
 Terms terms_for(const Unquantized& original, Target target) {
@@ -237,9 +240,10 @@ std::vector<Finding> lint_model(Model quantized, const Target& target) {
                         .message = "The model has no Q/DQ nodes, so it runs in float. Use 'octile quantize'."});
     return findings;
   }
-  if (has_wide_pairs(quantized.graph, target)) {
-    findings.push_back({.rule = "not-judged",
-                        .message = "The model has 16-bit pairs, and lint judges the places of 8-bit ones only."});
+  if (const std::string pairs = unjudged_pairs(quantized.graph, target); !pairs.empty()) {
+    findings.push_back(
+        {.rule = "not-judged",
+         .message = formatted("The model has {} pairs, and lint judges the places of 8-bit integers only.", pairs)});
     return findings;
   }
   const Unquantized original = unquantize(std::move(quantized));

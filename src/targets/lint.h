@@ -20,7 +20,7 @@ struct Terms {
 };
 Terms terms_for(const Unquantized& original, Target target);
 
-/// Whether the target takes 16-bit pairs and the graph has some. Lint can neither judge nor move those.
-bool has_wide_pairs(const Graph& graph, const Target& target);
+/// "16-bit" or "FP8" if the graph has pairs whose places lint cannot judge for the target; else "".
+std::string unjudged_pairs(const Graph& graph, const Target& target);
 
 }  // namespace octile

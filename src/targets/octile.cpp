@@ -12,6 +12,7 @@ Target octile_target(const std::string& variant) {
                 .fuses_residual = true,
                 .fuses_channel_gains = true,
                 .quantizes_tables = true,
+                .has_float8 = true,
                 .mixes_formats = true};
   using Role = OperatorRule::Role;
   for (const char* op : {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU"})

@@ -11,6 +11,9 @@ namespace octile {
 /// The target that --target names: "octile", or "NAME:VARIANT". Throws, listing the names, if there is none.
 Target find_target(const std::string& name);
 
+/// The target with FP8 in place of INT8. Throws if it has none.
+Target in_float8(Target target);
+
 /// What the target refuses to load in a quantized model. `graph.specs` must be filled.
 std::vector<Finding> check_acceptance(const Model& model, const Target& target);
 

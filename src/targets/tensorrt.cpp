@@ -128,6 +128,7 @@ Target tensorrt_target(const std::string& variant) {
       .smallest_scale = kSmallestHalfScale,
       .fused_functions = pointwise_functions(),
       .fuses_residual = true,
+      .has_float8 = version >= kFirstTypedVersion,
       .types_by_magnitude = true,
       .declines = [version](const Graph& graph, const Node& node) { return declines(graph, node, version); },
       .finish = [version](Model& model, const Statistics& statistics) { finish(model, statistics, version); },

@@ -17,7 +17,7 @@ constexpr std::int64_t kNewestOpsetOfVersion8 = 17;
 
 /// FP8 E4M3FN, INT4 and FP4, by their ONNX numbers.
 bool is_newer_quantized_type(DataType type) {
-  return type == DataType{17} || type == DataType{22} || type == DataType{23};
+  return type == DataType::Float8E4M3 || type == DataType{22} || type == DataType{23};
 }
 
 class Acceptance {

@@ -8,6 +8,7 @@
 #include "core/tensors.h"
 #include "engine/ort/ort_session.h"
 #include "graph/edit.h"
+#include "graph/fp16_verdicts.h"
 #include "graph/onnx_io.h"
 #include "graph/qlinear.h"
 #include "graph/simplify.h"
@@ -92,9 +93,23 @@ class Unquantizer {
     return true;
   }
 
+  /// Octile's own 16-bit inputs clip nothing, so their layers count as float ones.
+  bool take_out_wide_input(const Node& dequantize) {
+    const Node* quantize = made_by(graph_, index_, dequantize.inputs[0], "QuantizeLinear");
+    const Tensor* zero_point = quantize ? constant_input(graph_, *quantize, 2) : nullptr;
+    const auto has_verdict = [&](int reader) {
+      return find_fp16_verdict(result_.model, graph_.nodes[reader].name).has_value();
+    };
+    if (!zero_point || zero_point->type() != DataType::Int16 ||
+        !std::ranges::all_of(index_.consumers(dequantize.outputs[0]), has_verdict))
+      return false;
+    bypass(dequantize, real(quantize->inputs[0]));
+    return true;
+  }
+
   bool take_out(const Node& dequantize) {
     const std::optional<Grids> grids = grids_of(graph_, dequantize);
-    if (!grids) return false;
+    if (!grids) return take_out_wide_input(dequantize);
     dequantized_[dequantize.outputs[0]] = *grids;
     if (std::optional<Tensor> values = dequantized_constant(graph_, index_, dequantize)) {
       bypass(dequantize, add_constant(result_.model.graph, names_, dequantize.outputs[0], std::move(*values)));

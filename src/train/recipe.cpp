@@ -20,6 +20,8 @@ TrainingRecipe settled_recipe(const TrainOptions& options, bool has_labels) {
     fail_input(
         "Cannot combine --qat with --fresh or --classes: calibration needs a trained model. Train in float first.");
   }
+  if (options.qat && options.qat->refinement.float8)
+    fail_input("Cannot combine --qat with FP8. Use 'octile quantize'.");
   if (!options.qat && (recipe.distill || recipe.fixed_scales)) fail_input("--distill and --fixed-scales need --qat.");
   if (!options.qat && !has_labels) {
     fail_input("Cannot train on '{}': it has no labels. Use class folders, a 'file label' list, or --labels.",

@@ -38,7 +38,7 @@ const std::set<std::string> kNativeOperators{
     "QuantizeLinear", "Reciprocal", "ReduceMax", "ReduceMean", "ReduceSum", "Relu", "Reshape", "Resize", "Sigmoid",
     "Slice", "Softmax", "Softplus", "SpaceToDepth", "Split", "Sqrt", "Squeeze", "Sub", "Sum", "Tanh", "Transpose",
     "Unsqueeze", "ReduceMin", "Celu", "Elu", "Selu", "Mish", "Softsign", "LpNormalization", "ReduceL1", "ReduceL2",
-    "ReduceSumSquare"};
+    "ReduceSumSquare", "Round"};
 
 /// Parts of the names of cases with forms of those operators that it says fall back.
 const std::vector<std::string> kFormsThatFallBack{

@@ -37,6 +37,15 @@ def test_the_printed_command_builds_an_engine(tool, quantize, fashion):
     assert Path("q.trt").stat().st_size > 1000
 
 
+def test_it_builds_fp8(tool, quantize, fashion):
+    vendor = tool("rtx")
+    data = fashion / "calibration.npz"
+    result = quantize(fashion / "model.onnx", data, "tensorrt:rtx", "q.onnx", "--samples", 32, "--bits", "fp8")
+    assert result["float8"]
+    assert not COMPLAINT.search(vendor.run(result["next_steps"][-1]))
+    assert Path("q.trt").stat().st_size > 1000
+
+
 def test_it_builds_what_octile_writes_for_random_networks(tool, quantize, random_graphs, script):
     vendor = tool("rtx")
     models = random_graphs(200)

@@ -23,9 +23,9 @@ const Rule* find_rule(const Node& node, std::initializer_list<std::span<const Ru
 }
 
 void lower_node(Lowering& lowering, const Node& node, const Backend& backend, const EngineOptions& options) {
-  const Rule* rule =
-      find_rule(node, {weighted_rules(), window_rules(), arithmetic_rules(), movement_rules(), logic_rules(),
-                       attention_rules(), recurrent_rules(), dynamic_rules(), packed_rules(), generation_rules()});
+  const Rule* rule = find_rule(
+      node, {weighted_rules(), rounding_rules(), window_rules(), arithmetic_rules(), movement_rules(), logic_rules(),
+             attention_rules(), recurrent_rules(), dynamic_rules(), packed_rules(), generation_rules()});
   if (!rule) {
     rule = find_rule(node, {composite_rules(), indexing_rules()});
     require(rule != nullptr, "the engine has no kernel for {}{}{}", node.domain, node.domain.empty() ? "" : ".",
@@ -53,7 +53,7 @@ void lower_node(Lowering& lowering, const Node& node, const Backend& backend, co
 std::optional<Flow> lower(const Model& model, const GeneralModel& whole, const Backend& backend,
                           const EngineOptions& options, WeightCache& weights, Fallbacks& fallbacks) {
   Lowering lowering(model, whole, backend.uses_host_memory() ? FloatPrecision::Fp32 : options.float_precision,
-                    options.float_precision == FloatPrecision::Fp32, weights);
+                    options.float_precision == FloatPrecision::Fp32, backend, weights);
   bool complete = true;
   for (const Node& node : model.graph.nodes) {
     try {
@@ -68,7 +68,8 @@ std::optional<Flow> lower(const Model& model, const GeneralModel& whole, const B
 
 bool is_quantized_product(const Op& op) {
   if (std::holds_alternative<PackedProduct>(op.operation)) return true;
-  return std::holds_alternative<Convolution>(op.operation) && is_8bit(op.inputs[0].type);
+  const auto* convolution = std::get_if<Convolution>(&op.operation);
+  return convolution && has_levels(convolution->weights.type());
 }
 
 PlacedProgram optimize_and_place(Flow flow, const Model& model, const Backend& backend, FloatPrecision precision,

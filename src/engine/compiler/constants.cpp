@@ -8,7 +8,7 @@ namespace octile::compiler {
 namespace {
 
 bool has_whole_bytes(DataType type) {
-  return is_8bit(type) || type == DataType::Int16 || type == DataType::UInt16 || type == DataType::Int32;
+  return has_levels(type) || type == DataType::Int16 || type == DataType::UInt16 || type == DataType::Int32;
 }
 
 std::optional<StoredConstant> read_dequantize(const Graph& graph, const Node& node) {
@@ -19,6 +19,8 @@ std::optional<StoredConstant> read_dequantize(const Graph& graph, const Node& no
   if (!stored || !scales || !has_whole_bytes(stored->type()) || !is_float(scales->type())) return std::nullopt;
   if (node.has_input(2) && (!zero_points || zero_points->size() != scales->size())) return std::nullopt;
   if (zero_points && zero_points->type() != stored->type()) return std::nullopt;
+  const bool has_fractions = zero_points && stored->type() == DataType::Float8E4M3;
+  if (has_fractions && std::ranges::count(to_floats(*zero_points), 0.0F) < zero_points->size()) return std::nullopt;
 
   StoredConstant constant{.stored = *stored, .scales = to_floats(*scales)};
   constant.zero_points = zero_points ? to_integers(*zero_points) : std::vector<std::int64_t>(constant.scales.size());
@@ -79,7 +81,7 @@ Tensor dequantized(const StoredConstant& constant) {
 
 std::optional<Tensor> centered(const StoredConstant& constant) {
   if (constant.stored.type() == DataType::UInt8) return centered_levels<std::uint8_t>(constant);
-  if (constant.stored.type() != DataType::Int8) return std::nullopt;
+  if (!has_levels(constant.stored.type())) return std::nullopt;
   const bool symmetric = std::ranges::all_of(constant.zero_points, [](std::int64_t level) { return level == 0; });
   return symmetric ? constant.stored : centered_levels<std::int8_t>(constant);
 }

@@ -28,7 +28,7 @@ std::optional<StoredConstant> find_constant(const Graph& graph, const GraphIndex
 /// The real numbers, as Float32.
 Tensor dequantized(const StoredConstant& constant);
 
-/// The levels of a quantized constant less their zero points, as Int8, if they all fit.
+/// The levels of a quantized constant less their zero points, as Int8 or FP8, if they all fit.
 std::optional<Tensor> centered(const StoredConstant& constant);
 
 /// Each node's weights as its step needs them, so that compiling for another shape need not rearrange them again.

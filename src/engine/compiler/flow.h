@@ -179,8 +179,6 @@ class FlowIndex {
   ListsByNumber<Use> uses_;
 };
 
-/// Whether the same bits mean the same numbers in both.
-inline bool same_format(const Operand& a, const Operand& b) { return a.type == b.type && a.grid == b.grid; }
 /// A nameless operand in the format of `x`.
 inline Operand like(const Operand& x, Sizes shape) {
   return {.type = x.type, .shape = std::move(shape), .grid = x.grid};

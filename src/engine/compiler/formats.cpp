@@ -23,7 +23,7 @@ bool commutes_with_rounding(const Op& op) {
 /// Whether the result of `op` is not rounded to 8 bits by `op` itself, so that it may as well be stored otherwise.
 bool is_unrounded(const Op& op) {
   const Operand& result = op.outputs[0];
-  if (!is_8bit(result.type)) return !is_wide_integer(result.type);
+  if (!has_levels(result.type)) return !is_wide_integer(result.type);
   const auto on_grid = [&](const Operand& input) { return same_format(input, result); };
   return commutes_with_rounding(op) &&
          std::ranges::all_of(op.inputs | std::views::take(op.moves() ? op.inputs.size() : 1), on_grid);
@@ -48,7 +48,7 @@ std::vector<Demand> demands_on(const Flow& flow, const Operand& tensor, std::spa
     if (!same_format(reader.inputs[use.input], tensor)) return {};
     // A clip to another float type may be there to bring the values within that type's range.
     const bool passes = commutes_with_rounding(reader) && !is_wide_integer(reader.outputs[0].type) &&
-                        (!lone_clip(reader) || is_8bit(reader.outputs[0].type));
+                        (!lone_clip(reader) || has_levels(reader.outputs[0].type));
     // A table would be rounded whole in every run.
     const bool picks_few = std::holds_alternative<Gather>(reader.operation) &&
                            (use.input > 0 || may_be_shorter(reader.outputs[0], tensor));
@@ -68,7 +68,7 @@ std::vector<Demand> outputs_for(const Op& op, std::vector<Demand> demands) {
       std::holds_alternative<Convolution>(op.operation) || std::holds_alternative<Normalization>(op.operation);
   if (!has_two_outputs || op.form.block_size() > 1) return {};
   const std::size_t count = demands.size();
-  std::erase_if(demands, [](const Demand& demand) { return !is_8bit(demand.format.type); });
+  std::erase_if(demands, [](const Demand& demand) { return !has_levels(demand.format.type); });
   if (demands.empty() || (count == 2 && demands.size() == 2)) return demands;
   return {demands[0], {op.outputs[0]}};
 }

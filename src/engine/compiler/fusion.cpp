@@ -37,7 +37,8 @@ bool append_activation(Op& op, const Activation& next) {
 /// Multiplies each output channel's weights by its factor. INT8 weights keep their levels, or their negatives.
 bool scale_weights(Convolution& convolution, const std::vector<float>& factors) {
   const std::int64_t run = convolution.weights.size() / std::ssize(factors);
-  const bool int8 = convolution.weights.type() == DataType::Int8;
+  const bool int8 = has_levels(convolution.weights.type());
+  if (convolution.weights.type() == DataType::Float8E4M3 && std::ranges::min(factors) < 0) return false;
   if (!int8 || std::ranges::min(factors) < 0) convolution.weights = convolution.weights.clone();
   for (std::int64_t channel = 0; const float factor : factors) {
     if (!std::isfinite(factor)) return false;
@@ -108,7 +109,7 @@ bool append_to_packed(const Flow& flow, Op& op, const Elementwise& next, const O
 bool append(const Flow& flow, Op& op, const Op& next, int side) {
   const Operand& link = op.outputs[0];
   const Activation* activation = next.lone_activation();
-  if (is_8bit(link.type)) {
+  if (has_levels(link.type)) {
     // Rounding, clipping and rounding to the same grid is the same as clipping and rounding.
     return activation && activation->kind == Kind::Clip && same_format(link, next.inputs[0]) &&
            same_format(link, next.outputs[0]) && append_activation(op, *activation);

@@ -20,7 +20,8 @@ constexpr float kWeightHeadroom = 1024;
 
 template <typename Weight>
 float largest_filter_sum(const Convolution& convolution) {
-  const std::span<const Weight> weights = convolution.weights.values<Weight>();
+  const Tensor converted = cast(convolution.weights, data_type_of<Weight>());
+  const std::span<const Weight> weights = converted.values<Weight>();
   const std::size_t depth = weights.size() / convolution.bias.size();
   float largest = 0;
   for (std::size_t filter = 0; filter < convolution.bias.size(); ++filter) {
@@ -43,6 +44,7 @@ float after(const Activation& activation, float bound) {
     case HardSigmoid:
     case Sigmoid:
     case Tanh: return 1;
+    case RoundToFloat8: return kLargestFloat8;
     case LeakyRelu: return bound * std::max(1.0F, std::abs(activation.alpha));
     case Clip: {
       const auto clipped = [&](float x) { return std::abs(std::min(std::max(x, activation.alpha), activation.beta)); };
@@ -58,6 +60,7 @@ class Bounds {
 
   float of(const Operand& x) {
     if (is_8bit(x.type)) return 255 * std::abs(x.grid.scale);
+    if (x.type == DataType::Float8E4M3) return kLargestFloat8 * x.grid.scale;
     if (const auto found = known_.find(x.tensor); found != known_.end()) return found->second;
     if (const auto values = rewriter_.flow().values(x)) return largest_magnitude(*values);
     if (const auto recipe = rewriter_.flow().recipes.find(x.tensor); recipe != rewriter_.flow().recipes.end()) {
@@ -135,7 +138,7 @@ class Bounds {
 
 bool gains_from_halves(const Op& op) {
   const auto* convolution = std::get_if<Convolution>(&op.operation);
-  if (!convolution || op.inputs[0].type != DataType::Float32) return false;
+  if (!convolution || op.inputs[0].type != DataType::Float32 || convolution->input_step != 0) return false;
   const float largest = largest_magnitude(convolution->weights.values<float>());
   return suits_halves(largest) || suits_halves(largest * kWeightHeadroom);
 }

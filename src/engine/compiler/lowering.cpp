@@ -6,6 +6,7 @@
 
 #include "core/tensors.h"
 #include "graph/edit.h"
+#include "graph/fp16_verdicts.h"
 
 namespace octile::compiler {
 namespace {
@@ -21,13 +22,14 @@ const std::string& first_output(const Node& node) {
 }  // namespace
 
 Lowering::Lowering(const Model& model, const GeneralModel& whole, FloatPrecision precision, bool is_exact,
-                   WeightCache& weight_cache)
+                   const Backend& backend, WeightCache& weight_cache)
     : model_(model),
       graph_(model.graph),
       whole_(whole),
       index_(graph_),
       precision_(precision),
       is_exact_(is_exact),
+      backend_(backend),
       weight_cache_(weight_cache) {
   flow_.sample = whole.sample;
   for (const TensorSpec& input : graph_.inputs) {
@@ -189,6 +191,15 @@ bool Lowering::is_only_cast_to_float() const {
   const int reader = index_.sole_consumer(node_->outputs.at(0));
   return reader >= 0 && graph_.nodes[reader].is("Cast") &&
          graph_.nodes[reader].integer("to", 0) == static_cast<int>(DataType::Float32);
+}
+
+bool Lowering::is_only_dequantized() const {
+  const auto dequantizes = [&](int reader) { return graph_.nodes[reader].is("DequantizeLinear"); };
+  return !index_.is_output(output().name) && std::ranges::all_of(index_.consumers(output().name), dequantizes);
+}
+
+bool Lowering::fits_halves(std::size_t input) const {
+  return !backend_.uses_host_memory() && !is_exact_ && allows_fp16_storage(whole_.model, input_name(input));
 }
 
 const std::string& Lowering::input_name(std::size_t input) const {

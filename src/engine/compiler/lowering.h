@@ -34,6 +34,13 @@ struct SizedSpec {
   Sizes shape;
 };
 
+/// A tensor that a QuantizeLinear rounds to 16 bits or FP8. Only a Convolution can take such levels.
+struct Unrounded {
+  Operand source;
+  DataType type = DataType::Unknown;
+  Grid grid;
+};
+
 /// What a rule sees: one node of a graph whose shapes follow from its inputs', and the flow so far. Inputs and outputs
 /// are by position.
 class Lowering {
@@ -41,7 +48,7 @@ class Lowering {
   /// With `precision` Auto, float tensors keep the types that the graph gives them.
   /// `model` is a part of `whole`.
   Lowering(const Model& model, const GeneralModel& whole, FloatPrecision precision, bool is_exact,
-           WeightCache& weight_cache);
+           const Backend& backend, WeightCache& weight_cache);
 
   void begin(const Node& node);
   /// Adds the ops that write the graph's outputs.
@@ -49,6 +56,7 @@ class Lowering {
 
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const Node& node() const { return *node_; }
+  [[nodiscard]] const Backend& backend() const { return backend_; }
   Flow& flow() { return flow_; }
   WeightCache& weight_cache() { return weight_cache_; }
 
@@ -86,6 +94,13 @@ class Lowering {
   [[nodiscard]] bool is_read(std::size_t output) const;
   /// Whether nothing but a Cast to Float32 reads the output, which may then be defined as that.
   [[nodiscard]] bool is_only_cast_to_float() const;
+  [[nodiscard]] bool is_only_dequantized() const;
+  /// Whether calibration has shown that a GPU may hold the input in FP16.
+  [[nodiscard]] bool fits_halves(std::size_t input) const;
+  /// Notes that the node's output is that rounding, or stands for it.
+  void note_rounding(Unrounded rounding) { roundings_[output().name] = std::move(rounding); }
+  /// Null unless one was noted for the input.
+  [[nodiscard]] const Unrounded* rounding_of(std::size_t input) const { return roundings_.find(input_name(input)); }
   /// The type in which to store a float result.
   [[nodiscard]] DataType float_type() const;
   /// Whether the user has asked for FP32, so that no kernel may round the input of packed weights.
@@ -125,12 +140,14 @@ class Lowering {
   GraphIndex index_;
   FloatPrecision precision_;
   bool is_exact_;
+  const Backend& backend_;
   WeightCache& weight_cache_;
   Flow flow_;
   const Node* node_ = nullptr;
   std::vector<std::string> nodes_;
   std::size_t first_op_ = 0;
   NameMap<Value> values_;
+  NameMap<Unrounded> roundings_;
   std::map<std::tuple<std::string, float, int, DataType, float, int>, Operand> conversions_;
   std::unordered_set<std::string> large_;
 };

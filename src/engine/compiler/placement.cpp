@@ -128,7 +128,12 @@ class Placer {
     nodes.insert(nodes.end(), op.nodes.begin(), op.nodes.end());
   }
 
-  void copy(const Op& op, const Operand& from, const Operand& to, const std::string& reason) {
+  void copy(const Op& op, Operand from, Operand to, const std::string& reason) {
+    // No kernel but a product's reads FP8, so it moves as plain bytes.
+    if (from.type == DataType::Float8E4M3) {
+      from.type = to.type = DataType::UInt8;
+      from.grid = to.grid = {};
+    }
     const bool is_input = from.buffer < std::ssize(flow_.inputs);
     add_step({op.name,
               op.moves() ? op.nodes : std::vector<std::string>(),

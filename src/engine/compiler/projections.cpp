@@ -18,12 +18,12 @@ constexpr int kLeastPatchSide = 8;
 bool is_projection(const Op& op) { return op.form.matrix && op.inputs.size() == 1 && op.outputs.size() == 1; }
 
 bool can_merge(const Op& a, const Op& b) {
-  const auto is_linear = [](const Op& op) {
-    return std::get<Convolution>(op.operation).activation.kind == Activation::Kind::None;
-  };
+  const auto& first = std::get<Convolution>(a.operation);
+  const auto& second = std::get<Convolution>(b.operation);
   const auto rows = [](const Op& op) { return Sizes(op.outputs[0].shape.begin(), op.outputs[0].shape.end() - 1); };
   return same_value(a.inputs[0], b.inputs[0]) && same_format(a.outputs[0], b.outputs[0]) && rows(a) == rows(b) &&
-         is_linear(a) && is_linear(b);
+         first.activation.kind == Activation::Kind::None && second.activation.kind == Activation::Kind::None &&
+         first.input_step == second.input_step;
 }
 
 /// One projection whose output channels are those of `parts`, in that order.

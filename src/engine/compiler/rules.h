@@ -17,6 +17,7 @@ struct Rule {
 };
 
 std::span<const Rule> weighted_rules();
+std::span<const Rule> rounding_rules();
 std::span<const Rule> window_rules();
 std::span<const Rule> arithmetic_rules();
 std::span<const Rule> movement_rules();

@@ -173,39 +173,11 @@ void lower_softmax(Lowering& lowering) {
   lowering.define(lowering.flow().add(Softmax{axis}, {x}, {.type = lowering.float_type(), .shape = x.shape}));
 }
 
-Grid read_grid(const Lowering& lowering, DataType type) {
-  require(is_8bit(type), "the engine has no kernels for tensors quantized to {}", type_name(type));
-  const bool has_zero_point = lowering.node().has_input(2);
-  require(lowering.constant(1).size() == 1 && (!has_zero_point || lowering.constant(2).size() == 1),
-          "it has several scales, and the engine takes one for each activation");
-  require(!has_zero_point || lowering.constant(2).type() == type, "its zero point is not {}", type_name(type));
-  const Grid grid{to_floats(lowering.constant(1))[0],
-                  has_zero_point ? static_cast<int>(to_integers(lowering.constant(2))[0]) : 0};
-  require(std::isnormal(grid.scale) && grid.scale > 0, "its scale is {}", grid.scale);
-  return grid;
-}
-
-void lower_quantize(Lowering& lowering) {
-  const DataType type = lowering.output().type;
-  const Grid grid = read_grid(lowering, type);
-  lowering.define(lowering.converted(lowering.real(0), type, grid));
-}
-
-void lower_dequantize(Lowering& lowering) {
-  if (lowering.define_lazily()) return;
-  Operand x = lowering.stored(0);
-  require(!lowering.is_real(0), "its input is not quantized");
-  x.grid = read_grid(lowering, x.type);
-  require(lowering.output().type != DataType::BFloat16, "the engine has no bfloat16 kernels");
-  lowering.define(x);
-}
-
 constexpr std::array kArithmeticRules{
     Rule{"Abs", lower_function<Kind::Abs>},
     Rule{"Add", lower_combination<Add, Integers::Op::Add>},
     Rule{"BatchNormalization", lower_batch_normalization},
     Rule{"Clip", lower_clip},
-    Rule{"DequantizeLinear", lower_dequantize},
     Rule{"Div", lower_combination<Div, Integers::Op::Div>},
     Rule{"Erf", lower_function<Kind::Erf>},
     Rule{"Exp", lower_function<Kind::Exp>},
@@ -221,9 +193,9 @@ constexpr std::array kArithmeticRules{
     Rule{"Neg", lower_neg},
     Rule{"PRelu", lower_prelu},
     Rule{"Pow", lower_combination<Pow>},
-    Rule{"QuantizeLinear", lower_quantize},
     Rule{"Reciprocal", lower_reciprocal},
     Rule{"Relu", lower_relu},
+    Rule{"Round", lower_function<Kind::Round>},
     Rule{"Sigmoid", lower_function<Kind::Sigmoid>},
     Rule{"Softmax", lower_softmax},
     Rule{"Sqrt", lower_function<Kind::Sqrt>},

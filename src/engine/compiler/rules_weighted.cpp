@@ -21,6 +21,7 @@ struct Factors {
   Tensor weights;
   std::vector<float> scales{1.0F};  ///< One, or one for each index of the weights' output axis.
   std::string why_float;
+  float input_step = 0;
 };
 
 StoredConstant constant_weights(const Lowering& lowering) {
@@ -31,13 +32,31 @@ StoredConstant constant_weights(const Lowering& lowering) {
   return *std::move(weights);
 }
 
-std::string obstacle_to_int8(const Node& node, const Operand& input, const StoredConstant& weights, int output_axis,
-                             std::int64_t terms) {
-  if (!weights.is_quantized()) {
-    return is_8bit(input.type) ? "its weights are not quantized" : "neither its input nor its weights are quantized";
-  }
-  if (!is_8bit(input.type)) return formatted("its input '{}' has no 8-bit per-tensor Q/DQ pair", node.inputs[0]);
-  if (!is_8bit(weights.stored.type())) return formatted("its weights are {}", type_name(weights.stored.type()));
+/// The type of the levels in which the back end could multiply the layer's input; Unknown if there is none.
+DataType input_levels(const Lowering& lowering, const Operand& input, const StoredConstant& weights) {
+  if (is_8bit(input.type)) return input.type;
+  const Unrounded* rounding = lowering.rounding_of(0);
+  if (!rounding || rounding->grid.zero_point != 0 || !lowering.backend().multiplies(rounding->type) ||
+      lowering.node().integer("transA", 0) != 0)
+    return DataType::Unknown;
+  const Node& node = lowering.node();
+  const Shape& shape = weights.stored.shape();
+  const std::int64_t groups = node.integer("group", 1);
+  const bool pays = rounding->type == DataType::Int16 ? groups == 1 || shape[1] > 1
+                                                      : groups == 1 && !node.is("ConvTranspose") && shape.size() < 5 &&
+                                                            (node.is("Conv") ? input.shape[1] : input.shape.back()) > 4;
+  return pays ? rounding->type : DataType::Unknown;
+}
+
+std::string obstacle_to_levels(const Node& node, DataType levels, const StoredConstant& weights, int output_axis,
+                               std::int64_t terms) {
+  const bool has_input = levels != DataType::Unknown;
+  if (!weights.is_quantized())
+    return has_input ? "its weights are not quantized" : "neither its input nor its weights are quantized";
+  if (!has_input) return formatted("its input '{}' has no 8-bit per-tensor Q/DQ pair", node.inputs[0]);
+  const DataType stored = weights.stored.type();
+  if (levels == DataType::Float8E4M3 ? stored != levels : !is_8bit(stored))
+    return formatted("its weights are {}", type_name(stored));
   if (weights.scales.size() > 1 && weights.axis != output_axis) {
     return formatted("its weights have scales along axis {}, and its output channels are axis {}", weights.axis,
                      output_axis);
@@ -52,17 +71,27 @@ std::string obstacle_to_int8(const Node& node, const Operand& input, const Store
 /// If that order depends on the input's size, `arrangement` must tell the cases apart.
 Factors choose_factors(Lowering& lowering, const Operand& input, const StoredConstant& weights, int output_axis,
                        std::int64_t terms, const std::function<Tensor(const Tensor&)>& arrange,
-                       const std::string& arrangement = "") {
-  std::string obstacle = obstacle_to_int8(lowering.node(), input, weights, output_axis, terms);
+                       const std::string& arrangement = "", const Window& window = {}) {
+  const DataType type = input_levels(lowering, input, weights);
+  std::string obstacle = type == DataType::Float8E4M3 && !suits_float8(window)
+                             ? "its window is too large for the FP8 kernel"
+                             : obstacle_to_levels(lowering.node(), type, weights, output_axis, terms);
   const Tensor arranged =
       lowering.weight_cache().get(lowering.node().name + arrangement, weights, obstacle.empty(), [&] {
         const std::optional<Tensor> levels = obstacle.empty() ? centered(weights) : std::nullopt;
         return arrange(levels ? *levels : dequantized(weights));
       });
-  if (arranged.type() == DataType::Int8) return {input, arranged, weights.scales};
-  if (obstacle.empty()) obstacle = "its weights less their zero point do not fit INT8; quantize them symmetrically";
-  return {
-      .input = lowering.converted(input, lowering.float_type()), .weights = arranged, .why_float = std::move(obstacle)};
+  if (arranged.type() == DataType::Float32) {
+    if (obstacle.empty()) obstacle = "its weights less their zero point do not fit INT8; quantize them symmetrically";
+    return {.input = lowering.converted(input, lowering.float_type()),
+            .weights = arranged,
+            .why_float = std::move(obstacle)};
+  }
+  if (is_8bit(type)) return {input, arranged, weights.scales};
+  const Unrounded& rounding = *lowering.rounding_of(0);
+  if (type == DataType::Float8E4M3)
+    return {lowering.converted(rounding.source, type, rounding.grid), arranged, weights.scales};
+  return {lowering.converted(rounding.source, DataType::Float32), arranged, weights.scales, "", rounding.grid.scale};
 }
 
 std::vector<float> read_bias(const Lowering& lowering, std::int64_t channels) {
@@ -82,6 +111,7 @@ Operand add_convolution(Lowering& lowering, const Factors& factors, Convolution 
   op.reason = factors.why_float;
   auto& added = std::get<Convolution>(op.operation);
   added.weight_scales = spread_over_blocks(op, added.weight_scales);
+  added.input_step = factors.input_step;
   added.bias = spread_over_blocks(op, added.bias);
   return result;
 }
@@ -135,27 +165,32 @@ void require_modest_padding(const Window& window, const Sizes& input, const Size
 
 void lower_conv(Lowering& lowering) {
   const auto [input, weights, shape, output, groups] = read_convolution(lowering);
-  Factors factors =
-      choose_factors(lowering, input, weights, 0, weights.stored.size() / shape[0], [&](const Tensor& stored) {
-        const Tensor by_plane = shape[2] > 1 ? transposed(stored, {0, 2, 1, 3, 4}) : stored;
-        return by_plane.reshaped({shape[0], shape[2] * shape[1], shape[3], shape[4]});
-      });
   const auto read = [&](const Node& node, const Shape& kernel, const Sizes& from, const Sizes& to) {
     SizedWindow sized = read_window(node, kernel, from, to);
     require_modest_padding(sized.window, from, to);
     return sized;
   };
+  const auto factors_for = [&](const Window& window) {
+    const auto arrange = [&](const Tensor& stored) {
+      const Tensor by_plane = shape[2] > 1 ? transposed(stored, {0, 2, 1, 3, 4}) : stored;
+      return by_plane.reshaped({shape[0], shape[2] * shape[1], shape[3], shape[4]});
+    };
+    return choose_factors(lowering, input, weights, 0, weights.stored.size() / shape[0], arrange, "", window);
+  };
   SizedWindow window;
+  Factors factors;
   ConvolutionForm form;
   if (output.size() == 5) {
     const auto [depth, plane] = split_window(lowering.node());
     window = read(plane, {shape[3], shape[4]}, plane_shape(input.shape), plane_shape(output));
     const Window deep = read(depth, {shape[2]}, depth_shape(input.shape), depth_shape(output)).fixed();
+    factors = factors_for(window.window);
     form.unfolded = {factors.input, deep};
     factors.input = unfold_depth(lowering.flow(), factors.input, deep, output[2], groups);
   } else {
     const Shape kernel(weights.stored.shape().begin() + 2, weights.stored.shape().end());
     window = read(lowering.node(), kernel, input.shape, output);
+    factors = factors_for(window.window);
   }
   Convolution convolution{.window = window.window,
                           .groups = static_cast<int>(groups),

@@ -40,7 +40,7 @@ bool keeps_errors_small(const Op& op, std::size_t input) {
   if (!step) return op.moves() || averages_or_picks(op) || std::holds_alternative<Reduction>(op.operation);
   const Activation::Kind kind = step->activation.kind;
   return std::ranges::count(std::array{Pow, Equal, Less, Keep}, step->op) == 0 && kind != Activation::Kind::Exp &&
-         kind != Activation::Kind::Log;
+         kind != Activation::Kind::Log && kind != Activation::Kind::Round;
 }
 
 /// The FP32 results that a reader does not forgive.
@@ -76,7 +76,7 @@ bool drowns_biases(const Convolution& convolution, float input_scale) {
 /// Whether the result of `op` is noisy, given the FP32 tensors that are.
 bool is_noisy(const Flow& flow, const Op& op, const Names& noisy) {
   const auto carries_noise = [&](const Operand& x) {
-    return !flow.is_constant(x) && (is_8bit(x.type) || x.type == DataType::Float16 || noisy.contains(x.tensor));
+    return !flow.is_constant(x) && (has_levels(x.type) || x.type == DataType::Float16 || noisy.contains(x.tensor));
   };
   if (const auto* normalization = std::get_if<Normalization>(&op.operation)) {
     constexpr float kMostOffset = 16;

@@ -18,12 +18,18 @@ std::vector<std::int32_t> zero_point_terms(const Tensor& weights, int zero_point
   return terms;
 }
 
+Operand staged_input(const Step& step) {
+  Operand input = step.inputs[0];
+  input.grid.scale = input_scale(step);
+  return input;
+}
+
 }  // namespace
 
 Geometry::Geometry(const Layer& layer, Element elements, int panel, int row_granule)
     : element(elements),
       granule(row_granule),
-      input(layer.step.inputs[0]),
+      input(staged_input(layer.step)),
       window(layer.convolution.window),
       height(layer.step.outputs[0].shape[2]),
       width(layer.step.outputs[0].shape[3]),

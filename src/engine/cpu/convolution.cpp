@@ -26,6 +26,7 @@ std::optional<double> cycles_of(Algorithm algorithm, const Layer& layer) {
 
 Kernel make_kernel(const Convolution& convolution, const Step& step, const Machine& machine, StepCache& cache) {
   const Layer layer{convolution, step, machine, cache};
+  if (convolution.input_step != 0) return direct_kernel(layer, *machine.set.shorts);
   if (suits_depthwise(layer)) return depthwise_kernel(layer);
 
   const Multiplier& multiplier = fastest_multiplier(layer);

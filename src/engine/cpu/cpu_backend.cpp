@@ -174,6 +174,8 @@ class CpuBackend : public Backend {
     return std::nullopt;
   }
 
+  [[nodiscard]] bool multiplies(DataType levels) const override { return levels == DataType::Int16; }
+
   /// Kernels are chosen by counting their work, so there are no choices to store.
   std::unique_ptr<Executable> compile(const Program& program, KernelChoices& /*choices*/) override {
     return std::make_unique<CpuExecutable>(program, shared_);

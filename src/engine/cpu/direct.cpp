@@ -15,7 +15,9 @@ namespace {
 constexpr std::int64_t kBandBytes = 128 << 10;  ///< Stays in the second-level cache beside the weights.
 constexpr std::int64_t kBlockFilters = 64;      ///< A cache line of 8-bit outputs.
 constexpr std::int64_t kBatchPixels = 96;       ///< Their sums stay in the first-level cache.
-constexpr std::int64_t kSumsBytes = 2 * kBatchPixels * kBlockFilters * kWordBytes;
+constexpr std::int64_t kBatchSums = 2 * kBatchPixels * kBlockFilters;
+constexpr std::int64_t kSumsBytes = 2 * kBatchSums * kWordBytes;  ///< And those of one piece of the depth.
+constexpr int kWidePieceWords = 254;  ///< So many pairs of products of an Int16 and an Int8 always sum within INT32.
 
 Geometry geometry_for(const Layer& layer, const Multiplier& multiplier) {
   return {layer, multiplier.element, multiplier.panel, multiplier.granule};
@@ -69,7 +71,9 @@ class DirectConvolution {
         bands_(layer, shape_, bands_per_image(shape_, useful_threads(layer)),
                multiplier.granule > 1 ? multiplier.granule : multiplier.tile_rows),
         weights_(packed_weights(layer, shape_, multiplier.panel)),
-        epilogue_(layer, multiplier.element == Element::Float),
+        vectors_(layer.machine.set.vectors),
+        in_pieces_(layer.convolution.input_step != 0 && shape_.words() > kWidePieceWords),
+        epilogue_(layer, multiplier.element == Element::Float || in_pieces_),
         task_filters_(filters_per_task(shape_.filters, multiplier.panel, bands_.count(), useful_threads(layer))),
         tasks_per_band_(ceil_div(shape_.filters, task_filters_)) {}
 
@@ -103,13 +107,21 @@ class DirectConvolution {
     const std::int64_t filter_bytes = shape_.words() * kWordBytes;
     const std::byte* const weights = static_cast<const std::byte*>(weights_->data()) +
                                      (band.group * round_up(shape_.filters, multiplier_.panel) + filter) * filter_bytes;
-    for (int done = 0; done < filters; done += multiplier_.panel) {
-      multiplier_.multiply({.rows = bands_.rows(workspace.scratch + kSumsBytes, begin, end - begin),
-                            .weights = weights + done * filter_bytes,
-                            .filters = filters - done,
-                            .initial = bands_.initial_sums() + channel + done,
-                            .sums = sums + done,
-                            .sums_pitch = pitch});
+    const auto multiply = [&](const Rows& rows, std::int64_t first_word, std::int32_t* into) {
+      for (int done = 0; done < filters; done += multiplier_.panel) {
+        multiplier_.multiply({.rows = rows,
+                              .weights = weights + done * filter_bytes + first_word * multiplier_.panel * kWordBytes,
+                              .filters = filters - done,
+                              .initial = bands_.initial_sums() + channel + done,
+                              .sums = into + done,
+                              .sums_pitch = pitch});
+      }
+    };
+    const Rows rows = bands_.rows(workspace.scratch + kSumsBytes, begin, end - begin);
+    if (in_pieces_) {
+      sum_in_pieces(rows, pitch, sums, multiply);
+    } else {
+      multiply(rows, 0, sums);
     }
 
     const auto finish = [&](std::int64_t first, std::int64_t last, std::int64_t pixel) {
@@ -125,10 +137,26 @@ class DirectConvolution {
     }
   }
 
+  /// Leaves floats in `totals`, since products of 16-bit inputs could overflow INT32 over the whole depth.
+  void sum_in_pieces(const Rows& rows, std::int64_t pitch, std::int32_t* totals, const auto& multiply) const {
+    const std::int64_t length = piece_length(rows.run_words, kWidePieceWords, 2);
+    std::fill_n(totals, rows.count * pitch, 0);
+    for (std::int64_t run = 0; run < rows.runs; ++run) {
+      for (std::int64_t word = 0; word < rows.run_words; word += length) {
+        const auto words = static_cast<int>(std::min(length, rows.run_words - word));
+        multiply({rows.data + word * kWordBytes, rows.offsets, rows.count, rows.run_offsets + run, 1, words},
+                 run * rows.run_words + word, totals + kBatchSums);
+        vectors_->add_sums(totals + kBatchSums, reinterpret_cast<float*>(totals), rows.count * pitch);
+      }
+    }
+  }
+
   Multiplier multiplier_;
   Geometry shape_;
   Bands bands_;
   std::shared_ptr<const Tensor> weights_;
+  const VectorKernels* vectors_;
+  bool in_pieces_;
   Epilogue epilogue_;
   std::int64_t task_filters_;
   std::int64_t tasks_per_band_;

@@ -6,13 +6,17 @@
 namespace octile::cpu {
 namespace {
 
+bool is_curve(Activation::Kind kind) {
+  using enum Activation::Kind;
+  return std::ranges::count(std::array{Clip, LeakyRelu, Silu, HardSwish, Gelu}, kind) > 0;
+}
+
 /// Whether VectorKernels::requantize can do all the work.
 bool fits_one_pass(const Convolution& convolution, const Step& step, bool float_sums) {
   using enum Activation::Kind;
   const Activation::Kind kind = convolution.activation.kind;
   if (step.outputs.size() > 1 || !is_8bit(step.outputs[0].type) || !(step.outputs[0].grid.scale > 0)) return false;
-  if (step.inputs.size() == 1)
-    return std::ranges::count(std::array{None, Clip, LeakyRelu, Silu, HardSwish, Gelu}, kind) > 0;
+  if (step.inputs.size() == 1) return kind == None || is_curve(kind);
   return !float_sums && is_8bit(step.inputs[1].type) && step.gains.empty() &&
          (kind == None || (kind == Clip && !convolution.residual_after_activation));
 }
@@ -47,10 +51,8 @@ Epilogue::Epilogue(const Layer& layer, bool float_sums)
   for (const Operand& output : step.outputs) outputs_.emplace_back(output);
   if (fits_one_pass(layer.convolution, step, float_sums)) {
     fold_into_one_pass(step);
-  } else if (activation_.kind == Activation::Kind::Clip && (!residual_ || residual_after_activation_)) {
-    low_ = activation_.alpha;
-    high_ = activation_.beta;
-    activation_ = {};
+  } else if (is_curve(activation_.kind) && (!residual_ || residual_after_activation_)) {
+    constants_.curve = function_of(std::exchange(activation_, {}));
   }
   tables_ = layer.cache.keep(one_pass_ ? "levels" : "reals", [&] { return tables_of(layer); });
 }
@@ -59,7 +61,7 @@ Epilogue::Tables Epilogue::tables_of(const Layer& layer) const {
   const Step& step = layer.step;
   Tables tables{layer.convolution.weight_scales, layer.convolution.bias, step.gains,
                 layer.convolution.activation.slopes};
-  const bool curved = constants_.curve.kind != Activation::Kind::None;
+  const bool curved = one_pass_ && constants_.curve.kind != Activation::Kind::None;
   const double unit = one_pass_ && !curved ? step.outputs[0].grid.scale : 1;
   if (curved) {
     tables.gains.resize(tables.scales.size(), 1);
@@ -67,7 +69,7 @@ Epilogue::Tables Epilogue::tables_of(const Layer& layer) const {
   }
   const double residual_zero =
       one_pass_ && residual_ ? double{constants_.residual_scale} * step.inputs[1].grid.zero_point : 0;
-  for (float& scale : tables.scales) scale = static_cast<float>(double{scale} * step.inputs[0].grid.scale / unit);
+  for (float& scale : tables.scales) scale = static_cast<float>(double{scale} * input_scale(step) / unit);
   for (float& bias : tables.biases) bias = static_cast<float>(double{bias} / unit - residual_zero);
   pad(tables.scales);
   pad(tables.biases);
@@ -85,8 +87,9 @@ void Epilogue::fold_into_one_pass(const Step& step) {
   constants_.sums_type = sums_type;
   constants_.output_pitch = outputs_[0].pitch;
   if (curved) {
-    constants_.curve = activation_.kind == Activation::Kind::None ? Function{Activation::Kind::Clip, low_, high_}
-                                                                  : function_of(activation_);
+    constants_.curve = activation_.kind == Activation::Kind::None
+                           ? Function{Activation::Kind::Clip, -HUGE_VALF, HUGE_VALF}
+                           : function_of(activation_);
   }
   if (residual_) {
     constants_.signed_residual = step.inputs[1].type == DataType::Int8;
@@ -123,7 +126,7 @@ void Epilogue::finish(const Sums& sums, Workspace& workspace) const {
   if (const Block output = outputs_[0].of(sums, workspace); output.type == DataType::Float32 && outputs_.size() == 1 &&
                                                             !residual_ && activation_.kind == Activation::Kind::None &&
                                                             sums.channels % vectors_->lanes == 0) {
-    vectors_->rescale(scaling_of(sums), low_, high_, reinterpret_cast<float*>(output.data), output.row_stride);
+    vectors_->rescale(scaling_of(sums), reinterpret_cast<float*>(output.data), output.row_stride);
     return;
   }
   const std::int64_t step = kBlockFloats / round_up(sums.channels, vectors_->lanes);
@@ -145,7 +148,7 @@ void Epilogue::finish_in_floats(const Sums& sums, Workspace& workspace) const {
   };
   const float* slopes = activation_.kind == Activation::Kind::PRelu ? &tables_->slopes[sums.first_channel] : nullptr;
 
-  vectors_->rescale(scaling_of(sums), low_, high_, workspace.first, pitch);
+  vectors_->rescale(scaling_of(sums), workspace.first, pitch);
   if (residual_ && !residual_after_activation_) add_residual();
   vectors_->activate({activation_.kind, activation_.alpha, activation_.beta, slopes, pitch}, workspace.first, count);
   if (residual_ && residual_after_activation_) add_residual();

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <limits>
 #include <optional>
 #include <vector>
 
@@ -57,9 +56,7 @@ class Epilogue {
 
   const VectorKernels* vectors_;
   std::shared_ptr<const Tables> tables_;
-  float low_ = -std::numeric_limits<float>::infinity();  ///< A Clip that directly follows the bias.
-  float high_ = std::numeric_limits<float>::infinity();
-  Activation activation_;  ///< Without its slopes.
+  Activation activation_;  ///< Without its slopes. None if it is the curve of `constants_`.
   std::optional<Pixels> residual_;
   bool residual_after_activation_;
   std::vector<Pixels> outputs_;

@@ -190,9 +190,6 @@ inline Function function_of(const Activation& activation) {
   return {activation.kind, activation.alpha, activation.beta};
 }
 
-/// Whether values can move from one operand to the other bit for bit.
-inline bool same_encoding(const Operand& a, const Operand& b) { return a.type == b.type && a.grid == b.grid; }
-
 /// Copies between blocks of one shape, at most kBlockFloats elements, converting unless their encodings are the same.
 void copy_block(const VectorKernels& vectors, const Block& from, const Block& to, Workspace& workspace);
 

@@ -243,7 +243,7 @@ struct VectorKernels {
   /// Like `store` for three 8-bit rows that interleave as the channels of four-byte pixels. It writes each fourth byte
   /// back as it found it.
   void (*store_colours)(const float* values, std::int64_t pitch, const Block&) = nullptr;
-  /// Like `load`, but to a multiplier's elements, without the grid's scale.
+  /// Like `load`, but to a multiplier's elements, without the grid's scale. Floats become Shorts in steps of it.
   void (*stage)(const Block&, Element, std::byte* staged, std::int64_t pitch) = nullptr;
 
   /// left = left op right.
@@ -271,8 +271,10 @@ struct VectorKernels {
   void (*max_of_rows)(const Block&, std::int64_t lines, std::int64_t line_stride, std::byte* output) = nullptr;
 
   void (*requantize)(const Requantization&) = nullptr;
-  /// Only the first part of `requantize`: values = clamp(sums * scales + biases), in whole vectors.
-  void (*rescale)(const Requantization&, float low, float high, float* values, std::int64_t pitch) = nullptr;
+  /// Only the first part of `requantize`: values = curve(sums * scales + biases), in whole vectors.
+  void (*rescale)(const Requantization&, float* values, std::int64_t pitch) = nullptr;
+  /// totals += sums, in whole vectors.
+  void (*add_sums)(const std::int32_t* sums, float* totals, std::int64_t count) = nullptr;
   void (*depthwise)(const DepthwiseRow&) = nullptr;
   void (*update_cells)(const CellUpdate&) = nullptr;
   /// A row of `PackedRows` for panels like this one, from as many values as they have weights.

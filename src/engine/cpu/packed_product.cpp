@@ -6,7 +6,6 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
-#include <limits>
 
 #include "engine/cpu/kernel.h"
 #include "engine/packed_weights.h"
@@ -206,7 +205,6 @@ class PackedKernel {
 
   /// With the factors and the bias.
   void multiply(std::int64_t index, std::int64_t rows, float* scratch, float* sums, std::int64_t pitch) const {
-    constexpr float kInfinity = std::numeric_limits<float>::infinity();
     PackedPanel panel = plan_.form;
     panel.data = static_cast<const std::byte*>(layer_->panels->data()) + index * plan_.panel_bytes();
     const auto* const staged = reinterpret_cast<const std::byte*>(scratch + staged_at_);
@@ -226,7 +224,7 @@ class PackedKernel {
                            .channels = plan_.width(),
                            .scales = &layer_->factors[index * plan_.width()],
                            .biases = &layer_->bias[index * plan_.width()]},
-                          -kInfinity, kInfinity, sums, pitch);
+                          sums, pitch);
   }
 
   KernelSet set_;

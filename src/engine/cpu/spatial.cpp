@@ -133,7 +133,7 @@ Kernel make_kernel(const Pooling& pooling, const Step& step, const Machine& mach
   const Image output(step.outputs[0]);
   const bool maximum = pooling.kind == Pooling::Kind::Max;
   const Operand& source = step.inputs[0];
-  const bool as_stored = maximum && source.type != DataType::Float16 && same_encoding(source, step.outputs[0]) &&
+  const bool as_stored = maximum && source.type != DataType::Float16 && same_format(source, step.outputs[0]) &&
                          source.grid.scale > 0 && input.channels * element_size(source.type) >= 16;
   const std::int64_t slice = as_stored ? input.channels : std::min<std::int64_t>(input.channels, 256);
   const std::int64_t taps = std::int64_t{pooling.window.kernel[0]} * pooling.window.kernel[1];

@@ -28,6 +28,7 @@ struct View {
   float inverse_scale = 1;
   float zero = 0;          ///< The zero point after the flip.
   std::uint32_t flip = 0;  ///< XOR for four bytes.
+  bool float8 = false;     ///< The bytes are E4M3. Only Hopper writes those, and only wgmma reads them.
 };
 
 struct Function {
@@ -65,7 +66,7 @@ struct alignas(64) EncodedMap {
 
 // ---- Convolutions ----
 
-enum class Multiplier : int { Int8, UInt8, Half, Float };  // The input's type.
+enum class Multiplier : int { Int8, UInt8, Half, Float, Float8 };  // The input's type.
 
 /// Evenly spaced pixels.
 struct Pixels {

@@ -47,8 +47,8 @@ bool has_no_errors(const std::vector<Finding>& findings) {
 }
 
 LintResult::Fix fix(const Model& model, const Target& target, const LintOptions& options) {
-  if (has_wide_pairs(model.graph, target)) {
-    fail_input("Cannot repair '{}': it has 16-bit pairs. Quantize its float model for this target.", model.source);
+  if (const std::string pairs = unjudged_pairs(model.graph, target); !pairs.empty()) {
+    fail_input("Cannot repair '{}': it has {} pairs. Quantize its float model for this target.", model.source, pairs);
   }
   Unquantized original = unquantize(model);
   const Statistics statistics = calibrate_missing(original, target, options);

@@ -58,9 +58,11 @@ Plan placed_again(const Workbench& bench, const Candidate& candidate) {
   for (LayerPlan& layer : placed.layers) {
     if (!weighted.contains(layer.name)) continue;
     if (layer.int8) {
-      const bool wide = layer.wide;
-      layer = *weighted.at(layer.name);
-      layer.wide = wide;
+      const LayerPlan& earlier = *weighted.at(layer.name);
+      layer.weights = earlier.weights;
+      layer.recurrence = earlier.recurrence;
+      if (layer.is_wide_alone() == earlier.is_wide_alone()) layer.bias_correction = earlier.bias_correction;
+      layer.widened_scales = earlier.widened_scales;
     } else {
       plan.learned.erase(layer.name);
     }
@@ -83,10 +85,9 @@ Candidate with_plan(const Workbench& bench, Candidate candidate, Plan plan) {
   choices.clipping_weights.clear();
   choices.bias_corrections.clear();
   for (const LayerPlan& layer : plan.layers) {
-    if (layer.int8) choices.float_nodes.erase(layer.name);
-    if (!layer.int8) choices.float_nodes[layer.name] = layer.reason;
+    choices.float_nodes.erase(layer.name);
+    if (!layer.int8 || layer.is_wide_alone()) choices.float_nodes[layer.name] = layer.reason;
     if (layer.wide) choices.wide_nodes.insert(layer.name);
-    if (layer.narrow_weights) choices.narrow_weights.insert(layer.name);
   }
   Basis basis{bench.measurable};
   equalize(basis.model, plan.equalizations);

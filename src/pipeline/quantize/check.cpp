@@ -107,7 +107,7 @@ std::vector<OutputQuality> qualities_in_check(const Workbench& bench, const Cand
 
 /// Other files are meant for CPUs with VNNI or for accelerators, and may saturate on this machine.
 bool is_exact_on_every_cpu(const WeightFormat& weights) {
-  return weights.stored_unsigned || !weights.symmetric || weights.limit <= 64;
+  return weights.stored_unsigned || weights.float8 || !weights.symmetric || weights.limit <= 64;
 }
 
 /// Runs `model` in ONNX Runtime with its default options, as most users will, and warns if it is refused there or comes
@@ -202,15 +202,18 @@ std::vector<std::string> notes_of_fallbacks(const Plan& plan, const std::vector<
                     counted(std::ssize(layers), "quantized layer"), layers.front()->name, layers.front()->reason)};
 }
 
-/// The engine simulates some vendors' grids in float, so its own precisions say nothing of the accelerator's.
+/// The engine simulates some vendors' grids in float, and FP8 on most devices, so its own precisions say nothing of the
+/// accelerator's.
 double int8_share_of(const Workbench& bench, const Plan& plan, std::vector<LayerReport> kernels) {
   std::set<std::string> quantized;
   for (const LayerPlan& layer : plan.layers) {
-    if (layer.int8 && (layer.weights || layer.op == "MatMul" || layer.op == "Gemm")) quantized.insert(layer.name);
+    if (layer.int8 && !layer.is_wide_alone() && (layer.weights || layer.op == "MatMul" || layer.op == "Gemm"))
+      quantized.insert(layer.name);
   }
   const auto is_quantized = [&](const std::string& node) { return quantized.contains(node); };
+  const bool is_simulated = bench.target.is_simulated || bench.target.weights.float8;
   for (LayerReport& kernel : kernels) {
-    if (bench.target.is_simulated && std::ranges::any_of(kernel.nodes, is_quantized)) kernel.precision = "int8";
+    if (is_simulated && std::ranges::any_of(kernel.nodes, is_quantized)) kernel.precision = "int8";
   }
   return int8_mac_share(kernels);
 }
@@ -223,7 +226,10 @@ void describe_layers(const Plan& plan, QuantizeResult& result) {
   std::int64_t widened = 0;
   for (const LayerPlan& layer : plan.layers) {
     if (!layer.int8) result.float_layers.push_back({layer.name, layer.reason});
-    if (layer.int8 && (layer.recurrence || has_trait({.op = layer.op}, Trait::Weighted))) ++result.int8_layers;
+    if (layer.is_wide_alone()) result.wide_layers.push_back({layer.name, layer.reason});
+    if (layer.weights && layer.weights->format.is_float8()) result.float8 = true;
+    if (layer.int8 && !layer.is_wide_alone() && (layer.recurrence || has_trait({.op = layer.op}, Trait::Weighted)))
+      ++result.int8_layers;
     widened += layer.widened_scales > 0 ? 1 : 0;
   }
   if (widened == 0) return;
@@ -248,8 +254,9 @@ Verdict check(const Request& request, const Workbench& bench, const Candidate& c
   result.tuning = candidate.tuning;
   if (request.calibrates()) append(result.notes, find_outlier_channels(candidate.plan, candidate.basis->statistics));
   describe_layers(candidate.plan, result);
-  if (!bench.target.is_simulated) append(result.notes, notes_of_fallbacks(candidate.plan, verdict.kernels));
-  if (result.int8_layers == 0 && !result.tuning) {
+  if (!bench.target.is_simulated && !result.float8)
+    append(result.notes, notes_of_fallbacks(candidate.plan, verdict.kernels));
+  if (result.int8_layers == 0 && result.wide_layers.empty() && !result.tuning) {
     result.warnings.emplace_back(
         "No layer runs in INT8, so the model gains nothing. The Plan gives the reason for each layer.");
     result.passed = false;

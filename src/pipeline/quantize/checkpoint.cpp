@@ -20,6 +20,7 @@ std::uint64_t hash_of_request(const Request& request, const Workbench& bench, st
   text += formatted("{} {} {} {} {} {} {}\n", weights.weight_bits, weights.activation_bits,
                     static_cast<int>(weights.rounding), weights.steps, weights.sparsity, weights.two_of_four,
                     weights.reestimate_batch_norm);
+  if (weights.float8) text += "fp8\n";
   for (const Rule& rule : request.rules) text += formatted("rule {}={}\n", rule.selector, rule.setting);
   for (const std::string& output : options.outputs) text += formatted("output {}\n", output);
   if (request.imitation) {

@@ -73,6 +73,8 @@ bool has_fixed_ranges(const Choices& choices) {
 }
 
 bool is_wanted(const Request& request, Method method) {
+  // FP8 is as fine for small values as for large ones, so ranges hardly matter.
+  if (request.target.weights.float8 && method != Method::BiasCorrection) return false;
   return request.imitation ? request.imitation->methods.contains(method) : request.options.effort != Effort::Fast;
 }
 
@@ -177,14 +179,18 @@ constexpr std::array<std::pair<Method, Refinement>, 6> kGridRefinements{{
 
 }  // namespace
 
-Candidate correct_biases(const Request& /*request*/, const Workbench& bench, Candidate best) {
+std::map<std::string, std::vector<float>> measure_biases(const Workbench& bench, const Candidate& candidate,
+                                                         const Plan& plan) {
   constexpr std::int64_t kMostSamples = 32;
   constexpr double kEnoughValues = 1e9;  // A large image has enough of them in each channel.
-  const auto enough = static_cast<std::int64_t>(std::ceil(kEnoughValues / (best.values_per_sample + 1)));
-  const std::int64_t samples = std::min({affordable_passes(bench, best, kPassesForBiases), enough, kMostSamples});
+  const auto enough = static_cast<std::int64_t>(std::ceil(kEnoughValues / (candidate.values_per_sample + 1)));
+  const std::int64_t samples = std::min({affordable_passes(bench, candidate, kPassesForBiases), enough, kMostSamples});
+  return measure_bias_corrections(bench.testbed, first_batches(bench, samples), candidate.basis->model, plan);
+}
+
+Candidate correct_biases(const Request& /*request*/, const Workbench& bench, Candidate best) {
   Choices choices = best.choices;
-  choices.bias_corrections =
-      measure_bias_corrections(bench.testbed, first_batches(bench, samples), best.basis->model, best.plan);
+  choices.bias_corrections = measure_biases(bench, best, best.plan);
   if (choices.bias_corrections.empty()) return best;
   return keep_if_better("Bias correction", Burden::NoHarm, bench, best, with_choices(bench, best, choices));
 }

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "core/log.h"
 #include "core/text.h"
 #include "pipeline/quantize/refinements.h"
 #include "pipeline/quantize/stages.h"
+#include "quant/model/layers.h"
 #include "quant/thresholds.h"
 
 namespace octile {
@@ -35,9 +37,9 @@ void sort_by_worth(Ladder& ladder, std::size_t nodes) {
 }
 
 /// Takes each node in turn that is worth its cost and still fits.
-Ladder take_in_turn(const Ladder& ladder, double start_db) {
+Ladder take_in_turn(const Ladder& ladder, double start_db, double discount) {
   const double total = total_harm(ladder);
-  const double usual_share = start_db < kDoubtfulDb ? kPoorFloatShare : kFloatShare;
+  const double usual_share = discount * (start_db < kDoubtfulDb ? kPoorFloatShare : kFloatShare);
   // Errors that repeat at every pixel can cancel, so a choice may gain far less than its nodes' own harms promise.
   constexpr double kLargestPromiseDb = kAimDb + 12;
   const double enough = total * noise_at(kLargestPromiseDb - start_db);
@@ -49,7 +51,7 @@ Ladder take_in_turn(const Ladder& ladder, double start_db) {
   const auto dominates = [&](const Sensitivity& node) { return node.harm > left / 2 && start_db < kGoodDb; };
   const auto choose = [&](const Sensitivity& node) {
     const bool fits = spent + node.multiply_adds <= (dominates(node) ? kDominantFloatShare : usual_share);
-    if (left <= enough || !fits || node.harm < left * cost_of(node, ladder.size())) return false;
+    if (left <= enough || !fits || node.harm * discount < left * cost_of(node, ladder.size())) return false;
     chosen.push_back(node);
     left -= node.harm;
     spent += node.multiply_adds;
@@ -79,9 +81,11 @@ std::vector<int> movable_nodes(const Workbench& bench, const Candidate& candidat
 Ladder ladder_of(const Workbench& bench, const Candidate& candidate, const ProbeSamples& samples, Rung rung) {
   const std::vector<int> positions = movable_nodes(bench, candidate);
   if (positions.empty()) return {};
-  // Learned weights stand for the float ones, so a twin of one layer needs the Plan without them.
+  // Weights that were learned for the errors of earlier layers would do harm in a twin of one layer.
   const Basis& basis = *candidate.basis;
-  Plan plan = make_plan(basis.model.graph, bench.target, basis.statistics, candidate.choices, &basis.grids);
+  Plan plan = rung == Rung::Cheapest
+                  ? candidate.plan
+                  : make_plan(basis.model.graph, bench.target, basis.statistics, candidate.choices, &basis.grids);
   for (LayerPlan& layer : plan.layers) {
     if (rung != Rung::Wide) break;
     // More bits for activations leave the weights' error as it is.
@@ -93,42 +97,88 @@ Ladder ladder_of(const Workbench& bench, const Candidate& candidate, const Probe
   return ladder;
 }
 
+/// The layers among `nodes` whose weights take some room, and in 8 bits add little to the error that is `left`.
+std::set<std::string> layers_for_wide(const Workbench& bench, const Candidate& start, const Ladder& nodes,
+                                      double left) {
+  constexpr std::int64_t kLeastWeights = 4096;
+  const Model& model = start.basis->model;
+  Choices choices = start.choices;
+  std::vector<int> positions;
+  for (int position = 0; const Node& node : model.graph.nodes) {
+    const std::optional<WeightLayout> layout = weight_layout(model.graph, node);
+    if (layout && model.graph.constant(node.inputs[layout->input])->size() >= kLeastWeights &&
+        std::ranges::count(nodes, node.name, &Sensitivity::node) > 0) {
+      positions.push_back(position);
+      choices.wide_nodes.insert(node.name);
+      choices.bias_corrections.erase(node.name);
+    }
+    ++position;
+  }
+  std::set<std::string> layers;
+  if (positions.empty()) return layers;
+  for (const Sensitivity& layer :
+       measure_sensitivities(bench.testbed, probe_samples(bench, start, kPassesForRanking / 4), model,
+                             with_choices(bench, start, choices).plan, positions)) {
+    if (layer.harm <= kToleratedWeightsShare * std::max(left, noise_at(kAimDb))) layers.insert(layer.node);
+  }
+  return layers;
+}
+
 std::string share_as_reason(double share) {
   return formatted("in INT8 it causes {} of the outputs' error",
                    share >= 0.01 ? formatted("{:.0f}%", 100 * share) : "under 1%");
 }
 
 /// Of the worst output. Where the samples leave doubt, it counts as one standard error worse than they show.
-double cautious_sqnr_db(std::span<const Comparison> samples) {
+double cautious_sqnr_db(std::span<const Comparison> samples, double class_credit_db) {
   const Comparison total = merged(samples);
-  return total.worst_sqnr_db(kClassCreditDb, total.standard_errors_db(samples));
+  return total.worst_sqnr_db(class_credit_db, total.standard_errors_db(samples));
 }
 
-double cautious_loss(const Workbench& bench, Candidate& candidate) {
+double cautious_loss(const Workbench& bench, Candidate& candidate, double class_credit_db = kClassCreditDb) {
   candidate = judged(bench, std::move(candidate));
-  return noise_at(cautious_sqnr_db(candidate.judged));
+  return noise_at(cautious_sqnr_db(candidate.judged, class_credit_db));
 }
 
-Candidate with_wide_nodes(const Workbench& bench, const Candidate& candidate,
-                          const std::map<std::string, std::string>& nodes) {
-  if (nodes.empty()) return candidate;
-  Choices choices = candidate.choices;
-  for (const auto& [node, reason] : nodes) choices.wide_nodes.insert(node);
-  return with_choices(bench, candidate, std::move(choices));
+std::string title_of(const Precisions& chosen, const std::string& noun) {
+  const bool has_wide = std::ranges::any_of(chosen.candidate.plan.layers, &LayerPlan::is_wide_alone);
+  return formatted("Keeping {} in float{}", counted(std::ssize(chosen.choice.spared), noun),
+                   has_wide ? " or 16 bits" : "");
+}
+
+/// How many times cheaper a share of the multiply-adds is to give up than in a model that does little but multiply.
+/// Thin layers spend most of their time on reading and writing values, whatever the precision of their products.
+double discount_of(const Basis& basis) {
+  constexpr double kUsualShareOfProducts = 0.75;
+  const Graph& graph = basis.model.graph;
+  double values = 0;
+  double multiply_adds = 1;
+  for (const Node& node : graph.nodes) {
+    const std::optional<WeightLayout> layout = weight_layout(graph, node);
+    if (!layout) continue;
+    const auto seen = basis.statistics.tensors.find(node.inputs[layout->data_input()]);
+    if (seen == basis.statistics.tensors.end() || seen->second.channel_max.empty()) continue;
+    const auto count = static_cast<double>(count_of(seen->second));
+    const std::int64_t per_result = node.is("Conv") ? element_count(node.attribute("strides", Shape{})) : 1;
+    values += count;
+    multiply_adds += count * static_cast<double>(graph.constant(node.inputs[layout->input])->size()) /
+                     static_cast<double>(std::ssize(seen->second.channel_max) * per_result);
+  }
+  return std::max(1.0, kUsualShareOfProducts * (1 + kMultiplyAddsPerValue * values / multiply_adds));
 }
 
 /// Gives up the layers that do the most harm for their cost, as far as that is worth it.
-Candidate spare_sensitive_layers(const Workbench& bench, const Candidate& start) {
-  const Goal goal{.loss = [&](Candidate& candidate, BudgetPhase) { return cautious_loss(bench, candidate); },
-                  .allowed = noise_at(kGoodDb),
+Candidate spare_sensitive_layers(const Workbench& bench, const Candidate& start, Rung rung, double discount,
+                                 double start_db) {
+  const double credit_db = kClassCreditDb / discount;
+  const Goal goal{.loss = [&](Candidate& candidate, BudgetPhase) { return cautious_loss(bench, candidate, credit_db); },
+                  .allowed = noise_at(discount > kCheapDiscount ? kAimDb : kGoodDb),
                   .aim = noise_at(kAimDb),
-                  .affordable =
-                      [&](const Ladder& ladder) {
-                        return worthwhile_part(ladder, merged(start.judged).worst_sqnr_db(kClassCreditDb));
-                      }};
+                  .affordable = [&](const Ladder& ladder) { return worthwhile_part(ladder, start_db, discount); },
+                  .rung = rung};
   Precisions chosen = choose_precisions(goal, bench, start);
   if (chosen.choice.spared.empty()) return start;
-  const std::string title = "Keeping " + counted(std::ssize(chosen.choice.spared), "sensitive node") + " in float";
+  const std::string title = title_of(chosen, "sensitive node");
   return keep_if_better(title, Burden::Gain, bench, start, std::move(chosen.candidate));
 }
 
@@ -146,7 +196,7 @@ std::vector<Batch> worst_batches(const Workbench& bench, const Candidate& candid
 }
 
 /// Gives up as many as it takes until no output has collapsed.
-Candidate repair_collapse(const Workbench& bench, const Candidate& start) {
+Candidate repair_collapse(const Workbench& bench, const Candidate& start, Rung rung) {
   const Goal goal{.loss =
                       [&](Candidate& candidate, BudgetPhase) {
                         candidate = judged(bench, std::move(candidate));
@@ -159,12 +209,12 @@ Candidate repair_collapse(const Workbench& bench, const Candidate& start) {
                       [&](std::size_t reruns) {
                         return worst_batches(bench, start,
                                              probe_samples(bench, start, kPassesForRanking)(reruns).size());
-                      }};
+                      },
+                  .rung = rung};
   Precisions chosen = choose_precisions(goal, bench, start);
   if (chosen.choice.spared.empty() || chosen.choice.loss > goal.allowed) return start;
   chosen.candidate.remarks.repairs.push_back(
-      formatted("Keeping {} in float repaired an output that had lost most of its signal.",
-                counted(std::ssize(chosen.choice.spared), "node")));
+      formatted("{} repaired an output that had lost most of its signal.", title_of(chosen, "node")));
   return std::move(chosen.candidate);
 }
 
@@ -178,14 +228,14 @@ Candidate with_float_nodes(const Workbench& bench, const Candidate& candidate,
   return with_choices(bench, candidate, std::move(choices));
 }
 
-Ladder worthwhile_part(const Ladder& ladder, double start_db) {
+Ladder worthwhile_part(const Ladder& ladder, double start_db, double discount) {
   // One large layer can use up the share of the multiply-adds that many small ones would have spent better.
   Ladder thrifty = ladder;
   std::ranges::stable_sort(thrifty, std::greater{},
                            [](const Sensitivity& node) { return node.harm / (node.multiply_adds + 1e-4); });
-  thrifty = take_in_turn(thrifty, start_db);
+  thrifty = take_in_turn(thrifty, start_db, discount);
   sort_by_worth(thrifty, ladder.size());
-  const Ladder chosen = std::max(take_in_turn(ladder, start_db), thrifty,
+  const Ladder chosen = std::max(take_in_turn(ladder, start_db, discount), thrifty,
                                  [](const Ladder& a, const Ladder& b) { return total_harm(a) < total_harm(b); });
   // A tolerable error that is spread too evenly to be halved is not worth any speed.
   return total_harm(chosen) < total_harm(ladder) / 2 && start_db >= kDoubtfulDb ? Ladder{} : chosen;
@@ -194,22 +244,29 @@ Ladder worthwhile_part(const Ladder& ladder, double start_db) {
 Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Candidate& start) {
   Ladder ladder;
   double total = 0;
+  std::set<std::string> wide;
   std::map<Spared, Candidate> tried;
   const auto rank = [&] {
     ladder = ladder_of(bench, start, goal.samples ? goal.samples : probe_samples(bench, start, kPassesForRanking),
                        goal.rung);
     total = total_harm(ladder);
     ladder = goal.affordable(std::move(ladder));
+    if (goal.rung == Rung::Cheapest) wide = layers_for_wide(bench, start, ladder, total - total_harm(ladder));
     std::vector<double> harms(ladder.size());
     std::ranges::transform(ladder, harms.begin(), &Sensitivity::harm);
     return harms;
   };
   const auto loss = [&](const Spared& spared, BudgetPhase phase) {
-    std::map<std::string, std::string> nodes;
-    for (const int rung : spared)
-      nodes[ladder[rung].node] = goal.reason.empty() ? share_as_reason(ladder[rung].harm / total) : goal.reason;
+    Choices choices = start.choices;
+    for (const int rung : spared) {
+      const std::string& node = ladder[rung].node;
+      if (goal.rung == Rung::Wide || wide.contains(node)) choices.wide_nodes.insert(node);
+      if (goal.rung == Rung::Wide) continue;
+      choices.float_nodes[node] = goal.reason.empty() ? share_as_reason(ladder[rung].harm / total) : goal.reason;
+      choices.bias_corrections.erase(node);
+    }
     if (!tried.contains(spared))
-      tried[spared] = (goal.rung == Rung::Wide ? with_wide_nodes : with_float_nodes)(bench, start, nodes);
+      tried[spared] = spared.empty() ? start : with_choices(bench, start, std::move(choices));
     return goal.loss(tried.at(spared), phase);
   };
   const BudgetChoice choice = search_budget(
@@ -240,13 +297,28 @@ Candidate try_wide_activations(const Request& request, const Workbench& bench, c
                         std::move(chosen.candidate));
 }
 
-Candidate meet_default_goals(const Request& request, const Workbench& bench, Candidate candidate) {
+Candidate meet_default_goals(const Request& request, const Workbench& bench, const Candidate& first,
+                             Candidate candidate) {
   // With fewer bits a poor output is no surprise, and the refinement of the weights is there to recover from it.
   if (candidate.choices.has_low_bits() || movable_nodes(bench, candidate).empty()) return candidate;
   const QuantizeOptions& options = request.options;
-  if (options.effort != Effort::Fast && !request.imitation && !options.budget && !bench.target.avoids_float)
-    candidate = spare_sensitive_layers(bench, judged(bench, std::move(candidate)));
-  return repair_collapse(bench, judged(bench, std::move(candidate)));
+  const Target& target = bench.target;
+  const bool refines = options.effort != Effort::Fast && !request.imitation;
+  // A budget can only move layers to float, so 8-bit weights in wide ones must not use it up.
+  const bool widens = target.mixes_formats && !target.weights.float8 && !options.budget;
+  const Rung rung = widens ? Rung::Cheapest : Rung::Float;
+  const double discount = widens ? discount_of(*first.basis) : 1;
+  // What may be spent follows from this, or a small gain by rounding could forfeit a larger one.
+  candidate = judged(bench, std::move(candidate));
+  const double start_db = merged(candidate.judged).worst_sqnr_db(kClassCreditDb / discount);
+  // Better rounding costs no speed, so it comes first.
+  const bool may_round = options.refinement.rounding == Rounding::Auto && !request.prunes() && !target.is_simulated &&
+                         !target.takes_ranges;
+  if (refines && may_round && cautious_loss(bench, candidate, kClassCreditDb / discount) > noise_at(kAimDb))
+    candidate = try_gptq(request, bench, std::move(candidate));
+  if (refines && !options.budget && !target.avoids_float && !target.weights.float8)
+    candidate = spare_sensitive_layers(bench, judged(bench, std::move(candidate)), rung, discount, start_db);
+  return repair_collapse(bench, judged(bench, std::move(candidate)), rung);
 }
 
 }  // namespace octile

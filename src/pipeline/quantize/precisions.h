@@ -17,6 +17,7 @@ namespace octile {
 enum class Rung : std::uint8_t {
   Wide,  ///< 16-bit activations.
   Float,
+  Cheapest,  ///< Wide, between float tensors, for a layer with many weights that bear 8 bits; else float.
 };
 
 /// The nodes that could go up, those first that do the most harm for what they cost.
@@ -48,8 +49,8 @@ Candidate with_float_nodes(const Workbench& bench, const Candidate& candidate,
                            const std::map<std::string, std::string>& nodes);
 
 /// The first nodes of `ladder` that are worth their cost to an output at `start_db`, and fit the share of the
-/// multiply-adds that may go to float unasked.
-Ladder worthwhile_part(const Ladder& ladder, double start_db);
+/// multiply-adds that may go to float unasked. That share is `discount` times the usual one.
+Ladder worthwhile_part(const Ladder& ladder, double start_db, double discount = 1);
 
 // The user's goals. The first two refuse, before any long work, what the model, the samples or the target do not allow.
 

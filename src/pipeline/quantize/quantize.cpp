@@ -13,7 +13,7 @@ Candidate search(const Request& request, const Workbench& bench) {
   if (!request.calibrates()) return first;
   Candidate candidate = refine_grids(request, bench, first);
   candidate = try_wide_activations(request, bench, first, std::move(candidate));
-  candidate = meet_default_goals(request, bench, std::move(candidate));
+  candidate = meet_default_goals(request, bench, first, std::move(candidate));
   return refine_weights(request, bench, std::move(candidate));
 }
 

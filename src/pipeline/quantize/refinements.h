@@ -27,4 +27,8 @@ Resumed open_checkpoint(const Request& request, const Workbench& bench, Candidat
                         const std::filesystem::path& path, std::uint64_t key, double interval_seconds = 30,
                         std::uint64_t data = 0);
 
+/// For the layers of `plan`, on as many samples as `candidate` can afford.
+std::map<std::string, std::vector<float>> measure_biases(const Workbench& bench, const Candidate& candidate,
+                                                         const Plan& plan);
+
 }  // namespace octile

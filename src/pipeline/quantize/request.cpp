@@ -37,6 +37,8 @@ Choices choices_of(const QuantizeOptions& options) {
         "Cannot use {} bits for weights and {} for activations. Give 2 to 8 for each, or 16 or 32 for activations.",
         weights, activations);
   }
+  if (options.refinement.float8 && (weights != 8 || activations != 8))
+    fail_input("Cannot combine FP8 with other bits than 8. Drop one of them.");
   return {.calibrator = *calibrator, .weight_bits = weights, .activation_bits = activations};
 }
 
@@ -87,7 +89,7 @@ void check_refinement(const Request& request) {
         "Cannot combine pruning with that --rounding: GPTQ does both at once. To train a pruned model, use 'octile "
         "train --qat'.");
   }
-  const bool refines = options.weight_bits != 8 || options.activation_bits != 8 || request.prunes() ||
+  const bool refines = options.weight_bits != 8 || options.activation_bits != 8 || options.float8 || request.prunes() ||
                        options.rounding != Rounding::Auto || options.reestimate_batch_norm;
   if (refines && request.plan) {
     fail_input(
@@ -98,6 +100,8 @@ void check_refinement(const Request& request) {
     fail_input(
         "Cannot combine --from-cache with other bits, rounding or pruning, which need samples. Use --data instead.");
   }
+  if (request.asks_to_learn() && options.float8)
+    fail_input("Cannot learn the rounding of FP8 weights. Use --rounding gptq.");
   if (request.asks_to_learn()) train::require_trainer();
 }
 
@@ -109,7 +113,7 @@ void check_target(const Request& request) {
   const bool asks_for_wide = request.choices.activation_bits == kWideBits ||
                              std::ranges::count(request.rules, "int16", &Rule::setting) > 0 ||
                              (request.plan && std::ranges::any_of(request.plan->layers, &LayerPlan::wide));
-  if (asks_for_wide && !target.has_wide_activations)
+  if (asks_for_wide && !target.has_wide_activations && !target.mixes_formats)
     fail_input("The target '{}' has no 16-bit activations. Keep those layers in float instead.", target.name);
 }
 
@@ -167,7 +171,7 @@ Request for_weights_alone(Request request) {
   };
   const auto sets_grids = [](const Rule& rule) { return rule.setting != "float" && rule.setting != "int8"; };
   refuse(!request.target.quantizes_tables, formatted("the target '{}'", request.target.name));
-  refuse((refinement.weight_bits != 4 && refinement.weight_bits != 8) ||
+  refuse(refinement.float8 || (refinement.weight_bits != 4 && refinement.weight_bits != 8) ||
              (refinement.activation_bits != kFloatBits && refinement.activation_bits != refinement.weight_bits),
          "other bits than w4 or w8");
   refuse(options.budget || !options.tune_for.empty(), "a budget or --tune-for");
@@ -195,6 +199,9 @@ Request parse_request(const fs::path& model, const fs::path& output, const Quant
   if (!options.plan.empty()) request.plan = read_plan(options, !request.rules.empty());
   if (request.plan && options.outputs.empty()) request.options.outputs = request.plan->outputs;
   request.target = find_target(request.plan ? request.plan->target : options.target);
+  const auto is_float8 = [](const TensorPlan& tensor) { return tensor.grid.format.is_float8(); };
+  if (request.plan ? std::ranges::any_of(request.plan->tensors, is_float8) : options.refinement.float8)
+    request.target = in_float8(std::move(request.target));
   // Dipoorlet's files have a range for every tensor.
   if (request.imitation) request.target.spread = Spread::Everywhere;
   check_refinement(request);

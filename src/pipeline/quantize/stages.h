@@ -39,8 +39,10 @@ Candidate refine_grids(const Request& request, const Workbench& bench, Candidate
 /// refined. Then as few nodes keep them as reach the aim, or come close to what all of them give.
 Candidate try_wide_activations(const Request& request, const Workbench& bench, const Candidate& first, Candidate best);
 
-/// Keeps layers in float where an output is poor or has collapsed.
-Candidate meet_default_goals(const Request& request, const Workbench& bench, Candidate candidate);
+/// Where an output is poor or has collapsed: rounds weights better, and takes layers to 16 bits or float. `first` has
+/// the statistics of all samples.
+Candidate meet_default_goals(const Request& request, const Workbench& bench, const Candidate& first,
+                             Candidate candidate);
 
 /// Tries the methods that fit each layer to what the layers before it now compute.
 Candidate refine_weights(const Request& request, const Workbench& bench, Candidate candidate);
@@ -48,7 +50,7 @@ Candidate refine_weights(const Request& request, const Workbench& bench, Candida
 /// The last five in turn.
 Candidate search(const Request& request, const Workbench& bench);
 
-/// Stores embedding tables and the weights of float layers in 8 bits, as far as that does no harm.
+/// Stores embedding tables in 8 bits, as far as that does no harm.
 Candidate choose_storage(const Request& request, const Workbench& bench, Candidate candidate);
 
 /// Keeps in float the layers that are slower in INT8 and those that a budget needs, if the user asked for either.

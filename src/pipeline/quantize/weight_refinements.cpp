@@ -13,7 +13,6 @@
 #include "quant/methods/batch_norm.h"
 #include "quant/methods/equalization.h"
 #include "quant/methods/gptq.h"
-#include "quant/thresholds.h"
 #include "train/reconstruction.h"
 
 namespace octile {
@@ -21,6 +20,7 @@ namespace {
 
 /// Each is cached twice at a time, and more than the papers use hardly help.
 constexpr std::int64_t kSamplesForRounding = 1024;
+constexpr std::int64_t kSamplesForOwnErrors = 64;
 constexpr std::int64_t kSamplesForStatistics = 128;
 constexpr std::int64_t kStepsOnCpu = 1000;
 constexpr std::int64_t kStepsOnGpu = 10000;
@@ -51,10 +51,20 @@ Candidate try_change(const std::string& title, bool is_asked_for, const Request&
                         std::move(proposed));
 }
 
-PlanChange by_gptq(const Pruning& pruning) {
-  return [pruning](Walk start, Plan& plan, Remarks& remarks) {
-    const GptqCounts counts = round_by_gptq(std::move(start), pruning, plan);
-    if (!pruning.is_wanted()) return;
+/// An NPU rounds every tensor, and so has less accuracy to spare.
+bool is_coarse(const Workbench& bench) { return bench.choices.has_low_bits() || bench.target.is_simulated; }
+
+PlanChange by_gptq(const Workbench& bench, const Candidate& best, const Pruning& pruning) {
+  const GptqOptions options{pruning, is_coarse(bench) || pruning.is_wanted(),
+                            !is_coarse(bench) && !bench.target.takes_ranges};
+  return [options, &bench, best](Walk start, Plan& plan, Remarks& remarks) {
+    const GptqCounts counts = round_by_gptq(std::move(start), options, plan);
+    if (!options.inherits && !best.choices.bias_corrections.empty()) {
+      for (LayerPlan& layer : plan.layers) layer.bias_correction.clear();
+      auto corrections = measure_biases(bench, best, plan);
+      for (LayerPlan& layer : plan.layers) layer.bias_correction = std::move(corrections[layer.name]);
+    }
+    if (!options.pruning.is_wanted()) return;
     (counts.pruned_layers > 0 ? remarks.notes : remarks.warnings)
         .push_back(formatted("Pruning applied to {} of {}: not to first, last or depthwise ones.", counts.pruned_layers,
                              counted(counts.layers, "layer")));
@@ -83,51 +93,42 @@ PlanChange by_learning(const Request& request, Rounding method, const std::strin
   };
 }
 
-/// Removes each Mul of smoothing that only float layers read.
+/// Removes each Mul of smoothing that only float and wide layers read. The weights of the latter are then other ones.
 Candidate drop_idle_smoothing(const Request& /*request*/, const Workbench& bench, Candidate best) {
   const Graph& graph = best.basis->model.graph;
   const GraphIndex index(graph);
   const GraphIndex before(bench.measurable.graph);
   const auto is_float = [&](int reader) { return best.choices.float_nodes.contains(graph.nodes[reader].name); };
   std::set<std::string> idle;
+  std::set<std::string> readers;
   for (const Node& node : graph.nodes) {
     const bool is_new = node.is("Mul") && before.producer(node.outputs[0]) < 0;
-    if (is_new && std::ranges::all_of(index.consumers(node.outputs[0]), is_float)) idle.insert(node.inputs[0]);
+    if (!is_new || !std::ranges::all_of(index.consumers(node.outputs[0]), is_float)) continue;
+    idle.insert(node.inputs[0]);
+    for (const int reader : index.consumers(node.outputs[0])) readers.insert(graph.nodes[reader].name);
   }
   if (idle.empty()) return best;
   std::erase_if(best.plan.equalizations, [&](const Equalization& entry) { return idle.contains(entry.tensor); });
   Basis basis{bench.measurable, best.basis->statistics, best.basis->grids};
   equalize(basis.model, best.plan.equalizations);
   best.basis = std::make_shared<const Basis>(std::move(basis));
-  Candidate dropped = with_choices(bench, best, best.choices);
-  dropped.judged = std::move(best.judged);  // It computes the same.
-  return dropped;
+  std::erase_if(best.plan.layers, [&](const LayerPlan& layer) { return readers.contains(layer.name); });
+  for (const std::string& reader : readers) best.plan.learned.erase(reader);
+  return with_choices(bench, best, best.choices);
 }
 
 /// The nodes that have gone to float may have been all that spoke against it.
 Candidate reconsider_biases(const Request& request, const Workbench& bench, Candidate best) {
-  const bool was_dropped =
-      request.options.effort != Effort::Fast && !request.imitation && best.choices.bias_corrections.empty();
+  const bool was_dropped = request.options.effort != Effort::Fast && !request.imitation &&
+                           best.choices.bias_corrections.empty() && best.plan.learned.empty();
   if (!was_dropped || best.choices.float_nodes == bench.choices.float_nodes) return best;
   return correct_biases(request, bench, std::move(best));
 }
 
-/// Whether the outputs fall short of the aim, and the weights cause most of their error. Only then is GPTQ worth its
-/// time, which is half that of the whole job.
-bool suffers_from_weights(const Workbench& bench, Candidate& best) {
-  constexpr double kHalfDb = -3;
-  best = judged(bench, std::move(best));
-  if (merged(best.judged).worst_sqnr_db(kClassCreditDb) >= kAimDb) return false;
-  Candidate exact = best;
-  exact.judged.clear();
-  for (LayerPlan& layer : exact.plan.layers) {
-    if (layer.recurrence) continue;
-    layer.weights.reset();
-    layer.bias_correction.clear();
-  }
-  const auto [db, chance] = loss_change(best.judged, judged(bench, std::move(exact)).judged);
-  note("Exact weights would change the error by {:+.1f} ± {:.1f} dB", db, chance);
-  return db < kHalfDb;
+bool has_nearest_weights(const Plan& plan, bool in_wide_layers) {
+  return std::ranges::any_of(plan.layers, [&](const LayerPlan& layer) {
+    return layer.weights && (!in_wide_layers || layer.is_wide_alone()) && !plan.learned.contains(layer.name);
+  });
 }
 
 Candidate round_weights(const Request& request, const Workbench& bench, Candidate best) {
@@ -141,14 +142,14 @@ Candidate round_weights(const Request& request, const Workbench& bench, Candidat
   }
   const Plan start = best.plan;  // Each way of rounding starts there.
   const bool is_asked_for = options.rounding == Rounding::Gptq || request.prunes();
-  // An NPU rounds every tensor, and so has less accuracy to spare. A tool that is given ranges may round anew.
+  // A tool that is given ranges may round anew.
   const bool is_tight = best.choices.has_low_bits() || (bench.target.is_simulated && !bench.target.takes_ranges);
   if (is_asked_for) {
+    const PlanChange change = by_gptq(bench, best, {options.sparsity, options.two_of_four});
     best = try_change(request.prunes() ? "Pruning with GPTQ" : "GPTQ", true, request, bench, std::move(best), start,
-                      kSamplesForRounding, by_gptq({options.sparsity, options.two_of_four}));
+                      kSamplesForRounding, change);
   } else if (options.rounding == Rounding::Auto && effort != Effort::Fast) {
-    const bool is_open = !request.imitation && !bench.target.takes_ranges && best.plan.learned.empty();
-    if (effort == Effort::Max || is_tight || (is_open && suffers_from_weights(bench, best)))
+    if (is_tight || has_nearest_weights(best.plan, effort != Effort::Max))
       best = try_gptq(request, bench, std::move(best));
   }
   if (!checkpoint) return best;
@@ -185,7 +186,10 @@ constexpr std::array<Refinement, 4> kWeightRefinements{drop_idle_smoothing, reco
 
 Candidate try_gptq(const Request& request, const Workbench& bench, Candidate best) {
   Plan start = best.plan;
-  return try_change("GPTQ", false, request, bench, std::move(best), std::move(start), kSamplesForRounding, by_gptq({}));
+  const PlanChange change = by_gptq(bench, best, {});
+  const bool is_thorough = is_coarse(bench) || request.options.effort == Effort::Max;
+  return try_change("GPTQ", false, request, bench, std::move(best), std::move(start),
+                    is_thorough ? kSamplesForRounding : kSamplesForOwnErrors, change);
 }
 
 Candidate refine_weights(const Request& request, const Workbench& bench, Candidate candidate) {

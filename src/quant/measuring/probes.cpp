@@ -115,6 +115,8 @@ class Twins {
       const Node& node = model.graph.nodes[position];
       Plan own{.layers = {*layers.at(node.name)}};
       if (node.is("MatMul")) own.layers[0].bias_correction.clear();  // It is in the next node.
+      if (const auto learned = plan.learned.find(node.name); learned != plan.learned.end())
+        own.learned.insert(*learned);
       for (const std::string& tensor : tensors_around({position})) {
         if (tensors.contains(tensor)) own.tensors.push_back(*tensors.at(tensor));
       }

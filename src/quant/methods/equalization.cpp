@@ -57,11 +57,15 @@ void add_reader(std::vector<ChannelReach>& extents, const Tensor& weights, const
 }
 
 void add_observed(std::vector<ChannelReach>& extents, const std::vector<int>& lanes, const Histogram* histogram) {
+  // With few values to a channel, as after pooling, one that was quiet may fire as strongly as any.
+  constexpr std::uint64_t kFewValues = 1024;
+  const bool is_sparse = histogram && count_of(*histogram) < kFewValues * lanes.size();
+  const float least = is_sparse ? std::max(-histogram->min, histogram->max) / 4 : 0;
   for (std::size_t channel = 0; channel < lanes.size(); ++channel) {
     ChannelReach& extent = extents[lanes[channel]];
     extent.unknown = extent.unknown || !histogram || histogram->channel_max.size() != lanes.size();
     if (!extent.unknown)
-      extent.range = std::max({extent.range, -histogram->channel_min[channel], histogram->channel_max[channel]});
+      extent.range = std::max({extent.range, least, -histogram->channel_min[channel], histogram->channel_max[channel]});
   }
 }
 

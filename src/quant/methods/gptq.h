@@ -1,7 +1,7 @@
 #pragma once
 
 // Rounding and pruning in closed form (Frantar et al., arXiv 2210.17323). The weights of an output channel are rounded
-// one by one, and those still to come make up for each error, and for the error that the layer inherits.
+// one by one, and those still to come make up for each error.
 
 #include <cstdint>
 
@@ -30,6 +30,7 @@ struct RowsToRound {
   std::int64_t block = 1;
   std::vector<Range> limits;  ///< For each row, in multiples of a scale.
   std::vector<bool> pruned;   ///< Like `weights`; empty if none is.
+  Format format;
 };
 
 /// Returns weights on the grid.
@@ -40,7 +41,16 @@ struct GptqCounts {
   std::int64_t pruned_layers = 0;
 };
 
-/// Sets the learned weights and biases of each INT8 Conv, Gemm and MatMul of `plan`. `start` is before the first node.
-GptqCounts round_by_gptq(Walk start, const Pruning& pruning, Plan& plan);
+struct GptqOptions {
+  Pruning pruning;
+  /// Each layer also makes up for the error that it inherits. At 8 bits that fits more noise than error, and without it
+  /// a layer's weights stay right when the layers before it change their precision.
+  bool inherits = true;
+  bool moves_scales = false;  ///< Short filters get the scales on which they round best.
+};
+
+/// Sets the learned weights and biases of each quantized Conv, Gemm and MatMul of `plan`. Unless it `inherits`, it sets
+/// only weights, and only where there are none. `start` is before the first node.
+GptqCounts round_by_gptq(Walk start, const GptqOptions& options, Plan& plan);
 
 }  // namespace octile

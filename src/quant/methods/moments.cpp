@@ -69,27 +69,29 @@ class Vectors {
 /// Collects vectors, and adds them to the sums many at a time.
 class Sums {
  public:
-  Sums(const Algebra& algebra, const Matrix& weights, std::int64_t groups)
+  Sums(const Algebra& algebra, const Matrix& weights, std::int64_t groups, const Inheritance& inheritance)
       : algebra_(algebra),
+        inheritance_(inheritance),
         weights_(weights),
         inputs_(kRows, groups * weights.columns()),
-        inherited_(kRows, inputs_.columns()) {
+        inherited_(inheritance.rounded ? kRows : 0, inputs_.columns()) {
     const std::int64_t width = weights.columns();
     const std::int64_t outputs = weights.rows() / groups;
     for (std::int64_t group = 0; group < groups; ++group) {
-      moments_.push_back({{width, width}, {outputs, width}, {1, width}, {1, outputs}});
+      moments_.push_back({{width, width}, {inheritance.rounded ? outputs : 0, width}, {1, width}, {1, outputs}});
     }
   }
 
-  void add(const Vectors& vectors, std::int64_t number, const float* exact, const float* rounded,
-           const QuantGrid& grid) {
+  void add(const Vectors& vectors, std::int64_t number, const float* exact, const float* rounded) {
     float* input = inputs_[filled_];
-    float* inherited = inherited_[filled_];
     vectors.read(rounded, number, input);
-    vectors.read(exact, number, inherited);
-    for (std::int64_t i = 0; i < inputs_.columns(); ++i) {
-      input[i] = snap(input[i], grid);
-      inherited[i] -= input[i];
+    if (inheritance_.rounded) {
+      float* inherited = inherited_[filled_];
+      vectors.read(exact, number, inherited);
+      for (std::int64_t i = 0; i < inputs_.columns(); ++i) {
+        if (inheritance_.grid) input[i] = snap(input[i], *inheritance_.grid);
+        inherited[i] -= input[i];
+      }
     }
     if (++filled_ == kRows) flush();
   }
@@ -115,12 +117,14 @@ class Sums {
     const Matrix ones(Tensor::from({filled_, 1}, std::vector(filled_, 1.0F)));
     for (std::int64_t group = 0; InputMoments& sums : moments_) {
       const Matrix x = inputs_.block(0, group * width, filled_, width);
-      const Matrix drift = algebra_.by_rows(inherited_.block(0, group * width, filled_, width),
-                                            weights_.block(group * outputs, 0, outputs, width));
       algebra_.add_gram(sums.gram, x);
-      sums.cross.add(0, 0, algebra_.by_columns(drift, x));
       sums.mean_input.add(0, 0, algebra_.by_columns(ones, x));
-      sums.mean_drift.add(0, 0, algebra_.by_columns(ones, drift));
+      if (inheritance_.rounded) {
+        const Matrix drift = algebra_.by_rows(inherited_.block(0, group * width, filled_, width),
+                                              weights_.block(group * outputs, 0, outputs, width));
+        sums.cross.add(0, 0, algebra_.by_columns(drift, x));
+        sums.mean_drift.add(0, 0, algebra_.by_columns(ones, drift));
+      }
       sums.count += filled_;
       ++group;
     }
@@ -128,6 +132,7 @@ class Sums {
   }
 
   const Algebra& algebra_;
+  Inheritance inheritance_;
   const Matrix& weights_;
   Matrix inputs_;
   Matrix inherited_;
@@ -153,21 +158,23 @@ std::int64_t scattering_step(std::int64_t count) {
 }  // namespace
 
 std::vector<InputMoments> measure_moments(const Algebra& algebra, const Node& node, const Matrix& weights,
-                                          const QuantGrid& grid, const Walk& exact, const Walk& rounded) {
+                                          const Walk& exact, const Inheritance& inheritance) {
   const Shape& weight_shape = constant_input(exact.model().graph, node, 1)->shape();
   const Shape kernel = node.is("Conv") ? Shape(weight_shape.begin() + 2, weight_shape.end()) : Shape{};
-  // Neighbouring patches say much the same, so a fixed number for each weight of a row is enough.
-  const std::int64_t each = ceil_div(16384 + 8 * weights.columns(), exact.size());
-  Sums sums(algebra, weights, node.integer("group", 1));
+  // Neighbouring patches say much the same, so a fixed number for each weight of a row is enough. Fitting a drift takes
+  // more.
+  const std::int64_t each =
+      ceil_div(inheritance.rounded ? 16384 + 8 * weights.columns() : 4096 + 4 * weights.columns(), exact.size());
+  Sums sums(algebra, weights, node.integer("group", 1), inheritance);
   for (std::int64_t sample = 0; sample < exact.size(); ++sample) {
     const Tensor wanted = counted_input(node, exact, sample);
-    const Tensor given = counted_input(node, rounded, sample);
+    const Tensor given = inheritance.rounded ? counted_input(node, *inheritance.rounded, sample) : wanted;
     if (wanted.shape() != given.shape()) continue;  // Its size depends on the data.
     const Vectors vectors(node, given.shape(), kernel);
     const std::int64_t step = scattering_step(vectors.count());
     for (std::int64_t i = 0; i < std::min(each, vectors.count()); ++i) {
       sums.add(vectors, (sample * each + i) % vectors.count() * step % vectors.count(), wanted.values<float>().data(),
-               given.values<float>().data(), grid);
+               given.values<float>().data());
     }
   }
   return std::move(sums).means();

@@ -19,9 +19,15 @@ struct InputMoments {
   std::int64_t count = 0;
 };
 
-/// `node` is a Conv, or a product with its data on the left, and both walks stand before it. `weights` has a row for
-/// each output channel, and `grid` is that of its input.
+/// What the layers before one make of its input.
+struct Inheritance {
+  const Walk* rounded = nullptr;    ///< If null, x is the float model's input, and there is no drift.
+  const QuantGrid* grid = nullptr;  ///< Of the input, if it has one.
+};
+
+/// `node` is a Conv, or a product with its data on the left, and the walks stand before it. `weights` has a row for
+/// each output channel.
 std::vector<InputMoments> measure_moments(const Algebra& algebra, const Node& node, const Matrix& weights,
-                                          const QuantGrid& grid, const Walk& exact, const Walk& rounded);
+                                          const Walk& exact, const Inheritance& inheritance);
 
 }  // namespace octile

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "octile/tensor.h"
+#include "core/tensors.h"
 
 namespace octile {
 
@@ -18,12 +18,11 @@ struct Storage {
   bool is_signed = true;
 };
 
-/// The narrowest first.
+/// The integers first, from the narrowest.
 inline constexpr std::array kStorages{
-    Storage{DataType::Int8, "int8", 8, true},
-    Storage{DataType::UInt8, "uint8", 8, false},
-    Storage{DataType::Int16, "int16", 16, true},
-    Storage{DataType::UInt16, "uint16", 16, false},
+    Storage{DataType::Int8, "int8", 8, true},      Storage{DataType::UInt8, "uint8", 8, false},
+    Storage{DataType::Int16, "int16", 16, true},   Storage{DataType::UInt16, "uint16", 16, false},
+    Storage{DataType::Float8E4M3, "fp8", 8, true},
 };
 
 /// Of the activations for which 8 are too few.
@@ -44,10 +43,16 @@ struct Format {
   [[nodiscard]] constexpr bool is_signed() const { return storage().is_signed; }
   [[nodiscard]] constexpr bool is_narrowed() const { return bits < storage().bits; }
   [[nodiscard]] constexpr bool is_wide() const { return storage().bits == kWideBits; }
-  [[nodiscard]] constexpr int lowest() const { return is_signed() ? -(1 << (bits - 1)) : 0; }
-  [[nodiscard]] constexpr int highest() const { return lowest() + (1 << bits) - 1; }
+  /// Its levels are not evenly spaced.
+  [[nodiscard]] constexpr bool is_float8() const { return type == DataType::Float8E4M3; }
+  [[nodiscard]] constexpr int lowest() const {
+    return is_float8() ? -static_cast<int>(kLargestFloat8) : is_signed() ? -(1 << (bits - 1)) : 0;
+  }
+  [[nodiscard]] constexpr int highest() const { return is_float8() ? -lowest() : lowest() + (1 << bits) - 1; }
   /// "int8", or "uint4" for a narrowed one.
-  [[nodiscard]] std::string name() const { return (is_signed() ? "int" : "uint") + std::to_string(bits); }
+  [[nodiscard]] std::string name() const {
+    return (is_float8() ? "fp" : is_signed() ? "int" : "uint") + std::to_string(bits);
+  }
   bool operator==(const Format&) const = default;
 };
 

@@ -12,6 +12,9 @@ QuantGrid grid_for(Range range, ActivationFormat format, float smallest_scale) {
   using Kind = ActivationFormat::Kind;
   const double low = std::min(range.low, 0.0F);
   const double high = std::max(range.high, 0.0F);
+  if (format.kind == Kind::Float8)
+    return {{DataType::Float8E4M3},
+            std::max(static_cast<float>(std::max(-low, high) / kLargestFloat8), smallest_scale)};
   // Any less lopsided, and the step would shrink by under 15%.
   const bool is_shifted = format.shifts_lopsided && high - low < 1.7 * std::max(-low, high);
   const bool is_signed =

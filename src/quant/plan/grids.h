@@ -31,11 +31,16 @@ inline float round_to_even(float value) {
   return (value + kShift) - kShift;
 }
 
+/// For a value between the format's lowest and highest levels.
+inline float nearest_level(float value, Format format) {
+  return format.is_float8() ? round_to_float8(value) : round_to_even(value);
+}
+
 /// QuantizeLinear, then DequantizeLinear.
 inline float snap(float value, const QuantGrid& grid) {
   const auto lowest = static_cast<float>(grid.format.lowest() - grid.zero_point);
   const auto highest = static_cast<float>(grid.format.highest() - grid.zero_point);
-  return round_to_even(std::clamp(value / grid.scale, lowest, highest)) * grid.scale;
+  return nearest_level(std::clamp(value / grid.scale, lowest, highest), grid.format) * grid.scale;
 }
 
 }  // namespace octile

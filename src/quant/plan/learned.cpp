@@ -5,6 +5,7 @@
 
 #include "core/error.h"
 #include "graph/edit.h"
+#include "graph/packed.h"
 #include "graph/recurrent.h"
 #include "quant/model/layers.h"
 #include "quant/model/recurrent.h"
@@ -38,6 +39,9 @@ std::optional<Tensor> learned_floats(const Graph& graph, const Plan& plan, const
   if (!layer) return std::nullopt;
   check_layer_plan(graph, node, *layer);
   const WeightPlan* weights = weights_at(*layer, input);
+  // NumPy has no FP8, so those levels are kept as bytes.
+  if (weights && weights->format.is_float8() && value.type() == DataType::UInt8)
+    return dequantize_weights(viewed_as(value, weights->format.type, value.shape()), *weights);
   if (!weights || weights->format.type != value.type()) {
     fail_plan_entry(node.name, formatted("its input {} was learned on a grid of another type", input));
   }

@@ -56,6 +56,7 @@ Json json_of(const LayerPlan& layer) {
       {"name", layer.name}, {"op", layer.op}, {"precision", layer.int8 ? "int8" : "float"}, {"reason", layer.reason}};
   if (layer.int8) json["quantized_inputs"] = layer.quantized_inputs;
   if (layer.wide) json["activation_bits"] = kWideBits;
+  if (layer.input_scale > 0) json["input_scale"] = layer.input_scale;
   if (layer.weights) json["weights"] = json_of(*layer.weights);
   if (layer.recurrence) {
     json["recurrent_weights"] = json_of(layer.recurrence->weights);
@@ -63,7 +64,6 @@ Json json_of(const LayerPlan& layer) {
   }
   if (!layer.bias_correction.empty()) json["bias_correction"] = layer.bias_correction;
   if (layer.widened_scales > 0) json["widened_scales"] = layer.widened_scales;
-  if (layer.narrow_weights) json["weight_bits"] = 8;
   if (layer.fp16) json["fp16"] = *layer.fp16;
   return json;
 }
@@ -248,7 +248,8 @@ class PlanReader {
     std::vector<std::string> names;
     for (const Storage& storage : kStorages) {
       if (json.at("type") == std::string(storage.name))
-        return {storage.type, integer(json.value("bits", Json(storage.bits)), 2, storage.bits)};
+        return {storage.type, integer(json.value("bits", Json(storage.bits)), Format{storage.type}.is_float8() ? 8 : 2,
+                                      storage.bits)};
       names.push_back(formatted("\"{}\"", storage.name));
     }
     fail(formatted("{} is not {}", json.at("type").dump(), joined(names, " or ")));
@@ -270,7 +271,7 @@ class PlanReader {
   }
 
   [[nodiscard]] int zero_point(const Json& value, Format format) const {
-    return integer(value, format.lowest(), format.highest());
+    return format.is_float8() ? integer(value, 0, 0) : integer(value, format.lowest(), format.highest());
   }
 
   TensorPlan tensor(const Json& json) {
@@ -299,15 +300,14 @@ class PlanReader {
   LayerPlan layer(const Json& json) {
     entry_ = json.at("name");
     note_unknown(json, {"name", "op", "precision", "reason", "quantized_inputs", "weights", "recurrent_weights",
-                        "hidden_scale", "bias_correction", "fp16", "widened_scales", "activation_bits", "weight_bits"});
+                        "hidden_scale", "bias_correction", "fp16", "widened_scales", "activation_bits", "input_scale"});
     LayerPlan read{.name = entry_,
                    .op = json.value("op", ""),
                    .int8 = is_first_of(json.at("precision"), "int8", "float"),
                    .reason = json.value("reason", "")};
+    if (json.contains("fp16")) read.fp16 = json.at("fp16").get<bool>();
     if (!read.int8) {
       if (json.contains("quantized_inputs")) read.reason = "the Plan says so";
-      read.narrow_weights = is_first_of(json.value("weight_bits", Json(kFloatBits)), 8, kFloatBits);
-      if (json.contains("fp16")) read.fp16 = json.at("fp16").get<bool>();
       return read;
     }
     for (const Json& input : json.value("quantized_inputs", Json::array()))
@@ -317,6 +317,7 @@ class PlanReader {
       read.recurrence = {weights(json.at("recurrent_weights")), positive(Json::array({json.at("hidden_scale")}))[0]};
     }
     read.wide = is_first_of(json.value("activation_bits", Json(8)), kWideBits, 8);
+    if (json.contains("input_scale")) read.input_scale = positive(Json::array({json.at("input_scale")}))[0];
     read.widened_scales = json.value("widened_scales", 0);
     read.bias_correction = json.value("bias_correction", std::vector<float>{});
     return read;

@@ -49,8 +49,6 @@ class Writer {
       if (layer) {
         note_moved_grid(node, *layer);
         quantize_inputs(node, *layer);
-      } else if (layers_.contains(node.name) && layers_.at(node.name)->narrow_weights) {
-        narrow_weights(node);
       }
       rename_reads(node, rounded_inputs);
       append_with_results(std::move(node));
@@ -159,7 +157,8 @@ class Writer {
   void note_wide_values(const Node& node, const LayerPlan* layer) {
     const bool is_fused =
         node.has_input(0) && wide_values_.contains(node.inputs[0]) && !tensors_.contains(node.inputs[0]);
-    if (layer ? layer->wide : is_fused) wide_values_.insert(node.outputs.begin(), node.outputs.end());
+    if (layer ? layer->wide && !layer->is_wide_alone() : is_fused)
+      wide_values_.insert(node.outputs.begin(), node.outputs.end());
   }
 
   /// A result that all readers see quantized passes its name on to the DQ node, so that graph outputs keep theirs.
@@ -185,6 +184,7 @@ class Writer {
       const WeightPlan& weights = layer.recurrence->weights;
       node.inputs[weights.input] = dequantized_weights(node.inputs[weights.input], weights);
     }
+    if (layer.input_scale > 0) round_own_input(node, layer);
     for (const int input : layer.quantized_inputs) {
       const auto found = input >= 0 && node.has_input(input) ? tensors_.find(node.inputs[input]) : tensors_.end();
       if (found == tensors_.end())
@@ -201,14 +201,17 @@ class Writer {
       std::ranges::replace(node.inputs, name, dequantized_operand(name, grid));
   }
 
-  void narrow_weights(Node& node) {
-    const std::optional<WeightLayout> layout = weight_layout(graph_, node);
-    const Tensor* weights = layout ? graph_.constant(node.inputs[layout->input]) : nullptr;
-    if (!weights || weights->type() != DataType::Float32 || !are_usable_weights(*weights))
-      fail_plan_entry(node.name, "it has no weights to store in 8 bits. Remove \"weight_bits\"");
-    WeightPlan plan = plan_weights(*weights, layout->axis, format_, Target{}.smallest_scale);
-    plan.balanced = has_trait(node, Trait::Convolves);
-    node.inputs[layout->input] = dequantized_weights(node.inputs[layout->input], plan);
+  void round_own_input(Node& node, const LayerPlan& layer) {
+    if (!layer.is_wide_alone() || !layer.weights)
+      fail_plan_entry(node.name, "an input_scale needs weights, 16 activation_bits and no quantized_inputs");
+    std::string& input = node.inputs[layer.weights->input == 0 ? 1 : 0];
+    std::string& rounded = own_inputs_[{input, layer.input_scale}];
+    if (rounded.empty()) {
+      const std::string name = input + "_wide";
+      rounded = append_rounding(name, {format_for(true, kWideBits), layer.input_scale}, input,
+                                names_.take(name + "_dequantized"));
+    }
+    input = rounded;
   }
 
   std::string dequantized_operand(const std::string& name, const QuantGrid& grid) {
@@ -227,7 +230,7 @@ class Writer {
     }
     Tensor integers = quantize_weights(*graph_.constant(name), plan);
     std::vector<int> zero_points = plan.zero_points;
-    if (format_.stored_unsigned && plan.format.is_signed()) {
+    if (format_.stored_unsigned && plan.format.type == DataType::Int8) {
       integers = shifted_to_unsigned(integers);
       zero_points.resize(plan.scales.size());
       for (int& zero_point : zero_points) zero_point += kUnsignedShift;
@@ -279,10 +282,27 @@ class Writer {
   std::unordered_map<std::string, const LayerPlan*> layers_;
   std::unordered_map<std::string, std::string> dequantized_;
   std::unordered_map<std::string, std::string> widened_;
+  std::map<std::pair<std::string, float>, std::string> own_inputs_;
   std::set<std::string> within_range_;
   std::set<std::string> wide_values_;  ///< What kernels of 16 bits write.
   std::unordered_map<std::string, std::vector<std::pair<WeightPlan, std::string>>> written_weights_;
 };
+
+/// For the types of its grids; 0 if any has them.
+std::int64_t least_opset(const Plan& plan) {
+  constexpr std::int64_t kWideTypes = 21;
+  constexpr std::int64_t kFloat8 = 19;
+  std::int64_t opset = 0;
+  const auto add = [&](Format format) {
+    opset = std::max(opset, format.is_wide() ? kWideTypes : format.is_float8() ? kFloat8 : 0);
+  };
+  for (const TensorPlan& tensor : plan.tensors) add(tensor.grid.format);
+  for (const LayerPlan& layer : plan.layers) {
+    if (layer.wide && (layer.input_scale > 0 || !layer.is_wide_alone())) return kWideTypes;
+    if (layer.weights) add(layer.weights->format);
+  }
+  return opset;
+}
 
 }  // namespace
 
@@ -297,10 +317,7 @@ Model apply_plan(const Model& float_model, const Plan& plan, const WeightFormat&
   Model model = float_model;
   equalize(model, plan.equalizations);
   apply_learned(model.graph, plan);
-  constexpr std::int64_t kOpsetOfWideTypes = 21;
-  const auto is_wide = [](const TensorPlan& tensor) { return tensor.grid.format.is_wide(); };
-  if (std::ranges::any_of(plan.tensors, is_wide) || std::ranges::any_of(plan.layers, &LayerPlan::wide))
-    upgrade_opset(model, kOpsetOfWideTypes);
+  if (const std::int64_t opset = least_opset(plan); opset > 0) upgrade_opset(model, opset);
   if (plan.packed.empty()) Writer(model.graph, plan, format).run();
   std::vector<PackedPlan> packed = plan.packed;
   std::erase_if(packed, [](const PackedPlan& entry) { return entry.in_encoder; });
@@ -311,7 +328,7 @@ Model apply_plan(const Model& float_model, const Plan& plan, const WeightFormat&
   forget_fp16_verdicts(model);
   for (const std::string& tensor : plan.fp16_tensors) allow_fp16_storage(model, tensor);
   for (const LayerPlan& layer : plan.layers) {
-    if (!layer.int8 && layer.fp16) set_fp16_verdict(model, layer.name, *layer.fp16);
+    if ((!layer.int8 || layer.is_wide_alone()) && layer.fp16) set_fp16_verdict(model, layer.name, *layer.fp16);
     if (layer.int8 && layer.recurrence) set_hidden_scale(model, layer.name, layer.recurrence->hidden_scale);
   }
   return model;

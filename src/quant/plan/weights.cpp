@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <span>
 
@@ -36,6 +37,16 @@ int zero_point_of(const WeightPlan& plan, std::int64_t channel) {
   return plan.zero_points.empty() ? 0 : plan.zero_points[channel];
 }
 
+/// `scale(value - zero point, the channel's scale)`, in place.
+Tensor scaled_by_channel(Tensor tensor, const WeightPlan& plan, auto scale) {
+  const std::span<float> values = tensor.values<float>();
+  for_each_run(tensor.shape(), plan.axis, [&](std::int64_t channel, std::int64_t first, std::int64_t count) {
+    const auto zero_point = static_cast<float>(zero_point_of(plan, channel));
+    for (float& value : values.subspan(first, count)) value = scale(value - zero_point, plan.scales[channel]);
+  });
+  return tensor;
+}
+
 /// Narrows each scale to the one with the least |error|^2.5, a little harsher on clipping than the squared error.
 void narrow_scales(const Tensor& weights, WeightPlan& plan, bool power_of_two, float smallest_scale) {
   constexpr int kCandidates = 24;
@@ -68,7 +79,7 @@ void narrow_scales(const Tensor& weights, WeightPlan& plan, bool power_of_two, f
 
 Range level_limits(const WeightPlan& plan, std::int64_t channel) {
   const Format format = plan.format;
-  const int limit = format.is_signed() ? plan.limit : format.highest();
+  const int limit = format.is_signed() && !format.is_float8() ? plan.limit : format.highest();
   const int zero_point = zero_point_of(plan, channel);
   return {static_cast<float>(std::max(format.lowest(), -limit) - zero_point),
           static_cast<float>(std::min(format.highest(), limit) - zero_point)};
@@ -92,6 +103,7 @@ WeightPlan plan_weights(const Tensor& weights, int axis, const WeightFormat& for
   for (const Range& range : ranges) widest = std::max({widest, -range.low, range.high});
 
   WeightPlan plan{.axis = axis, .format = format_for(format.symmetric, bits), .limit = format.limit};
+  if (format.float8) plan.format = {DataType::Float8E4M3};
   for (Range range : ranges) {
     if (range.low == range.high) range.high = widest > 0 ? widest : 1.0F;
     if (format.symmetric) {
@@ -139,6 +151,7 @@ Tensor quantize_weights(const Tensor& weights, const WeightPlan& plan) {
   const Shape& shape = weights.shape();
   const std::int64_t kernel = plan.balanced && shape.size() > 2 && plan.axis < 2 ? dense_strides(shape)[1] : 1;
   const std::span<const float> values = weights.values<float>();
+  if (plan.format.is_float8()) return cast(scaled_by_channel(weights.clone(), plan, std::divides()), plan.format.type);
   Tensor integers(plan.format.type, shape);
   auto* const bytes = static_cast<std::uint8_t*>(integers.data());
   std::vector<float> exact;
@@ -164,13 +177,7 @@ Tensor quantize_weights(const Tensor& weights, const WeightPlan& plan) {
 }
 
 Tensor dequantize_weights(const Tensor& integers, const WeightPlan& plan) {
-  Tensor weights = cast(integers, DataType::Float32);
-  const std::span<float> values = weights.values<float>();
-  for_each_run(weights.shape(), plan.axis, [&](std::int64_t channel, std::int64_t first, std::int64_t count) {
-    const auto zero_point = static_cast<float>(zero_point_of(plan, channel));
-    for (float& value : values.subspan(first, count)) value = (value - zero_point) * plan.scales[channel];
-  });
-  return weights;
+  return scaled_by_channel(cast(integers, DataType::Float32), plan, std::multiplies());
 }
 
 }  // namespace octile

@@ -10,6 +10,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "core/error.h"
 #include "graph/edit.h"
 #include "graph/recurrent.h"
 #include "quant/model/layers.h"
@@ -168,7 +169,9 @@ class Placer {
   }
 
   NodePlacement place_layer(const Node& node) const {
-    if (!rule_for(node)) return {.reason = "the target has no INT8 kernel for " + node.op};
+    if (!rule_for(node))
+      return {.reason =
+                  formatted("the target has no {} kernel for {}", target_.weights.float8 ? "FP8" : "INT8", node.op)};
     if (is_recurrent(node)) {
       const std::string obstacle = recurrent_obstacle(graph_, node);
       if (!obstacle.empty()) return {.reason = obstacle};

@@ -93,7 +93,7 @@ std::set<std::string> narrow_tensors(const Graph& graph, Target target, const Ch
   return {tensors.begin(), tensors.end()};
 }
 
-/// So many levels leave room for twice what calibration saw.
+/// 16 bits and FP8 leave room for twice what calibration saw.
 Range wide_range(const Histogram& histogram, Range distinct) {
   constexpr float kLargest = std::numeric_limits<float>::max();
   return {std::max({2 * histogram.min, distinct.low, -kLargest}),
@@ -142,9 +142,10 @@ Grids plan_grids(const Graph& graph, const Target& target, const Statistics& sta
     }
     if (includes_any(wide, group.members) || (widens_rest && !includes_any(narrow, group.members))) {
       format.bits = kWideBits;
-      if (calibrator.kind == Calibrator::Kind::Auto)
-        calibrator = {.kind = Calibrator::Kind::Fixed, .range = wide_range(histogram, group.distinct)};
     }
+    const bool has_room = format.bits == kWideBits || format.kind == ActivationFormat::Kind::Float8;
+    if (has_room && calibrator.kind == Calibrator::Kind::Auto)
+      calibrator = {.kind = Calibrator::Kind::Fixed, .range = wide_range(histogram, group.distinct)};
     std::string reason =
         formatted("{} on values in [{:.4g}, {:.4g}]", calibrator_name(calibrator), histogram.min, histogram.max);
     if (format.bits < 8) {
@@ -186,13 +187,41 @@ void add_weights(LayerPlan& layer, const Graph& graph, const GraphIndex& index, 
 
   // Also for a target with float biases: runtimes turn them into INT32 when they fuse.
   const auto slot = bias_slot(graph, index, position);
-  if (const Tensor* bias = slot ? constant_input(graph, graph.nodes[slot->node], slot->input) : nullptr) {
+  if (const Tensor* bias = slot ? constant_input(graph, graph.nodes[slot->node], slot->input) : nullptr;
+      bias && !layer.is_wide_alone() && !target.weights.float8) {
     const QuantGrid& input = grids.at(node.inputs[0]).grid;
     const float input_scale = (layer.wide ? widened(input) : input).scale;
     layer.widened_scales = make_room_for_bias(weights, *bias, input_scale, target.weights.power_of_two);
   }
   layer.weights = std::move(weights);
   if (choices.bias_corrections.contains(node.name)) layer.bias_correction = choices.bias_corrections.at(node.name);
+}
+
+/// Whether the node leaves the tensors around it in float, and if it is a layer, has 8-bit weights all the same.
+bool is_wide_alone(const Target& target, const Choices& choices, const std::string& node) {
+  const bool is_ruled = choices.int8_nodes.contains(node) || choices.float_nodes.contains(node);
+  return target.mixes_formats &&
+         (choices.wide_nodes.contains(node) || (choices.activation_bits == kWideBits && !is_ruled));
+}
+
+/// The step of a wide layer's input; 0 if that stays in float.
+float wide_input_scale(const Graph& graph, const Node& node, const WeightLayout& layout, const Histogram& seen) {
+  // Every device sums a depthwise layer in floats, so that rounding would only take time.
+  const bool is_depthwise = node.integer("group", 1) > 1 && graph.constant(node.inputs[layout.input])->shape()[1] == 1;
+  if (is_depthwise || !has_range(seen)) return 0;
+  constexpr float kLargest = std::numeric_limits<float>::max();
+  return grid_for(wide_range(seen, {-kLargest, kLargest}), {.kind = ActivationFormat::Kind::Signed, .bits = kWideBits})
+      .scale;
+}
+
+/// Unless it has no weights to quantize.
+void make_wide_alone(LayerPlan& layer, const Graph& graph, const Node& node, const Statistics& statistics) {
+  const std::optional<WeightLayout> layout = weight_layout(graph, node);
+  const Tensor* weights = layout ? graph.constant(node.inputs[layout->input]) : nullptr;
+  if (!weights || weights->type() != DataType::Float32 || !are_usable_weights(*weights)) return;
+  layer.int8 = layer.wide = true;
+  const auto seen = statistics.tensors.find(node.inputs[layout->data_input()]);
+  if (seen != statistics.tensors.end()) layer.input_scale = wide_input_scale(graph, node, *layout, seen->second);
 }
 
 /// Adds to the float nodes each recurrent layer whose hidden state fits no grid.
@@ -217,6 +246,7 @@ Placement place_chosen(const Graph& graph, const Target& target, const Choices& 
   const GraphIndex index(graph);
   std::map<std::string, std::string> float_nodes = choices.float_nodes;
   for (const Node& node : graph.nodes) {
+    if (is_wide_alone(target, choices, node.name)) float_nodes.emplace(node.name, "16-bit activations were asked for");
     const auto layout = weight_layout(graph, node);
     if (!layout) continue;
     if (!are_usable_weights(*graph.constant(node.inputs[layout->input]))) {
@@ -284,14 +314,15 @@ Plan make_plan(const Graph& graph, const Target& target, const Statistics& stati
                     .quantized_inputs = placed.quantized_inputs,
                     .reason = placed.reason.empty() ? other_float_reason(node) : placed.reason};
     layer.wide = touches_wide_grid(node, placed, grids);
+    if (!layer.int8) layer.fp16 = suits_fp16(graph, node, statistics);
+    if (is_wide_alone(target, choices, node.name)) make_wide_alone(layer, graph, node, statistics);
     const int bits = low.layers.contains(node.name) ? choices.weight_bits : 8;
     if (layer.int8) add_weights(layer, graph, index, position, target, choices, grids, bits);
-    if (!layer.int8) layer.fp16 = suits_fp16(graph, node, statistics);
-    layer.narrow_weights = !layer.int8 && choices.narrow_weights.contains(node.name);
     if (layer.int8 && is_recurrent(node)) {
       plan_recurrence(layer, graph, node, statistics, target, !choices.per_tensor_nodes.contains(node.name));
     }
-    if (!layer.reason.empty()) plan.layers.push_back(std::move(layer));
+    const bool is_mere_bystander = !is_layer(node) && is_wide_alone(target, choices, node.name);
+    if (!layer.reason.empty() && !is_mere_bystander) plan.layers.push_back(std::move(layer));
   }
   return plan;
 }

@@ -19,12 +19,11 @@ struct Choices {
   Calibrator calibrator;
   std::map<std::string, std::string> float_nodes;  ///< With the reason.
   std::set<std::string> int8_nodes;                ///< Never kept in float for accuracy or speed.
-  std::set<std::string> wide_nodes;                ///< Their activations have 16 bits.
+  std::set<std::string> wide_nodes;  ///< Their activations have 16 bits. `float_nodes` may have the reason.
   std::set<std::string> per_tensor_nodes;
   std::map<std::string, Calibrator> input_calibrators;
   std::map<std::string, double> clipping_weights;  ///< By tensor; see Calibrator.
   std::map<std::string, std::vector<float>> bias_corrections;
-  std::set<std::string> narrow_weights;  ///< If they are float layers, they store their weights in 8 bits.
   bool balanced_rounding = false;
   bool zero_points = false;  ///< For lopsided tensors, where the target `mixes_formats`.
   int weight_bits = 8;       ///< Of the layers between the first and the last ones, except `int8_nodes`.

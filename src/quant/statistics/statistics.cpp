@@ -4,6 +4,7 @@
 
 #include <bit>
 #include <cmath>
+#include <numeric>
 #include <string_view>
 
 #include "core/error.h"
@@ -147,6 +148,12 @@ void save_statistics(const Statistics& statistics, const std::filesystem::path& 
 
 Statistics load_statistics(const std::filesystem::path& path) {
   return parse_statistics(map_file(path, "statistics").text(), path.string());
+}
+
+std::uint64_t count_of(const Histogram& histogram) {
+  std::uint64_t count = histogram.zeros;
+  for (const auto& [exponent, page] : histogram.pages) count = std::accumulate(page.begin(), page.end(), count);
+  return count;
 }
 
 }  // namespace octile

@@ -33,4 +33,7 @@ void save_statistics(const Statistics& statistics, const std::filesystem::path& 
 /// Throws if the file is missing, damaged or from a later release.
 Statistics load_statistics(const std::filesystem::path& path);
 
+/// Of the finite values.
+std::uint64_t count_of(const Histogram& histogram);
+
 }  // namespace octile

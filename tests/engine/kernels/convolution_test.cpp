@@ -20,6 +20,7 @@ struct Layer {
   std::optional<Form> residual;
   bool residual_after_activation = false;
   Activation activation;
+  float input_step = 0;
 };
 
 std::string name_of(const Layer& layer) {
@@ -52,7 +53,8 @@ Convolution random_convolution(TestProgram& program, const Layer& layer) {
   const Shape shape{layer.filters, layer.input[1] / layer.groups, layer.window.kernel[0], layer.window.kernel[1]};
   const std::int64_t depth = element_count(shape) / layer.filters;
   const double level = 1 / (150 * std::sqrt(static_cast<double>(depth)));
-  const bool integer = is_8bit(layer.from.type);
+  const bool integer = has_levels(layer.from.type) || layer.input_step != 0;
+  const DataType levels = layer.from.type == DataType::Float8E4M3 ? layer.from.type : DataType::Int8;
   std::vector<float> weights(element_count(shape));
   for (float& weight : weights) {
     weight = static_cast<float>(std::floor(program.uniform(-128, 128)));
@@ -60,9 +62,10 @@ Convolution random_convolution(TestProgram& program, const Layer& layer) {
   }
   Convolution convolution{.window = layer.window,
                           .groups = layer.groups,
-                          .weights = cast(Tensor::from(shape, weights), integer ? DataType::Int8 : DataType::Float32),
+                          .weights = cast(Tensor::from(shape, weights), integer ? levels : DataType::Float32),
                           .activation = layer.activation,
-                          .residual_after_activation = layer.residual_after_activation};
+                          .residual_after_activation = layer.residual_after_activation,
+                          .input_step = layer.input_step};
   convolution.weights_hash = hash_tensor(convolution.weights);
   // Log and Sqrt need results well above zero.
   const Activation::Kind kind = layer.activation.kind;
@@ -143,6 +146,76 @@ TEST_P(Kernels, PointwiseConvolutions) {
                                                {{4, 16, 80, 81}, 24}}) {
     check(name_of(layer), program_of(layer));
   }
+}
+
+/// Each with several ends.
+std::vector<Layer> with_epilogues(const std::vector<Layer>& layers, const Form& bytes) {
+  using enum Activation::Kind;
+  std::vector<Layer> all;
+  for (Layer layer : layers) {
+    for (const std::vector<Form>& to : {std::vector{bytes}, {kF32}, {kF16}, {bytes, kF16}, {kShiftedU8}}) {
+      for (const Activation& activation : {Activation{}, relu(), {Gelu}, {Silu, 1}, {Sigmoid}}) {
+        layer.to = to;
+        layer.activation = activation;
+        layer.residual = all.size() % 3 == 0 ? std::optional(all.size() % 2 == 0 ? kF16 : kS8) : std::nullopt;
+        all.push_back(layer);
+      }
+    }
+  }
+  return all;
+}
+
+TEST_P(Kernels, ConvolutionsOf16BitInputs) {
+  if (!multiplies(DataType::Int16)) GTEST_SKIP() << "It multiplies such inputs as floats.";
+  std::vector<Layer> layers = with_epilogues({{{1, 24, 5, 7}, 24}, {{1, 530, 1, 7}, 19}}, kS8);
+  for (const Layer& layer : one_of_each_family()) layers.push_back(layer);
+  layers.push_back({{1, 200, 5, 6}, 70, square(3)});
+  layers.push_back({{1, 1030, 140, 1}, 66});
+  layers.push_back({{1, 70, 7, 6}, 20, square(3, 1, 2)});
+  for (Layer& layer : layers) {
+    layer.from = kF32;
+    layer.input_step = 0x1p-14F;  // Inputs beyond 2 saturate.
+    check(name_of(layer), program_of(layer));
+  }
+}
+
+TEST_P(Kernels, SumsOf16BitInputsDoNotOverflow) {
+  if (!multiplies(DataType::Int16)) GTEST_SKIP() << "It multiplies such inputs as floats.";
+  for (const std::int64_t depth : {508, 512, 4099}) {
+    const Layer layer{.input{1, depth, 1, 3}, .filters = 17, .from = kF32, .input_step = 1};
+    check(name_of(layer), sums_program(layer, {-32768}, {-128}));
+  }
+}
+
+TEST_P(Kernels, Float8Convolutions) {
+  if (!multiplies(DataType::Float8E4M3)) GTEST_SKIP() << "It multiplies FP8 as floats.";
+  std::vector<Layer> layers = with_epilogues({{{1, 192, 70, 1}, 192}, {{2, 32, 9, 8}, 40, square(3)}}, kF8);
+  layers.push_back({.input{1, 768, 300, 1}, .filters = 384, .to{kF8}});
+  layers.push_back({.input{1, 24, 9, 9}, .filters = 19, .window = square(3, 2), .to{kF8}});
+  layers.push_back({.input{3, 5, 1, 1}, .filters = 3, .to{with_layout(kF8, 3)}});
+  for (Layer& layer : layers) {
+    layer.from = kF8;
+    TestProgram program = program_of(layer);
+    program.allow_error(2e-3);  // The tensor cores keep about 14 bits of such sums.
+    check(name_of(layer), program);
+  }
+}
+
+TEST_P(Kernels, RoundingToFloat8) {
+  using enum Activation::Kind;
+  const std::vector<double> awkward{0,   -0.0, 0.5,  1.5,    -2.5,    17,     19,     0x1p-10, 0x3p-10, 0.0153,
+                                    447, 464,  -1e9, 0x1p23, 8388609, 1.0625, 1.1875, -0.3,    HUGE_VAL};
+  const auto check_exact = [&](Activation::Kind kind, Form to) {
+    TestProgram program;
+    const Operand input = program.input({3, 57}, kF32);
+    program.fill(input, awkward);
+    program.require_exact();
+    program.add(Elementwise{.activation = {kind}}, {input}, {program.output({3, 57}, to)});
+    check(formatted("activation {} to {}", static_cast<int>(kind), describe(to)), program);
+  };
+  check_exact(Round, kF32);
+  check_exact(RoundToFloat8, kF32);
+  if (multiplies(DataType::Float8E4M3)) check_exact(None, {.type = DataType::Float8E4M3, .scale = 0.5F});
 }
 
 TEST_P(Kernels, MatrixProducts) {

@@ -33,6 +33,23 @@ T saturated(double value) {
                                    static_cast<double>(std::numeric_limits<T>::max())));
 }
 
+/// By ONNX's definition: a sign, four bits of exponent with a bias of 7, and three of mantissa.
+double float8_value(std::uint8_t bits) {
+  const int exponent = bits >> 3 & 15;
+  const double magnitude = exponent == 0 ? std::ldexp(bits & 7, -9) : std::ldexp(8 + (bits & 7), exponent - 10);
+  return (bits & 127) == 127 ? NAN : bits < 128 ? magnitude : -magnitude;
+}
+
+std::uint8_t nearest_float8(double value) {
+  if (std::isnan(value)) return 127;
+  std::uint8_t bits = 0;
+  for (; bits < 126; ++bits) {
+    const double tie = (float8_value(bits) + float8_value(bits + 1)) / 2;
+    if (std::abs(value) < tie || (std::abs(value) == tie && bits % 2 == 0)) break;
+  }
+  return std::signbit(value) ? bits + 128 : bits;
+}
+
 Values read_real(const Operand& operand, const Memory& memory) {
   Values values = read_stored(operand, memory);
   for (double& value : values) value = (value - operand.grid.zero_point) * operand.grid.scale;
@@ -42,6 +59,8 @@ Values read_real(const Operand& operand, const Memory& memory) {
 void write_real(const Operand& operand, Values values, Memory& memory) {
   if (is_8bit(operand.type)) {
     for (double& value : values) value = std::nearbyint(value / operand.grid.scale) + operand.grid.zero_point;
+  } else if (operand.type == DataType::Float8E4M3) {
+    for (double& value : values) value /= operand.grid.scale;
   }
   write_stored(operand, values, memory);
 }
@@ -66,6 +85,8 @@ double activate(const Activation& activation, double x, std::int64_t channel) {
     case Log: return std::log(x);
     case Sqrt: return std::sqrt(x);
     case Abs: return std::abs(x);
+    case Round: return std::nearbyint(x);
+    case RoundToFloat8: return float8_value(nearest_float8(x));
   }
   return x;
 }
@@ -102,7 +123,10 @@ void for_each_tap(const Window& window, const Shape& in, std::int64_t y, std::in
 template <typename Sum>
 Values convolution_sums(const Convolution& convolution, const Step& step, const Memory& memory) {
   const Operand& input = step.inputs[0];
-  const Values stored = read_stored(input, memory);
+  Values stored = read_stored(input, memory);
+  if (convolution.input_step != 0) {
+    for (double& value : stored) value = saturated<std::int16_t>(value / convolution.input_step);
+  }
   const std::vector<float> weights = to_floats(convolution.weights);
   const Planes planes = convolution.planes.value_or(Planes{});
   const std::int64_t depth = convolution.weights.shape()[1] / planes.kernel;
@@ -133,10 +157,10 @@ Values compute(const Convolution& convolution, const Step& step, const Memory& m
                       : convolution_sums<double>(convolution, step, memory);
   const Values residual = step.inputs.size() > 1 ? read_real(step.inputs[1], memory) : Values(values.size(), 0.0);
   const Shape& shape = step.outputs[0].shape;
+  const double unit = convolution.input_step != 0 ? convolution.input_step : step.inputs[0].grid.scale;
   for (std::int64_t i = 0; i < std::ssize(values); ++i) {
     const std::int64_t filter = i / (shape[2] * shape[3]) % shape[1];
-    const double x = values[i] * step.inputs[0].grid.scale * convolution.weight_scales[filter] +  //
-                     convolution.bias[filter];
+    const double x = values[i] * unit * convolution.weight_scales[filter] + convolution.bias[filter];
     values[i] = convolution.residual_after_activation ? activate(convolution.activation, x, filter) + residual[i]
                                                       : activate(convolution.activation, x + residual[i], filter);
   }
@@ -528,6 +552,7 @@ std::vector<double> read_stored(const Operand& operand, const Memory& memory) {
       case DataType::Int32: values.push_back(load<std::int32_t>(bytes, at)); break;
       case DataType::Int64: values.push_back(static_cast<double>(load<std::int64_t>(bytes, at))); break;
       case DataType::Float16: values.push_back(half_to_float(load<std::uint16_t>(bytes, at))); break;
+      case DataType::Float8E4M3: values.push_back(float8_value(bytes[at])); break;
       default: values.push_back(load<float>(bytes, at));
     }
   }
@@ -544,6 +569,7 @@ void write_stored(const Operand& operand, const std::vector<double>& values, Mem
       case DataType::Int32: store(bytes, at, saturated<std::int32_t>(*value)); break;
       case DataType::Int64: store(bytes, at, saturated<std::int64_t>(*value)); break;
       case DataType::Float16: store(bytes, at, float_to_half(static_cast<float>(*value))); break;
+      case DataType::Float8E4M3: bytes[at] = nearest_float8(*value); break;
       default: store(bytes, at, static_cast<float>(*value));
     }
     ++value;

@@ -138,11 +138,10 @@ void Kernels::check(const std::string& name, const TestProgram& program) {
   }
   try {
     // A target's further back ends differ from its first only in how they multiply integers.
-    const bool multiplies = std::ranges::any_of(program.steps(), [](const Step& step) {
-      return (multiply_adds(step) > 0 && is_8bit(step.inputs[0].type)) ||
-             std::holds_alternative<PackedProduct>(step.operation);
+    const bool has_integers = std::ranges::any_of(program.steps(), [](const Step& step) {
+      return multiply_adds(step) > 0 && precision_name(step).starts_with("int");
     });
-    const std::string faults = program.faults_on(std::span(*backends_).first(multiplies ? backends_->size() : 1));
+    const std::string faults = program.faults_on(std::span(*backends_).first(has_integers ? backends_->size() : 1));
     if (!faults.empty()) ADD_FAILURE() << name << "\n" << faults;
   } catch (const Error& error) {
     ADD_FAILURE() << name << " threw: " << error.what();

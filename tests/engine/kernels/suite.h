@@ -30,6 +30,8 @@ class Kernels : public ::testing::TestWithParam<Target> {
   /// Expects the oracle's result from `program`, unless it has a step that a back end may refuse and this one does.
   void check(const std::string& name, const TestProgram& program);
 
+  [[nodiscard]] bool multiplies(DataType levels) const { return backends_->front()->multiplies(levels); }
+
  private:
   const BackendList* backends_ = nullptr;
   std::string refusals_;
@@ -39,6 +41,7 @@ inline const Form kU8{.type = DataType::UInt8};
 inline const Form kS8{.type = DataType::Int8};
 inline const Form kShiftedU8{.type = DataType::UInt8, .zero_point = 119, .scale = 0.0213377F};
 inline const Form kShiftedS8{.type = DataType::Int8, .zero_point = -37, .scale = 0.0171717F};
+inline const Form kF8{.type = DataType::Float8E4M3, .scale = 0.0119371F};
 inline const Form kF16{.type = DataType::Float16};
 inline const Form kF32{.type = DataType::Float32};
 

@@ -16,7 +16,7 @@ constexpr std::uint8_t kOutputPoison = 0x7B;
 constexpr std::int64_t kGuardBytes = 256;
 
 Grid grid_of(const Form& form) {
-  if (!is_8bit(form.type)) return {};
+  if (!has_levels(form.type)) return {};
   return {.scale = form.scale > 0 ? form.scale : (form.type == DataType::Int8 ? 0.0237193F : 0.0191371F),
           .zero_point = form.zero_point};
 }
@@ -24,6 +24,7 @@ Grid grid_of(const Form& form) {
 /// One step of an 8-bit grid or of Float16, and for floats the error of adding up values as large as the largest.
 double tolerance(DataType type, double expected, double sum_error) {
   if (is_8bit(type)) return 1;
+  if (type == DataType::Float8E4M3) return std::max(std::abs(expected) / 7, 0x1p-9) + sum_error;
   constexpr double kSubnormalHalfStep = 0x1p-24;
   if (type == DataType::Float16) return std::max(1e-3 * std::abs(expected), kSubnormalHalfStep) + sum_error;
   return 1e-5 * std::abs(expected) + sum_error;
@@ -48,7 +49,7 @@ std::string value_faults(const Operand& output, const Memory& expected_memory, c
   }
   const std::string name = formatted("{} output {}", type_name(output.type), shape_text(output.shape));
   if (wrong > 0) return formatted("{}: {} of {} are wrong:{}\n", name, wrong, expected.size(), examples);
-  if (is_8bit(output.type) && unequal > std::max<std::size_t>(1, expected.size() / (allowed > 1e-5 ? 20 : 1000))) {
+  if (has_levels(output.type) && unequal > std::max<std::size_t>(1, expected.size() / (allowed > 1e-5 ? 20 : 1000))) {
     return formatted("{}: {} of {} are one step off\n", name, unequal, expected.size());
   }
   return {};
@@ -140,6 +141,9 @@ void TestProgram::randomize(const Operand& operand, double low, double high) {
   if (is_8bit(operand.type)) {
     low = operand.type == DataType::Int8 ? -128.5 : -0.5;
     high = low + 256;
+  } else if (operand.type == DataType::Float8E4M3) {
+    low = -200;
+    high = 200;
   }
   std::vector<double> values(element_count(operand.shape));
   for (double& value : values) value = uniform(low, high);

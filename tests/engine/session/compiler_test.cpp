@@ -196,7 +196,7 @@ TEST(Compiler, LeavesOutTheFusionsThatABackEndRefuses) {
     return std::holds_alternative<Convolution>(step.operation) && step.inputs.size() + step.outputs.size() > 2;
   };
   expect_same_results(mocked, 38);
-  EXPECT_EQ(std::ranges::count_if(steps_of<Elementwise>(mocked), std::not_fn(is_copy)), 3);
+  EXPECT_EQ(std::ranges::count_if(steps_of<Elementwise>(mocked), std::not_fn(is_plain_copy)), 3);
 }
 
 TEST(Compiler, StoresInnerTensorsAsHalvesOnRequest) {

@@ -47,7 +47,11 @@ void check_convolution(const Step& step, const Convolution& convolution) {
   EXPECT_EQ(input.shape[0] * planes.outputs, step.outputs[0].shape[0] * planes.inputs);
   EXPECT_TRUE(input.shape[0] % planes.inputs == 0 && (!convolution.planes || convolution.groups == 1));
   EXPECT_TRUE(std::ssize(convolution.bias) == weights[0] && std::ssize(convolution.weight_scales) == weights[0]);
-  EXPECT_EQ(is_8bit(input.type), convolution.weights.type() == DataType::Int8);
+  EXPECT_EQ(is_8bit(input.type) || convolution.input_step != 0, convolution.weights.type() == DataType::Int8);
+  EXPECT_TRUE(convolution.input_step == 0 || input.type == DataType::Float32);
+  const bool float8 = input.type == DataType::Float8E4M3;
+  EXPECT_EQ(float8, convolution.weights.type() == DataType::Float8E4M3);
+  EXPECT_TRUE(!float8 || (convolution.groups == 1 && !is_narrow(step) && suits_float8(convolution.window)));
   EXPECT_EQ(convolution.weights_hash, hash_tensor(convolution.weights));
 }
 
@@ -147,7 +151,8 @@ class MockExecutable : public Executable {
 
   [[nodiscard]] std::vector<KernelInfo> kernels() const override {
     std::vector<KernelInfo> kernels(program_.steps.size());
-    for (int i = 0; i < std::ssize(kernels); ++i) kernels[i] = {is_copy(program_.steps[i]) ? "copy" : "oracle", {i}};
+    for (int i = 0; i < std::ssize(kernels); ++i)
+      kernels[i] = {is_plain_copy(program_.steps[i]) ? "copy" : "oracle", {i}};
     return kernels;
   }
   std::vector<double> profile(std::span<void* const> /*io*/) override {
@@ -185,6 +190,10 @@ class MockHistogram : public DeviceHistogram {
 }  // namespace
 
 std::optional<std::string> MockDevice::refusal(const Step& step) const {
+  const auto is_float8 = [](const Operand& operand) { return operand.type == DataType::Float8E4M3; };
+  if (std::ranges::count_if(step.inputs, is_float8) >
+      static_cast<int>(std::holds_alternative<Convolution>(step.operation)))
+    return "only a convolution reads FP8";
   return refuses && refuses(step) ? std::optional<std::string>("the mock refuses it") : std::nullopt;
 }
 
@@ -217,11 +226,5 @@ void MockDevice::download(void* host, const void* device, std::size_t bytes) {
 }
 
 std::unique_ptr<DeviceHistogram> MockDevice::make_histogram() { return std::make_unique<MockHistogram>(*this); }
-
-bool is_copy(const Step& step) {
-  const auto* elementwise = std::get_if<Elementwise>(&step.operation);
-  return elementwise && elementwise->op == Elementwise::Op::Copy &&
-         elementwise->activation.kind == Activation::Kind::None;
-}
 
 }  // namespace octile::testing

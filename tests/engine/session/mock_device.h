@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <map>
 #include <memory>
@@ -14,7 +15,8 @@ namespace octile::testing {
 class MockDevice : public Backend {
  public:
   std::function<bool(const Step&)> refuses;
-  bool computes = true;  ///< Off for models that are too large for the oracle.
+  std::vector<DataType> levels{DataType::Float8E4M3};  ///< That it `multiplies`.
+  bool computes = true;                                ///< Off for models that are too large for the oracle.
 
   std::vector<Program> programs;
   int uploads = 0;
@@ -24,6 +26,7 @@ class MockDevice : public Backend {
 
   [[nodiscard]] std::string description() const override { return "mock"; }
   [[nodiscard]] std::optional<std::string> refusal(const Step& step) const override;
+  [[nodiscard]] bool multiplies(DataType type) const override { return std::ranges::count(levels, type) > 0; }
   std::unique_ptr<Executable> compile(const Program& program, KernelChoices& choices) override;
   [[nodiscard]] bool uses_host_memory() const override { return false; }
   std::shared_ptr<void> allocate(std::size_t bytes) override;
@@ -36,8 +39,5 @@ class MockDevice : public Backend {
  private:
   std::map<const void*, std::vector<std::uint8_t>> memory_;
 };
-
-/// Whether the step only copies or converts.
-bool is_copy(const Step& step);
 
 }  // namespace octile::testing

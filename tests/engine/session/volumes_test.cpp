@@ -138,7 +138,7 @@ TEST(Compiler, KeepsTheChannelsOfAVolumeLastFromLayerToLayer) {
   const auto first = std::ranges::find_if(steps, convolves);
   EXPECT_EQ(std::ranges::count_if(steps, convolves), 3);
   for (auto step = first; step + 1 < steps.end(); ++step) {
-    if (!is_copy(*step)) continue;
+    if (!is_plain_copy(*step)) continue;
     EXPECT_EQ(step->outputs[0].type, DataType::Int8) << listing(layers);
     EXPECT_NE(step->outputs[0].strides.back(), 1) << listing(layers);
   }

@@ -2,6 +2,7 @@
 
 // Arithmetic on floats in working memory.
 
+#include "core/tensors.h"
 #include "engine/cpu/kernel_set.h"
 #include "engine/cpu/simd/vectors.h"
 
@@ -98,6 +99,16 @@ void map_vectors(float* values, std::int64_t count, Map map) {
   for (std::int64_t i = 0; i < count; i += kLanes) write(values + i, map(read<Floats>(values + i)));
 }
 
+/// `size` without the bits that its sum with `shift` has no room for, and with the sign of `sign`.
+inline Floats rounded_below(Floats size, Floats shift, Floats sign) {
+  return with_sign_of(size < shift ? (size + shift) - shift : size, sign);
+}
+
+inline Floats nearest_float8(Floats x) {
+  const Floats size = at_most(magnitude(x), splat(kLargestFloat8));
+  return rounded_below(size, at_least(as<Floats>(as<Ints>(size) & 0x7F800000), splat(0x1p-6F)) * 0x1p20F, x);
+}
+
 inline void scale_negatives(const Function& function, float* values, std::int64_t count) {
   for (std::int64_t i = 0, channel = 0; i < count; i += kLanes) {
     const auto x = read<Floats>(values + i);
@@ -126,6 +137,8 @@ inline void activate(const Function& function, float* values, std::int64_t count
     case Erf: return map([](Floats x) { return error_function(x); });
     case Exp: return map([](Floats x) { return exponential(x); });
     case Abs: return map([](Floats x) { return magnitude(x); });
+    case Round: return map([](Floats x) { return rounded_below(magnitude(x), splat(0x1p23F), x); });
+    case RoundToFloat8: return map([](Floats x) { return nearest_float8(x); });
     case Log:
       for (std::int64_t i = 0; i < count; ++i) values[i] = __builtin_logf(values[i]);
       return;

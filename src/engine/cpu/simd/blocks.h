@@ -114,6 +114,18 @@ void stage_shorts(const Block& block, std::int16_t* staged, std::int64_t pitch) 
       [=](T level) { return static_cast<std::int16_t>(level - zero_point); });
 }
 
+inline void round_to_shorts(const Block& block, std::int16_t* staged, std::int64_t pitch) {
+  const auto levels = [inverse = splat(1 / block.grid.scale)](Floats x) {
+    return as<Shorts>(round_to_ints(clamped(x * inverse, INT16_MIN, INT16_MAX)));
+  };
+  const auto many = [=](const float* from, std::int16_t* to) {
+    [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      write(to, __builtin_shufflevector(levels(read<Floats>(from)), levels(read<Floats>(from + kLanes)), 2 * kLane...));
+    }(std::make_integer_sequence<int, 2 * kLanes>{});
+  };
+  convert_rows<float, 2 * kLanes>(block, staged, pitch, many, [=](float x) { return levels(splat(x))[0]; });
+}
+
 template <int kWidth>
 void stage_bytes(const Block& block, std::uint8_t* staged, std::int64_t pitch) {
   const std::uint8_t flip = block.type == DataType::Int8 ? 0x80 : 0;
@@ -130,7 +142,9 @@ inline void stage(const Block& block, Element element, std::byte* staged, std::i
     if (joined(block, pitch).columns < kVectorBytes) return stage_bytes<16>(block, bytes, pitch);
     stage_bytes<kVectorBytes>(block, bytes, pitch);
   } else if (element == Element::Short) {
-    const auto copy = is_signed ? stage_shorts<std::int8_t> : stage_shorts<std::uint8_t>;
+    const auto copy = block.type == DataType::Float32 ? round_to_shorts
+                      : is_signed                     ? stage_shorts<std::int8_t>
+                                                      : stage_shorts<std::uint8_t>;
     copy(block, reinterpret_cast<std::int16_t*>(staged), pitch);
   } else if (is_signed || block.type == DataType::UInt8) {
     const auto copy = is_signed ? load_levels<std::int8_t, false> : load_levels<std::uint8_t, false>;

@@ -2,6 +2,8 @@
 
 // From a convolution's sums to its output.
 
+#include <functional>
+
 #include "engine/cpu/kernel_set.h"
 #include "engine/cpu/simd/arithmetic.h"
 
@@ -118,22 +120,31 @@ inline void requantize(const Requantization& work) {
   requantize_with_residual<std::int32_t>(work);
 }
 
-template <typename Sum>
-void rescale_as(const Requantization& work, float low, float high, float* values, std::int64_t pitch) {
+template <typename Sum, typename Curve>
+[[gnu::flatten]] void rescale_as(const Requantization& work, Curve curve, float* values, std::int64_t pitch) {
   const Requantization at = work;
   // Pixel by pixel, because `values` may be a wide output whose rows share their sets of the cache.
   for (std::int64_t pixel = 0; pixel < at.pixels; ++pixel, values += pitch) {
     const Sum* sums = static_cast<const Sum*>(at.sums) + pixel * at.sums_pitch;
+#pragma GCC unroll 2
     for (int channel = 0; channel < at.channels; channel += kLanes) {
       const Floats x =
           multiply_add(read_sums(sums + channel), read<Floats>(at.scales + channel), read<Floats>(at.biases + channel));
-      write(values + channel, clamped(x, low, high));
+      write(values + channel, curve(x));
     }
   }
 }
 
-inline void rescale(const Requantization& work, float low, float high, float* values, std::int64_t pitch) {
-  (work.sums_type == DataType::Float32 ? rescale_as<float> : rescale_as<std::int32_t>)(work, low, high, values, pitch);
+inline void rescale(const Requantization& work, float* values, std::int64_t pitch) {
+  const auto apply = [&](auto curve) {
+    work.sums_type == DataType::Float32 ? rescale_as<float>(work, curve, values, pitch)
+                                        : rescale_as<std::int32_t>(work, curve, values, pitch);
+  };
+  work.curve.kind == Activation::Kind::None ? apply(std::identity()) : with_curve(work.curve, apply);
+}
+
+inline void add_sums(const std::int32_t* sums, float* totals, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; i += kLanes) write(totals + i, read<Floats>(totals + i) + read_sums(sums + i));
 }
 
 }  // namespace

@@ -42,6 +42,7 @@ constexpr VectorKernels vector_kernels() {
           .max_of_rows = max_of_rows,
           .requantize = requantize,
           .rescale = rescale,
+          .add_sums = add_sums,
           .depthwise = depthwise,
           .update_cells = update_cells,
           .stage_levels = stage_levels,

@@ -41,6 +41,13 @@ OCTILE_DEVICE float gelu(float x) {
   return fmaf(-t, power_of_two(logarithm), 0.5F * (x + fabsf(x)));
 }
 
+/// As `round_to_float8`.
+OCTILE_DEVICE float nearest_float8(float x) {
+  const float size = fabsf(x) > 448 ? 448 : fabsf(x);
+  const float shift = fmaxf(__uint_as_float(__float_as_uint(size) & 0x7F800000), 0x1p-6F) * 0x1p20F;
+  return copysignf(__fadd_rn(size, shift) - shift, x);
+}
+
 OCTILE_DEVICE float rare_activation(Activation::Kind kind, float x) {
   switch (kind) {
     case Activation::Kind::Tanh: return tanhf(x);
@@ -48,6 +55,8 @@ OCTILE_DEVICE float rare_activation(Activation::Kind kind, float x) {
     case Activation::Kind::Exp: return expf(x);
     case Activation::Kind::Log: return logf(x);
     case Activation::Kind::Sqrt: asm("sqrt.approx.f32 %0, %0;" : "+f"(x)); return x;
+    case Activation::Kind::Round: return rintf(x);
+    case Activation::Kind::RoundToFloat8: return nearest_float8(x);
     default: return fabsf(x);
   }
 }

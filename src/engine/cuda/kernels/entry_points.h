@@ -6,9 +6,10 @@ namespace octile::cuda {
 
 struct Epilogue;
 
-/// For Path::Levels and Path::General, and for the others. Null in a build without sm_90.
+/// For Path::Levels and Path::General, for the other paths, and for FP8. Null in a build without sm_90.
 const void* warpgroup_levels_kernel(int tile, const Epilogue& epilogue);
 const void* warpgroup_reals_kernel(int tile, const Epilogue& epilogue);
+const void* warpgroup_float8_kernel(int tile, const Epilogue& epilogue);
 const void* warp_convolution_kernel(int tile);
 /// Bit 0: 64 filters instead of 32. Bit 1: with pooling.
 const void* stem_kernel(int variant);

@@ -97,12 +97,13 @@ OCTILE_DEVICE void convert_to_levels(const View& output, float* values) {
   transform<Count>(values, [&](float x) { return fmaf(x, output.inverse_scale, output.zero); });
 }
 
-template <int Length>
+template <int Length, bool Float8>
 OCTILE_DEVICE void store_bytes(const Epilogue& epilogue, const Pixels& output, int pixel, int filter,
                                const float* levels) {
   Words<Length / 4> words;
 #pragma unroll
-  for (int i = 0; i < Length / 4; ++i) words.at[i] = pack_levels(&levels[4 * i]) ^ output.view.flip;
+  for (int i = 0; i < Length / 4; ++i)
+    words.at[i] = Float8 ? pack_float8(&levels[4 * i]) : pack_levels(&levels[4 * i]) ^ output.view.flip;
   store_words(epilogue, output, 1, pixel, filter, words);
 }
 
@@ -150,7 +151,7 @@ OCTILE_DEVICE void bend_into_levels(const Epilogue& epilogue, float (&values)[Ro
 }
 
 /// The second half, for `Rows` runs that start at `filter`.
-template <int Rows, int Length>
+template <bool Float8 = false, int Rows, int Length>
 OCTILE_DEVICE void store_levels(const Epilogue& epilogue, float (&levels)[Rows][Length], const int* pixels,
                                 int filter) {
   if (epilogue.activation.kind == Activation::Kind::Clip && epilogue.gains == nullptr) {
@@ -158,7 +159,7 @@ OCTILE_DEVICE void store_levels(const Epilogue& epilogue, float (&levels)[Rows][
   }
 #pragma unroll
   for (int row = 0; row < Rows; ++row)
-    store_bytes<Length>(epilogue, epilogue.outputs[0], pixels[row], filter, levels[row]);
+    store_bytes<Length, Float8>(epilogue, epilogue.outputs[0], pixels[row], filter, levels[row]);
 }
 
 template <int Stack>
@@ -166,17 +167,17 @@ OCTILE_DEVICE const float* gains_of(const Epilogue& epilogue, const Destination<
   return to.gains ? to.gains : epilogue.gains + to.first_filter;
 }
 
-template <bool Rich, int Stack, int Columns>
+template <bool Rich, int Stack, int Columns, bool Float8>
 OCTILE_DEVICE void finish_in_levels(const Epilogue& epilogue, const Sums<Stack, Columns>& sums,
                                     const Destination<Stack>& to) {
   constexpr int kLength = kPathRun<Path::Levels, Columns>;
 #pragma unroll
   for (int run = 0; run < Columns / (4 * kLength); ++run) {
     float levels[2 * Stack][kLength];
-    scale_sums<true, Stack, Columns>(sums, to, run * kLength / 2, levels);
+    scale_sums<!Float8, Stack, Columns>(sums, to, run * kLength / 2, levels);
     const int column = (run * 4 + quad_lane()) * kLength;
     if constexpr (Rich) bend_into_levels(epilogue, levels, gains_of(epilogue, to) + column);
-    if (epilogue.residual_kind != Epilogue::Residual::None) {
+    if (!Float8 && epilogue.residual_kind != Epilogue::Residual::None) {
       const View& residual = epilogue.residual.view;
 #pragma unroll
       for (int row = 0; row < 2 * Stack; ++row) {
@@ -188,12 +189,12 @@ OCTILE_DEVICE void finish_in_levels(const Epilogue& epilogue, const Sums<Stack, 
         }
       }
     }
-    store_levels(epilogue, levels, &to.pixels[0][0], to.first_filter + column);
+    store_levels<Float8>(epilogue, levels, &to.pixels[0][0], to.first_filter + column);
   }
 }
 
 /// Path::Halves and Path::Floats, whose runs are 16 bytes. A turn takes eight columns of each row: one run or two.
-template <Path Kind, bool Rich, int Stack, int Columns>
+template <Path Kind, bool Rich, int Stack, int Columns, bool Float8>
 OCTILE_DEVICE void finish_in_reals(const Epilogue& epilogue, const Sums<Stack, Columns>& sums,
                                    const Destination<Stack>& to) {
   constexpr int kLength = kPathRun<Kind, Columns>;
@@ -207,7 +208,7 @@ OCTILE_DEVICE void finish_in_reals(const Epilogue& epilogue, const Sums<Stack, C
         visit(&values[i / 8][i % 8], run, i / 8, to.first_filter + (run * 4 + quad_lane()) * kLength);
       }
     };
-    if (epilogue.integer_sums) {
+    if (!Float8 && epilogue.integer_sums) {
       scale_sums<true, Stack, Columns>(sums, to, turn * 4, values);
     } else {
       scale_sums<false, Stack, Columns>(sums, to, turn * 4, values);
@@ -247,23 +248,24 @@ OCTILE_DEVICE void finish_in_reals(const Epilogue& epilogue, const Sums<Stack, C
           for (int i = 0; i < kLength; ++i) reals[i] *= __uint_as_float(gains.at[i]);
         }
         convert_to_levels<kLength>(epilogue.outputs[1].view, reals);
-        store_bytes<kLength>(epilogue, epilogue.outputs[1], to.pixels[row / 2][row % 2], filter, reals);
+        store_bytes<kLength, Float8>(epilogue, epilogue.outputs[1], to.pixels[row / 2][row % 2], filter, reals);
       });
     }
   }
 }
 
-/// Unless it is `Rich`, it leaves out the code that only `is_rich` epilogues need.
-template <Path Kind, bool Rich, int Stack, int Columns>
+/// Unless it is `Rich`, it leaves out the code that only `is_rich` epilogues need. With `Float8` the sums are floats,
+/// and the bytes that it writes are FP8.
+template <Path Kind, bool Rich, int Stack, int Columns, bool Float8 = false>
 OCTILE_DEVICE void finish_along(const Epilogue& epilogue, const Sums<Stack, Columns>& sums,
                                 const Destination<Stack>& to) {
   await_copy_groups<0>();
   if constexpr (Kind == Path::Levels) {
-    finish_in_levels<Rich, Stack, Columns>(epilogue, sums, to);
+    finish_in_levels<Rich, Stack, Columns, Float8>(epilogue, sums, to);
   } else if constexpr (Kind == Path::General) {
     finish_any_tile<Stack, Columns>(epilogue, sums, to);
   } else {
-    finish_in_reals<Kind, Rich, Stack, Columns>(epilogue, sums, to);
+    finish_in_reals<Kind, Rich, Stack, Columns, Float8>(epilogue, sums, to);
   }
 }
 

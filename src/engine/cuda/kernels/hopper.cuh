@@ -169,6 +169,8 @@ OCTILE_DEVICE std::uint64_t describe_rows(uint32_t sixteenths) {
     OCTILE_WGMMA_AS(shape "k32.s32.s8.s8", names, left, right, flag, "", __VA_ARGS__);                 \
   } else if constexpr (Type == Multiplier::UInt8) {                                                    \
     OCTILE_WGMMA_AS(shape "k32.s32.u8.s8", names, left, right, flag, "", __VA_ARGS__);                 \
+  } else if constexpr (Type == Multiplier::Float8) {                                                   \
+    OCTILE_WGMMA_AS(shape "k32.f32.e4m3.e4m3", names, left, right, flag, ", 1, 1", __VA_ARGS__);       \
   } else {                                                                                             \
     OCTILE_WGMMA_AS(shape "k16.f32.f16.f16", names, left, right, flag, ", 1, 1, 0, 0", __VA_ARGS__);   \
   }

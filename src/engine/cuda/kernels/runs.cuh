@@ -37,6 +37,18 @@ OCTILE_DEVICE uint32_t pack_levels(const float* levels) {
   return word;
 }
 
+/// The same for E4M3.
+OCTILE_DEVICE uint32_t pack_float8(const float* levels) {
+  uint32_t word = 0;
+#if __CUDA_ARCH__ >= 900
+  asm("{.reg .b16 low, high;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high};}"
+      : "=r"(word)
+      : "f"(levels[0]), "f"(levels[1]), "f"(levels[2]), "f"(levels[3]));
+#endif
+  return word;
+}
+
 /// Byte `index` of a flipped word, less the zero point. The byte becomes the mantissa of 2^23, which is quicker than
 /// a conversion.
 OCTILE_DEVICE float unpack_level(uint32_t word, int index, float zero) {
@@ -145,21 +157,31 @@ OCTILE_DEVICE float load_one(const View& view, int offset) {
 /// A sum's last bits are arbitrary anyway, so convolutions round with one multiply-add; copies divide exactly.
 enum class Rounding { Exact, Quick };
 
+template <Rounding Mode, int Count>
+OCTILE_DEVICE Words<Count / 4> pack_bytes(const View& view, const float (&values)[Count]) {
+  float levels[Count];
+  Words<Count / 4> words;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) levels[i] = fmaf(values[i], view.inverse_scale, view.zero);
+  if (view.float8) {
+#pragma unroll
+    for (int i = 0; i < Count / 4; ++i) words.at[i] = pack_float8(&levels[4 * i]);
+    return words;
+  }
+#pragma unroll
+  for (int i = 0; i < Count && Mode == Rounding::Exact; ++i) levels[i] = exact_level(view, values[i]);
+#pragma unroll
+  for (int i = 0; i < Count / 4; ++i) words.at[i] = pack_levels(&levels[4 * i]) ^ view.flip;
+  return words;
+}
+
 /// Writes the first `count` of `Count` elements.
 template <Rounding Mode = Rounding::Exact, int Count>
 OCTILE_DEVICE void store_run(const View& view, int offset, int stride, int count, const float (&values)[Count]) {
   std::byte* address = address_of(view, offset);
   const bool whole = is_whole_run<Count>(view, address, stride, count);
   if (view.storage == Storage::Byte) {
-    float levels[Count];
-#pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      levels[i] =
-          Mode == Rounding::Exact ? exact_level(view, values[i]) : fmaf(values[i], view.inverse_scale, view.zero);
-    }
-    Words<Count / 4> words;
-#pragma unroll
-    for (int i = 0; i < Count / 4; ++i) words.at[i] = pack_levels(&levels[4 * i]) ^ view.flip;
+    const Words<Count / 4> words = pack_bytes<Mode>(view, values);
     if (whole) {
       words_at<Count / 4>(address) = words;
       return;

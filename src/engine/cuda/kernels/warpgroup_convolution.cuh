@@ -1,6 +1,6 @@
 #pragma once
 
-// INT8 and FP16 convolution on sm_90a as an implicit GEMM: M = pixels, N = filters, K = channel slices * taps.
+// INT8, FP8 and FP16 convolution on sm_90a as an implicit GEMM: M = pixels, N = filters, K = channel slices * taps.
 //
 // Roles     One warp loads the input and one the weights, by TMA, each into a ring of its own. One to four warpgroups
 //           multiply, each its own rows of the tile. The weight loader never waits for the previous kernel.
@@ -185,7 +185,7 @@ OCTILE_DEVICE void multiply_tile_of_type(const Arguments& a, Feed& feed, Sums<St
 }
 
 /// `team` is one of `teams` that take the block's tiles in turn.
-template <Path Kind, bool Rich, int Stack, int Columns>
+template <Path Kind, bool Rich, bool Float8, int Stack, int Columns>
 OCTILE_DEVICE void compute(const Arguments& a, Feed feed, Destination<Stack> to, int tile_rows, int row_in_tile,
                            int team, int teams) {
   const int blocks = static_cast<int>(gridDim.y);
@@ -205,7 +205,9 @@ OCTILE_DEVICE void compute(const Arguments& a, Feed feed, Destination<Stack> to,
       if (turn >= blocks) await_turn(team);
       feed.successor = turn + blocks < a.row_tiles ? (team + 1 < teams ? team + 1 : 0) : -1;
     }
-    if (a.multiplier == Multiplier::UInt8) {
+    if constexpr (Float8) {
+      multiply_tile_of_type<Multiplier::Float8, Stack, Columns>(a, feed, sums);
+    } else if (a.multiplier == Multiplier::UInt8) {
       multiply_tile_of_type<Multiplier::UInt8, Stack, Columns>(a, feed, sums);
     } else if (Kind == Path::Levels || a.multiplier == Multiplier::Int8) {
       multiply_tile_of_type<Multiplier::Int8, Stack, Columns>(a, feed, sums);
@@ -213,11 +215,11 @@ OCTILE_DEVICE void compute(const Arguments& a, Feed feed, Destination<Stack> to,
       multiply_tile_of_type<Multiplier::Half, Stack, Columns>(a, feed, sums);
     }
     if (teams > 1) feed.input.skip((teams - 1) * a.loads_per_tile);
-    finish_along<Kind, Rich, Stack, Columns>(a.epilogue, sums, to);
+    finish_along<Kind, Rich, Stack, Columns, Float8>(a.epilogue, sums, to);
   }
 }
 
-template <Path Kind, bool Rich, int Stack, int Columns, int MaxWarpgroups, int LoaderThreads>
+template <Path Kind, bool Rich, bool Float8, int Stack, int Columns, int MaxWarpgroups, int LoaderThreads>
 __global__ void __launch_bounds__(MaxWarpgroups * 128 + LoaderThreads, 1)
     warpgroup_convolution(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(1024) std::byte memory[];
@@ -257,7 +259,7 @@ __global__ void __launch_bounds__(MaxWarpgroups * 128 + LoaderThreads, 1)
   }
   asm volatile("bar.sync 1, %0;" ::"r"(warpgroups * 128) : "memory");
   const int warpgroup_row = a.turns ? 0 : warp / 4 * Stack * 64;
-  compute<Kind, Rich, Stack, Columns>(
+  compute<Kind, Rich, Float8, Stack, Columns>(
       a, {input, weights, (shared + warpgroup_row * a.slice_bytes) / 16, (shared + a.weights_at) / 16},
       {.first_filter = first_filter,
        .columns = columns,
@@ -269,17 +271,17 @@ __global__ void __launch_bounds__(MaxWarpgroups * 128 + LoaderThreads, 1)
       a.turns ? warpgroups : 1);
 }
 
-template <Path Kind, bool Rich, std::size_t... Tiles>
+template <Path Kind, bool Rich, bool Float8, std::size_t... Tiles>
 const void* kernel_of(int tile, std::index_sequence<Tiles...> /*all*/) {
   const void* const kernels[] = {reinterpret_cast<const void*>(
-      warpgroup_convolution<Kind, Rich, kWarpgroupTiles[Tiles].stack, kWarpgroupTiles[Tiles].columns,
+      warpgroup_convolution<Kind, Rich, Float8, kWarpgroupTiles[Tiles].stack, kWarpgroupTiles[Tiles].columns,
                             kWarpgroupTiles[Tiles].max_warpgroups, kWarpgroupTiles[Tiles].loader_threads>)...};
   return kernels[tile];
 }
 
-template <Path Kind, bool Rich>
+template <Path Kind, bool Rich, bool Float8 = false>
 const void* kernel_of(int tile) {
-  return kernel_of<Kind, Rich>(tile, std::make_index_sequence<std::size(kWarpgroupTiles)>());
+  return kernel_of<Kind, Rich, Float8>(tile, std::make_index_sequence<std::size(kWarpgroupTiles)>());
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Half of the instances of warpgroup_convolution.cuh, which take long to compile.
+// The instances of warpgroup_convolution.cuh that write 8-bit integers, or anything. Each file of them takes long to
+// compile.
 
 #include "engine/cuda/kernels/entry_points.h"
 

@@ -79,7 +79,7 @@ Function in_levels(Function clip, const View& output) {
   const Units units{output.scale, output.zero};
   clip.alpha = units.value(clip.alpha);
   clip.beta = units.value(clip.beta);
-  const bool saturation_clips = clip.alpha < 0.5F && clip.beta > 254.5F;
+  const bool saturation_clips = !output.float8 && clip.alpha < 0.5F && clip.beta > 254.5F;
   return saturation_clips ? Function{} : clip;
 }
 
@@ -96,8 +96,13 @@ bool suits(const Step& convolution, Path path, int run) {
     if (path == Path::Levels ? !is_own(residual) : own == 0 && element_size(residual.type) > static_cast<int>(path))
       return false;
   }
-  if (path == Path::Levels) return is_8bit(convolution.inputs[0].type) && outputs.size() == 1 && own == 1;
-  const std::int64_t bytes = std::ranges::count_if(outputs, is_8bit, &Operand::type);
+  // A kernel that multiplies FP8 writes no other bytes.
+  const bool float8 = convolution.inputs[0].type == DataType::Float8E4M3;
+  const std::int64_t bytes = float8 ? std::ranges::count(outputs, DataType::Float8E4M3, &Operand::type)
+                                    : std::ranges::count_if(outputs, is_8bit, &Operand::type);
+  if (path == Path::Levels)
+    return (float8 ? !has_residual(convolution) : is_8bit(convolution.inputs[0].type)) && outputs.size() == 1 &&
+           bytes == 1;
   return own <= 1 && bytes <= 1 && own + bytes == std::ssize(outputs);
 }
 
@@ -122,7 +127,7 @@ Epilogue bind_epilogue(const Step& convolution, Path path, const Columns& column
                     .activation = function_of(operation.activation)};
   for (const Operand& output : convolution.outputs) {
     const bool by_type = path == Path::Halves || path == Path::Floats;
-    epilogue.outputs[by_type ? static_cast<int>(is_8bit(output.type)) : epilogue.output_count] =
+    epilogue.outputs[by_type ? static_cast<int>(has_levels(output.type)) : epilogue.output_count] =
         pixels_of(output, memory);
     ++epilogue.output_count;
   }

@@ -34,6 +34,7 @@ Function function_of(const Activation& activation) { return {activation.kind, ac
 
 Multiplier multiplier_of(DataType input) {
   if (is_8bit(input)) return input == DataType::Int8 ? Multiplier::Int8 : Multiplier::UInt8;
+  if (input == DataType::Float8E4M3) return Multiplier::Float8;
   return input == DataType::Float16 ? Multiplier::Half : Multiplier::Float;
 }
 
@@ -47,7 +48,8 @@ View format_of(const Operand& operand) {
           .scale = operand.grid.scale,
           .inverse_scale = 1 / operand.grid.scale,
           .zero = static_cast<float>(operand.grid.zero_point + (flipped ? 128 : 0)),
-          .flip = flipped ? 0x80808080 : 0};
+          .flip = flipped ? 0x80808080 : 0,
+          .float8 = operand.type == DataType::Float8E4M3};
 }
 
 View view_of(const Operand& operand, const Memory& memory) {
@@ -93,13 +95,7 @@ bool is_same_view(const Operand& first, const Operand& second) {
   for (std::size_t axis = 0; axis < first.shape.size(); ++axis) {
     if (first.shape[axis] > 1 && first.strides[axis] != second.strides[axis]) return false;
   }
-  return first.buffer == second.buffer && first.offset == second.offset && first.type == second.type &&
-         first.grid == second.grid;
-}
-
-bool is_plain_copy(const Step& step) {
-  const auto* copy = std::get_if<Elementwise>(&step.operation);
-  return copy != nullptr && copy->op == Elementwise::Op::Copy && copy->activation.kind == Activation::Kind::None;
+  return first.buffer == second.buffer && first.offset == second.offset && same_format(first, second);
 }
 
 std::uint32_t padding_of(const Operand& operand) {

@@ -20,7 +20,6 @@ Multiplier multiplier_of(DataType input);
 /// Whether a window of the convolution may read padding that is not zero bytes.
 bool pads_with_zero_point(const Step& convolution);
 bool is_same_view(const Operand& first, const Operand& second);
-bool is_plain_copy(const Step& step);
 
 /// 0 unless it is Int32 or Int64.
 int integer_bytes(const Operand& operand);

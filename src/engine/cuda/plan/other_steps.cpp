@@ -168,8 +168,7 @@ Candidates pooling_candidates(const Step& step) {
 bool puts_resampled_in_planes(const Step& resampling, const Step& copy) {
   const Operand& between = resampling.outputs[0];
   const Operand& output = copy.outputs[0];
-  const bool rounds_once =
-      between.type == DataType::Float32 || (between.type == output.type && between.grid == output.grid);
+  const bool rounds_once = between.type == DataType::Float32 || same_format(between, output);
   return std::holds_alternative<Resample>(resampling.operation) && is_plain_copy(copy) &&
          is_same_view(between, copy.inputs[0]) && rounds_once && output.strides[3] == 1;
 }

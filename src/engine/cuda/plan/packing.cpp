@@ -27,7 +27,7 @@ template <typename To, typename From, typename Convert>
 void fill_rows(const Step& step, const Columns& columns, int tap_bytes, Bytes& rows, const Convert& convert) {
   const Groups groups = groups_of(step);
   const std::int64_t taps = tap_count(step);
-  const From* weights = operation_of(step).weights.values<From>().data();
+  const auto* weights = static_cast<const From*>(operation_of(step).weights.data());
   for (int column = 0; column < columns.count; ++column) {
     const int filter = filter_in(columns, column);
     if (filter >= filters_of(step)) continue;
@@ -83,7 +83,7 @@ bool is_wasteful(const Step& convolution, int tile) {
 Bytes pack_rows(const Step& convolution, const Columns& columns, int tap_bytes, int row_bytes) {
   Bytes rows(static_cast<std::size_t>(columns.count) * row_bytes);
   const DataType type = convolution.inputs[0].type;
-  if (is_8bit(type)) {
+  if (has_levels(type)) {
     fill_rows<std::int8_t, std::int8_t>(convolution, columns, tap_bytes, rows, std::identity());
   } else if (type == DataType::Float16) {
     fill_rows<std::uint16_t, float>(convolution, columns, tap_bytes, rows, float_to_half);

@@ -74,8 +74,7 @@ bool has_runs(const Step& step, const std::vector<Axis>& axes, const Roles& role
 Launch bind(const Step& step, const Roles& roles, int run, int rows, const Memory& memory) {
   Arguments a = roles.arguments;
   const Operand& output = step.outputs[0];
-  a.raw = a.copies && output.type == step.inputs[0].type && output.grid == step.inputs[0].grid &&
-          run * element_size(output.type) == kStreamPiece;
+  a.raw = a.copies && same_format(output, step.inputs[0]) && run * element_size(output.type) == kStreamPiece;
   std::vector<Axis> axes = axes_of(step);
   axes[0].length /= run;
   a.row_axis_length = static_cast<int>(axes[a.row_axis].length);

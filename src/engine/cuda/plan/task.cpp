@@ -30,7 +30,8 @@ Candidates convolution_candidates(const Step& step, const Machine& machine, bool
   }
   if (std::optional<Candidate> named = named_warpgroup_candidate(step, machine, backwards, wanted))
     return {*std::move(named)};
-  if (std::get<Convolution>(step.operation).planes) return warpgroup_candidates(step, machine, backwards);
+  if (std::get<Convolution>(step.operation).planes || step.inputs[0].type == DataType::Float8E4M3)
+    return warpgroup_candidates(step, machine, backwards);
   Candidates candidates = depthwise_candidates(step, backwards);
   if (std::ranges::count(candidates, wanted, &Candidate::name) > 0) return candidates;
   Candidates warps = warp_candidates(step, machine);
@@ -115,6 +116,16 @@ void complete(Task& task, const Program& program) {
   for (const int buffer : fused_away) std::erase(task.buffers, buffer);
 }
 
+/// Only a product reads FP8. Such a product writes it, and so do the kernels that end in `store_run`.
+bool misplaces_float8(const Step& step) {
+  const auto is_float8 = [](const Operand& operand) { return operand.type == DataType::Float8E4M3; };
+  const bool multiplies = std::holds_alternative<Convolution>(step.operation) && is_float8(step.inputs[0]);
+  if (std::ranges::count_if(step.inputs, is_float8) > static_cast<int>(multiplies)) return true;
+  return std::ranges::any_of(step.outputs, is_float8) && !multiplies &&
+         !std::holds_alternative<Elementwise>(step.operation) &&
+         !std::holds_alternative<Normalization>(step.operation) && !std::holds_alternative<Attention>(step.operation);
+}
+
 void require_indexable(const Program& program) {
   for (const Step& step : program.steps) {
     for_each_operand(step, [&](const Operand& operand) {
@@ -131,6 +142,7 @@ std::optional<std::string> refusal(const Step& step, const Machine& machine) {
   bool too_large = false;
   for_each_operand(step, [&](const Operand& operand) { too_large |= element_count(operand.shape) > kMaxElements; });
   if (too_large) return "a tensor has over 2^31 elements";
+  if (misplaces_float8(step)) return "its kernel has no FP8 operands";
   if (std::holds_alternative<Convolution>(step.operation)) return planes_refusal(step, machine);
   if (std::holds_alternative<Ranking>(step.operation)) return ranking_refusal(step);
   if (std::holds_alternative<PackedProduct>(step.operation)) return packed_refusal(step);

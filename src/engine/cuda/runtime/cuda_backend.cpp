@@ -19,6 +19,9 @@ class CudaBackend final : public Backend {
   [[nodiscard]] std::optional<std::string> refusal(const Step& step) const override {
     return cuda::refusal(step, device_->machine);
   }
+  [[nodiscard]] bool multiplies(DataType levels) const override {
+    return levels == DataType::Float8E4M3 && device_->machine.kernels == KernelSet::Hopper;
+  }
   std::unique_ptr<Executable> compile(const Program& program, KernelChoices& choices) override {
     return make_executable(device_, program, choices);
   }

@@ -17,6 +17,7 @@ struct KernelOf {
   int variant;
 
   const void* operator()(const WarpgroupConvolution& a) const {
+    if (a.multiplier == Multiplier::Float8) return warpgroup_float8_kernel(variant, a.epilogue);
     return (a.epilogue.path > Epilogue::Path::Levels ? warpgroup_reals_kernel : warpgroup_levels_kernel)(variant,
                                                                                                          a.epilogue);
   }
