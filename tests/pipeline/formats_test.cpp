@@ -70,8 +70,9 @@ TEST_F(Formats, ALayerThatGoesToFloatForItsInputStillStoresBytes) {
       b.add("LayerNormalization", {first, b.constant(Tensor::from({128}, std::vector(128, 1.0F)))});
   const std::string y = b.add("MatMul", {normal, weights({128, 256}, 1)});
   quantize_model(b.finish({y}), uniform(shape), 64);
-  ASSERT_EQ(result.float_layers.size(), 1) << said();
-  const std::string layer = result.float_layers[0].name;
+  ASSERT_EQ(result.wide_layers.size(), 1) << said();
+  const std::string layer = result.wide_layers[0].name;
+  EXPECT_EQ(plan().layers.at(0).input_scale, 0) << "16 bits are too few for those rows";
   EXPECT_GT(sqnr(y), 30);
   EXPECT_LT(result.quantized_bytes, result.float_bytes * 3 / 10) << said();
   EXPECT_TRUE(lint_model(load_model(folder / "q.onnx"), find_target("octile")).empty());

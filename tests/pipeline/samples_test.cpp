@@ -13,14 +13,6 @@
 namespace octile::testing {
 namespace {
 
-std::uint64_t count_of(const Histogram& histogram) {
-  std::uint64_t count = histogram.zeros;
-  for (const auto& [key, page] : histogram.pages) {
-    for (const std::uint64_t in_bin : page) count += in_bin;
-  }
-  return count;
-}
-
 /// Conv, BatchNorm, Relu, Conv, Softmax, with nodes named after what they are.
 class SmallJob : public QuantizeJob {
  protected:

@@ -53,12 +53,12 @@ std::string conversion_reason(const Operand& from, const Operand& to, bool is_in
 /// Inserts zero weights for `lead` channels before the first and for `stride` - 1 between neighbours.
 Tensor spaced_weights(const Tensor& weights, std::int64_t channels, std::int64_t lead, std::int64_t stride) {
   const Shape& shape = weights.shape();
-  Tensor spaced(DataType::Int8, {shape[0], channels, shape[2], shape[3]});
-  const std::int64_t taps = shape[2] * shape[3];
+  Tensor spaced(weights.type(), {shape[0], channels, shape[2], shape[3]});
+  const std::int64_t bytes = shape[2] * shape[3] * element_size(weights.type());
   for (std::int64_t i = 0; i < shape[0] * shape[1]; ++i) {
     const std::int64_t place = i / shape[1] * channels + lead + i % shape[1] * stride;
-    std::ranges::copy(weights.values<std::int8_t>().subspan(i * taps, taps),
-                      &spaced.values<std::int8_t>()[place * taps]);
+    std::copy_n(static_cast<const std::byte*>(weights.data()) + i * bytes, bytes,
+                static_cast<std::byte*>(spaced.data()) + place * bytes);
   }
   return spaced;
 }
@@ -167,6 +167,7 @@ class Placer {
     if (!view) return place_reordering(op, source);
     if (same_format(input, output)) {
       layouts_[output.tensor] = *view;
+      viewed_[output.tensor] = viewed_.contains(input.tensor) ? viewed_.at(input.tensor) : at(input, source);
       return credit(op, view->buffer);
     }
     const Operand from = at(with_shape(input, output.shape), *view);
@@ -187,13 +188,25 @@ class Placer {
                    shape_text(output.shape)));
   }
 
-  /// Lets an INT8 convolution whose input channels are offset or spaced out read all the channels around them, with
-  /// weights of zero for the others, where that is cheaper than a copy.
+  /// Whether all of `wide` lies in the tensor of which its name is a view, so that it holds numbers.
+  [[nodiscard]] bool is_all_written(const Operand& wide) const {
+    const auto found = viewed_.find(wide.tensor);
+    if (found == viewed_.end() || found->second.shape.size() != wide.shape.size()) return false;
+    Operand whole = found->second;
+    if (whole.shape[1] < wide.shape[1]) return false;
+    whole.shape[1] = wide.shape[1];
+    return whole.shape == wide.shape && same_place({whole.buffer, whole.offset, whole.strides},
+                                                   {wide.buffer, wide.offset, wide.strides}, wide.shape);
+  }
+
+  /// Lets an INT8 or FP16 convolution whose input channels are offset or spaced out read all the channels around them,
+  /// with weights of zero for the others, where that is cheaper than a copy.
   bool read_through_gaps(SizedStep& step, const Layout& layout) const {
     auto& convolution = std::get<Convolution>(step.operation);
     const Operand& input = step.inputs[0];
-    const Size misalignment = layout.offset % kVectorBytes;
-    if (!is_8bit(input.type) || convolution.groups != 1 || convolution.planes || layout.strides[1] == 0 ||
+    const Size misalignment = layout.offset % (kVectorBytes / element_size(input.type));
+    const bool is_half = input.type == DataType::Float16;
+    if ((!is_8bit(input.type) && !is_half) || convolution.groups != 1 || convolution.planes || layout.strides[1] == 0 ||
         !is_fixed({layout.strides[1], misalignment})) {
       return false;
     }
@@ -205,6 +218,7 @@ class Placer {
     place.strides[1] = 1;
     const Size extra = (wide.shape[1] - input.shape[1]) * convolution.weights.size() / input.shape[1];
     if (extra > kMultiplyAddsPerCopy * input.shape[1] || !buffers_.suits(place, wide, Need::Aligned)) return false;
+    if (is_half && !is_all_written(at(wide, place))) return false;  // Zero times a stray NaN is not zero.
     convolution.weights = spaced_weights(convolution.weights, wide.shape[1].fixed(), lead, stride);
     convolution.weights_hash = hash_tensor(convolution.weights);
     step.inputs[0] = at(wide, place);
@@ -268,6 +282,7 @@ class Placer {
   Buffers buffers_;
   std::unordered_map<std::string, Layout> homes_;
   std::unordered_map<std::string, Layout> layouts_;
+  std::unordered_map<std::string, Operand> viewed_;     ///< For each view, the tensor that was written there.
   std::unordered_map<std::string, int> dense_buffers_;  ///< Of inputs and constants.
   std::unordered_map<int, std::size_t> last_writers_;   ///< By buffer.
   std::unordered_map<int, std::vector<std::string>> unclaimed_nodes_;

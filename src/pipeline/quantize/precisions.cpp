@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
 #include "core/log.h"
 #include "core/text.h"
@@ -97,31 +96,37 @@ Ladder ladder_of(const Workbench& bench, const Candidate& candidate, const Probe
   return ladder;
 }
 
-/// The layers among `nodes` whose weights take some room, and in 8 bits add little to the error that is `left`.
-std::set<std::string> layers_for_wide(const Workbench& bench, const Candidate& start, const Ladder& nodes,
-                                      double left) {
+/// `start`'s choices, with 8-bit weights for those of `nodes` whose weights take some room, as far as that adds little
+/// to the error that is `left`. Their inputs get 16 bits if that adds little too.
+Choices with_wide_layers(const Workbench& bench, const Candidate& start, const Ladder& nodes, double left) {
   constexpr std::int64_t kLeastWeights = 4096;
   const Model& model = start.basis->model;
   Choices choices = start.choices;
-  std::vector<int> positions;
+  std::vector<int> open;
   for (int position = 0; const Node& node : model.graph.nodes) {
     const std::optional<WeightLayout> layout = weight_layout(model.graph, node);
     if (layout && model.graph.constant(node.inputs[layout->input])->size() >= kLeastWeights &&
         std::ranges::count(nodes, node.name, &Sensitivity::node) > 0) {
-      positions.push_back(position);
+      open.push_back(position);
       choices.wide_nodes.insert(node.name);
       choices.bias_corrections.erase(node.name);
     }
     ++position;
   }
-  std::set<std::string> layers;
-  if (positions.empty()) return layers;
-  for (const Sensitivity& layer :
-       measure_sensitivities(bench.testbed, probe_samples(bench, start, kPassesForRanking / 4), model,
-                             with_choices(bench, start, choices).plan, positions)) {
-    if (layer.harm <= kToleratedWeightsShare * std::max(left, noise_at(kAimDb))) layers.insert(layer.node);
-  }
-  return layers;
+  const auto settle_harmless = [&] {
+    if (open.empty()) return;
+    for (const Sensitivity& layer :
+         measure_sensitivities(bench.testbed, probe_samples(bench, start, kPassesForRanking / 4), model,
+                               with_choices(bench, start, choices).plan, open)) {
+      if (layer.harm <= kToleratedWeightsShare * std::max(left, noise_at(kAimDb)))
+        std::erase_if(open, [&](int position) { return model.graph.nodes[position].name == layer.node; });
+    }
+  };
+  settle_harmless();
+  for (const int position : open) choices.float_inputs.insert(model.graph.nodes[position].name);
+  settle_harmless();
+  for (const int position : open) choices.wide_nodes.erase(model.graph.nodes[position].name);
+  return choices;
 }
 
 std::string share_as_reason(double share) {
@@ -244,23 +249,24 @@ Ladder worthwhile_part(const Ladder& ladder, double start_db, double discount) {
 Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Candidate& start) {
   Ladder ladder;
   double total = 0;
-  std::set<std::string> wide;
+  Choices wide;
   std::map<Spared, Candidate> tried;
   const auto rank = [&] {
     ladder = ladder_of(bench, start, goal.samples ? goal.samples : probe_samples(bench, start, kPassesForRanking),
                        goal.rung);
     total = total_harm(ladder);
     ladder = goal.affordable(std::move(ladder));
-    if (goal.rung == Rung::Cheapest) wide = layers_for_wide(bench, start, ladder, total - total_harm(ladder));
+    if (goal.rung == Rung::Cheapest) wide = with_wide_layers(bench, start, ladder, total - total_harm(ladder));
     std::vector<double> harms(ladder.size());
     std::ranges::transform(ladder, harms.begin(), &Sensitivity::harm);
     return harms;
   };
   const auto loss = [&](const Spared& spared, BudgetPhase phase) {
     Choices choices = start.choices;
+    choices.float_inputs.insert(wide.float_inputs.begin(), wide.float_inputs.end());
     for (const int rung : spared) {
       const std::string& node = ladder[rung].node;
-      if (goal.rung == Rung::Wide || wide.contains(node)) choices.wide_nodes.insert(node);
+      if (goal.rung == Rung::Wide || wide.wide_nodes.contains(node)) choices.wide_nodes.insert(node);
       if (goal.rung == Rung::Wide) continue;
       choices.float_nodes[node] = goal.reason.empty() ? share_as_reason(ladder[rung].harm / total) : goal.reason;
       choices.bias_corrections.erase(node);

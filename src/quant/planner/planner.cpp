@@ -316,6 +316,7 @@ Plan make_plan(const Graph& graph, const Target& target, const Statistics& stati
     layer.wide = touches_wide_grid(node, placed, grids);
     if (!layer.int8) layer.fp16 = suits_fp16(graph, node, statistics);
     if (is_wide_alone(target, choices, node.name)) make_wide_alone(layer, graph, node, statistics);
+    if (choices.float_inputs.contains(node.name)) layer.input_scale = 0;
     const int bits = low.layers.contains(node.name) ? choices.weight_bits : 8;
     if (layer.int8) add_weights(layer, graph, index, position, target, choices, grids, bits);
     if (layer.int8 && is_recurrent(node)) {

@@ -102,6 +102,25 @@ TEST(Formats, Float8NeedsNoKernelBetweenTheLayersOfATransformer) {
   EXPECT_EQ(layers.size(), 6) << listing(layers);
 }
 
+TEST(Formats, HalvesAreReadThroughGapsOnlyWhereThoseHoldNumbers) {
+  for (const bool are_numbers : {true, false}) {
+    ModelBuilder b;
+    const std::string x = b.input("x", {1, 16, 5, 6});
+    const std::string whole = b.conv(x, {32, 16, 1, 1});
+    const std::string part =
+        are_numbers ? b.add("Slice", {whole, b.integers({1}), b.integers({32}), b.integers({1}), b.integers({2})})
+                    : b.conv(x, {12, 16, 1, 1});
+    const std::string y = b.conv(part, {4, are_numbers ? 16 : 12, 1, 1});
+    const Model model = b.finish(
+        {b.conv(b.add("Concat", {y, are_numbers ? y : part}, {{"axis", 1}}), {8, are_numbers ? 8 : 16, 1, 1})});
+    Mocked mocked(model, {.float_precision = FloatPrecision::Fp16, .allow_fallback = false});
+    const TensorMap feed = random_feed(model);
+    expect_close(reference_outputs(model, feed), mocked.session.run(feed), 48);
+    const auto reads_all = [](const Step& step) { return multiply_adds(step) > 0 && step.inputs[0].shape[1] == 32; };
+    EXPECT_EQ(std::ranges::any_of(mocked.device->programs.at(0).steps, reads_all), are_numbers);
+  }
+}
+
 TEST(Formats, TheCpuMultiplies16BitInputsAsIntegers) {
   const Model model = convolutions(DataType::Int16);
   const std::vector<LayerReport> layers = Session(model, {.device = "cpu"}).inspect(random_feed(model));
