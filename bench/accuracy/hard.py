@@ -51,15 +51,14 @@ def prepared(trial: Trial) -> onnx.ModelProto:
     return onnx.load(file)
 
 
-def by_onnxruntime(trial: Trial, bits: int) -> list[Tensors]:
-    settings = {"activation_type": QuantType.QUInt16 if bits == 16 else QuantType.QUInt8}
-    return [
-        trial.in_onnxruntime(peer.quantize_static(trial.model, trial.task.calibration, name, trial.folder, **settings))
-        for name in (("MinMax",) if bits == 16 else ("MinMax", "Percentile"))
-    ]
+def by_onnxruntime(trial: Trial, calibrator: str, levels: QuantType) -> Tensors:
+    feeds = trial.task.calibration
+    return trial.in_onnxruntime(
+        peer.quantize_static(trial.model, feeds, calibrator, trial.folder, activation_type=levels)
+    )
 
 
-def by_nncf(trial: Trial) -> list[Tensors]:
+def by_nncf(trial: Trial) -> Tensors:
     import nncf
 
     nncf.disable_logging()
@@ -67,32 +66,32 @@ def by_nncf(trial: Trial) -> list[Tensors]:
     kind = nncf.ModelType.TRANSFORMER if trial.model.stem in TRANSFORMERS else None
     settings = {"preset": nncf.QuantizationPreset.MIXED, "subset_size": len(feeds), "model_type": kind}
     onnx.save(nncf.quantize(prepared(trial), nncf.Dataset(feeds), **settings), file)
-    return [trial.in_onnxruntime(file)]
+    return trial.in_onnxruntime(file)
 
 
-def by_aimet(trial: Trial, bits: int) -> list[Tensors]:
+def by_aimet(trial: Trial, bits: int) -> Tensors:
     from aimet_onnx.quantsim import QuantizationSimModel
 
     feeds = trial.task.calibration
     simulator = QuantizationSimModel(prepared(trial), activation_type=f"int{bits}", dummy_input=feeds[0])
     simulator.compute_encodings(feeds)
     names = list(trial.reference)
-    return [joined([dict(zip(names, simulator.session.run(None, x), strict=True)) for x in trial.task.evaluation])]
+    return joined([dict(zip(names, simulator.session.run(None, x), strict=True)) for x in trial.task.evaluation])
 
 
-PEERS: dict[str, Callable[[Trial], list[Tensors]]] = {
-    "ort": partial(by_onnxruntime, bits=8),
+PEERS: dict[str, Callable[[Trial], Tensors]] = {
+    "ort": partial(by_onnxruntime, calibrator="MinMax", levels=QuantType.QUInt8),
+    "ort-percentile": partial(by_onnxruntime, calibrator="Percentile", levels=QuantType.QUInt8),
     "nncf": by_nncf,
     "aimet": partial(by_aimet, bits=8),
-    "ort16": partial(by_onnxruntime, bits=16),
+    "ort16": partial(by_onnxruntime, calibrator="MinMax", levels=QuantType.QUInt16),
     "aimet16": partial(by_aimet, bits=16),
 }
 
 
 def by_peer(trial: Trial, name: str) -> list[str]:
-    """Its best attempt on the evaluation samples, a choice that favours it."""
     try:
-        outputs = max(PEERS[name](trial), key=partial(least_sqnr_db, trial))
+        outputs = PEERS[name](trial)
     except Exception as error:  # They raise many types, and a failure is one of the results.
         print(f"{trial.folder.name}: {name} failed: {error!r}", file=sys.stderr)
         return ["fails", "", "", ""]

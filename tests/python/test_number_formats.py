@@ -21,14 +21,14 @@ def samples(count, seed):
 def spiky(count, seed):
     """One row in some samples is far larger than the others, which no scale for a channel can undo."""
     x = samples(count, seed)
-    x[::4, 0] *= 300
+    x[::4, 0] *= 50
     return x
 
 
 @pytest.fixture
 def network():
     builder = Builder()
-    hidden = builder.add("Tanh", builder.linear("x", WIDTH, WIDTH))
+    hidden = builder.add("LayerNormalization", builder.linear("x", WIDTH, WIDTH), np.ones(WIDTH))
     for _ in range(2):
         hidden = builder.add("Tanh", builder.linear(hidden, WIDTH, WIDTH))
     builder.linear(hidden, WIDTH, 8, outputs=["y"])

@@ -46,7 +46,7 @@ Operand rounded_in_floats(Flow& flow, const Unrounded& rounding, DataType type) 
   const bool is_float8 = levels_type == DataType::Float8E4M3;
   const Operand steps = flow.combine(Elementwise::Op::Div, x, flow.scalar(grid.scale), DataType::Float32);
   const Operand levels = flow.activate(steps, {is_float8 ? Kind::RoundToFloat8 : Kind::Round}, DataType::Float32);
-  const Operand real = flow.combine(Elementwise::Op::Mul, levels, flow.scalar(grid.scale), type);
+  Operand real = flow.combine(Elementwise::Op::Mul, levels, flow.scalar(grid.scale), type);
   if (is_float8) return real;
   const auto lowest = static_cast<float>((levels_type == DataType::Int16 ? INT16_MIN : 0) - grid.zero_point);
   return flow.activate(real, {Kind::Clip, lowest * grid.scale, (lowest + UINT16_MAX) * grid.scale}, type);

@@ -271,8 +271,7 @@ Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Can
       choices.float_nodes[node] = goal.reason.empty() ? share_as_reason(ladder[rung].harm / total) : goal.reason;
       choices.bias_corrections.erase(node);
     }
-    if (!tried.contains(spared))
-      tried[spared] = spared.empty() ? start : with_choices(bench, start, std::move(choices));
+    if (!tried.contains(spared)) tried[spared] = spared.empty() ? start : with_choices(bench, start, choices);
     return goal.loss(tried.at(spared), phase);
   };
   const BudgetChoice choice = search_budget(
