@@ -43,6 +43,21 @@ void keep_from_signed_grid(Site& site) {
   if (reader < 0 || !site.graph.nodes[reader].is("QuantizeLinear")) keep_from_dequantize(site);
 }
 
+/// A float layer that reads a DQ, even through nodes that pass its grid on, would get weights rounded per tensor.
+void keep_float_weights(Site& site) {
+  const auto writer_of = [&](const std::string& tensor) {
+    const int writer = site.index.producer(tensor);
+    return writer < 0 ? nullptr : &site.graph.nodes[writer];
+  };
+  const Node* weights = writer_of(site.node.inputs[1]);
+  if (weights && weights->is("DequantizeLinear")) return;
+  const Node* source = writer_of(site.node.inputs[0]);
+  while (source && passes_grids_on(*source)) source = writer_of(source->inputs[0]);
+  if (source && source->is("DequantizeLinear")) keep_from_dequantize(site);
+}
+
+bool has_weights(const Node& node) { return is_one_of(node, {"Conv", "ConvTranspose", "Gemm"}); }
+
 /// Zeros become the pool's own padding, which a maximum ignores and a mean counts wrongly. `simplify` has made the
 /// folds that are right.
 void keep_from_pools(Site& site) {
@@ -72,6 +87,7 @@ constexpr std::array kGuards{
     NodeRewrite{[](const Node& node) { return node.is("MatMul"); }, multiply_by_a_matrix},
     NodeRewrite{has_no_integer_form, keep_from_dequantize},
     NodeRewrite{is_cubic, keep_channels_first},
+    NodeRewrite{has_weights, keep_float_weights},
     NodeRewrite{passes_grids_on, keep_from_signed_grid},
     NodeRewrite{[](const Node& node) { return node.is("Pad"); }, keep_from_pools},
 };

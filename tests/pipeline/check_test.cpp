@@ -78,6 +78,20 @@ TEST_F(QuantizeJob, AFileThatOnnxRuntimesOwnRewritesSpoilIsSaidToBe) {
   EXPECT_FALSE(result.passed);
 }
 
+TEST_F(QuantizeJob, OnnxRuntimeDoesNotRoundTheWeightsOfAFloatLayerBetweenTwoGrids) {
+  // One scale for all these weights rounds the small ones to zero. The large ones cancel out.
+  const auto twins = b.add("Conv", {b.input("x", {1, 1, 8, 8}), b.constant(Tensor::from<float>({2, 1, 1, 1}, {1, 1}))});
+  const auto pooled = b.add("MaxPool", {twins}, {{"kernel_shape", Ints{2, 2}}});
+  const auto weights = b.constant(Tensor::from<float>({2, 2, 1, 1}, {1000, 1, -1000, 1}));
+  const auto spread = b.add("ConvTranspose", {pooled, weights});
+  const auto y = b.add("Add", {b.conv(spread, {2, 2, 1, 1}), pooled});
+  options.target = "ort";
+  options.overrides = {"*=int8", "op:ConvTranspose=float"};
+  quantize_model(b.finish({y}), uniform({1, 1, 8, 8}));
+  EXPECT_GT(sqnr(y), 30);
+  EXPECT_FALSE(contains(said(), "In ONNX Runtime with its default options")) << said();
+}
+
 TEST_F(QuantizeJob, ClearDecisionsThatChangeAreAWarningHoweverGoodTheSqnr) {
   // Clipping the input turns one row in 800, which costs 23 dB.
   const auto weights = b.constant(Tensor::from<float>({2, 2}, {10, 0, 0, 15}));
