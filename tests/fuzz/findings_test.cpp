@@ -12,6 +12,7 @@
 #include "fuzz/targets/inputs.h"
 #include "fuzz/targets/targets.h"
 #include "quant/statistics/statistics.h"
+#include "support/reference/reference.h"
 #include "train/checkpoint.h"
 
 namespace octile::fuzz {
@@ -150,6 +151,16 @@ TEST_F(Findings, LearnedValuesMustBeFinite) {
                                                 R"("learned": [{"node":"gemm","input":1,"array":"a"}])"),
                                        npz_entry("a", Tensor::from<float>({2, 2}, {1, 2, 3, NAN}))});
   EXPECT_PRED_FORMAT2(IsSubstring, "not finite", refusal_by("plan", plan));
+}
+
+TEST_F(Findings, AnIndexPastTheEndOfAShapeIsLeftToTheRuntime) {
+  for (const char* index : {"2", "-3", "-9223372036854775808"}) {
+    const std::string model = testing::onnx_from_text(
+        formatted("(float[N,3] x) => (float[N,3] y) <int64 i = {{{}}}> "
+                  "{{ s = Shape<end = 2>(x)  n = Gather(s, i)  f = Cast<to = 1>(n)  y = Add(x, f) }}",
+                  index));
+    EXPECT_NO_THROW(refusal_by("model", model)) << index;
+  }
 }
 
 TEST_F(Findings, StatisticsMustLieWithinTheirExtremes) {

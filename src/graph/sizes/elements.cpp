@@ -52,8 +52,10 @@ std::optional<Sizes> gathered_elements(const SizedNode& node) {
   const Sizes& values = node.elements(0);
   if (node.inputs[0].shape.size() != 1 || !is_fixed(node.elements(1))) return std::nullopt;
   Sizes picked;
-  for (const std::int64_t index : sample_shape(node.elements(1)))
-    picked.push_back(values.at(index < 0 ? index + values.size() : index));
+  for (const std::int64_t index : sample_shape(node.elements(1))) {
+    if (index < -std::ssize(values) || index >= std::ssize(values)) return std::nullopt;
+    picked.push_back(values[index < 0 ? index + std::ssize(values) : index]);
+  }
   return picked;
 }
 
