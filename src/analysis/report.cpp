@@ -85,7 +85,7 @@ class Rows {
       if (!plans_.contains(name)) continue;
       const LayerPlan& plan = *plans_.at(name);
       // The quantizer knows why it left a layer in float; the engine only sees that it did.
-      if (!plan.int8 || plan.is_wide_alone()) reason = plan.reason;
+      if (!plan.is_on_grids()) reason = plan.reason;
       for (const int input : plan.quantized_inputs) {
         if (plan.int8 && tensors_.contains(node.inputs[input])) tensors.push_back(tensors_.at(node.inputs[input]));
       }
@@ -96,10 +96,10 @@ class Rows {
               {"ops", ops},
               {"nodes", names},
               {"kernel", kernel.kernel},
-              {"kind", converts                          ? "conversion"
-                       : kernel.fallback                 ? "fallback"
-                       : kernel.precision.ends_with('8') ? "int8"
-                                                         : "float"},
+              {"kind", converts                       ? "conversion"
+                       : kernel.fallback              ? "fallback"
+                       : has_8_bits(kernel.precision) ? "int8"
+                                                      : "float"},
               {"types", {kernel.input_precision, kernel.precision, kernel.output_precision}},
               {"reason", reason},
               {"sources", sources_[number]},

@@ -114,7 +114,7 @@ std::map<std::string, double> time_by_layer(const std::vector<LayerReport>& kern
   for (const LayerReport& kernel : kernels) {
     std::vector<std::string> own = kernel.nodes;
     std::erase_if(own, [&](const std::string& node) { return !layers.contains(node); });
-    if (own.empty() && (current.empty() || (kernel.converts && kernel.output_precision.ends_with('8')))) {
+    if (own.empty() && (current.empty() || (kernel.converts && has_8_bits(kernel.output_precision)))) {
       waiting += kernel.ms;
       continue;
     }

@@ -221,7 +221,7 @@ double int8_mac_share(const std::vector<LayerReport>& layers) {
   double int8 = 0;
   for (const LayerReport& layer : layers) {
     all += static_cast<double>(layer.multiply_adds);
-    if (layer.precision.ends_with('8') || layer.precision == "int4") int8 += static_cast<double>(layer.multiply_adds);
+    if (has_8_bits(layer.precision) || layer.precision == "int4") int8 += static_cast<double>(layer.multiply_adds);
   }
   return all > 0 ? int8 / all : 0;
 }

@@ -32,6 +32,9 @@ struct LayerReport {
   bool converts = false;         ///< It only changes a tensor's type, grid or layout.
 };
 
+/// Whether one of a LayerReport's precisions is "int8", "uint8" or "fp8".
+inline bool has_8_bits(const std::string& precision) { return precision.ends_with('8'); }
+
 /// The share of all multiply-adds that INT8 kernels do; 0 if there are none.
 double int8_mac_share(const std::vector<LayerReport>& layers);
 

@@ -73,6 +73,8 @@ struct LayerPlan {
   float input_scale = 0;
 
   [[nodiscard]] bool is_wide_alone() const { return int8 && wide && quantized_inputs.empty(); }
+  /// It is neither in float nor a wide layer between float tensors.
+  [[nodiscard]] bool is_on_grids() const { return int8 && !is_wide_alone(); }
 };
 
 /// Channel i of `tensor` is multiplied by `factors[i]` in the layer that makes it, and divided in those that read it.

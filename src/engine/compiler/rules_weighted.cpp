@@ -41,11 +41,12 @@ DataType input_levels(const Lowering& lowering, const Operand& input, const Stor
     return DataType::Unknown;
   const Node& node = lowering.node();
   const Shape& shape = weights.stored.shape();
-  const std::int64_t groups = node.integer("group", 1);
-  const bool pays = rounding->type == DataType::Int16 ? groups == 1 || shape[1] > 1
-                                                      : groups == 1 && !node.is("ConvTranspose") && shape.size() < 5 &&
-                                                            (node.is("Conv") ? input.shape[1] : input.shape.back()) > 4;
-  return pays ? rounding->type : DataType::Unknown;
+  const bool is_dense = node.integer("group", 1) == 1;
+  const bool is_depthwise = !is_dense && shape[1] == 1;
+  if (rounding->type == DataType::Int16) return is_depthwise ? DataType::Unknown : rounding->type;
+  const bool has_kernel = is_dense && !node.is("ConvTranspose") && shape.size() < 5 &&
+                          (node.is("Conv") ? input.shape[1] : input.shape.back()) > 4;
+  return has_kernel ? rounding->type : DataType::Unknown;
 }
 
 std::string obstacle_to_levels(const Node& node, DataType levels, const StoredConstant& weights, int output_axis,

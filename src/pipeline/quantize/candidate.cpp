@@ -86,7 +86,7 @@ Candidate with_plan(const Workbench& bench, Candidate candidate, Plan plan) {
   choices.bias_corrections.clear();
   for (const LayerPlan& layer : plan.layers) {
     choices.float_nodes.erase(layer.name);
-    if (!layer.int8 || layer.is_wide_alone()) choices.float_nodes[layer.name] = layer.reason;
+    if (!layer.is_on_grids()) choices.float_nodes[layer.name] = layer.reason;
     if (layer.wide) choices.wide_nodes.insert(layer.name);
     if (layer.is_wide_alone() && layer.input_scale == 0) choices.float_inputs.insert(layer.name);
   }

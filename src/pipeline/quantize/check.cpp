@@ -207,7 +207,7 @@ std::vector<std::string> notes_of_fallbacks(const Plan& plan, const std::vector<
 double int8_share_of(const Workbench& bench, const Plan& plan, std::vector<LayerReport> kernels) {
   std::set<std::string> quantized;
   for (const LayerPlan& layer : plan.layers) {
-    if (layer.int8 && !layer.is_wide_alone() && (layer.weights || layer.op == "MatMul" || layer.op == "Gemm"))
+    if (layer.is_on_grids() && (layer.weights || layer.op == "MatMul" || layer.op == "Gemm"))
       quantized.insert(layer.name);
   }
   const auto is_quantized = [&](const std::string& node) { return quantized.contains(node); };
@@ -228,8 +228,7 @@ void describe_layers(const Plan& plan, QuantizeResult& result) {
     if (!layer.int8) result.float_layers.push_back({layer.name, layer.reason});
     if (layer.is_wide_alone()) result.wide_layers.push_back({layer.name, layer.reason});
     if (layer.weights && layer.weights->format.is_float8()) result.float8 = true;
-    if (layer.int8 && !layer.is_wide_alone() && (layer.recurrence || has_trait({.op = layer.op}, Trait::Weighted)))
-      ++result.int8_layers;
+    if (layer.is_on_grids() && (layer.recurrence || has_trait({.op = layer.op}, Trait::Weighted))) ++result.int8_layers;
     widened += layer.widened_scales > 0 ? 1 : 0;
   }
   if (widened == 0) return;

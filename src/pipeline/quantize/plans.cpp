@@ -25,7 +25,7 @@ std::vector<std::string> layers_without_grids(const Plan& plan) {
 
 Candidate with_grids_for(const std::vector<std::string>& names, const Workbench& bench, Candidate candidate) {
   for (const LayerPlan& layer : candidate.plan.layers) {
-    if (layer.int8 && !layer.is_wide_alone()) candidate.choices.int8_nodes.insert(layer.name);
+    if (layer.is_on_grids()) candidate.choices.int8_nodes.insert(layer.name);
   }
   candidate = with_plan(bench, candidate, candidate.plan);
   Plan& plan = candidate.plan = placed_again(bench, candidate);

@@ -25,7 +25,7 @@ QuantizeResult quantize(const std::filesystem::path& model, const std::filesyste
   const Workbench bench = prepare(request, std::move(loaded));
   Candidate candidate = request.packs
                             ? packed_candidate(request, bench)
-                            : meet_users_goals(request, bench, choose_storage(request, bench, search(request, bench)));
+                            : meet_users_goals(request, bench, choose_tables(request, bench, search(request, bench)));
   candidate = with_records(request, bench, std::move(candidate));
   const Verdict verdict = check(request, bench, candidate);
   return publish(request, bench, candidate, verdict, reporter(bench, candidate, verdict));

@@ -27,6 +27,7 @@ inline void append(std::vector<std::string>& to, const std::vector<std::string>&
 
 /// Stored checkpoints hold these numbers.
 enum class Method : std::uint8_t { BalancedRounding, Equalization, Smoothing, Ranges, BiasCorrection, ZeroPoints };
+static_assert(static_cast<int>(Method::BiasCorrection) == 4 && static_cast<int>(Method::ZeroPoints) == 5);
 
 /// What a front end that imitates another tool does in that tool's way.
 struct Imitation {

@@ -51,7 +51,7 @@ Candidate refine_weights(const Request& request, const Workbench& bench, Candida
 Candidate search(const Request& request, const Workbench& bench);
 
 /// Stores embedding tables in 8 bits, as far as that does no harm.
-Candidate choose_storage(const Request& request, const Workbench& bench, Candidate candidate);
+Candidate choose_tables(const Request& request, const Workbench& bench, Candidate candidate);
 
 /// Keeps in float the layers that are slower in INT8 and those that a budget needs, if the user asked for either.
 Candidate meet_users_goals(const Request& request, const Workbench& bench, Candidate candidate);

@@ -1,5 +1,5 @@
-// Which embedding tables are stored in 8 bits. That makes the file smaller but no
-// layer faster, so it must cost next to nothing.
+// Which embedding tables are stored in 8 bits. That makes the file smaller but no layer faster, so it must cost
+// next to nothing.
 
 #include <algorithm>
 #include <cmath>
@@ -28,7 +28,10 @@ bool does_no_harm(const Candidate& before, const Candidate& after) {
   return left_db >= kAmpleDb || db <= chance + (left_db >= kAimDb ? kSlightDb : kUnnoticedDb);
 }
 
+}  // namespace
+
 Candidate choose_tables(const Request& request, const Workbench& bench, Candidate candidate) {
+  if (!request.calibrates() || !bench.target.quantizes_tables) return candidate;
   const Choices& rules = bench.choices;
   std::vector<Table> demanded;
   std::vector<Table> open;
@@ -56,13 +59,6 @@ Candidate choose_tables(const Request& request, const Workbench& bench, Candidat
   }
   candidate.remarks.notes.emplace_back("The embedding tables stay in float: in INT8 they would raise the error.");
   return candidate;
-}
-
-}  // namespace
-
-Candidate choose_storage(const Request& request, const Workbench& bench, Candidate candidate) {
-  if (!request.calibrates() || !bench.target.quantizes_tables) return candidate;
-  return choose_tables(request, bench, std::move(candidate));
 }
 
 }  // namespace octile

@@ -42,7 +42,7 @@ Names int8_layers(const Candidate& candidate) {
   }
   Names int8;
   for (const LayerPlan& layer : candidate.plan.layers) {
-    if (layer.int8 && !layer.is_wide_alone() && layers.contains(layer.name)) int8.insert(layer.name);
+    if (layer.is_on_grids() && layers.contains(layer.name)) int8.insert(layer.name);
   }
   return int8;
 }
@@ -154,7 +154,7 @@ class Tuner {
   [[nodiscard]] std::string loss_text(const TuningResult& result) const {
     double multiplying = 0;
     for (const LayerReport& kernel : int8_kernels_)
-      multiplying += kernel.precision.ends_with('8') && kernel.multiply_adds > 0 ? kernel.ms : 0;
+      multiplying += has_8_bits(kernel.precision) && kernel.multiply_adds > 0 ? kernel.ms : 0;
     const double percent = 100 / total_ms(int8_kernels_);
     const double converting = percent * conversion_ms(int8_kernels_);
     multiplying *= percent;

@@ -328,7 +328,7 @@ Model apply_plan(const Model& float_model, const Plan& plan, const WeightFormat&
   forget_fp16_verdicts(model);
   for (const std::string& tensor : plan.fp16_tensors) allow_fp16_storage(model, tensor);
   for (const LayerPlan& layer : plan.layers) {
-    if ((!layer.int8 || layer.is_wide_alone()) && layer.fp16) set_fp16_verdict(model, layer.name, *layer.fp16);
+    if (!layer.is_on_grids() && layer.fp16) set_fp16_verdict(model, layer.name, *layer.fp16);
     if (layer.int8 && layer.recurrence) set_hidden_scale(model, layer.name, layer.recurrence->hidden_scale);
   }
   return model;

@@ -197,8 +197,9 @@ void add_weights(LayerPlan& layer, const Graph& graph, const GraphIndex& index, 
   if (choices.bias_corrections.contains(node.name)) layer.bias_correction = choices.bias_corrections.at(node.name);
 }
 
-/// Whether the node leaves the tensors around it in float, and if it is a layer, has 8-bit weights all the same.
-bool is_wide_alone(const Target& target, const Choices& choices, const std::string& node) {
+/// Whether the node is to leave the tensors around it in float, and if it is a layer, to have 8-bit weights all the
+/// same.
+bool is_to_be_wide(const Target& target, const Choices& choices, const std::string& node) {
   const bool is_ruled = choices.int8_nodes.contains(node) || choices.float_nodes.contains(node);
   return target.mixes_formats &&
          (choices.wide_nodes.contains(node) || (choices.activation_bits == kWideBits && !is_ruled));
@@ -246,7 +247,7 @@ Placement place_chosen(const Graph& graph, const Target& target, const Choices& 
   const GraphIndex index(graph);
   std::map<std::string, std::string> float_nodes = choices.float_nodes;
   for (const Node& node : graph.nodes) {
-    if (is_wide_alone(target, choices, node.name)) float_nodes.emplace(node.name, "16-bit activations were asked for");
+    if (is_to_be_wide(target, choices, node.name)) float_nodes.emplace(node.name, "16-bit activations were asked for");
     const auto layout = weight_layout(graph, node);
     if (!layout) continue;
     if (!are_usable_weights(*graph.constant(node.inputs[layout->input]))) {
@@ -315,14 +316,14 @@ Plan make_plan(const Graph& graph, const Target& target, const Statistics& stati
                     .reason = placed.reason.empty() ? other_float_reason(node) : placed.reason};
     layer.wide = touches_wide_grid(node, placed, grids);
     if (!layer.int8) layer.fp16 = suits_fp16(graph, node, statistics);
-    if (is_wide_alone(target, choices, node.name)) make_wide_alone(layer, graph, node, statistics);
+    if (is_to_be_wide(target, choices, node.name)) make_wide_alone(layer, graph, node, statistics);
     if (choices.float_inputs.contains(node.name)) layer.input_scale = 0;
     const int bits = low.layers.contains(node.name) ? choices.weight_bits : 8;
     if (layer.int8) add_weights(layer, graph, index, position, target, choices, grids, bits);
     if (layer.int8 && is_recurrent(node)) {
       plan_recurrence(layer, graph, node, statistics, target, !choices.per_tensor_nodes.contains(node.name));
     }
-    const bool is_mere_bystander = !is_layer(node) && is_wide_alone(target, choices, node.name);
+    const bool is_mere_bystander = !is_layer(node) && is_to_be_wide(target, choices, node.name);
     if (!layer.reason.empty() && !is_mere_bystander) plan.layers.push_back(std::move(layer));
   }
   return plan;

@@ -19,9 +19,8 @@ struct Choices {
   Calibrator calibrator;
   std::map<std::string, std::string> float_nodes;  ///< With the reason.
   std::set<std::string> int8_nodes;                ///< Never kept in float for accuracy or speed.
-  std::set<std::string> wide_nodes;  ///< Their activations have 16 bits. `float_nodes` may have the reason.
-  std::set<std::string>
-      float_inputs;  ///< If they are wide layers between float tensors, they do not round their input.
+  std::set<std::string> wide_nodes;    ///< Their activations have 16 bits. `float_nodes` may have the reason.
+  std::set<std::string> float_inputs;  ///< As wide layers between float tensors, they do not round their input.
   std::set<std::string> per_tensor_nodes;
   std::map<std::string, Calibrator> input_calibrators;
   std::map<std::string, double> clipping_weights;  ///< By tensor; see Calibrator.
