@@ -52,12 +52,12 @@ def without_padding(samples: list[NDArray[Any]], mask: Any) -> list[NDArray[Any]
 
 
 def native_generation_options(options: GenerationOptions) -> native.GenerationOptions:
-    seed = options.get("seed")
+    seed, top_p = options.get("seed"), options.get("top_p")
     return native.GenerationOptions(
         min(operator.index(options.get("max_new_tokens", 256)), 2**62),
         float(options.get("temperature") or 0),
         min(operator.index(options.get("top_k") or 0), 2**62),
-        float(options.get("top_p", 1)),
+        1.0 if top_p is None else float(top_p),
         None if seed is None else operator.index(seed) % 2**64,
         token_list(options.get("stop_tokens"), "stop_tokens"),
         token_list(options.get("suppressed_tokens"), "suppressed_tokens"),

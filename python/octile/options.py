@@ -36,7 +36,7 @@ class GenerationOptions(TypedDict, total=False):
     max_new_tokens: int
     temperature: float
     top_k: int
-    top_p: float
+    top_p: float | None
     seed: int | None
     stop_tokens: Iterable[int] | int | None
     suppressed_tokens: Iterable[int] | None

@@ -105,7 +105,7 @@ def test_seeds_repeat(generator):
     assert draw(None) != draw(None)
 
 
-@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 1e-6}], ids=str)
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 1e-6}, {"top_k": 1, "top_p": None}], ids=str)
 def test_a_draw_among_one_token_is_greedy(generator, loop, narrowing):
     assert generator.generate(PROMPT, max_new_tokens=16, temperature=2, seed=0, **narrowing) == loop.greedy(PROMPT, 16)
 
