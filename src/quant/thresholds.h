@@ -54,7 +54,7 @@ constexpr double kMultiplyAddsPerValue = 200;
 /// Where INT8 products take under half of the time, leaving them costs so little that an output under kAimDb is worth
 /// it.
 constexpr double kCheapDiscount = 2;
-/// A layer with 16-bit activations keeps its weights in float if in 8 bits they would add this share to the error.
-constexpr double kToleratedWeightsShare = 0.1;
+/// The share that the 8-bit weights of all layers with 16-bit activations may add to the error.
+constexpr double kToleratedWeightsShare = 0.12;
 
 }  // namespace octile

@@ -33,6 +33,12 @@ TEST(FloatNodes, UnderHalfOfTheErrorIsWorthSomeSpeedOnlyForADoubtfulOutput) {
   EXPECT_EQ(chosen_from(ranking, 23), Names{});
 }
 
+TEST(FloatNodes, ADominantLayerLeavesTheUsualShareToTheOthers) {
+  std::vector ranking{layer("dominant", 0.7, 0.3), layer("small", 0.12, 0.05), layer("tiny", 0.05, 0.01)};
+  for (const char* name : {"one", "other", "third"}) ranking.push_back(layer(name, 0.13 / 3, 0.64 / 3));
+  EXPECT_EQ(chosen_from(ranking, 15), (Names{"dominant", "small", "tiny"}));
+}
+
 TEST(FloatNodes, TwoLargeLayersThatShareTheErrorAreChosenInEitherOrder) {
   const Sensitivity lesser = layer("lesser", 0.41, 0.25);
   const Sensitivity greater = layer("greater", 0.58, 0.4);

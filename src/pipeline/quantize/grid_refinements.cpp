@@ -111,9 +111,13 @@ Candidate equalize_channels(const Request& request, const Workbench& bench, Cand
   const std::vector<Equalization> entries =
       plan_equalizations(basis.model, basis.statistics, bench.target.weights.per_channel, left_alone);
   if (entries.empty()) return best;
-  // Outputs that are poor anyway have little to lose to a rare peak, and likely a layer that hides the gain.
-  const double sqnr_db = merged(best.judged).worst_sqnr_db(kClassCreditDb);
-  const Burden burden = sqnr_db >= kGoodDb ? Burden::Gain : sqnr_db >= kPoorDb ? Burden::NoHarm : Burden::LittleHarm;
+  // It takes the room that quiet channels have for rare peaks, which few samples show. So it gets the benefit of the
+  // doubt only where it usually wins much: for grouped layers, and for weights that share one scale.
+  const auto is_grouped = [](const Node& node) {
+    return has_trait(node, Trait::Convolves) && node.integer("group", 1) > 1;
+  };
+  const bool promises = !bench.target.weights.per_channel || std::ranges::any_of(basis.model.graph.nodes, is_grouped);
+  const Burden burden = promises ? burden_while_poor(best) : Burden::Gain;
   return keep_if_better("Equalizing " + counted(std::ssize(entries), "layer"), burden, bench, best,
                         with_choices(bench, equalized(bench, best, entries, kMostSamples), best.choices));
 }
@@ -186,6 +190,11 @@ std::map<std::string, std::vector<float>> measure_biases(const Workbench& bench,
   const auto enough = static_cast<std::int64_t>(std::ceil(kEnoughValues / (candidate.values_per_sample + 1)));
   const std::int64_t samples = std::min({affordable_passes(bench, candidate, kPassesForBiases), enough, kMostSamples});
   return measure_bias_corrections(bench.testbed, first_batches(bench, samples), candidate.basis->model, plan);
+}
+
+Burden burden_while_poor(const Candidate& judged) {
+  const double sqnr_db = merged(judged.judged).worst_sqnr_db(kClassCreditDb);
+  return sqnr_db >= kGoodDb ? Burden::Gain : sqnr_db >= kPoorDb ? Burden::NoHarm : Burden::LittleHarm;
 }
 
 Candidate correct_biases(const Request& /*request*/, const Workbench& bench, Candidate best) {

@@ -44,16 +44,21 @@ Ladder take_in_turn(const Ladder& ladder, double start_db, double discount) {
   const double enough = total * noise_at(kLargestPromiseDb - start_db);
   double left = total;
   double spent = 0;
+  double spent_as_usual = 0;
   Ladder chosen;
   // No choice within the usual share can make up for a node that causes most of the error. Mere doubt about
   // an output that measures as good is not worth that much speed.
   const auto dominates = [&](const Sensitivity& node) { return node.harm > left / 2 && start_db < kGoodDb; };
   const auto choose = [&](const Sensitivity& node) {
-    const bool fits = spent + node.multiply_adds <= (dominates(node) ? kDominantFloatShare : usual_share);
+    // Such a node leaves the usual share to the others, which would else find none left however small they are.
+    const double usual_part = dominates(node) ? 0 : node.multiply_adds;
+    const bool fits = spent_as_usual + usual_part <= usual_share &&
+                      spent + node.multiply_adds <= std::max(kDominantFloatShare, usual_share);
     if (left <= enough || !fits || node.harm * discount < left * cost_of(node, ladder.size())) return false;
     chosen.push_back(node);
     left -= node.harm;
     spent += node.multiply_adds;
+    spent_as_usual += usual_part;
     return true;
   };
   // One that was passed over may be worth it, or dominate, once later ones are gone.
@@ -96,30 +101,36 @@ Ladder ladder_of(const Workbench& bench, const Candidate& candidate, const Probe
   return ladder;
 }
 
-/// `start`'s choices, with 8-bit weights for those of `nodes` whose weights take some room, as far as that adds little
-/// to the error that is `left`. Their inputs get 16 bits if that adds little too.
+/// `start`'s choices, with 8-bit weights for those of `nodes` whose weights take some room, as far as all of them
+/// together add little to the error that is `left`. Their inputs get 16 bits if that adds little too.
 Choices with_wide_layers(const Workbench& bench, const Candidate& start, const Ladder& nodes, double left) {
   constexpr std::int64_t kLeastWeights = 4096;
   const Model& model = start.basis->model;
   Choices choices = start.choices;
   std::vector<int> open;
+  std::map<std::string, double> weight_counts;
   for (int position = 0; const Node& node : model.graph.nodes) {
     const std::optional<WeightLayout> layout = weight_layout(model.graph, node);
-    if (layout && model.graph.constant(node.inputs[layout->input])->size() >= kLeastWeights &&
-        std::ranges::count(nodes, node.name, &Sensitivity::node) > 0) {
+    const std::int64_t count = layout ? model.graph.constant(node.inputs[layout->input])->size() : 0;
+    if (count >= kLeastWeights && std::ranges::count(nodes, node.name, &Sensitivity::node) > 0) {
       open.push_back(position);
+      weight_counts[node.name] = static_cast<double>(count);
       choices.wide_nodes.insert(node.name);
       choices.bias_corrections.erase(node.name);
     }
     ++position;
   }
+  double room = kToleratedWeightsShare * std::max(left, noise_at(kAimDb));
   const auto settle_harmless = [&] {
     if (open.empty()) return;
-    for (const Sensitivity& layer :
-         measure_sensitivities(bench.testbed, probe_samples(bench, start, kPassesForRanking / 4), model,
-                               with_choices(bench, start, choices).plan, open)) {
-      if (layer.harm <= kToleratedWeightsShare * std::max(left, noise_at(kAimDb)))
-        std::erase_if(open, [&](int position) { return model.graph.nodes[position].name == layer.node; });
+    Ladder layers = measure_sensitivities(bench.testbed, probe_samples(bench, start, kPassesForRanking / 4), model,
+                                          with_choices(bench, start, choices).plan, open);
+    std::ranges::stable_sort(layers, {},
+                             [&](const Sensitivity& layer) { return layer.harm / weight_counts.at(layer.node); });
+    for (const Sensitivity& layer : layers) {
+      if (layer.harm > room) continue;
+      room -= layer.harm;
+      std::erase_if(open, [&](int position) { return model.graph.nodes[position].name == layer.node; });
     }
   };
   settle_harmless();
@@ -261,7 +272,7 @@ Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Can
     std::ranges::transform(ladder, harms.begin(), &Sensitivity::harm);
     return harms;
   };
-  const auto loss = [&](const Spared& spared, BudgetPhase phase) {
+  const auto choices_for = [&](const Spared& spared) {
     Choices choices = start.choices;
     choices.float_inputs.insert(wide.float_inputs.begin(), wide.float_inputs.end());
     for (const int rung : spared) {
@@ -271,7 +282,11 @@ Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Can
       choices.float_nodes[node] = goal.reason.empty() ? share_as_reason(ladder[rung].harm / total) : goal.reason;
       choices.bias_corrections.erase(node);
     }
-    if (!tried.contains(spared)) tried[spared] = spared.empty() ? start : with_choices(bench, start, choices);
+    return choices;
+  };
+  const auto loss = [&](const Spared& spared, BudgetPhase phase) {
+    if (!tried.contains(spared))
+      tried[spared] = spared.empty() ? start : with_choices(bench, start, choices_for(spared));
     return goal.loss(tried.at(spared), phase);
   };
   const BudgetChoice choice = search_budget(
@@ -319,8 +334,10 @@ Candidate meet_default_goals(const Request& request, const Workbench& bench, con
   // Better rounding costs no speed, so it comes first.
   const bool may_round = options.refinement.rounding == Rounding::Auto && !request.prunes() && !target.is_simulated &&
                          !target.takes_ranges;
-  if (refines && may_round && cautious_loss(bench, candidate, kClassCreditDb / discount) > noise_at(kAimDb))
-    candidate = try_gptq(request, bench, std::move(candidate));
+  if (refines && may_round && cautious_loss(bench, candidate, kClassCreditDb / discount) > noise_at(kAimDb)) {
+    const Burden burden = burden_while_poor(candidate);
+    candidate = try_gptq(request, bench, std::move(candidate), burden);
+  }
   if (refines && !options.budget && !target.avoids_float && !target.weights.float8)
     candidate = spare_sensitive_layers(bench, judged(bench, std::move(candidate)), rung, discount, start_db);
   return repair_collapse(bench, judged(bench, std::move(candidate)), rung);

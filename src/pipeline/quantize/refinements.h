@@ -12,8 +12,11 @@ namespace octile {
 using Refinement = Candidate (*)(const Request& request, const Workbench& bench, Candidate best);
 
 Candidate correct_biases(const Request& request, const Workbench& bench, Candidate best);
-/// Keeps it if it gains.
-Candidate try_gptq(const Request& request, const Workbench& bench, Candidate best);
+Candidate try_gptq(const Request& request, const Workbench& bench, Candidate best, Burden burden = Burden::Gain);
+
+/// For a method that seldom harms. Outputs that are poor anyway have little to lose, and likely a layer that hides
+/// its gain.
+Burden burden_while_poor(const Candidate& judged);
 
 struct Resumed {
   train::Checkpoint checkpoint;

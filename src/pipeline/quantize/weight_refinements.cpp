@@ -30,8 +30,8 @@ constexpr std::array kRoundingNames{"", "", "GPTQ", "AdaRound", "BRECQ", "QDrop"
 /// Changes a Plan, starting from before the first node of its float model.
 using PlanChange = std::function<void(Walk start, Plan& plan, Remarks& remarks)>;
 
-/// Holds `plan`, after `change`, against `best`. A method that was not asked for by name must gain, and may fail.
-Candidate try_change(const std::string& title, bool is_asked_for, const Request& request, const Workbench& bench,
+/// Holds `plan`, after `change`, against `best`. A method that was not asked for by name may fail.
+Candidate try_change(const std::string& title, Burden burden, const Request& request, const Workbench& bench,
                      Candidate best, Plan plan, std::int64_t most_samples, const PlanChange& change) {
   const SampleSets& samples = bench.samples.value();
   const auto chosen = std::span(samples.fitting).first(std::min(most_samples, std::ssize(samples.fitting)));
@@ -40,16 +40,17 @@ Candidate try_change(const std::string& title, bool is_asked_for, const Request&
             request.options.refinement.cache_mb << 20},
            plan, best.remarks);
   } catch (const Error& error) {
-    if (is_asked_for || error.kind() != Error::Kind::BadInput) throw;
+    if (burden == Burden::AskedFor || error.kind() != Error::Kind::BadInput) throw;
     best.remarks.notes.push_back(formatted("{} was left out. {}", title, error.what()));
     return best;
   }
   Candidate proposed = best;
   proposed.plan = std::move(plan);
   proposed.judged.clear();
-  return keep_if_better(title, is_asked_for ? Burden::AskedFor : Burden::Gain, bench, std::move(best),
-                        std::move(proposed));
+  return keep_if_better(title, burden, bench, std::move(best), std::move(proposed));
 }
+
+Burden burden_of(bool is_asked_for) { return is_asked_for ? Burden::AskedFor : Burden::Gain; }
 
 /// An NPU rounds every tensor, and so has less accuracy to spare.
 bool is_coarse(const Workbench& bench) { return bench.choices.has_low_bits() || bench.target.is_simulated; }
@@ -146,11 +147,13 @@ Candidate round_weights(const Request& request, const Workbench& bench, Candidat
   const bool is_tight = best.choices.has_low_bits() || (bench.target.is_simulated && !bench.target.takes_ranges);
   if (is_asked_for) {
     const PlanChange change = by_gptq(bench, best, {options.sparsity, options.two_of_four});
-    best = try_change(request.prunes() ? "Pruning with GPTQ" : "GPTQ", true, request, bench, std::move(best), start,
-                      kSamplesForRounding, change);
+    best = try_change(request.prunes() ? "Pruning with GPTQ" : "GPTQ", Burden::AskedFor, request, bench,
+                      std::move(best), start, kSamplesForRounding, change);
   } else if (options.rounding == Rounding::Auto && effort != Effort::Fast) {
-    if (is_tight || has_nearest_weights(best.plan, effort != Effort::Max))
-      best = try_gptq(request, bench, std::move(best));
+    // What it gains on a few wide layers is too little for the samples to prove.
+    const bool is_for_all = is_tight || effort == Effort::Max;
+    if (is_tight || has_nearest_weights(best.plan, !is_for_all))
+      best = try_gptq(request, bench, std::move(best), is_for_all ? Burden::Gain : Burden::NoHarm);
   }
   if (!checkpoint) return best;
   if (const auto obstacle = train::why_no_trainer()) {
@@ -160,8 +163,8 @@ Candidate round_weights(const Request& request, const Workbench& bench, Candidat
   const Rounding usual = options.activation_bits < 8 ? Rounding::QDrop : Rounding::Brecq;
   const Rounding method = request.asks_to_learn() ? options.rounding : usual;
   const std::string title = kRoundingNames.at(static_cast<std::size_t>(method));
-  return try_change(title, request.asks_to_learn(), request, bench, std::move(best), start, kSamplesForRounding,
-                    by_learning(request, method, title, *checkpoint));
+  return try_change(title, burden_of(request.asks_to_learn()), request, bench, std::move(best), start,
+                    kSamplesForRounding, by_learning(request, method, title, *checkpoint));
 }
 
 Candidate reestimate_batch_norm(const Request& request, const Workbench& bench, Candidate best) {
@@ -175,7 +178,8 @@ Candidate reestimate_batch_norm(const Request& request, const Workbench& bench, 
     return best;
   }
   if (!is_asked_for && (options.fold_batch_norm || options.effort == Effort::Fast)) return best;
-  return try_change("Re-estimating BatchNorm", is_asked_for, request, bench, best, best.plan, kSamplesForStatistics,
+  return try_change("Re-estimating BatchNorm", burden_of(is_asked_for), request, bench, best, best.plan,
+                    kSamplesForStatistics,
                     [](Walk start, Plan& plan, Remarks&) { reestimate_batch_norms(std::move(start), plan); });
 }
 
@@ -184,11 +188,11 @@ constexpr std::array<Refinement, 4> kWeightRefinements{drop_idle_smoothing, reco
 
 }  // namespace
 
-Candidate try_gptq(const Request& request, const Workbench& bench, Candidate best) {
+Candidate try_gptq(const Request& request, const Workbench& bench, Candidate best, Burden burden) {
   Plan start = best.plan;
   const PlanChange change = by_gptq(bench, best, {});
   const bool is_thorough = is_coarse(bench) || request.options.effort == Effort::Max;
-  return try_change("GPTQ", false, request, bench, std::move(best), std::move(start),
+  return try_change("GPTQ", burden, request, bench, std::move(best), std::move(start),
                     is_thorough ? kSamplesForRounding : kSamplesForOwnErrors, change);
 }
 
