@@ -41,6 +41,7 @@ def by_octile(trial: Trial, form: str, seeds: list[int], device: str) -> list[st
         size = summary["quantized_bytes"] / summary["float_bytes"]
         verdict = trial.task.judge(trial.reference, outputs).text
         draws.append((least_sqnr_db(trial, outputs), f"{summary['int8_mac_share']:.0%}", f"{size:.0%}", verdict))
+        print(trial.folder.name, form, f"draw {seed}:", *draws[-1], file=sys.stderr, flush=True)
     sqnr, *rest = statistics.median_low(draws)
     return [f"{sqnr:.1f}", *rest]
 

@@ -256,6 +256,27 @@ TEST_F(QuantizeJob, EqualizationSavesADepthwiseBlockWithUnevenChannels) {
   EXPECT_TRUE(bytes_of("q.onnx") == written);
 }
 
+TEST_F(QuantizeJob, AnEqualizationThatShowsNoGainIsKeptOnlyForGroupedLayers) {
+  // One wide channel of the input makes the output poor. The branch that can be equalized is too faint to change it.
+  const Sampler lopsided = [](std::uint32_t seed) {
+    TensorMap feed = uniform({1, 8, 8, 8})(seed);
+    for (float& value : feed.at("x").values<float>().first(64)) value *= 30;
+    return feed;
+  };
+  options.overrides = {"*=int8"};
+  for (const std::int64_t groups : {1, 2}) {
+    b = ModelBuilder();
+    const auto x = b.input("x", {1, 8, 8, 8});
+    const auto poor = b.add("Conv", {x, b.constant(uneven_weights({8, 8, 1, 1}, 1, {0, 1, 1, 1, 1, 1, 1, 1}))});
+    const auto hidden = b.add("Relu", {b.add("Conv", {x, b.random_constant({8, 8, 1, 1})})});
+    const auto faint = b.constant(uneven_weights({8, 8 / groups, 1, 1}, 0, {1e-12F}));
+    const auto y = b.add("Add", {poor, b.add("Conv", {hidden, faint}, {{"group", number(groups)}})});
+    quantize_model(b.finish({y}), lopsided);
+    EXPECT_LT(sqnr(y), 22) << groups;
+    EXPECT_EQ(plan().equalizations.empty(), groups == 1) << groups;
+  }
+}
+
 class OutlierChannels : public QuantizeJob {
  protected:
   /// Two of 64 channels are `factor` times the rest, and the layer that reads them cares for the rest.

@@ -52,8 +52,8 @@ Ladder take_in_turn(const Ladder& ladder, double start_db, double discount) {
   const auto choose = [&](const Sensitivity& node) {
     // Such a node leaves the usual share to the others, which would else find none left however small they are.
     const double usual_part = dominates(node) ? 0 : node.multiply_adds;
-    const bool fits = spent_as_usual + usual_part <= usual_share &&
-                      spent + node.multiply_adds <= std::max(kDominantFloatShare, usual_share);
+    const double most = dominates(node) ? kDominantFloatShare : std::max(kDominantFloatShare, usual_share);
+    const bool fits = spent_as_usual + usual_part <= usual_share && spent + node.multiply_adds <= most;
     if (left <= enough || !fits || node.harm * discount < left * cost_of(node, ladder.size())) return false;
     chosen.push_back(node);
     left -= node.harm;
