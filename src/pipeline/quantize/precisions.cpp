@@ -102,8 +102,9 @@ Ladder ladder_of(const Workbench& bench, const Candidate& candidate, const Probe
 }
 
 /// `start`'s choices, with 8-bit weights for those of `nodes` whose weights take some room, as far as all of them
-/// together add little to the error that is `left`. Their inputs get 16 bits if that adds little too.
-Choices with_wide_layers(const Workbench& bench, const Candidate& start, const Ladder& nodes, double left) {
+/// together add little to the error that is `left`. Their inputs get 16 bits if that adds little too. `start` loses
+/// the learned weights of those that do so only with the nearest ones.
+Choices with_wide_layers(const Workbench& bench, Candidate& start, const Ladder& nodes, double left) {
   constexpr std::int64_t kLeastWeights = 4096;
   const Model& model = start.basis->model;
   Choices choices = start.choices;
@@ -121,10 +122,10 @@ Choices with_wide_layers(const Workbench& bench, const Candidate& start, const L
     ++position;
   }
   double room = kToleratedWeightsShare * std::max(left, noise_at(kAimDb));
-  const auto settle_harmless = [&] {
+  const auto settle_harmless = [&](const Candidate& candidate) {
     if (open.empty()) return;
     Ladder layers = measure_sensitivities(bench.testbed, probe_samples(bench, start, kPassesForRanking / 4), model,
-                                          with_choices(bench, start, choices).plan, open);
+                                          with_choices(bench, candidate, choices).plan, open);
     std::ranges::stable_sort(layers, {},
                              [&](const Sensitivity& layer) { return layer.harm / weight_counts.at(layer.node); });
     for (const Sensitivity& layer : layers) {
@@ -133,9 +134,18 @@ Choices with_wide_layers(const Workbench& bench, const Candidate& start, const L
       std::erase_if(open, [&](int position) { return model.graph.nodes[position].name == layer.node; });
     }
   };
-  settle_harmless();
+  settle_harmless(start);
+  // GPTQ may have fitted a layer to its few largest inputs, unnoticed while their grid did far more harm.
+  Candidate nearest = start;
+  for (const int position : open) nearest.plan.learned.erase(model.graph.nodes[position].name);
+  if (nearest.plan.learned.size() < start.plan.learned.size()) {
+    std::vector<int> settled = open;
+    settle_harmless(nearest);
+    std::erase_if(settled, [&](int position) { return std::ranges::count(open, position) > 0; });
+    for (const int position : settled) start.plan.learned.erase(model.graph.nodes[position].name);
+  }
   for (const int position : open) choices.float_inputs.insert(model.graph.nodes[position].name);
-  settle_harmless();
+  settle_harmless(start);
   for (const int position : open) choices.wide_nodes.erase(model.graph.nodes[position].name);
   return choices;
 }
@@ -261,13 +271,14 @@ Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Can
   Ladder ladder;
   double total = 0;
   Choices wide;
+  Candidate base = start;
   std::map<Spared, Candidate> tried;
   const auto rank = [&] {
     ladder = ladder_of(bench, start, goal.samples ? goal.samples : probe_samples(bench, start, kPassesForRanking),
                        goal.rung);
     total = total_harm(ladder);
     ladder = goal.affordable(std::move(ladder));
-    if (goal.rung == Rung::Cheapest) wide = with_wide_layers(bench, start, ladder, total - total_harm(ladder));
+    if (goal.rung == Rung::Cheapest) wide = with_wide_layers(bench, base, ladder, total - total_harm(ladder));
     std::vector<double> harms(ladder.size());
     std::ranges::transform(ladder, harms.begin(), &Sensitivity::harm);
     return harms;
@@ -286,7 +297,7 @@ Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Can
   };
   const auto loss = [&](const Spared& spared, BudgetPhase phase) {
     if (!tried.contains(spared))
-      tried[spared] = spared.empty() ? start : with_choices(bench, start, choices_for(spared));
+      tried[spared] = spared.empty() ? start : with_choices(bench, base, choices_for(spared));
     return goal.loss(tried.at(spared), phase);
   };
   const BudgetChoice choice = search_budget(
