@@ -34,7 +34,8 @@ struct QuantizeOptions {
   RefinementOptions refinement;
   /// Nodes to leave in float: a name, a pattern with * and ?, "op:TYPE", or a region "FIRST..LAST".
   std::vector<std::string> keep_float;
-  /// "RULE=SETTING", where SETTING is "float", "int8", "per-tensor", "range:LOW:HIGH" or a calibrator.
+  /// "RULE=SETTING", where SETTING is "float", "int8", "int16", "per-token", "per-tensor", "range:LOW:HIGH" or a
+  /// calibrator.
   std::vector<std::string> overrides;
   std::filesystem::path config;      ///< A text file with one such override on each line.
   std::filesystem::path plan;        ///< A Plan to apply as it is, instead of calibrating.

@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/parallel.h"
 #include "core/text.h"
+#include "graph/token_rounding.h"
 #include "quant/measuring/staged_model.h"
 #include "quant/model/layers.h"
 #include "quant/model/measurable.h"
@@ -184,7 +185,8 @@ class Probe {
     TensorMap rounded_feed;
     for (const PairedLayer::Input& input : layer.inputs) {
       const Tensor& value = exact_feed[input.own] = values.at(input.reference);
-      rounded_feed[input.own] = input.grid ? rounded(value, input) : value;
+      rounded_feed[input.own] = input.grid ? rounded(value, input) : input.per_token ? rounded_by_token(value) : value;
+      if (input.per_token) measures.inputs.used_range = 1;
       if (!input.grid) continue;
       if (measures.inputs.values == 0) {
         const bool channels_first = layer.op.starts_with("Conv") || (layer.op != "MatMul" && value.shape().size() == 4);

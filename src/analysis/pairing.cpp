@@ -162,6 +162,7 @@ class Pairing {
 
   [[nodiscard]] PairedLayer::Input input_of(const Node& node, const Node& other, int position) const {
     PairedLayer::Input input{node.inputs[position], other.inputs[position]};
+    input.per_token = position == 0 && own_.token_readers.contains(node.name);
     const Grids* grids = own_.operand(node, position);
     if (!grids || grids->axis >= 0 || !is_8bit(grids->type)) return input;
     input.grid = grids->first();

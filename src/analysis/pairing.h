@@ -17,6 +17,7 @@ struct PairedLayer {
     std::string reference;          ///< and in the float model.
     std::optional<QuantGrid> grid;  ///< If the layer reads it quantized.
     Range limits;                   ///< What it is clamped to: the ends of the grid, or less under 8 bits.
+    bool per_token = false;         ///< It has no `grid`, but one for each token.
   };
   struct Result {
     std::string own;

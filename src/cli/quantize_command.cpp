@@ -34,7 +34,7 @@ FlagGroup method_flags(QuantizeOptions& options) {
               repeated({"--keep-float", "RULE", "Leave nodes in float: a name, a pattern, op:TYPE or FIRST..LAST",
                         append(options.keep_float)}),
               repeated({"--override", "RULE=SETTING",
-                        "Set nodes to float, int8, int16, per-tensor, range:LOW:HIGH or a calibrator",
+                        "Set nodes to float, int8, int16, per-token, per-tensor, range:LOW:HIGH or a calibrator",
                         append(options.overrides)}),
               {"--config", "FILE", "A file with one override on each line", store(options.config)},
               {"--plan", "FILE", "Apply this Plan instead of calibrating", store(options.plan)},

@@ -1,6 +1,7 @@
 #include "engine/program.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/tensors.h"
 
@@ -73,6 +74,15 @@ std::int64_t multiply_adds(const Step& step) {
 bool is_plain_copy(const Step& step) {
   const auto* copy = std::get_if<Elementwise>(&step.operation);
   return copy != nullptr && copy->op == Elementwise::Op::Copy && copy->activation.kind == Activation::Kind::None;
+}
+
+std::vector<std::int64_t> weight_sums(const Convolution& convolution) {
+  const std::span<const std::int8_t> weights = convolution.weights.values<std::int8_t>();
+  std::vector<std::int64_t> sums(convolution.weights.shape()[0]);
+  const std::size_t depth = weights.size() / sums.size();
+  for (std::size_t filter = 0; filter < sums.size(); ++filter)
+    sums[filter] = std::accumulate(&weights[filter * depth], &weights[filter * depth] + depth, std::int64_t{0});
+  return sums;
 }
 
 float input_scale(const Step& convolution) {

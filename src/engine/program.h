@@ -129,6 +129,10 @@ struct Convolution {
   /// Unless 0, the weights are Int8 although the input is Float32. It is rounded to Int16 in steps of this size first,
   /// and sums have FP32's precision.
   float input_step = 0;
+  /// Each pixel has a grid of its own. The input is then UInt8 with the default grid, the window is 1x1, there is one
+  /// group, and the input is not narrow. A last input, after any residual, is N x 2 x H x W in Float32: a level stands
+  /// for level * the first value + the second.
+  bool row_grids = false;
 };
 
 /// Maximum or mean over a window. Operands are N x C x H x W with a channel stride of 1. Padding never wins a maximum.
@@ -194,6 +198,10 @@ struct Normalization {
   float epsilon = 0;
   std::vector<float> scales;  ///< One for each element of a row.
   std::vector<float> biases;  ///< Likewise.
+  bool normalizes = true;     ///< If not, it only rounds its rows, and has no scales or biases.
+  /// outputs[0] is UInt8, on a grid for each row as graph/token_rounding.h defines it. A last output, after the one or
+  /// two, is rows x 2 in Float32: each row's step, and what its level 0 stands for.
+  bool rounds_rows = false;
 };
 
 /// The mean and the variance of each channel over each span of neighbouring pixels. The input is N x C x H x W with a
@@ -428,6 +436,13 @@ bool is_narrow(const BasicStep<Length>& convolution) {
   return std::get<Convolution>(convolution.operation).groups == 1 && convolution.inputs[0].shape[1] <= 4;
 }
 
+/// Null if the convolution has none.
+template <typename Length>
+const BasicOperand<Length>* residual_of(const BasicStep<Length>& convolution) {
+  const bool has_grids = std::get<Convolution>(convolution.operation).row_grids;
+  return convolution.inputs.size() > (has_grids ? 2U : 1U) ? &convolution.inputs[1] : nullptr;
+}
+
 /// Elements from one pixel to the next in an N x C x H x W operand, or 0 if its pixels are not evenly spaced.
 template <typename Length>
 Length pixel_pitch(const BasicOperand<Length>& operand) {
@@ -457,6 +472,9 @@ bool is_plain_copy(const Step& step);
 
 /// What one unit of a convolution's input stands for in its sums.
 float input_scale(const Step& convolution);
+
+/// The sum of each filter's Int8 weights.
+std::vector<std::int64_t> weight_sums(const Convolution& convolution);
 
 /// Counts a broadcast element once.
 std::int64_t distinct_elements(const Operand& operand);

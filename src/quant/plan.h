@@ -71,6 +71,8 @@ struct LayerPlan {
   /// A wide layer may instead have no `quantized_inputs`, and leave the tensors beside it in float. It then rounds its
   /// input to Int16 in steps of this size, unless that is 0.
   float input_scale = 0;
+  /// A matrix product without `quantized_inputs` that rounds each token of its input to an 8-bit grid of its own.
+  bool per_token = false;
 
   [[nodiscard]] bool is_wide_alone() const { return int8 && wide && quantized_inputs.empty(); }
   /// It is neither in float nor a wide layer between float tensors.

@@ -56,5 +56,9 @@ constexpr double kMultiplyAddsPerValue = 200;
 constexpr double kCheapDiscount = 2;
 /// The share that the 8-bit weights of all layers with 16-bit activations may add to the error.
 constexpr double kToleratedWeightsShare = 0.12;
+/// A layer with more of its harm left on a grid for each token gains more from 16 bits, which cost a GPU little more.
+constexpr double kMostHarmOnTokenGrids = 0.25;
+/// The part of its multiply-adds that such a layer spends of the shares above.
+constexpr double kCostOfTokenGrids = 0.5;
 
 }  // namespace octile

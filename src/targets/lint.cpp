@@ -220,8 +220,9 @@ Terms terms_for(const Unquantized& original, Target target) {
     const auto layout = weight_layout(original.model.graph, node);
     const bool quantized = layout ? original.operand(node, layout->input) != nullptr
                                   : original.operand(node, 0) && original.operand(node, 1);
-    // Octile gives a verdict to the layers that it has kept in float.
-    const bool is_kept = terms.target.mixes_formats && find_fp16_verdict(original.model, node.name).has_value();
+    // Octile gives a verdict to the layers that it has kept in float. Those with a grid for each token read floats too.
+    const bool is_kept = terms.target.mixes_formats && (find_fp16_verdict(original.model, node.name).has_value() ||
+                                                        original.token_readers.contains(node.name));
     if (!quantized || (is_kept && !original.operand(node, 0))) terms.choices.float_nodes[node.name] = "it was float";
   }
   return terms;

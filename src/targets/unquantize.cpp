@@ -12,6 +12,7 @@
 #include "graph/onnx_io.h"
 #include "graph/qlinear.h"
 #include "graph/simplify.h"
+#include "graph/token_rounding.h"
 #include "graph/widening.h"
 #include "quant/model/preparation.h"
 #include "quant/plan/grids.h"
@@ -53,6 +54,20 @@ void expand_integer_movement(Graph& graph) {
     append(std::move(node));
     std::ranges::for_each(after, append);
   }
+}
+
+/// Returns the nodes that read their results.
+std::set<std::string> take_out_token_roundings(Graph& graph) {
+  const GraphIndex index(graph);
+  std::set<std::string> readers;
+  for (Node& node : graph.nodes) {
+    const std::string source = node.has_input(0) ? token_rounding_source(graph, index, node.inputs[0]) : "";
+    if (source.empty()) continue;
+    node.inputs[0] = source;
+    readers.insert(node.name);
+  }
+  if (!readers.empty()) remove_dead_nodes(graph);
+  return readers;
 }
 
 class Unquantizer {
@@ -217,7 +232,10 @@ Unquantized unquantize(Model quantized) {
   expand_integer_movement(quantized.graph);
   widen_to_float32(quantized.graph);
   infer_shapes(quantized);
-  return Unquantizer(quantized).run();
+  std::set<std::string> token_readers = take_out_token_roundings(quantized.graph);
+  Unquantized result = Unquantizer(quantized).run();
+  result.token_readers = std::move(token_readers);
+  return result;
 }
 
 std::vector<int> activation_inputs(const Graph& graph, const Node& node) {

@@ -4,6 +4,7 @@
 // the record with the target's placement on the float model, and repair writes a new Q/DQ model from both.
 
 #include <map>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -23,6 +24,7 @@ struct Unquantized {
   Model model;
   std::map<std::string, std::vector<Pair>> pairs;         ///< By the activation that they quantize.
   std::map<std::pair<std::string, int>, Grids> operands;  ///< The inputs that came from a DQ, by node and position.
+  std::set<std::string> token_readers;                    ///< The nodes whose first input had a grid for each token.
 
   [[nodiscard]] const Grids* operand(const Node& node, int position) const;
 };

@@ -62,10 +62,11 @@ TEST_F(Formats, AZeroPointFollowsHardSwishUnlessADenseConvolutionPadsIt) {
 }
 
 TEST_F(Formats, ALayerThatGoesToFloatForItsInputStillStoresBytes) {
-  // Some rows are a thousand times as large as the others, which the normalization then shows.
-  const Shape shape{1, 8, 128};
-  const std::string rows = b.constant(Tensor::from<float>({8, 1}, {1000, 1, 1, 1, 1, 1, 1, 1}));
-  const std::string first = b.add("MatMul", {b.add("Mul", {b.input("x", shape), rows}), weights({128, 128}, 1)});
+  // Some positions are a thousand times as large as the others, which the normalization then shows.
+  const Shape shape{1, 128, 8};
+  const std::string rows = b.constant(Tensor::from<float>({8}, {1000, 1, 1, 1, 1, 1, 1, 1}));
+  const std::string planes = b.add("Conv", {b.add("Mul", {b.input("x", shape), rows}), weights({128, 128, 1}, 1)});
+  const std::string first = b.add("Transpose", {planes}, {{"perm", Ints{0, 2, 1}}});
   const std::string normal =
       b.add("LayerNormalization", {first, b.constant(Tensor::from({128}, std::vector(128, 1.0F)))});
   const std::string y = b.add("MatMul", {normal, weights({128, 256}, 1)});

@@ -99,6 +99,7 @@ PlacedProgram optimize_and_place(Flow flow, const Model& model, const Backend& b
   merge_packed_products(flow);
   unfold_patches(flow);
   absorb_gains(flow, backend);
+  round_rows(flow);
   link_chains(flow, backend);
   merge_shuffles(flow);
   expand_convolutions(flow, weights);

@@ -235,7 +235,11 @@ SizedStep as_sized_step(const Op& op) {
     for (auto* operands : {&step.inputs, &step.outputs}) {
       for (Operand& x : *operands) x.shape = {element_count(x.shape) / x.shape.back(), x.shape.back()};
     }
-  } else if (std::holds_alternative<Convolution>(step.operation)) {
+  } else if (const auto* convolution = std::get_if<Convolution>(&step.operation)) {
+    if (convolution->row_grids && is_float(op.inputs[0].type)) {
+      step.inputs.emplace_back();
+      std::tie(step.inputs.front(), step.inputs.back()) = rounded_rows_like(op.inputs[0]);
+    }
     for (Operand& input : step.inputs) input.shape = image_shape(op, input.shape);
     for (Operand& output : step.outputs) {
       if (output.shape.size() == 5 && !op.form.matrix)

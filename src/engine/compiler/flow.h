@@ -183,6 +183,12 @@ class FlowIndex {
 inline Operand like(const Operand& x, Sizes shape) {
   return {.type = x.type, .shape = std::move(shape), .grid = x.grid};
 }
+/// The nameless levels and grids that rounding each row of `x` gives.
+inline std::pair<Operand, Operand> rounded_rows_like(const Operand& x) {
+  Operand grids{.shape = x.shape};
+  grids.shape.back() = 2;
+  return {{.type = DataType::UInt8, .shape = x.shape}, grids};
+}
 /// For messages: the name of the model's tensor that `x` stands for or leads to.
 std::string model_name(const Operand& x);
 /// The shape that NumPy's rules give, if any.

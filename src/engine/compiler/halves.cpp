@@ -138,7 +138,7 @@ class Bounds {
 
 bool gains_from_halves(const Op& op) {
   const auto* convolution = std::get_if<Convolution>(&op.operation);
-  if (!convolution || op.inputs[0].type != DataType::Float32 || convolution->input_step != 0) return false;
+  if (!convolution || op.inputs[0].type != DataType::Float32 || has_levels(convolution->weights.type())) return false;
   const float largest = largest_magnitude(convolution->weights.values<float>());
   return suits_halves(largest) || suits_halves(largest * kWeightHeadroom);
 }

@@ -7,6 +7,7 @@
 #include "core/tensors.h"
 #include "graph/edit.h"
 #include "graph/fp16_verdicts.h"
+#include "graph/token_rounding.h"
 
 namespace octile::compiler {
 namespace {
@@ -143,6 +144,11 @@ std::optional<StoredConstant> Lowering::weights(std::size_t input) const {
 const SizedSpec& Lowering::output(std::size_t index) const {
   require(index < node_->outputs.size(), "it lacks an output");
   return static_spec(node_->outputs[index]);
+}
+
+std::optional<Operand> Lowering::before_token_rounding(std::size_t input) {
+  const std::string source = token_rounding_source(graph_, index_, input_name(input));
+  return source.empty() ? std::nullopt : std::optional(converted(operand_of(source), float_type()));
 }
 
 bool Lowering::is_read(std::size_t output) const {

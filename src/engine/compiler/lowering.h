@@ -101,6 +101,8 @@ class Lowering {
   void note_rounding(Unrounded rounding) { roundings_[output().name] = std::move(rounding); }
   /// Null unless one was noted for the input.
   [[nodiscard]] const Unrounded* rounding_of(std::size_t input) const { return roundings_.find(input_name(input)); }
+  /// The float tensor that the input is, but for the rounding of graph/token_rounding.h.
+  std::optional<Operand> before_token_rounding(std::size_t input);
   /// The type in which to store a float result.
   [[nodiscard]] DataType float_type() const;
   /// Whether the user has asked for FP32, so that no kernel may round the input of packed weights.

@@ -50,7 +50,8 @@ class NormalizationMatcher {
     std::optional<Match> found = writer && affine_ops < kMostAffineOps ? match(*writer, affine_ops + 1) : std::nullopt;
     const auto values = found ? channel_values(flow_, constant, x.shape, found->axis) : std::nullopt;
     if (!values) return std::nullopt;
-    auto& [center, epsilon, scales, biases] = found->normalization;
+    std::vector<float>& scales = found->normalization.scales;
+    std::vector<float>& biases = found->normalization.biases;
     for (std::size_t i = 0; i < values->size(); ++i) {
       if (product) scales[i] *= (*values)[i];
       biases[i] = product ? biases[i] * (*values)[i] : biases[i] + (*values)[i];

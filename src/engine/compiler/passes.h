@@ -74,6 +74,10 @@ void merge_packed_products(Flow& flow);
 /// Turns a convolution of large image patches that do not overlap into a copy and a matrix product.
 void unfold_patches(Flow& flow);
 
+/// Gives the products that have a grid for each row a step that rounds their input, joined with the gains or the
+/// normalization before it.
+void round_rows(Flow& flow);
+
 /// Has a convolution or a normalization apply the per-channel gains that lie between it and a rounding to 8 bits.
 void absorb_gains(Flow& flow, const Backend& backend);
 

@@ -23,7 +23,7 @@ bool can_merge(const Op& a, const Op& b) {
   const auto rows = [](const Op& op) { return Sizes(op.outputs[0].shape.begin(), op.outputs[0].shape.end() - 1); };
   return same_value(a.inputs[0], b.inputs[0]) && same_format(a.outputs[0], b.outputs[0]) && rows(a) == rows(b) &&
          first.activation.kind == Activation::Kind::None && second.activation.kind == Activation::Kind::None &&
-         first.input_step == second.input_step;
+         first.input_step == second.input_step && first.row_grids == second.row_grids;
 }
 
 /// One projection whose output channels are those of `parts`, in that order.

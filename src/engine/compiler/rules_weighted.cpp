@@ -8,6 +8,7 @@
 #include "core/tensors.h"
 #include "engine/compiler/rules.h"
 #include "engine/compiler/volumes.h"
+#include "graph/edit.h"
 
 namespace octile::compiler {
 namespace {
@@ -22,6 +23,7 @@ struct Factors {
   std::vector<float> scales{1.0F};  ///< One, or one for each index of the weights' output axis.
   std::string why_float;
   float input_step = 0;
+  bool row_grids = false;
 };
 
 StoredConstant constant_weights(const Lowering& lowering) {
@@ -49,6 +51,14 @@ DataType input_levels(const Lowering& lowering, const Operand& input, const Stor
   return has_kernel ? rounding->type : DataType::Unknown;
 }
 
+/// The input of a matrix product before each of its rows is rounded to a grid of its own, if that is what it reads.
+std::optional<Operand> unrounded_tokens(Lowering& lowering, std::int64_t terms) {
+  constexpr std::int64_t kLongestRow = 1 << 14;  // That every back end rounds.
+  const Node& node = lowering.node();
+  const bool suits = is_one_of(node, {"MatMul", "Gemm"}) && node.integer("transA", 0) == 0;
+  return suits && terms > 4 && terms <= kLongestRow ? lowering.before_token_rounding(0) : std::nullopt;
+}
+
 std::string obstacle_to_levels(const Node& node, DataType levels, const StoredConstant& weights, int output_axis,
                                std::int64_t terms) {
   const bool has_input = levels != DataType::Unknown;
@@ -73,7 +83,8 @@ std::string obstacle_to_levels(const Node& node, DataType levels, const StoredCo
 Factors choose_factors(Lowering& lowering, const Operand& input, const StoredConstant& weights, int output_axis,
                        std::int64_t terms, const std::function<Tensor(const Tensor&)>& arrange,
                        const std::string& arrangement = "", const Window& window = {}) {
-  const DataType type = input_levels(lowering, input, weights);
+  const std::optional<Operand> tokens = unrounded_tokens(lowering, terms);
+  const DataType type = tokens ? DataType::UInt8 : input_levels(lowering, input, weights);
   std::string obstacle = type == DataType::Float8E4M3 && !suits_float8(window)
                              ? "its window is too large for the FP8 kernel"
                              : obstacle_to_levels(lowering.node(), type, weights, output_axis, terms);
@@ -88,6 +99,7 @@ Factors choose_factors(Lowering& lowering, const Operand& input, const StoredCon
             .weights = arranged,
             .why_float = std::move(obstacle)};
   }
+  if (tokens) return {.input = *tokens, .weights = arranged, .scales = weights.scales, .row_grids = true};
   if (is_8bit(type)) return {input, arranged, weights.scales};
   const Unrounded& rounding = *lowering.rounding_of(0);
   if (type == DataType::Float8E4M3)
@@ -113,6 +125,7 @@ Operand add_convolution(Lowering& lowering, const Factors& factors, Convolution 
   auto& added = std::get<Convolution>(op.operation);
   added.weight_scales = spread_over_blocks(op, added.weight_scales);
   added.input_step = factors.input_step;
+  added.row_grids = factors.row_grids;
   added.bias = spread_over_blocks(op, added.bias);
   return result;
 }

@@ -52,7 +52,8 @@ Names find_exact_tensors(const Flow& flow) {
   };
   for (const Op& op : std::views::reverse(flow.ops)) {
     if (std::holds_alternative<Normalization>(op.operation) || std::holds_alternative<Moments>(op.operation)) continue;
-    for (std::size_t i = 0; i < op.inputs.size(); ++i) {
+    const auto* convolution = std::get_if<Convolution>(&op.operation);
+    for (std::size_t i = convolution && convolution->row_grids ? 1 : 0; i < op.inputs.size(); ++i) {
       if (!keeps_errors_small(op, i) || std::ranges::any_of(op.outputs, is_exact)) exact.insert(op.inputs[i].tensor);
     }
   }

@@ -16,6 +16,7 @@ bool fits_one_pass(const Convolution& convolution, const Step& step, bool float_
   using enum Activation::Kind;
   const Activation::Kind kind = convolution.activation.kind;
   if (step.outputs.size() > 1 || !is_8bit(step.outputs[0].type) || !(step.outputs[0].grid.scale > 0)) return false;
+  if (convolution.row_grids) return false;
   if (step.inputs.size() == 1) return kind == None || is_curve(kind);
   return !float_sums && is_8bit(step.inputs[1].type) && step.gains.empty() &&
          (kind == None || (kind == Clip && !convolution.residual_after_activation));
@@ -47,7 +48,8 @@ Epilogue::Epilogue(const Layer& layer, bool float_sums)
       residual_after_activation_(layer.convolution.residual_after_activation),
       constants_{.sums_type = float_sums ? DataType::Float32 : DataType::Int32} {
   const Step& step = layer.step;
-  if (step.inputs.size() > 1) residual_.emplace(step.inputs[1]);
+  if (const Operand* residual = residual_of(step)) residual_.emplace(*residual);
+  if (layer.convolution.row_grids) row_grids_.emplace(step.inputs.back());
   for (const Operand& output : step.outputs) outputs_.emplace_back(output);
   if (fits_one_pass(layer.convolution, step, float_sums)) {
     fold_into_one_pass(step);
@@ -74,6 +76,10 @@ Epilogue::Tables Epilogue::tables_of(const Layer& layer) const {
   pad(tables.scales);
   pad(tables.biases);
   pad(tables.slopes);
+  if (row_grids_) {
+    for (const std::int64_t sum : weight_sums(layer.convolution)) tables.weight_sums.push_back(static_cast<float>(sum));
+    pad(tables.weight_sums);
+  }
   if (!tables.gains.empty()) pad(tables.gains);
   return tables;
 }
@@ -98,7 +104,7 @@ void Epilogue::fold_into_one_pass(const Step& step) {
   }
 }
 
-Requantization Epilogue::scaling_of(const Sums& sums) const {
+Requantization Epilogue::scaling_of(const Sums& sums, const Workspace& workspace) const {
   Requantization work = constants_;
   work.sums = sums.data;
   work.sums_pitch = sums.pitch;
@@ -106,6 +112,12 @@ Requantization Epilogue::scaling_of(const Sums& sums) const {
   work.channels = sums.channels;
   work.scales = &tables_->scales[sums.first_channel];
   work.biases = &tables_->biases[sums.first_channel];
+  if (row_grids_) {
+    const Block grids = row_grids_->of({.first_pixel = sums.first_pixel}, workspace);
+    work.row_grids = reinterpret_cast<const float*>(grids.data);
+    work.row_grids_pitch = row_grids_->pitch;
+    work.weight_sums = &tables_->weight_sums[sums.first_channel];
+  }
   return work;
 }
 
@@ -116,7 +128,7 @@ Upcoming Epilogue::destination(const Sums& sums, const Workspace& workspace) con
 
 void Epilogue::finish(const Sums& sums, Workspace& workspace) const {
   if (one_pass_) {
-    Requantization work = scaling_of(sums);
+    Requantization work = scaling_of(sums, workspace);
     if (!tables_->gains.empty()) work.gains = &tables_->gains[sums.first_channel];
     if (residual_) work.residual = reinterpret_cast<const std::uint8_t*>(residual_->of(sums, workspace).data);
     work.output = reinterpret_cast<std::uint8_t*>(outputs_[0].of(sums, workspace).data);
@@ -126,7 +138,7 @@ void Epilogue::finish(const Sums& sums, Workspace& workspace) const {
   if (const Block output = outputs_[0].of(sums, workspace); output.type == DataType::Float32 && outputs_.size() == 1 &&
                                                             !residual_ && activation_.kind == Activation::Kind::None &&
                                                             sums.channels % vectors_->lanes == 0) {
-    vectors_->rescale(scaling_of(sums), reinterpret_cast<float*>(output.data), output.row_stride);
+    vectors_->rescale(scaling_of(sums, workspace), reinterpret_cast<float*>(output.data), output.row_stride);
     return;
   }
   const std::int64_t step = kBlockFloats / round_up(sums.channels, vectors_->lanes);
@@ -148,7 +160,7 @@ void Epilogue::finish_in_floats(const Sums& sums, Workspace& workspace) const {
   };
   const float* slopes = activation_.kind == Activation::Kind::PRelu ? &tables_->slopes[sums.first_channel] : nullptr;
 
-  vectors_->rescale(scaling_of(sums), workspace.first, pitch);
+  vectors_->rescale(scaling_of(sums, workspace), workspace.first, pitch);
   if (residual_ && !residual_after_activation_) add_residual();
   vectors_->activate({activation_.kind, activation_.alpha, activation_.beta, slopes, pitch}, workspace.first, count);
   if (residual_ && residual_after_activation_) add_residual();

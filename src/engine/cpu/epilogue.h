@@ -46,18 +46,19 @@ class Epilogue {
 
   /// By channel.
   struct Tables {
-    std::vector<float> scales, biases, gains, slopes;
+    std::vector<float> scales, biases, gains, slopes, weight_sums;
   };
 
   void fold_into_one_pass(const Step& step);
   [[nodiscard]] Tables tables_of(const Layer& layer) const;
-  [[nodiscard]] Requantization scaling_of(const Sums& sums) const;
+  [[nodiscard]] Requantization scaling_of(const Sums& sums, const Workspace& workspace) const;
   void finish_in_floats(const Sums& sums, Workspace& workspace) const;
 
   const VectorKernels* vectors_;
   std::shared_ptr<const Tables> tables_;
   Activation activation_;  ///< Without its slopes. None if it is the curve of `constants_`.
   std::optional<Pixels> residual_;
+  std::optional<Pixels> row_grids_;
   bool residual_after_activation_;
   std::vector<Pixels> outputs_;
   bool one_pass_ = false;

@@ -136,6 +136,10 @@ struct Requantization {
   int channels = 0;
   const float* scales = nullptr;
   const float* biases = nullptr;
+  /// Only for `rescale`. Unless null, a sum first becomes sum * row[0] + weight_sums[channel] * row[1].
+  const float* row_grids = nullptr;
+  std::int64_t row_grids_pitch = 0;
+  const float* weight_sums = nullptr;
   Function curve;  ///< Clip, LeakyRelu, Silu, HardSwish or Gelu.
   const float* gains = nullptr;
   const std::uint8_t* residual = nullptr;  ///< May be null.

@@ -8,6 +8,8 @@
 #include <limits>
 #include <optional>
 
+#include "graph/token_rounding.h"
+
 namespace octile::cpu {
 namespace {
 
@@ -84,6 +86,18 @@ void weigh(const VectorKernels& vectors, float* scores, std::int64_t count) {
   }
 }
 
+/// Also leaves it in `numbers`, as a Normalization that rounds its rows does.
+Grid find_row_grid(const VectorKernels& vectors, const float* values, std::int64_t length, float* numbers) {
+  float low = 0;
+  float high = kLeastTokenPeak;
+  vectors.fold_rows(Fold::Min, values, 1, length, &low);
+  vectors.fold_rows(Fold::Max, values, 1, length, &high);
+  const float step = numbers[0] = (high - low) / 255;
+  const float first = std::nearbyint(low / step);
+  numbers[1] = first * step;
+  return {step, std::isfinite(first) ? static_cast<int>(-first) : 0};
+}
+
 }  // namespace
 
 Kernel make_kernel(const Normalization& normalization, const Step& step, const Machine& machine) {
@@ -103,16 +117,24 @@ Kernel make_kernel(const Normalization& normalization, const Step& step, const M
                     values_at = plan.take(length)](std::int64_t row, Workspace& workspace) {
     float* const values = reinterpret_cast<float*>(workspace.scratch) + values_at;
     const Block line = source.block(workspace, row * stride, 1, 0, length);
-    const bool in_place = has_whole_vectors(line, vectors.lanes);
+    const bool in_place = padded.normalizes && has_whole_vectors(line, vectors.lanes);
     if (!in_place) vectors.load(line, values, length);
-    vectors.normalize(padded, in_place ? reinterpret_cast<const float*>(line.data) : values, length, values);
-    for (std::size_t i = outputs.size(); i-- > 0;) {
-      const auto& [output, pitch] = outputs[i];
+    if (padded.normalizes)
+      vectors.normalize(padded, in_place ? reinterpret_cast<const float*>(line.data) : values, length, values);
+    const auto block_of = [&](std::size_t i) {
+      return outputs[i].first.block(workspace, row * outputs[i].second, 1, 0, length);
+    };
+    for (std::size_t i = outputs.size() - (padded.rounds_rows ? 1 : 0); i-- > 0;) {
+      Block block = block_of(i);
       if (i == 0 && !gains.empty()) vectors.combine(Mul, values, gains.data(), length);
-      vectors.store(values, length, output.block(workspace, row * pitch, 1, 0, length));
+      if (i == 0 && padded.rounds_rows)
+        block.grid =
+            find_row_grid(vectors, values, length, reinterpret_cast<float*>(block_of(outputs.size() - 1).data));
+      vectors.store(values, length, block);
     }
   };
-  Kernel kernel = kernel_of_items("normalize", input.shape[0], 4 * length, run);
+  Kernel kernel =
+      kernel_of_items(normalization.normalizes ? "normalize" : "round rows", input.shape[0], 4 * length, run);
   kernel.scratch_bytes = plan.bytes();
   return kernel;
 }

@@ -98,6 +98,10 @@ struct Epilogue {
   const ColumnPair* columns = nullptr;  ///< In the order of the packed weights.
   const float* slopes = nullptr;        ///< By filter.
   const float* gains = nullptr;         ///< By filter, or null. In Path::Levels they turn real values into levels.
+  /// Unless their pitch is 0, a sum first becomes sum * row[0] + weight_sums[column] * row[1]. Never in Path::Levels.
+  const float* row_grids = nullptr;
+  const float* weight_sums = nullptr;
+  int row_grids_pitch = 0;
   int filters = 0;
   bool integer_sums = false;
   Path path = Path::General;
@@ -129,11 +133,16 @@ constexpr bool bends(const Epilogue& epilogue) {
 
 /// Whether a path needs its longer code: that is for more than a Clip after a residual of the path's own type.
 constexpr bool is_rich(const Epilogue& epilogue) {
-  if (bends(epilogue)) return true;
+  if (bends(epilogue) || epilogue.row_grids_pitch > 0) return true;
   if (epilogue.path == Epilogue::Path::Levels || epilogue.residual_kind == Epilogue::Residual::None) return false;
   return static_cast<int>(epilogue.residual.view.storage) != static_cast<int>(epilogue.path) ||
          (epilogue.residual_kind == Epilogue::Residual::AfterActivation &&
           epilogue.activation.kind != Activation::Kind::None);
+}
+
+/// The commonest epilogue, for which most kernels have instances that hold no other.
+constexpr bool is_plain(const Epilogue& epilogue) {
+  return epilogue.path == Epilogue::Path::Levels && !bends(epilogue);
 }
 
 /// A filter tile of a grouped convolution reads only the channels of its own groups.
@@ -182,6 +191,34 @@ struct WarpgroupConvolution {
   int weights_at = 0, residual_at = 0, columns_at = 0, barriers_at = 0;  ///< In shared memory, after the input.
 };
 
+/// All the filters of a pair's second layer.
+struct PairTile {
+  int columns;
+  int max_warpgroups;  ///< As many as the register file holds.
+};
+constexpr PairTile kPairTiles[] = {{64, 4}, {96, 3}, {128, 3}, {192, 2}};
+constexpr int kPairChunk = 64;  ///< Filters of the first layer that are finished at a time.
+constexpr int kPairSliceBytes = 128;
+constexpr int kPairStages = 2;  ///< Of each warpgroup's input.
+
+struct PairLayer {
+  Epilogue epilogue;
+  const std::byte* weights = nullptr;  ///< Slice, filter, bytes of the slice; swizzled.
+  int weight_bytes = 0;
+  int weights_at = 0, columns_at = 0, gains_at = 0;  ///< In shared memory.
+};
+
+struct WarpgroupPair {
+  EncodedMap input_map;
+  PairLayer layers[2];                       ///< The first's output is null unless it is kept.
+  Multiplier multiplier = Multiplier::Int8;  ///< The first's. The second takes unsigned levels.
+  int rows = 0, row_tiles = 0;
+  int slices = 0, step_pairs = 0;  ///< Of the input's channels. Two steps take 64.
+  int middle = 0;                  ///< The first layer's filters, in whole chunks.
+  bool backwards = false;
+  int residual_at = 0, barriers_at = 0;  ///< Only the second's residual is staged.
+};
+
 /// Four warps, each with `stack` blocks of 16 pixels by `columns` filters, `across` of them side by side.
 struct WarpTile {
   int stack;
@@ -213,6 +250,43 @@ struct WarpConvolution {
   int stages = 0;
 };
 
+/// A warp's `stack` blocks of 16 pixels by `columns` filters.
+struct BandTile {
+  int stack;
+  int columns;
+  int most_warps;  ///< As many as the register file holds.
+};
+constexpr BandTile kBandTiles[] = {{4, 64, 8}, {2, 64, 12}, {2, 32, 16}};
+constexpr int kBandSliceSteps = 4;  ///< For each tap, of 32 bytes. A warp has as many steps of weights under way.
+constexpr int kBandMostTaps = 32;   ///< The last is never in the image.
+constexpr int kBandDeepStages = 3;
+
+struct BandConvolution {
+  Epilogue epilogue;
+  const std::byte* input = nullptr;
+  std::int64_t pixel_bytes = 0;
+  int element_bytes = 1, channel_bytes = 0;
+  std::uint32_t padding = 0;
+  const std::byte* weights = nullptr;  ///< A warp's filters, split, step, 16 filters, lane, four words.
+  Multiplier multiplier = Multiplier::Int8;
+  Groups groups;
+  Taps taps;
+  Divisor dilation_y, dilation_x;
+  std::uint32_t first_taps = 0;  ///< A bit for that of each kernel row.
+  Raster positions;
+  bool stages_residual = false;
+  int down_bits = 0, across_bits = 0, split_bits = 0;  ///< Warps along the pixels, the filters and the channels.
+  int tile_rows = 0, row_tiles = 0;
+  int band_pixels = 0, lead = 0;   ///< The band starts `lead` pixels before its tile.
+  int steps = 0, slice_steps = 0;  ///< Of one warp.
+  int slices = 0, slice_bytes = 0;
+  int piece_bits = 0;  ///< 2^piece_bits threads load a pixel's slice.
+  int row_bytes = 0, stage_bytes = 0, stages = 0;
+  int padding_at = 0, residual_at = 0, columns_at = 0;  ///< In shared memory, after the bands.
+  /// For each step of a slice, and one more: its offset into the band * kBandMostTaps + its tap.
+  std::uint32_t places[kBandSliceSteps * kBandMostTaps + 1] = {};
+};
+
 constexpr int kStemMaxStrips = 8;
 constexpr int kStemStripWidth = 16;
 constexpr int kStemPooledStripWidth = 7;
@@ -236,6 +310,27 @@ struct StemConvolution {
   Divisor patch_quads;  ///< Groups of four pixels in a row of the patch.
   int patch_rows = 0;
   int weights_at = 0, offsets_at = 0, columns_at = 0;  ///< In shared memory, after the patch.
+};
+
+constexpr int kStemWarpgroups = 3;  ///< To a multiprocessor.
+constexpr int kStemWarpgroupWidth = 8 * kStemPooledStripWidth;
+constexpr int kStemWindowPixels = 8;  ///< Of a kernel row, with zeros around it.
+constexpr int kStemRingRows = 16;
+constexpr int kStemRowBytes = 1024 + 16;  ///< Of one copy of a row of the patch.
+
+struct WarpgroupStem {
+  Epilogue epilogue;
+  Image source;
+  View patch;
+  const std::byte* weights = nullptr;  ///< Filter tile, kernel row, filter, pixel, channel; swizzled.
+  Multiplier multiplier = Multiplier::Int8;
+  int kernel_height = 0;
+  Extent pad;  ///< Even, across the image.
+  Extent features, output;
+  int block_rows = 0;
+  Divisor filter_tiles;
+  Raster blocks;
+  int patch_at = 0, columns_at = 0;  ///< In shared memory, after the weights.
 };
 
 /// Output rows of one thread,
@@ -331,6 +426,15 @@ struct StreamArguments {
   Elementwise::Op op = Elementwise::Op::Copy;  ///< Or Add, Sub or Mul.
   bool copies = false;                         ///< It does no arithmetic, and so rounds exactly.
   bool raw = false;                            ///< Nor does it convert.
+};
+
+/// Streams that do not depend on each other, in one launch.
+struct StreamBundle {
+  static constexpr int kMost = 4;
+
+  StreamArguments streams[kMost];
+  int first_blocks[kMost] = {};
+  int count = 0;
 };
 
 /// Reductions and Softmax.
@@ -444,6 +548,9 @@ struct NormalizationArguments {
   int rows = 0;
   int output_count = 0;
   Pixels outputs[2];
+  bool normalizes = true;
+  float least_peak = 0;
+  Pixels row_grids;  ///< Only for the kernels that round rows.
 };
 
 /// An operand of rank 4 or less.

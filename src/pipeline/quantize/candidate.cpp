@@ -61,7 +61,8 @@ Plan placed_again(const Workbench& bench, const Candidate& candidate) {
       const LayerPlan& earlier = *weighted.at(layer.name);
       layer.weights = earlier.weights;
       layer.recurrence = earlier.recurrence;
-      if (layer.is_wide_alone() == earlier.is_wide_alone()) layer.bias_correction = earlier.bias_correction;
+      if (layer.is_wide_alone() == earlier.is_wide_alone() && layer.per_token == earlier.per_token)
+        layer.bias_correction = earlier.bias_correction;
       layer.widened_scales = earlier.widened_scales;
     } else {
       plan.learned.erase(layer.name);
@@ -87,6 +88,7 @@ Candidate with_plan(const Workbench& bench, Candidate candidate, Plan plan) {
   for (const LayerPlan& layer : plan.layers) {
     choices.float_nodes.erase(layer.name);
     if (!layer.is_on_grids()) choices.float_nodes[layer.name] = layer.reason;
+    if (layer.per_token) choices.token_nodes.insert(layer.name);
     if (layer.wide) choices.wide_nodes.insert(layer.name);
     if (layer.is_wide_alone() && layer.input_scale == 0) choices.float_inputs.insert(layer.name);
   }

@@ -73,10 +73,13 @@ std::vector<int> movable_nodes(const Workbench& bench, const Candidate& candidat
   const Placement placement = arrange(basis.model.graph, bench.target, basis.statistics, candidate.choices).placement;
   std::vector<int> positions;
   for (int position = 0; const NodePlacement& node : placement.nodes) {
-    const bool is_held = candidate.choices.int8_nodes.contains(basis.model.graph.nodes[position].name);
+    const Node& source = basis.model.graph.nodes[position];
+    const bool is_held = candidate.choices.int8_nodes.contains(source.name);
+    const bool is_8bit =
+        !node.quantized_inputs.empty() || is_per_token(basis.model.graph, bench.target, candidate.choices, source);
     // A Concat that must write integers puts all its inputs on one grid.
     const bool computes = !node.moves_data || (node.quantized_inputs.size() > 1 && !node.results.empty());
-    if (!node.quantized_inputs.empty() && computes && !is_held) positions.push_back(position);
+    if (is_8bit && computes && !is_held) positions.push_back(position);
     ++position;
   }
   return positions;
@@ -99,6 +102,44 @@ Ladder ladder_of(const Workbench& bench, const Candidate& candidate, const Probe
   Ladder ladder = measure_sensitivities(bench.testbed, samples, basis.model, plan, positions);
   sort_by_worth(ladder, ladder.size());
   return ladder;
+}
+
+/// Against 16 bits. Finding the grids writes and reads each input value once more, which a narrow product cannot win
+/// back.
+bool gains_speed_from_token_grids(const Graph& graph, const Node& node) {
+  if (!reads_tokens(graph, node)) return false;
+  const Shape& shape = graph.constant(node.inputs[1])->shape();
+  return static_cast<double>(shape[weight_layout(graph, node)->axis]) > 2 * kMultiplyAddsPerValue;
+}
+
+/// The products on `ladder` that a grid for each token relieves of most of their harm. Their entries get that
+/// lower cost. `batches` are those that ranked them.
+std::set<std::string> find_token_layers(const Workbench& bench, const Candidate& start,
+                                        const std::vector<Batch>& batches, Ladder& ladder) {
+  const Model& model = start.basis->model;
+  Choices choices = start.choices;
+  std::vector<int> positions;
+  for (int position = 0; const Node& node : model.graph.nodes) {
+    const auto ranked = std::ranges::find(ladder, node.name, &Sensitivity::node);
+    const bool matters = ranked != ladder.end() && ranked->harm > noise_at(kAmpleDb) * cost_of(*ranked, ladder.size());
+    if (matters && gains_speed_from_token_grids(model.graph, node) && choices.token_nodes.insert(node.name).second) {
+      positions.push_back(position);
+      choices.bias_corrections.erase(node.name);
+    }
+    ++position;
+  }
+  std::set<std::string> layers;
+  if (positions.empty()) return layers;
+  const Plan plan = with_choices(bench, start, choices).plan;
+  for (const Sensitivity& rest :
+       measure_sensitivities(bench.testbed, [&](std::size_t) { return batches; }, model, plan, positions)) {
+    Sensitivity& layer = *std::ranges::find(ladder, rest.node, &Sensitivity::node);
+    if (rest.harm > kMostHarmOnTokenGrids * layer.harm) continue;
+    layer.multiply_adds *= kCostOfTokenGrids;
+    layers.insert(layer.node);
+  }
+  sort_by_worth(ladder, ladder.size());
+  return layers;
 }
 
 /// `start`'s choices, with 8-bit weights for those of `nodes` whose weights take some room, as far as all of them
@@ -167,9 +208,10 @@ double cautious_loss(const Workbench& bench, Candidate& candidate, double class_
 }
 
 std::string title_of(const Precisions& chosen, const std::string& noun) {
-  const bool has_wide = std::ranges::any_of(chosen.candidate.plan.layers, &LayerPlan::is_wide_alone);
-  return formatted("Keeping {} in float{}", counted(std::ssize(chosen.choice.spared), noun),
-                   has_wide ? " or 16 bits" : "");
+  const std::vector<LayerPlan>& layers = chosen.candidate.plan.layers;
+  return formatted("Keeping {} in float{}{}", counted(std::ssize(chosen.choice.spared), noun),
+                   std::ranges::any_of(layers, &LayerPlan::is_wide_alone) ? " or 16 bits" : "",
+                   std::ranges::any_of(layers, &LayerPlan::per_token) ? " or on a grid for each token" : "");
 }
 
 /// How many times cheaper a share of the multiply-adds is to give up than in a model that does little but multiply.
@@ -270,15 +312,20 @@ Ladder worthwhile_part(const Ladder& ladder, double start_db, double discount) {
 Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Candidate& start) {
   Ladder ladder;
   double total = 0;
+  std::set<std::string> by_token;
   Choices wide;
   Candidate base = start;
   std::map<Spared, Candidate> tried;
   const auto rank = [&] {
-    ladder = ladder_of(bench, start, goal.samples ? goal.samples : probe_samples(bench, start, kPassesForRanking),
-                       goal.rung);
+    const ProbeSamples samples = goal.samples ? goal.samples : probe_samples(bench, start, kPassesForRanking);
+    std::vector<Batch> batches;
+    ladder = ladder_of(bench, start, [&](std::size_t reruns) { return batches = samples(reruns); }, goal.rung);
     total = total_harm(ladder);
+    if (goal.rung == Rung::Cheapest) by_token = find_token_layers(bench, start, batches, ladder);
     ladder = goal.affordable(std::move(ladder));
-    if (goal.rung == Rung::Cheapest) wide = with_wide_layers(bench, base, ladder, total - total_harm(ladder));
+    Ladder leaving = ladder;
+    std::erase_if(leaving, [&](const Sensitivity& node) { return by_token.contains(node.node); });
+    if (goal.rung == Rung::Cheapest) wide = with_wide_layers(bench, base, leaving, total - total_harm(ladder));
     std::vector<double> harms(ladder.size());
     std::ranges::transform(ladder, harms.begin(), &Sensitivity::harm);
     return harms;
@@ -290,8 +337,12 @@ Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Can
       const std::string& node = ladder[rung].node;
       if (goal.rung == Rung::Wide || wide.wide_nodes.contains(node)) choices.wide_nodes.insert(node);
       if (goal.rung == Rung::Wide) continue;
-      choices.float_nodes[node] = goal.reason.empty() ? share_as_reason(ladder[rung].harm / total) : goal.reason;
       choices.bias_corrections.erase(node);
+      if (by_token.contains(node)) {
+        choices.token_nodes.insert(node);
+      } else {
+        choices.float_nodes[node] = goal.reason.empty() ? share_as_reason(ladder[rung].harm / total) : goal.reason;
+      }
     }
     return choices;
   };

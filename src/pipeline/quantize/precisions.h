@@ -17,7 +17,9 @@ namespace octile {
 enum class Rung : std::uint8_t {
   Wide,  ///< 16-bit activations.
   Float,
-  Cheapest,  ///< Wide, between float tensors, for a layer with many weights that bear 8 bits; else float.
+  /// A grid for each token where that takes away most of the harm. Else wide, between float tensors, for a layer with
+  /// many weights that bear 8 bits. Else float.
+  Cheapest,
 };
 
 /// The nodes that could go up, those first that do the most harm for what they cost.

@@ -115,6 +115,10 @@ void check_target(const Request& request) {
                              (request.plan && std::ranges::any_of(request.plan->layers, &LayerPlan::wide));
   if (asks_for_wide && !target.has_wide_activations && !target.mixes_formats)
     fail_input("The target '{}' has no 16-bit activations. Keep those layers in float instead.", target.name);
+  const bool asks_for_tokens = std::ranges::count(request.rules, "per-token", &Rule::setting) > 0 ||
+                               (request.plan && std::ranges::any_of(request.plan->layers, &LayerPlan::per_token));
+  if (asks_for_tokens && !target.mixes_formats)
+    fail_input("The target '{}' has no grids for each token. Keep those layers in float instead.", target.name);
 }
 
 }  // namespace

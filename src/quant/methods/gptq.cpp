@@ -175,7 +175,7 @@ class Rounder {
     const auto input = std::ranges::find(plan_.tensors, node.inputs[0], &TensorPlan::name);
     const std::vector<InputMoments> moments =
         measure_moments(algebra_, node, weights, exact_,
-                        {rounded_ ? &*rounded_ : nullptr, layer.is_wide_alone() ? nullptr : &input->grid});
+                        {rounded_ ? &*rounded_ : nullptr, layer.quantized_inputs.empty() ? nullptr : &input->grid});
     if (!std::ranges::all_of(moments, is_finite)) return false;
 
     const bool prunes = pruning.is_wanted() && (pruning.two_of_four ? shape[1] % 4 == 0 : shape[1] > 1);

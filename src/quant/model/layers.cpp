@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/edit.h"
 #include "graph/recurrent.h"
 #include "quant/model/operator_traits.h"
 
@@ -60,6 +61,14 @@ std::optional<BiasSlot> bias_slot(const Graph& graph, const GraphIndex& index, i
   const bool fits =
       bias && bias->size() == slot.channels && (slot.channels == 1 || bias->shape().back() == slot.channels);
   return fits ? std::optional(slot) : std::nullopt;
+}
+
+bool reads_tokens(const Graph& graph, const Node& node) {
+  constexpr std::int64_t kLeastDepth = 16;
+  if (!is_one_of(node, {"MatMul", "Gemm"}) || node.integer("transA", 0) != 0) return false;
+  const Tensor* weights = constant_input(graph, node, 1);
+  return weights && weights->type() == DataType::Float32 && weights->shape().size() == 2 &&
+         weights->shape()[node.integer("transB", 0) != 0 ? 1 : 0] >= kLeastDepth;
 }
 
 }  // namespace octile

@@ -53,4 +53,7 @@ void for_each_run(const Shape& shape, int axis, const Visit& visit) {
   }
 }
 
+/// Whether it multiplies each row of its first input, of more than a few values, by a matrix of FP32 weights.
+bool reads_tokens(const Graph& graph, const Node& node);
+
 }  // namespace octile

@@ -57,6 +57,7 @@ Json json_of(const LayerPlan& layer) {
   if (layer.int8) json["quantized_inputs"] = layer.quantized_inputs;
   if (layer.wide) json["activation_bits"] = kWideBits;
   if (layer.input_scale > 0) json["input_scale"] = layer.input_scale;
+  if (layer.per_token) json["per_token"] = true;
   if (layer.weights) json["weights"] = json_of(*layer.weights);
   if (layer.recurrence) {
     json["recurrent_weights"] = json_of(layer.recurrence->weights);
@@ -299,8 +300,9 @@ class PlanReader {
 
   LayerPlan layer(const Json& json) {
     entry_ = json.at("name");
-    note_unknown(json, {"name", "op", "precision", "reason", "quantized_inputs", "weights", "recurrent_weights",
-                        "hidden_scale", "bias_correction", "fp16", "widened_scales", "activation_bits", "input_scale"});
+    note_unknown(
+        json, {"name", "op", "precision", "reason", "quantized_inputs", "weights", "recurrent_weights", "hidden_scale",
+               "bias_correction", "fp16", "widened_scales", "activation_bits", "input_scale", "per_token"});
     LayerPlan read{.name = entry_,
                    .op = json.value("op", ""),
                    .int8 = is_first_of(json.at("precision"), "int8", "float"),
@@ -318,6 +320,7 @@ class PlanReader {
     }
     read.wide = is_first_of(json.value("activation_bits", Json(8)), kWideBits, 8);
     if (json.contains("input_scale")) read.input_scale = positive(Json::array({json.at("input_scale")}))[0];
+    read.per_token = json.value("per_token", false);
     read.widened_scales = json.value("widened_scales", 0);
     read.bias_correction = json.value("bias_correction", std::vector<float>{});
     return read;

@@ -15,6 +15,7 @@
 #include "graph/quantized.h"
 #include "graph/recurrent.h"
 #include "graph/simplify.h"
+#include "graph/token_rounding.h"
 #include "quant/methods/equalization.h"
 #include "quant/model/layers.h"
 #include "quant/model/operator_traits.h"
@@ -176,6 +177,7 @@ class Writer {
 
   void quantize_inputs(Node& node, const LayerPlan& layer) {
     check_layer_plan(graph_, node, layer);
+    if (layer.per_token) round_tokens(node, layer);
     if (layer.weights) {
       if (format_.int32_bias) quantize_bias(node, layer);
       node.inputs[layer.weights->input] = dequantized_weights(node.inputs[layer.weights->input], *layer.weights);
@@ -212,6 +214,15 @@ class Writer {
                                 names_.take(name + "_dequantized"));
     }
     input = rounded;
+  }
+
+  void round_tokens(Node& node, const LayerPlan& layer) {
+    if (!reads_tokens(graph_, node) || !layer.weights || layer.wide || !layer.quantized_inputs.empty())
+      fail_plan_entry(node.name,
+                      "per_token needs a matrix product with weights, 8 activation_bits and no quantized_inputs");
+    std::string& rounded = rounded_tokens_[node.inputs[0]];
+    if (rounded.empty()) rounded = append_token_rounding(graph_, names_, node.inputs[0]);
+    node.inputs[0] = rounded;
   }
 
   std::string dequantized_operand(const std::string& name, const QuantGrid& grid) {
@@ -283,6 +294,7 @@ class Writer {
   std::unordered_map<std::string, std::string> dequantized_;
   std::unordered_map<std::string, std::string> widened_;
   std::map<std::pair<std::string, float>, std::string> own_inputs_;
+  std::unordered_map<std::string, std::string> rounded_tokens_;
   std::set<std::string> within_range_;
   std::set<std::string> wide_values_;  ///< What kernels of 16 bits write.
   std::unordered_map<std::string, std::vector<std::pair<WeightPlan, std::string>>> written_weights_;
@@ -299,6 +311,7 @@ std::int64_t least_opset(const Plan& plan) {
   for (const TensorPlan& tensor : plan.tensors) add(tensor.grid.format);
   for (const LayerPlan& layer : plan.layers) {
     if (layer.wide && (layer.input_scale > 0 || !layer.is_wide_alone())) return kWideTypes;
+    if (layer.per_token) opset = std::max(opset, kTokenRoundingOpset);
     if (layer.weights) add(layer.weights->format);
   }
   return opset;

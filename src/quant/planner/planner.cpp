@@ -188,7 +188,7 @@ void add_weights(LayerPlan& layer, const Graph& graph, const GraphIndex& index, 
   // Also for a target with float biases: runtimes turn them into INT32 when they fuse.
   const auto slot = bias_slot(graph, index, position);
   if (const Tensor* bias = slot ? constant_input(graph, graph.nodes[slot->node], slot->input) : nullptr;
-      bias && !layer.is_wide_alone() && !target.weights.float8) {
+      bias && !layer.quantized_inputs.empty() && !target.weights.float8) {
     const QuantGrid& input = grids.at(node.inputs[0]).grid;
     const float input_scale = (layer.wide ? widened(input) : input).scale;
     layer.widened_scales = make_room_for_bias(weights, *bias, input_scale, target.weights.power_of_two);
@@ -243,11 +243,18 @@ ActivationFormat activation_format(const Target& target, const Choices& choices)
   return format;
 }
 
+bool is_per_token(const Graph& graph, const Target& target, const Choices& choices, const Node& node) {
+  return target.mixes_formats && choices.token_nodes.contains(node.name) && !choices.float_nodes.contains(node.name) &&
+         !is_to_be_wide(target, choices, node.name) && reads_tokens(graph, node) &&
+         are_usable_weights(*graph.constant(node.inputs[1]));
+}
+
 Placement place_chosen(const Graph& graph, const Target& target, const Choices& choices) {
   const GraphIndex index(graph);
   std::map<std::string, std::string> float_nodes = choices.float_nodes;
   for (const Node& node : graph.nodes) {
     if (is_to_be_wide(target, choices, node.name)) float_nodes.emplace(node.name, "16-bit activations were asked for");
+    if (is_per_token(graph, target, choices, node)) float_nodes.emplace(node.name, "each token has a grid of its own");
     const auto layout = weight_layout(graph, node);
     if (!layout) continue;
     if (!are_usable_weights(*graph.constant(node.inputs[layout->input]))) {
@@ -315,6 +322,7 @@ Plan make_plan(const Graph& graph, const Target& target, const Statistics& stati
                     .quantized_inputs = placed.quantized_inputs,
                     .reason = placed.reason.empty() ? other_float_reason(node) : placed.reason};
     layer.wide = touches_wide_grid(node, placed, grids);
+    if (is_per_token(graph, target, choices, node)) layer.int8 = layer.per_token = true;
     if (!layer.int8) layer.fp16 = suits_fp16(graph, node, statistics);
     if (is_to_be_wide(target, choices, node.name)) make_wide_alone(layer, graph, node, statistics);
     if (choices.float_inputs.contains(node.name)) layer.input_scale = 0;

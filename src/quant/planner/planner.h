@@ -21,6 +21,7 @@ struct Choices {
   std::set<std::string> int8_nodes;                ///< Never kept in float for accuracy or speed.
   std::set<std::string> wide_nodes;    ///< Their activations have 16 bits. `float_nodes` may have the reason.
   std::set<std::string> float_inputs;  ///< As wide layers between float tensors, they do not round their input.
+  std::set<std::string> token_nodes;   ///< Unless they are wide or float, each token that they read has its own grid.
   std::set<std::string> per_tensor_nodes;
   std::map<std::string, Calibrator> input_calibrators;
   std::map<std::string, double> clipping_weights;  ///< By tensor; see Calibrator.
@@ -34,6 +35,8 @@ struct Choices {
 };
 
 ActivationFormat activation_format(const Target& target, const Choices& choices);
+
+bool is_per_token(const Graph& graph, const Target& target, const Choices& choices, const Node& node);
 
 /// `place`, with the user's choices and without the layers that no grid suits, such as those that decode coordinates.
 Placement place_chosen(const Graph& graph, const Target& target, const Choices& choices);

@@ -72,20 +72,23 @@ Names select_nodes(const Graph& graph, const std::string& selector) {
   return select_region(graph, selector.substr(0, dots), selector.substr(dots + 2));
 }
 
-bool is_precision(const std::string& setting) { return setting == "float" || setting == "int8" || setting == "int16"; }
+bool is_precision(const std::string& setting) {
+  return setting == "float" || setting == "int8" || setting == "int16" || setting == "per-token";
+}
 
 void apply_setting(const Rule& rule, const std::string& node, Choices& choices) {
-  if (is_precision(rule.setting)) choices.wide_nodes.erase(node);
+  if (is_precision(rule.setting)) {
+    choices.wide_nodes.erase(node);
+    choices.token_nodes.erase(node);
+  }
   if (rule.setting == "float") {
     choices.int8_nodes.erase(node);
     choices.float_nodes[node] = formatted("the rule '{}' keeps it in float", rule.selector);
-  } else if (rule.setting == "int8") {
+  } else if (is_precision(rule.setting)) {
     choices.float_nodes.erase(node);
     choices.int8_nodes.insert(node);
-  } else if (rule.setting == "int16") {
-    choices.float_nodes.erase(node);
-    choices.int8_nodes.insert(node);
-    choices.wide_nodes.insert(node);
+    if (rule.setting == "int16") choices.wide_nodes.insert(node);
+    if (rule.setting == "per-token") choices.token_nodes.insert(node);
   } else if (rule.setting == "per-tensor") {
     choices.per_tensor_nodes.insert(node);
   } else {
@@ -134,7 +137,8 @@ Rule parse_rule(const std::string& text) {
     if (is_precision(setting) || setting == "per-tensor" || parse_calibrator(setting)) return rule;
   }
   fail_input(
-      "Cannot read the rule '{}'. Write NODES=SETTING, with float, int8, int16, per-tensor, range:LOW:HIGH or a "
+      "Cannot read the rule '{}'. Write NODES=SETTING, with float, int8, int16, per-token, per-tensor, range:LOW:HIGH "
+      "or a "
       "calibrator.",
       text);
 }

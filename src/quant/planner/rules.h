@@ -13,7 +13,7 @@ namespace octile {
 
 struct Rule {
   std::string selector;  ///< A name, a pattern with * and ?, "op:TYPE", or a region "FIRST..LAST".
-  std::string setting;   ///< "float", "int8", "per-tensor", or what `parse_calibrator` reads.
+  std::string setting;   ///< A precision, "per-tensor", or what `parse_calibrator` reads.
 };
 
 /// Reads "SELECTOR=SETTING".

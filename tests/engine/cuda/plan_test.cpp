@@ -201,6 +201,108 @@ TEST(CudaPlan, WarpgroupLaunchesDescribeTheConvolution) {
   EXPECT_EQ(halos.size(), 2U);
 }
 
+/// What the band kernel accumulates for an output pixel and a column, following its arguments.
+int modelled_band_sum(const Launch& launch, const Shape& pixel, int column) {
+  const auto& a = std::get<BandConvolution>(launch.arguments);
+  const int width = kBandTiles[launch.variant].columns;
+  const int first_filter = column & -(width << a.across_bits);
+  const int first_byte = first_filter / static_cast<int>(a.groups.filters.value) * a.groups.depth / 16 * 16;
+  const std::int64_t corner =
+      (pixel[0] * a.positions.height.value + pixel[1]) * a.positions.width.value + pixel[2] - a.lead;
+  int sum = 0;
+  for (int index = 0; index < a.steps << a.split_bits; ++index) {
+    const int step = index % a.steps;
+    const auto place = static_cast<int>(a.places[step % a.slice_steps]);
+    const int tap = place % kBandMostTaps;
+    const std::int64_t y = pixel[1] + tap / a.taps.kernel.x * a.taps.dilation.y - a.taps.pad.y;
+    const std::int64_t x = pixel[2] + tap % a.taps.kernel.x * a.taps.dilation.x - a.taps.pad.x;
+    if (tap == kBandMostTaps - 1 || y < 0 || y >= a.positions.height.value || x < 0 || x >= a.positions.width.value)
+      continue;
+    const int offset = place / kBandMostTaps + index / a.steps * 32;
+    const std::byte* weights = a.weights + ((column / width * a.steps << a.split_bits) + index) * width * 32;
+    for (int k = 0; k < 32; ++k) {
+      const int byte = first_byte + step / a.slice_steps * a.slice_bytes + offset % a.row_bytes + k;
+      if (byte >= a.channel_bytes) continue;
+      const int word = column % width / 16 * 128 + (column % 8 * 4 + k % 16 / 4) * 4 + column % 16 / 8 * 2 + k / 16;
+      sum += static_cast<std::int8_t>(a.input[(corner + offset / a.row_bytes) * a.pixel_bytes + byte]) *
+             static_cast<std::int8_t>(weights[word * 4 + k % 4]);
+    }
+  }
+  return sum;
+}
+
+TEST(CudaPlan, BandLaunchesDescribeTheConvolution) {
+  std::mt19937 random(2);
+  std::set<int> splits;
+  std::vector<Layer> layers = varied_layers();
+  layers.push_back({{1, 300, 7, 5}, 70, {.kernel = {3, 3}, .dilation = {2, 1}, .pad = {2, 1}}, 1, 1});
+  layers.push_back({{2, 328, 4, 5}, 70, {.kernel = {3, 3}, .pad = {1, 1}}, 1, 1});
+  for (const Layer& layer : layers) {
+    const Program program = program_of(layer);
+    const Step& step = program.steps[0];
+    HostMemory host{testing::random_tensor(DataType::Int8, {layer.input[0] * step.inputs[0].strides[0]}, 5, -128, 127)};
+    const std::vector<Task> tasks = plan_tasks(program, {KernelSet::Ampere, 108, 163 << 10});
+    for (const Candidate& candidate : tasks[0].candidates) {
+      if (!candidate.name.starts_with("band")) continue;
+      const Launch launch = candidate.bind(host.memory());
+      const auto& a = std::get<BandConvolution>(launch.arguments);
+      splits.insert(a.split_bits);
+      const int width = kBandTiles[launch.variant].columns;
+      const Columns columns = columns_of(step, width << a.across_bits, run_length(a.epilogue.path, width));
+      for (const Shape& pixel : corner_pixels(step.outputs[0].shape)) {
+        const auto column = static_cast<int>(random() % columns.count);
+        const int filter = filter_in(columns, column);
+        ASSERT_EQ(modelled_band_sum(launch, pixel, column),
+                  filter < layer.filters ? direct_sum(step, host.activations, pixel, filter) : 0)
+            << candidate.name << ", pixel " << shape_text(pixel);
+      }
+    }
+  }
+  EXPECT_EQ(splits.size(), 4U);
+}
+
+TEST(CudaPlan, PointwiseLayersShareAKernelWhereTilesAreMany) {
+  for (const std::int64_t batch : {1, 32}) {
+    for (const Buffer::Kind middle : {Buffer::Kind::Scratch, Buffer::Kind::Output}) {
+      Program program{.buffers = {{Buffer::Kind::Input}, {Buffer::Kind::Output}, {middle}},
+                      .steps = {convolution_step({{batch, 64, 56, 56}, 256}, 0, 2),
+                                convolution_step({{batch, 256, 56, 56}, 64}, 2, 1)}};
+      program.steps[1].inputs = program.steps[0].outputs;
+      const std::vector<Task> tasks = plan_tasks(program, {});
+      ASSERT_EQ(tasks.size(), batch == 1 ? 2U : 1U);
+      if (batch == 1) continue;
+      HostMemory host{Tensor(DataType::UInt8, {16})};
+      const auto a = std::get<WarpgroupPair>(tasks[0].candidates[0].bind(host.memory()).arguments);
+      const bool is_kept = middle == Buffer::Kind::Output;
+      EXPECT_EQ(a.layers[0].epilogue.outputs[0].view.data != nullptr, is_kept);
+      EXPECT_EQ(std::ranges::count(tasks[0].buffers, 2) > 0, is_kept);
+    }
+  }
+}
+
+TEST(CudaPlan, APairDoesNotOverwriteRowsThatOtherTilesRead) {
+  Program program{
+      .buffers = {{}, {}, {}},
+      .steps = {convolution_step({{1, 64, 200, 1}, 32}, 0, 2), convolution_step({{1, 32, 200, 1}, 64}, 2, 1)}};
+  program.steps[1].inputs = {program.steps[0].outputs[0], program.steps[0].inputs[0]};
+  EXPECT_EQ(plan_tasks(program, {}).size(), 1U);
+  program.steps[1].inputs[1].offset = 64;
+  EXPECT_EQ(plan_tasks(program, {}).size(), 2U);
+}
+
+TEST(CudaPlan, OnlyStreamsThatDoNotNeedEachOtherShareALaunch) {
+  const auto copy = [](int from, int to) {
+    const auto operand = [](int buffer) { return channels_last(buffer, DataType::Float16, {2, 64, 5, 5}, 64); };
+    return Step{.operation = Elementwise{}, .inputs = {operand(from)}, .outputs = {operand(to)}};
+  };
+  const Program program{.buffers = {{Buffer::Kind::Input}, {Buffer::Kind::Output}, {Buffer::Kind::Output}, {}, {}},
+                        .steps = {copy(0, 3), copy(0, 4), copy(3, 1), copy(4, 2)}};
+  const std::vector<Task> tasks = plan_tasks(program, {});
+  ASSERT_EQ(tasks.size(), 2U);
+  EXPECT_EQ(tasks[0].steps, (std::vector{0, 1}));
+  EXPECT_EQ(tasks[0].buffers, (std::vector{0, 3, 0, 4}));
+}
+
 TEST(CudaPlan, EveryCardHasCandidatesThatFitIt) {
   std::vector<Layer> layers = varied_layers();
   layers.push_back({{4, 3, 64, 300}, 64, {{7, 7}, {2, 2}, {1, 1}, {3, 3}}});

@@ -429,6 +429,35 @@ TEST_P(Kernels, ManyTiles) {
   }
 }
 
+TEST_P(Kernels, ProductsOfRowsWithTheirOwnGrids) {
+  const Activation gelu{Activation::Kind::Gelu};
+  for (const Layer& layer :
+       std::vector<Layer>{{.input{1, 384, 77, 1}, .filters = 192, .to{kF16}},
+                          {.input{2, 96, 9, 7}, .filters = 384, .to{kF32}, .activation = gelu},
+                          {.input{1, 200, 130, 1}, .filters = 64, .to{kS8, kF16}, .residual = kF16},
+                          {.input{1, 64, 300, 1}, .filters = 128, .activation = gelu},
+                          {.input{3, 19, 1, 1}, .filters = 5, .to{kF32}, .residual = kF32},
+                          {.input{1, 1536, 1, 1}, .filters = 40, .to{kF32}}}) {
+    TestProgram program;
+    const Shape shape = output_shape(layer);
+    std::vector<Operand> inputs{program.input(layer.input, input_form(layer))};
+    inputs[0].grid = {};
+    if (layer.residual) inputs.push_back(program.input(shape, channels_last(*layer.residual, layer.filters)));
+    inputs.push_back(program.input({shape[0], 2, shape[2], shape[3]}, channels_last(with_layout(kF32, 2), 2)));
+    std::vector<double> grids(element_count(inputs.back().shape));
+    for (std::int64_t i = 0; double& value : grids)
+      value = i++ / shape[2] / shape[3] % 2 == 0 ? program.uniform(0.005, 0.03) : program.uniform(-3, 0);
+    program.fill(inputs.back(), grids);
+    std::vector<Operand> outputs;
+    outputs.reserve(layer.to.size());
+    for (const Form& form : layer.to) outputs.push_back(program.output(shape, channels_last(form, layer.filters)));
+    Convolution convolution = random_convolution(program, layer);
+    convolution.row_grids = true;
+    program.add(convolution, inputs, outputs);
+    check(name_of(layer), program);
+  }
+}
+
 TEST_P(Kernels, Volumes) {
   const auto depth = [](int kernel, int stride, int dilation, int pad, std::int64_t inputs) {
     return Planes{kernel, stride, dilation,
@@ -577,6 +606,42 @@ TEST_P(Kernels, Float16Convolutions) {
   }
 }
 
+/// Two pointwise layers that a back end may fuse. The second's input is taken from the first.
+TestProgram pair_program(const Layer& first, Layer second, bool keeps_middle) {
+  TestProgram program;
+  const auto add = [&](const Layer& layer, const Operand& input, bool shown) {
+    const Shape shape = output_shape(layer);
+    std::vector<Operand> inputs{input};
+    if (layer.residual) inputs.push_back(program.input(shape, channels_last(*layer.residual, layer.filters)));
+    Form form = channels_last(layer.to[0], layer.filters);
+    form.owns_gaps = true;
+    const Operand output = shown ? program.output(shape, form) : program.scratch(shape, form);
+    program.add(random_convolution(program, layer), inputs, {output});
+    return output;
+  };
+  const Operand middle = add(first, program.input(first.input, input_form(first)), keeps_middle);
+  second.input = middle.shape;
+  add(second, middle, true);
+  program.allow_error(2e-3);  // A level of the middle may round the other way.
+  return program;
+}
+
+TEST_P(Kernels, PairsOfPointwiseLayers) {
+  const Activation gelu{Activation::Kind::Gelu};
+  for (const auto& [first, second] : std::vector<std::pair<Layer, Layer>>{
+           {{.input{1, 16, 271, 257}, .filters = 72, .to{kU8}, .residual = kU8, .activation = relu()},
+            {.filters = 16, .to{kU8}, .activation = relu()}},
+           {{.input{1, 8, 17001, 1}, .filters = 136, .from = kS8, .activation = gelu},
+            {.filters = 24, .to{kF16}, .residual = kF16}},
+           {{.input{3, 72, 9, 7}, .filters = 64, .to{kU8}, .residual = kS8, .activation = relu()}, {.filters = 128}},
+           {{.input{1, 300, 70, 1}, .filters = 24, .from = kS8}, {.filters = 96, .activation = gelu}},
+           {{.input{1, 136, 131, 1}, .filters = 40, .from = kShiftedU8, .to{kShiftedS8}},
+            {.filters = 176, .residual = kShiftedS8}}}) {
+    for (const bool keeps_middle : {true, false})
+      check(name_of(first) + " and another", pair_program(first, second, keeps_middle));
+  }
+}
+
 /// Pooling, two products and a gate: steps that a back end may fuse.
 TestProgram excitation_program(const Shape& shape, std::int64_t hidden, const Form& gate, bool adds) {
   TestProgram program;
@@ -640,9 +705,13 @@ TEST_P(Kernels, QuantizeConvolveAndPoolAnImage) {
   for (Layer layer : std::vector<Layer>{{{2, 3, 64, 64}, 64, square(7, 2)},
                                         {{1, 3, 45, 71}, 64, square(7, 2)},
                                         {{1, 3, 34, 30}, 24, square(3, 2)},
+                                        {.input{1, 3, 21, 468}, .filters = 72, .window = square(5, 2), .to{kF16}},
+                                        {.input{2, 1, 37, 24}, .filters = 32, .window{{3, 8}, {2, 2}}, .to{kF32}},
                                         {{3, 1, 28, 28}, 16, square(3)}}) {
-    layer.activation = relu();
-    layer.to = {kU8};
+    if (is_8bit(layer.to[0].type)) {
+      layer.activation = relu();
+      layer.to = {kU8};
+    }
     for (const Form& from : {with_layout(kS8, 4), planar(kShiftedU8)}) {
       layer.from = from;
       check(name_of(layer), stem_program(layer, std::nullopt));

@@ -127,6 +127,14 @@ Values convolution_sums(const Convolution& convolution, const Step& step, const 
   if (convolution.input_step != 0) {
     for (double& value : stored) value = saturated<std::int16_t>(value / convolution.input_step);
   }
+  if (convolution.row_grids) {
+    const Values grids = read_real(step.inputs.back(), memory);
+    const std::int64_t pixels = input.shape[2] * input.shape[3];
+    for (std::int64_t i = 0; i < std::ssize(stored); ++i) {
+      const std::int64_t at = i / pixels / input.shape[1] * 2 * pixels + i % pixels;
+      stored[i] = stored[i] * grids[at] + grids[at + pixels];
+    }
+  }
   const std::vector<float> weights = to_floats(convolution.weights);
   const Planes planes = convolution.planes.value_or(Planes{});
   const std::int64_t depth = convolution.weights.shape()[1] / planes.kernel;
@@ -152,10 +160,10 @@ Values convolution_sums(const Convolution& convolution, const Step& step, const 
 }
 
 Values compute(const Convolution& convolution, const Step& step, const Memory& memory) {
-  Values values = convolution.weights.type() == DataType::Int8
+  Values values = convolution.weights.type() == DataType::Int8 && !convolution.row_grids
                       ? convolution_sums<std::int64_t>(convolution, step, memory)
                       : convolution_sums<double>(convolution, step, memory);
-  const Values residual = step.inputs.size() > 1 ? read_real(step.inputs[1], memory) : Values(values.size(), 0.0);
+  const Values residual = residual_of(step) ? read_real(step.inputs[1], memory) : Values(values.size(), 0.0);
   const Shape& shape = step.outputs[0].shape;
   const double unit = convolution.input_step != 0 ? convolution.input_step : step.inputs[0].grid.scale;
   for (std::int64_t i = 0; i < std::ssize(values); ++i) {
@@ -265,6 +273,7 @@ Values compute(const Softmax& softmax, const Step& step, const Memory& memory) {
 
 Values compute(const Normalization& normalization, const Step& step, const Memory& memory) {
   return transform_lines(step, memory, 1, [&](Values line) {
+    if (!normalization.normalizes) return line;
     const auto length = static_cast<double>(line.size());
     const double mean = normalization.center ? sum_of(line) / length : 0;
     for (double& value : line) value -= mean;
@@ -275,6 +284,19 @@ Values compute(const Normalization& normalization, const Step& step, const Memor
     }
     return line;
   });
+}
+
+/// Restates each row in steps of its own grid, and returns the grids.
+Values move_onto_row_grids(Values& values, std::int64_t length) {
+  Values grids;
+  for (auto row = values.begin(); row != values.end(); row += length) {
+    const double low = std::min(*std::min_element(row, row + length), 0.0);
+    const double step = (std::max(*std::max_element(row, row + length), 1e-12) - low) / 255;
+    const double first = std::nearbyint(low / step);
+    std::transform(row, row + length, row, [&](double value) { return value / step - first; });
+    grids.insert(grids.end(), {step, first * step});
+  }
+  return grids;
 }
 
 Values compute(const Moments& moments, const Step& step, const Memory& memory) {
@@ -588,8 +610,11 @@ void run_oracle(const Step& step, Memory& memory) {
   for (std::size_t i = 0; i < gained.size() && !step.gains.empty(); ++i) {
     gained[i] *= step.gains[i / dense_strides(shape)[1] % shape[1]];
   }
+  const auto* normalization = std::get_if<Normalization>(&step.operation);
+  const bool rounds_rows = normalization && normalization->rounds_rows;
+  if (rounds_rows) write_real(step.outputs.back(), move_onto_row_grids(gained, shape[1]), memory);
   write_real(step.outputs[0], gained, memory);
-  if (step.outputs.size() > 1) write_real(step.outputs[1], result, memory);
+  if (step.outputs.size() > (rounds_rows ? 2U : 1U)) write_real(step.outputs[1], result, memory);
 }
 
 }  // namespace octile::testing

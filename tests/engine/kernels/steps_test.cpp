@@ -210,6 +210,25 @@ TEST_P(Kernels, BinaryOperationsOnAlignedBytes) {
   }
 }
 
+TEST_P(Kernels, StepsThatDoNotNeedEachOther) {
+  using enum Elementwise::Op;
+  for (const Form& form : {kF16, kShiftedS8, kF32}) {
+    TestProgram program;
+    for (const std::int64_t width : {7, 301, 1, 50, 12}) {
+      const Shape shape{3, 32, 5, width};
+      const auto input = [&] { return program.input(shape, channels_last(form, 32)); };
+      const Operand output = program.output(shape, channels_last(form, 32));
+      if (width % 2 == 0) {
+        program.add(Elementwise{}, {input()}, {output});
+      } else {
+        program.add(Elementwise{Mul, {}, {{Add, relu()}}},
+                    {input(), broadcast(program.input({1, 32, 1, 1}, kF32), shape), input()}, {output});
+      }
+    }
+    check(describe(form), program);
+  }
+}
+
 TEST_P(Kernels, ChainsOfOperations) {
   using enum Elementwise::Op;
   const Activation silu{Activation::Kind::Silu, 1};

@@ -42,6 +42,30 @@ TestProgram normalization_of(const Shape& shape, const Form& from, const std::ve
   return program;
 }
 
+TEST_P(Kernels, RowsRoundedToTheirOwnGrids) {
+  for (const Shape& shape :
+       std::vector<Shape>{{37, 5}, {67, 96}, {9, 197}, {13, 768}, {5, 3072}, {2, 9000}, {2203, 40}}) {
+    for (const auto& [low, high] : {std::pair{-3.0, 3.0}, {-0.17, 900.0}, {0.5, 2.0}, {-2.0, -1.0}, {0.0, 0.0}}) {
+      for (const bool normalizes : {false, true}) {
+        if (normalizes && low != -3) continue;
+        TestProgram program;
+        Normalization normalization{.epsilon = 1e-5F, .normalizes = normalizes, .rounds_rows = true};
+        for (std::int64_t i = 0; normalizes && i < shape[1]; ++i) {
+          normalization.scales.push_back(static_cast<float>(program.uniform(0.5, 1.5)));
+          normalization.biases.push_back(static_cast<float>(program.uniform(-0.5, 0.5)));
+        }
+        const Operand input = program.input(shape, low == 0.5 || normalizes ? kF16 : kF32, low, high);
+        std::vector<Operand> outputs{program.output(shape, {.type = DataType::UInt8, .scale = 1})};
+        if (normalizes) outputs.push_back(program.output(shape, kF16));
+        outputs.push_back(program.output({shape[0], 2}, kF32));
+        program.add(normalization, {input}, outputs);
+        if (low < 0) program.add_gains();
+        check(formatted("{} from {} to {}{}", shape_text(shape), low, high, normalizes ? ", normalized" : ""), program);
+      }
+    }
+  }
+}
+
 TEST_P(Kernels, Normalization) {
   const std::vector<std::pair<Form, std::vector<Form>>> conversions{{kF16, {kS8, kF16}},  {kF32, {kShiftedU8, kF32}},
                                                                     {kF16, {kS8}},        {kF32, {kF16}},

@@ -16,9 +16,21 @@ constexpr DataType kFloat8 = DataType::Float8E4M3;
 struct Layers {
   explicit Layers(DataType levels) : type(levels) {}
 
+  /// UInt8 stands for a grid for each token, as graph/token_rounding.h spells it.
   std::string rounded(const std::string& x) {
+    if (type == DataType::UInt8) return rounded_by_token(x);
     return type == kFloat8 ? builder.quantize_dequantize(x, 0.0213F, type)
                            : builder.quantize_dequantize(x, 2e-4F, type, type == DataType::UInt16 ? 30000 : 0);
+  }
+  std::string rounded_by_token(const std::string& x) {
+    ModelBuilder& b = builder;
+    const auto scalar = [&](float value) { return b.constant(Tensor::from<float>({}, {value})); };
+    const std::string low = b.add("Min", {b.add("ReduceMin", {x, b.integers({-1})}), scalar(0)});
+    const std::string high = b.add("Max", {b.add("ReduceMax", {x, b.integers({-1})}), scalar(1e-12F)});
+    const std::string step = b.add("Div", {b.add("Sub", {high, low}), scalar(255)});
+    const std::string first = b.add("Round", {b.add("Div", {low, step})});
+    const std::string levels = b.quantize_dequantize(b.add("Sub", {b.add("Div", {x, step}), first}), 1, type);
+    return b.add("Mul", {b.add("Add", {levels, first}), step});
   }
   std::string weights(const Shape& shape, std::int64_t axis) {
     if (type != kFloat8) return builder.quantized_weights(shape, axis);
@@ -85,6 +97,36 @@ TEST_P(OnDevice, RunsLayersWith16BitInputs) {
       expect_close(reference_outputs(model, feed), open(model).run(feed), is_half ? 48 : 60);
     }
   }
+}
+
+/// The normalized tensor is also a residual, and gains come before the roundings.
+Model block_with_late_normalization() {
+  Layers layers(DataType::UInt8);
+  ModelBuilder& b = layers.builder;
+  const std::string normalized = b.add("LayerNormalization", {b.input("x", {-1, 9, 40}), b.random_constant({40})});
+  const std::string hidden =
+      b.add("Gelu", {layers.dense(b.add("Mul", {normalized, b.random_constant({40}, 0.5F, 2)}), 40, 72)});
+  const std::string branch = layers.dense(b.add("Mul", {b.random_constant({72}, 0.5F, 2), hidden}), 72, 40);
+  return b.finish({b.add("Add", {branch, normalized})});
+}
+
+TEST_P(OnDevice, RunsLayersWithAGridForEachToken) {
+  for (const Model& model : {transformer_block(DataType::UInt8), block_with_late_normalization()}) {
+    Session session = open(model);
+    for (const std::int64_t batch : {1, 3}) {
+      const TensorMap feed = random_feed(model, batch);
+      // A level that tips over moves by a step.
+      expect_close(reference_outputs(model, feed), session.run(feed), 42);
+    }
+  }
+}
+
+TEST(Formats, ANormalizationAlsoFindsTheGridsOfItsTokens) {
+  const std::vector<LayerReport> early = Mocked(transformer_block(DataType::UInt8)).layers();
+  EXPECT_EQ(precisions_of_products(early), (std::vector<std::string>{"int8", "fp16", "int8", "int8", "int8"}));
+  const std::vector<LayerReport> late = Mocked(block_with_late_normalization()).layers();
+  EXPECT_EQ(precisions_of_products(late), (std::vector<std::string>{"int8", "int8"}));
+  EXPECT_EQ(late.size(), 4) << listing(late);
 }
 
 TEST_P(OnDevice, RunsFloat8Layers) {

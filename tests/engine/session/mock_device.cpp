@@ -38,7 +38,12 @@ void check_convolution(const Step& step, const Convolution& convolution) {
     return operand.shape == step.outputs[0].shape && has_channels_last(operand) && pixel_pitch(operand) > 0;
   };
   EXPECT_TRUE(std::ranges::all_of(step.outputs, evenly_spaced));
-  EXPECT_TRUE(std::all_of(step.inputs.begin() + 1, step.inputs.end(), evenly_spaced));
+  EXPECT_TRUE(!residual_of(step) || evenly_spaced(*residual_of(step)));
+  if (const Operand& grids = step.inputs.back(); convolution.row_grids) {
+    EXPECT_EQ(grids.shape, (Shape{input.shape[0], 2, input.shape[2], input.shape[3]}));
+    EXPECT_TRUE(grids.type == DataType::Float32 && has_channels_last(grids) && pixel_pitch(grids) > 0);
+    EXPECT_TRUE(input.type == DataType::UInt8 && input.grid == Grid{} && !is_narrow(step));
+  }
 
   const Planes planes = convolution.planes.value_or(Planes{});
   const Shape& weights = convolution.weights.shape();
@@ -56,9 +61,12 @@ void check_convolution(const Step& step, const Convolution& convolution) {
 }
 
 void check_normalization(const Step& step, const Normalization& normalization) {
+  const Shape& shape = step.inputs[0].shape;
   const auto has_rows = [&](const Operand& operand) {
-    return operand.shape == Shape{step.inputs[0].shape[0], std::ssize(normalization.scales)} && operand.strides[1] == 1;
+    const bool holds_grids = normalization.rounds_rows && &operand == &step.outputs.back();
+    return operand.shape == Shape{shape[0], holds_grids ? 2 : shape[1]} && operand.strides[1] == 1;
   };
+  EXPECT_EQ(std::ssize(normalization.scales), normalization.normalizes ? shape[1] : 0);
   EXPECT_TRUE(has_rows(step.inputs[0]) && std::ranges::all_of(step.outputs, has_rows));
   EXPECT_EQ(normalization.biases.size(), normalization.scales.size());
 }

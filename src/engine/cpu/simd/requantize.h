@@ -120,23 +120,27 @@ inline void requantize(const Requantization& work) {
   requantize_with_residual<std::int32_t>(work);
 }
 
-template <typename Sum, typename Curve>
+template <typename Sum, bool kRowGrids = false, typename Curve>
 [[gnu::flatten]] void rescale_as(const Requantization& work, Curve curve, float* values, std::int64_t pitch) {
   const Requantization at = work;
   // Pixel by pixel, because `values` may be a wide output whose rows share their sets of the cache.
   for (std::int64_t pixel = 0; pixel < at.pixels; ++pixel, values += pitch) {
     const Sum* sums = static_cast<const Sum*>(at.sums) + pixel * at.sums_pitch;
+    const Floats step = splat(kRowGrids ? at.row_grids[pixel * at.row_grids_pitch] : 1);
+    const Floats first = splat(kRowGrids ? at.row_grids[pixel * at.row_grids_pitch + 1] : 0);
 #pragma GCC unroll 2
     for (int channel = 0; channel < at.channels; channel += kLanes) {
-      const Floats x =
-          multiply_add(read_sums(sums + channel), read<Floats>(at.scales + channel), read<Floats>(at.biases + channel));
-      write(values + channel, curve(x));
+      Floats x = read_sums(sums + channel);
+      if constexpr (kRowGrids) x = multiply_add(x, step, first * read<Floats>(at.weight_sums + channel));
+      write(values + channel,
+            curve(multiply_add(x, read<Floats>(at.scales + channel), read<Floats>(at.biases + channel))));
     }
   }
 }
 
 inline void rescale(const Requantization& work, float* values, std::int64_t pitch) {
   const auto apply = [&](auto curve) {
+    if (work.row_grids != nullptr) return rescale_as<std::int32_t, true>(work, curve, values, pitch);
     work.sums_type == DataType::Float32 ? rescale_as<float>(work, curve, values, pitch)
                                         : rescale_as<std::int32_t>(work, curve, values, pitch);
   };

@@ -119,6 +119,12 @@ OCTILE_DEVICE void start_copy_or_zero(void* shared, const void* global, bool exi
 #endif
 }
 
+/// The same for the first `bytes` of 16. The rest become zeros. It needs Ampere or later.
+OCTILE_DEVICE void start_partial_copy(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global), "r"(bytes)
+               : "memory");
+}
+
 OCTILE_DEVICE void close_copy_group() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

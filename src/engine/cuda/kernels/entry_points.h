@@ -6,11 +6,16 @@ namespace octile::cuda {
 
 struct Epilogue;
 
-/// For Path::Levels and Path::General, for the other paths, and for FP8. Null in a build without sm_90.
+/// For Path::Levels and Path::General, for the other paths, and for FP8. These and the next two are null in a build
+/// without sm_90.
 const void* warpgroup_levels_kernel(int tile, const Epilogue& epilogue);
 const void* warpgroup_reals_kernel(int tile, const Epilogue& epilogue);
 const void* warpgroup_float8_kernel(int tile, const Epilogue& epilogue);
-const void* warp_convolution_kernel(int tile);
+const void* warpgroup_pair_kernel(int tile, const Epilogue& first, const Epilogue& second);
+const void* warpgroup_stem_kernel(int columns, const Epilogue& epilogue);
+/// `plain`: with only that epilogue, and without Turing's instructions.
+const void* warp_convolution_kernel(int tile, bool plain);
+const void* band_convolution_kernel(int tile, bool plain);
 /// Bit 0: 64 filters instead of 32. Bit 1: with pooling.
 const void* stem_kernel(int variant);
 /// Bit 0: stride 2. The rest: 0 for the general epilogue, else 1 + an index into kDepthwiseRows.
@@ -19,6 +24,7 @@ const void* direct_convolution_kernel();
 const void* elementwise_kernel();
 /// `run`: 4, 8 or 16.
 const void* stream_kernel(int run);
+const void* stream_bundle_kernel(int run);
 /// `rows`: 1, kChainRows or kChainTile.
 const void* chain_kernel(int rows);
 const void* gather_kernel();
@@ -30,7 +36,7 @@ const void* pooling_kernel(int variant);
 const void* excitation_kernel();
 /// `raw`: moves aligned pieces of 16 bytes without converting them.
 const void* resample_kernel(int raw);
-const void* normalization_kernel(int runs, bool one_warp);
+const void* normalization_kernel(int runs, bool one_warp, bool rounds_rows);
 const void* moments_kernel();
 const void* group_factors_kernel();
 const void* matrix_product_kernel();

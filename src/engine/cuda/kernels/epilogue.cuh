@@ -61,10 +61,10 @@ OCTILE_DEVICE void stage_along(const Epilogue& epilogue, const Destination<Stack
   }
 }
 
-/// The same for a kernel that holds every path.
-template <int Stack, int Columns>
+/// The same for a kernel that holds every path, or only the `Plain` one.
+template <int Stack, int Columns, bool Plain>
 OCTILE_DEVICE void stage_residual(const Epilogue& epilogue, const Destination<Stack>& to) {
-  if (epilogue.path == Path::Levels) stage_along<Path::Levels, true, Stack, Columns>(epilogue, to);
+  if (Plain || epilogue.path == Path::Levels) return stage_along<Path::Levels, true, Stack, Columns>(epilogue, to);
   if (epilogue.path == Path::Halves) stage_along<Path::Halves, true, Stack, Columns>(epilogue, to);
   if (epilogue.path == Path::Floats) stage_along<Path::Floats, true, Stack, Columns>(epilogue, to);
 }
@@ -81,6 +81,25 @@ OCTILE_DEVICE void scale_sums(const Sums<Stack, Columns>& sums, const Destinatio
       const uint32_t bits = sums[i / 4][(first + pair) * 4 + i % 4];
       const float sum = Integers ? static_cast<float>(static_cast<int>(bits)) : __uint_as_float(bits);
       values[i / 2][pair * 2 + i % 2] = fmaf(sum, column.scales[i % 2], column.biases[i % 2]);
+    }
+  }
+}
+
+/// The same for rows that have grids of their own.
+template <int Stack, int Columns, int Length>
+OCTILE_DEVICE void scale_sums_by_row(const Epilogue& epilogue, const Sums<Stack, Columns>& sums,
+                                     const Destination<Stack>& to, int first, float (&values)[2 * Stack][Length]) {
+#pragma unroll
+  for (int row = 0; row < 2 * Stack; ++row) {
+    const RowGrid grid = grid_of_row(epilogue, to.pixels[row / 2][row % 2]);
+#pragma unroll
+    for (int i = 0; i < Length; ++i) {
+      const int pair = first + i / 2;
+      const ColumnPair column = to.columns[pair * 4 + quad_lane()];
+      const float2 weight_sums = weight_sums_of(epilogue, to.first_filter, pair);
+      const float sum =
+          grid.real_sum(sums[row / 2][pair * 4 + row % 2 * 2 + i % 2], i % 2 == 0 ? weight_sums.x : weight_sums.y);
+      values[row][i] = fmaf(sum, column.scales[i % 2], column.biases[i % 2]);
     }
   }
 }
@@ -150,13 +169,17 @@ OCTILE_DEVICE void bend_into_levels(const Epilogue& epilogue, float (&values)[Ro
   }
 }
 
+template <int Rows, int Length>
+OCTILE_DEVICE void clip_levels(const Epilogue& epilogue, float (&levels)[Rows][Length]) {
+  if (epilogue.activation.kind == Activation::Kind::Clip && epilogue.gains == nullptr)
+    clip<Rows * Length>(epilogue.activation, levels[0]);
+}
+
 /// The second half, for `Rows` runs that start at `filter`.
 template <bool Float8 = false, int Rows, int Length>
 OCTILE_DEVICE void store_levels(const Epilogue& epilogue, float (&levels)[Rows][Length], const int* pixels,
                                 int filter) {
-  if (epilogue.activation.kind == Activation::Kind::Clip && epilogue.gains == nullptr) {
-    clip<Rows * Length>(epilogue.activation, levels[0]);
-  }
+  clip_levels(epilogue, levels);
 #pragma unroll
   for (int row = 0; row < Rows; ++row)
     store_bytes<Length, Float8>(epilogue, epilogue.outputs[0], pixels[row], filter, levels[row]);
@@ -165,6 +188,13 @@ OCTILE_DEVICE void store_levels(const Epilogue& epilogue, float (&levels)[Rows][
 template <int Stack>
 OCTILE_DEVICE const float* gains_of(const Epilogue& epilogue, const Destination<Stack>& to) {
   return to.gains ? to.gains : epilogue.gains + to.first_filter;
+}
+
+template <int Length>
+OCTILE_DEVICE void add_levels(const View& residual, const Words<Length / 4> words, float (&levels)[Length]) {
+#pragma unroll
+  for (int i = 0; i < Length; ++i)
+    levels[i] = fmaf(unpack_level(words.at[i / 4] ^ residual.flip, i % 4, residual.zero), residual.scale, levels[i]);
 }
 
 template <bool Rich, int Stack, int Columns, bool Float8>
@@ -178,16 +208,9 @@ OCTILE_DEVICE void finish_in_levels(const Epilogue& epilogue, const Sums<Stack, 
     const int column = (run * 4 + quad_lane()) * kLength;
     if constexpr (Rich) bend_into_levels(epilogue, levels, gains_of(epilogue, to) + column);
     if (!Float8 && epilogue.residual_kind != Epilogue::Residual::None) {
-      const View& residual = epilogue.residual.view;
 #pragma unroll
-      for (int row = 0; row < 2 * Stack; ++row) {
-        const Words<kLength / 4> words = words_at<kLength / 4>(staging_slot(to, run, row, kLength));
-#pragma unroll
-        for (int i = 0; i < kLength; ++i) {
-          const float level = unpack_level(words.at[i / 4] ^ residual.flip, i % 4, residual.zero);
-          levels[row][i] = fmaf(level, residual.scale, levels[row][i]);
-        }
-      }
+      for (int row = 0; row < 2 * Stack; ++row)
+        add_levels(epilogue.residual.view, words_at<kLength / 4>(staging_slot(to, run, row, kLength)), levels[row]);
     }
     store_levels<Float8>(epilogue, levels, &to.pixels[0][0], to.first_filter + column);
   }
@@ -208,7 +231,9 @@ OCTILE_DEVICE void finish_in_reals(const Epilogue& epilogue, const Sums<Stack, C
         visit(&values[i / 8][i % 8], run, i / 8, to.first_filter + (run * 4 + quad_lane()) * kLength);
       }
     };
-    if (!Float8 && epilogue.integer_sums) {
+    if (Rich && !Float8 && epilogue.row_grids_pitch > 0) {
+      scale_sums_by_row<Stack, Columns>(epilogue, sums, to, turn * 4, values);
+    } else if (!Float8 && epilogue.integer_sums) {
       scale_sums<true, Stack, Columns>(sums, to, turn * 4, values);
     } else {
       scale_sums<false, Stack, Columns>(sums, to, turn * 4, values);
@@ -255,11 +280,10 @@ OCTILE_DEVICE void finish_in_reals(const Epilogue& epilogue, const Sums<Stack, C
 }
 
 /// Unless it is `Rich`, it leaves out the code that only `is_rich` epilogues need. With `Float8` the sums are floats,
-/// and the bytes that it writes are FP8.
+/// and the bytes that it writes are FP8. A staged residual must have arrived.
 template <Path Kind, bool Rich, int Stack, int Columns, bool Float8 = false>
 OCTILE_DEVICE void finish_along(const Epilogue& epilogue, const Sums<Stack, Columns>& sums,
                                 const Destination<Stack>& to) {
-  await_copy_groups<0>();
   if constexpr (Kind == Path::Levels) {
     finish_in_levels<Rich, Stack, Columns, Float8>(epilogue, sums, to);
   } else if constexpr (Kind == Path::General) {
@@ -269,12 +293,12 @@ OCTILE_DEVICE void finish_along(const Epilogue& epilogue, const Sums<Stack, Colu
   }
 }
 
-/// The same for a kernel that holds every path.
-template <int Stack, int Columns>
+/// The same for a kernel that holds every path, or only the `Plain` one.
+template <int Stack, int Columns, bool Plain>
 OCTILE_DEVICE void finish_tile(const Epilogue& epilogue, const Sums<Stack, Columns>& sums,
                                const Destination<Stack>& to) {
-  if (epilogue.path == Path::Levels) {
-    finish_along<Path::Levels, true, Stack, Columns>(epilogue, sums, to);
+  if (Plain || epilogue.path == Path::Levels) {
+    finish_along<Path::Levels, !Plain, Stack, Columns>(epilogue, sums, to);
   } else if (epilogue.path == Path::Halves) {
     finish_along<Path::Halves, true, Stack, Columns>(epilogue, sums, to);
   } else if (epilogue.path == Path::Floats) {

@@ -95,11 +95,19 @@ OCTILE_DEVICE void finish_any_tile(const Epilogue& epilogue, const Sums<Stack, C
 #pragma unroll
     for (int pair = 0; pair < kRun / 2; ++pair) {
       const ColumnPair column = to.columns[(group * 4 + pair) * 4 + quad_lane()];
+      float reals[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        values[i / 2][pair * 2 + i % 2] =
-            fmaf(real_sum(epilogue, picked[pair * 4 + i]), column.scales[i % 2], column.biases[i % 2]);
+      for (int i = 0; i < 4; ++i) reals[i] = real_sum(epilogue, picked[pair * 4 + i]);
+      if (epilogue.row_grids_pitch > 0) {
+        const float2 weight_sums = weight_sums_of(epilogue, to.first_filter, group * 4 + pair);
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          reals[i] = grid_of_row(epilogue, pixels[i / 2])
+                         .real_sum(picked[pair * 4 + i], i % 2 == 0 ? weight_sums.x : weight_sums.y);
       }
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        values[i / 2][pair * 2 + i % 2] = fmaf(reals[i], column.scales[i % 2], column.biases[i % 2]);
     }
     finish_runs(epilogue, values, pixels, to.first_filter + (group * 4 + quad_lane()) * kRun);
   }

@@ -174,6 +174,10 @@ OCTILE_DEVICE std::uint64_t describe_rows(uint32_t sixteenths) {
   } else {                                                                                             \
     OCTILE_WGMMA_AS(shape "k16.f32.f16.f16", names, left, right, flag, ", 1, 1, 0, 0", __VA_ARGS__);   \
   }
+#define OCTILE_HELD_WGMMA(shape, names, operands, flag, ...)                                           \
+  asm volatile("{.reg .pred adds; setp.ne.u32 adds, %" #flag ", 0;\n"                                  \
+               "wgmma.mma_async.sync.aligned." shape "k32.s32.u8.s8 {" names "}, " operands ", adds;}" \
+               : __VA_ARGS__ : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "l"(b), "r"(adds));
 // clang-format on
 
 /// Starts multiplying the 64 rows that `a` describes by the `Columns` rows of `b`, over 32 bytes of each. The products
@@ -193,6 +197,22 @@ OCTILE_DEVICE void start_multiply(uint32_t* sums, std::uint64_t a, std::uint64_t
   } else {
     static_assert(Columns == 32);
     OCTILE_WGMMA("m64n32", OCTILE_NAMES_16, 16, 17, 18, OCTILE_SUMS_16(0))
+  }
+}
+
+/// The same for unsigned bytes that are held as for mma.sync.
+template <int Columns>
+OCTILE_DEVICE void start_multiply_of_registers(uint32_t* sums, const Words<4>& a, std::uint64_t b, uint32_t adds) {
+  if constexpr (Columns == 192) {
+    OCTILE_HELD_WGMMA("m64n192", OCTILE_NAMES_96, "{%96,%97,%98,%99}, %100", 101, OCTILE_SUMS_32(0), OCTILE_SUMS_32(32),
+                      OCTILE_SUMS_32(64))
+  } else if constexpr (Columns == 128) {
+    OCTILE_HELD_WGMMA("m64n128", OCTILE_NAMES_64, "{%64,%65,%66,%67}, %68", 69, OCTILE_SUMS_32(0), OCTILE_SUMS_32(32))
+  } else if constexpr (Columns == 96) {
+    OCTILE_HELD_WGMMA("m64n96", OCTILE_NAMES_48, "{%48,%49,%50,%51}, %52", 53, OCTILE_SUMS_32(0), OCTILE_SUMS_16(32))
+  } else {
+    static_assert(Columns == 64);
+    OCTILE_HELD_WGMMA("m64n64", OCTILE_NAMES_32, "{%32,%33,%34,%35}, %36", 37, OCTILE_SUMS_32(0))
   }
 }
 

@@ -167,7 +167,7 @@ OCTILE_DEVICE void walk_strip(const Arguments& a, const Block& block, const std:
     }
     Sums<2, Columns> sums;
     convolve<2, Columns>(a, memory, corners, block.first_filter, sums);
-    finish_tile<2, Columns>(a.epilogue, sums, to);
+    finish_tile<2, Columns, false>(a.epilogue, sums, to);
   }
 }
 
@@ -212,7 +212,7 @@ OCTILE_DEVICE void walk_pooled_strip(const Arguments& a, const Block& block, con
     }
     order_float_sums<Columns / 2>(a, pooled[0]);
     to.pixels[0][0] = lane_row < kStemPooledStripWidth ? output_pixel(a, block, y, x) : -1;
-    finish_tile<1, Columns>(a.epilogue, pooled, to);
+    finish_tile<1, Columns, false>(a.epilogue, pooled, to);
   }
 }
 

@@ -35,13 +35,13 @@ OCTILE_DEVICE void load_fixed(const Arguments& a, int operand, int offset, float
 }
 
 template <int Run>
-__global__ void __launch_bounds__(kBlockThreads, Run == 16 ? 4 : 6) stream(const __grid_constant__ Arguments a) {
+OCTILE_DEVICE void take_runs(const Arguments& a, int thread) {
   extern __shared__ __align__(128) std::byte memory[];
   let_next_kernel_start();
   int offsets[Arguments::kOperands] = {};
   int rows = 0;
 #pragma unroll 1
-  for (int axis = 0, index = thread_number(); axis < a.rank; ++axis) {
+  for (int axis = 0, index = thread; axis < a.rank; ++axis) {
     const int along = split_off(index, a.lengths[axis]);
     if (axis == a.row_axis) rows = quotient(a.row_axis_length - 1 - along, a.lengths[axis]) + 1;
 #pragma unroll
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kBlockThreads, Run == 16 ? 4 : 6) stream(const
   const int slot_step = joins ? 2 * kRowBytes : kRowBytes;
   std::byte* slot = memory + threadIdx.x * kStreamPiece;
   await_previous_kernel();
-  if (thread_number() >= a.count) return;
+  if (thread >= a.count) return;
   stage_rows<Run>(a, Arguments::kInputs, offsets[Arguments::kInputs], rows, slot, slot_step);
   if (joins) stage_rows<Run>(a, Arguments::kOthers, offsets[Arguments::kOthers], rows, slot + kRowBytes, slot_step);
   close_copy_group();
@@ -117,7 +117,29 @@ __global__ void __launch_bounds__(kBlockThreads, Run == 16 ? 4 : 6) stream(const
   }
 }
 
+template <int Run>
+__global__ void __launch_bounds__(kBlockThreads, Run == 16 ? 4 : 6) stream(const __grid_constant__ Arguments a) {
+  take_runs<Run>(a, thread_number());
+}
+
+template <int Run>
+__global__ void __launch_bounds__(kBlockThreads, Run == 16 ? 4 : 6) streams(const __grid_constant__ StreamBundle a) {
+  int own = a.count - 1;
+  while (a.first_blocks[own] > static_cast<int>(blockIdx.x)) --own;
+  // Each line of the arguments would else miss the constant cache in turn, after the kernel before has ended.
+  uint32_t seen = a.streams[own].count;
+#pragma unroll
+  for (int word = 0; word < sizeof(Arguments) / 4; word += 16)
+    seen |= reinterpret_cast<const uint32_t*>(&a.streams[own])[word];
+  if (seen == 0) __trap();
+  take_runs<Run>(a.streams[own], thread_number() - a.first_blocks[own] * kBlockThreads);
+}
+
 }  // namespace
+
+const void* stream_bundle_kernel(int run) {
+  return reinterpret_cast<const void*>(run == 16 ? streams<16> : run == 8 ? streams<8> : streams<4>);
+}
 
 const void* stream_kernel(int run) {
   return reinterpret_cast<const void*>(run == 16 ? stream<16> : run == 8 ? stream<8> : stream<4>);

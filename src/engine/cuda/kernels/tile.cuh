@@ -26,6 +26,25 @@ struct Destination {
 
 OCTILE_DEVICE int quad_lane() { return static_cast<int>(threadIdx.x % 4); }
 
+/// A pixel's own grid; see Epilogue::row_grids.
+struct RowGrid {
+  float step, first;
+
+  OCTILE_DEVICE float real_sum(uint32_t sum, float weight_sum) const {
+    return fmaf(static_cast<float>(static_cast<int>(sum)), step, first * weight_sum);
+  }
+};
+
+OCTILE_DEVICE RowGrid grid_of_row(const Epilogue& epilogue, int pixel) {
+  const float* grid = epilogue.row_grids + max(pixel, 0) * epilogue.row_grids_pitch;
+  return {grid[0], grid[1]};
+}
+
+/// Those of a thread's `pair` of columns in the tile that starts at `first_filter`.
+OCTILE_DEVICE float2 weight_sums_of(const Epilogue& epilogue, int first_filter, int pair) {
+  return __ldg(reinterpret_cast<const float2*>(epilogue.weight_sums + first_filter) + pair * 4 + quad_lane());
+}
+
 /// Zeroes the sums, or starts them at `initial`, which is indexed by the tile's columns.
 template <int Stack, int Columns>
 OCTILE_DEVICE void start_sums(Sums<Stack, Columns>& sums, const std::int32_t* initial) {

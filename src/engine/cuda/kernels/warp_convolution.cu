@@ -1,5 +1,6 @@
 // Convolution by mma.sync as an implicit GEMM: M = output pixels, N = filters, K = taps * channels. It is the main
-// kernel of Turing, Ampere and Ada. Hopper uses it for FP32 and for padded inputs with a zero point.
+// kernel of Turing, and shares Ampere and Ada with band_convolution.cu. Hopper uses it for FP32 and for padded inputs
+// with a zero point.
 //
 // Loading   Threads gather 16-byte pieces with cp.async (plain loads on Turing), so any window, group size and padding
 //           value works, and K is padded per tap only to 16 bytes. Padding is copied from a table, because a branch for
@@ -39,11 +40,7 @@ OCTILE_DEVICE void copy_pieces(std::byte* shared, const std::byte* const (&sourc
     }
   } else {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) {
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared) + i * kPassBytes),
-                   "l"(sources[i]), "r"(bytes)
-                   : "memory");
-    }
+    for (int i = 0; i < Count; ++i) start_partial_copy(shared + i * kPassBytes, sources[i], bytes);
   }
 }
 
@@ -103,10 +100,10 @@ struct Gatherer {
     copy_pieces<Turing>(target + Rows * kWarpSliceBytes, filters, 16);
   }
 
-  OCTILE_DEVICE void load(const Arguments& a, int slice, std::byte* stage) const {
-#if __CUDA_ARCH__ >= 800
-    if (!a.turing) return load_as<false>(a, slice, stage);
-#endif
+  OCTILE_DEVICE void load(const Arguments& a, bool turing, int slice, std::byte* stage) const {
+    if constexpr (!kCompilingForTuring) {
+      if (!turing) return load_as<false>(a, slice, stage);
+    }
     load_as<true>(a, slice, stage);
   }
 };
@@ -173,7 +170,7 @@ OCTILE_DEVICE void multiply_float_slice(Sums<Stack, Columns>& sums, const std::b
   }
 }
 
-template <int Stack, int Columns, int Across>
+template <int Stack, int Columns, int Across, bool Plain>
 __global__ void __launch_bounds__(kWarpTileThreads, (Stack * Columns > 128  ? 2
                                                      : Stack * Columns > 64 ? 3
                                                                             : 4))
@@ -183,6 +180,7 @@ __global__ void __launch_bounds__(kWarpTileThreads, (Stack * Columns > 128  ? 2
   constexpr int kStageBytes = (kRows + kFilters) * kWarpSliceBytes;
   extern __shared__ __align__(128) std::byte memory[];
   let_next_kernel_start();
+  const bool turing = !Plain && a.turing;
   auto* columns = reinterpret_cast<ColumnPair*>(memory + min(a.slices, a.stages) * kStageBytes);
   int row_tile = static_cast<int>(blockIdx.x);
   const int first_filter = split_off(row_tile, a.filter_tiles) * kFilters;
@@ -207,45 +205,48 @@ __global__ void __launch_bounds__(kWarpTileThreads, (Stack * Columns > 128  ? 2
   }
 
   await_previous_kernel();
-  stage_residual<Stack, Columns>(a.epilogue, to);
+  stage_residual<Stack, Columns, Plain>(a.epilogue, to);
   // The first turns only fill the pipeline. A turn loads the stage that the turn before it multiplied.
 #pragma unroll 1
   for (int slice = 1 - a.stages, loading = 0; slice < a.slices; ++slice) {
     if (slice >= 0) {
       await_copy_groups<kWarpDeepStages - 2>();
       if (a.stages == kWarpStages) await_copy_groups<kWarpStages - 2>();
-      if (a.turing) await_copy_groups<0>();
+      if (turing) await_copy_groups<0>();
       __syncthreads();
     }
-    if (const int next = slice + a.stages - 1; next < a.slices) gatherer.load(a, next, memory + loading * kStageBytes);
+    if (const int next = slice + a.stages - 1; next < a.slices)
+      gatherer.load(a, turing, next, memory + loading * kStageBytes);
     close_copy_group();
     loading = loading + 1 == a.stages ? 0 : loading + 1;
     if (slice < 0) continue;
     const std::byte* rows = memory + loading * kStageBytes + warp_row * kWarpSliceBytes;
     const std::byte* filters = memory + loading * kStageBytes + (kRows + warp_column) * kWarpSliceBytes;
     const int steps = a.steps - slice * kPieces / 2;
-    if (Stack <= kWarpFloatStack && a.multiplier == Multiplier::Float) {
+    if (!Plain && Stack <= kWarpFloatStack && a.multiplier == Multiplier::Float) {
       multiply_float_slice<Stack, Columns>(sums, rows, filters, steps);
     } else {
-      with_tensor_cores(a.multiplier, a.turing, [&]<typename Cores>(Cores /*tag*/) {
+      with_tensor_cores<Plain>(a.multiplier, turing, [&]<typename Cores>(Cores /*tag*/) {
         multiply_slice<Stack, Columns, Cores>(sums, rows, filters, steps);
       });
     }
   }
-  finish_tile<Stack, Columns>(a.epilogue, sums, to);
+  await_copy_groups<0>();
+  finish_tile<Stack, Columns, Plain>(a.epilogue, sums, to);
 }
 
-template <std::size_t... Tiles>
+template <bool Plain, std::size_t... Tiles>
 const void* kernel_of(int tile, std::index_sequence<Tiles...> /*all*/) {
   const void* const kernels[] = {reinterpret_cast<const void*>(
-      warp_convolution<kWarpTiles[Tiles].stack, kWarpTiles[Tiles].columns, kWarpTiles[Tiles].across>)...};
+      warp_convolution<kWarpTiles[Tiles].stack, kWarpTiles[Tiles].columns, kWarpTiles[Tiles].across, Plain>)...};
   return kernels[tile];
 }
 
 }  // namespace
 
-const void* warp_convolution_kernel(int tile) {
-  return kernel_of(tile, std::make_index_sequence<std::size(kWarpTiles)>());
+const void* warp_convolution_kernel(int tile, bool plain) {
+  constexpr auto kAll = std::make_index_sequence<std::size(kWarpTiles)>();
+  return plain ? kernel_of<true>(tile, kAll) : kernel_of<false>(tile, kAll);
 }
 
 }  // namespace octile::cuda

@@ -59,11 +59,11 @@ struct TensorCores {
   }
 };
 
-template <bool Turing, typename Work>
+template <bool Turing, bool Integers, typename Work>
 OCTILE_DEVICE void with_tensor_cores_of(Multiplier type, const Work& work) {
   if (type == Multiplier::UInt8) {
     work(TensorCores<Multiplier::UInt8, Turing>());
-  } else if (type == Multiplier::Int8) {
+  } else if (Integers || type == Multiplier::Int8) {
     work(TensorCores<Multiplier::Int8, Turing>());
   } else {
     work(TensorCores<Multiplier::Half, Turing>());
@@ -71,13 +71,13 @@ OCTILE_DEVICE void with_tensor_cores_of(Multiplier type, const Work& work) {
 }
 
 /// Calls `work` with the TensorCores for `type`. Later GPUs run Turing's instructions too, which is how they are
-/// tested.
-template <typename Work>
+/// tested. With `Integers`, the code for halves is left out.
+template <bool Integers = false, typename Work>
 OCTILE_DEVICE void with_tensor_cores(Multiplier type, bool turing, const Work& work) {
   if constexpr (!kCompilingForTuring) {
-    if (!turing) return with_tensor_cores_of<false>(type, work);
+    if (!turing) return with_tensor_cores_of<false, Integers>(type, work);
   }
-  with_tensor_cores_of<true>(type, work);
+  with_tensor_cores_of<true, Integers>(type, work);
 }
 
 /// Four 8 x 16-byte matrices; each lane gives the address of one row.

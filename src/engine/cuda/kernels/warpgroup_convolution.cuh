@@ -215,6 +215,7 @@ OCTILE_DEVICE void compute(const Arguments& a, Feed feed, Destination<Stack> to,
       multiply_tile_of_type<Multiplier::Half, Stack, Columns>(a, feed, sums);
     }
     if (teams > 1) feed.input.skip((teams - 1) * a.loads_per_tile);
+    await_copy_groups<0>();
     finish_along<Kind, Rich, Stack, Columns, Float8>(a.epilogue, sums, to);
   }
 }

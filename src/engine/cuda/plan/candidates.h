@@ -5,8 +5,10 @@
 //
 //   wgmma 3x64x128 *1   warpgroups x rows x filters, and blocks to a multiprocessor. With `halo` one load serves all
 //                       taps, and with `resident` the weights are loaded once; with `turns` the warpgroups alternate
+//   wgmma pair 4x64x64  two layers: warpgroups x rows x the second's filters
+//   band 64x64 *2x2x1   a warp's pixels x filters, and warps along the pixels, the filters and the channels
 //   mma, fma 128x64     pixels x filters; `fma` is FP32, and `deep` has more loads under way
-//   stem, stem+pool     rows x strips x filters
+//   stem, stem+pool     rows x strips x filters; with `wgmma`, filters x rows
 //   depthwise           rows to a thread
 //   attention           queries to a block (for wgmma: x keys to a tile, and blocks to a multiprocessor), and tiles of
 //                       keys under way
@@ -31,8 +33,18 @@ Candidates warpgroup_candidates(const Step& step, const Machine& machine, bool b
 std::optional<Candidate> named_warpgroup_candidate(const Step& step, const Machine& machine, bool backwards,
                                                    std::string_view name);
 Candidates warp_candidates(const Step& step, const Machine& machine);
+Candidates band_candidates(const Step& step, const Machine& machine);
 Candidates depthwise_candidates(const Step& step, bool backwards);
 Candidates direct_candidates(const Step& step);
+
+/// Two steps, of which the second may read what the first writes.
+struct Pair {
+  const Step* first = nullptr;
+  const Step* second = nullptr;
+  bool keeps_middle = true;  ///< Others read that too.
+  bool backwards = false;
+};
+Candidates pair_candidates(const Pair& pair, const Machine& machine);
 
 /// A narrow convolution, with the conversion before it and the pooling after it if they are fused.
 struct Stem {
@@ -53,9 +65,12 @@ Candidates excitation_candidates(std::span<const Step> steps, const Machine& mac
 /// Whether an input of an element-wise step has another innermost axis than its output.
 bool turns_an_input(const Step& step);
 Candidates elementwise_candidates(const Step& step);
-Candidates stream_candidates(const Step& step);
+/// For one step, or for as many as `count_bundled_streams` allows.
+Candidates stream_candidates(std::span<const Step> steps);
 /// Among those; 0 if there are none.
 int longest_stream_run(const Step& step);
+/// How many of the first `steps` are streams that can share a launch, because none needs another.
+int count_bundled_streams(std::span<const Step> steps);
 Candidates line_candidates(const Step& step);
 Candidates gather_candidates(const Step& step);
 Candidates pooling_candidates(const Step& step);

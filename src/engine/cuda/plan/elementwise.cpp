@@ -101,7 +101,7 @@ bool turns_an_input(const Step& step) {
 }
 
 Candidates elementwise_candidates(const Step& step) {
-  Candidates candidates = stream_candidates(step);
+  Candidates candidates = stream_candidates({&step, 1});
   const bool streams = !candidates.empty();
   const auto add = [&](std::string name, bool across, int rows) {
     candidates.push_back(

@@ -11,7 +11,7 @@ namespace {
 
 using Path = Epilogue::Path;
 
-bool has_residual(const Step& step) { return step.inputs.size() > 1; }
+bool has_residual(const Step& step) { return residual_of(step) != nullptr; }
 
 /// Whether every run of `run` channels can move whole, in aligned accesses. `may_overrun` the last channel.
 bool has_aligned_runs(const Operand& operand, int run, bool may_overrun) {
@@ -66,6 +66,7 @@ bool suits_activation(const Step& step, Path path) {
   const auto& [kind, alpha, beta, slopes] = operation.activation;
   const bool adds_late = has_residual(step) && operation.residual_after_activation;
   if (path == Path::Levels) {
+    if (operation.row_grids) return false;
     if ((!step.gains.empty() && has_residual(step)) || (kind == Activation::Kind::Clip && adds_late)) return false;
     if (kind == Activation::Kind::Silu && !std::isnormal(alpha)) return false;
   }
@@ -146,6 +147,15 @@ Epilogue bind_epilogue(const Step& convolution, Path path, const Columns& column
       for (float& gain : gains) gain *= path == Path::Levels ? epilogue.outputs[0].view.inverse_scale : 1;
       gains.resize(columns.count);
       return upload(gains, memory);
+    });
+  }
+  if (operation.row_grids) {
+    const Pixels grids = pixels_of(convolution.inputs.back(), memory);
+    epilogue.row_grids = reinterpret_cast<const float*>(grids.view.data);
+    epilogue.row_grids_pitch = grids.pitch;
+    epilogue.weight_sums = once({"weight sums", form}, memory, [&] {
+      const std::vector<std::int32_t> sums = zero_point_corrections(convolution, columns, -1);
+      return upload(std::vector<float>(sums.begin(), sums.end()), memory);
     });
   }
   const int folded = zero_point == ZeroPoint::InBiases ? convolution.inputs[0].grid.zero_point : 0;

@@ -42,7 +42,7 @@ std::vector<int> residuals_in_place(const Program& program) {
   std::iota(homes.begin(), homes.end(), 0);
   for (int time = 0; const Step& step : program.steps) {
     // A narrow convolution may be fused with a step that reads the residual at other pixels.
-    if (std::holds_alternative<Convolution>(step.operation) && step.inputs.size() > 1 && !is_narrow(step)) {
+    if (std::holds_alternative<Convolution>(step.operation) && residual_of(step) && !is_narrow(step)) {
       const Operand& residual = step.inputs[1];
       const Operand& output =
           step.outputs[element_size(step.outputs[0].type) == element_size(residual.type) ? 0 : step.outputs.size() - 1];

@@ -33,8 +33,12 @@ int end_of_stretch(const Program& program, std::span<const Task> tasks, int firs
   std::int64_t bytes = 0;
   for (int end = first;; ++end) {
     if (end == std::ssize(tasks) || end == first + kMostTasks) return end;
-    for (const Operand& output : program.steps[tasks[end].steps.back()].outputs)
-      bytes += element_count(output.shape) * element_size(output.type);
+    for (const int step : tasks[end].steps) {
+      for (const Operand& output : program.steps[step].outputs) {
+        if (std::ranges::count(tasks[end].buffers, output.buffer) > 0)
+          bytes += element_count(output.shape) * element_size(output.type);
+      }
+    }
     if (bytes > kMostBytes) return std::max(end, first + 1);
   }
 }

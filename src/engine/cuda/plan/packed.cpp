@@ -110,9 +110,10 @@ Bytes pack_by_block(const PackedProduct& product, const PackedArguments& a, cons
 /// The power of two that brings all that a normalization can give within the range of halves.
 float headroom_factor(const PackedProduct& product) {
   if (!product.normalization) return 1;
-  const auto& [center, epsilon, scales, biases] = *product.normalization;
+  const Normalization& normalization = *product.normalization;
   const float bound =
-      std::sqrt(static_cast<float>(scales.size())) * largest_magnitude(scales) + largest_magnitude(biases);
+      std::sqrt(static_cast<float>(normalization.scales.size())) * largest_magnitude(normalization.scales) +
+      largest_magnitude(normalization.biases);
   return std::isnormal(bound) ? std::ldexp(1.0F, std::min(14 - std::ilogb(bound), 100)) : 1;
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 
 #include "core/error.h"
 #include "core/tensors.h"
@@ -38,6 +37,36 @@ void fill_rows(const Step& step, const Columns& columns, int tap_bytes, Bytes& r
       for (int channel = 0; channel < groups.depth; ++channel) target[channel] = convert(source[channel * taps + tap]);
     }
   }
+}
+
+/// Where wgmma looks for a byte of a matrix with rows of that length.
+std::size_t swizzled(std::size_t at, std::size_t row_bytes) { return at ^ (at / 128 % (row_bytes / 16) * 16); }
+
+/// Takes every 64 bytes as four rows of four words.
+void transpose_squares_of_words(Bytes& bytes) {
+  for (std::size_t word = 0; word < bytes.size() / 4; ++word) {
+    const std::size_t other = word / 16 * 16 + word % 4 * 4 + word / 4 % 4;
+    if (other > word) std::swap_ranges(&bytes[word * 4], &bytes[word * 4 + 4], &bytes[other * 4]);
+  }
+}
+
+/// [tile][step][16 columns][lane][four words]. `place` says where a step's 32 bytes lie in a row.
+Bytes as_fragments(const Bytes& rows, const Columns& columns, int width, int steps,
+                   const std::function<int(int step)>& place) {
+  Bytes packed(std::size_t{32} * steps * columns.count);
+  const std::size_t row_bytes = rows.size() / columns.count;
+  std::byte* next = packed.data();
+  for (std::size_t tile = 0; tile < rows.size(); tile += width * row_bytes) {
+    for (int step = 0; step < steps; ++step) {
+      const std::byte* source = &rows[tile + place(step)];
+      for (std::size_t word = 0; word < std::size_t{8} * width; ++word, next += 4) {
+        const std::size_t lane = word / 4 % 32;
+        const std::size_t column = word / 128 * 16 + word % 4 / 2 * 8 + lane / 4;
+        std::memcpy(next, source + column * row_bytes + word % 2 * 16 + lane % 4 * 4, 4);
+      }
+    }
+  }
+  return packed;
 }
 
 }  // namespace
@@ -93,36 +122,51 @@ Bytes pack_rows(const Step& convolution, const Columns& columns, int tap_bytes, 
   return rows;
 }
 
-Bytes pack_slices(const Step& convolution, const Columns& columns, int slices, int slice_bytes) {
+Bytes pack_slices(const Step& convolution, const Columns& columns, int slices, int slice_bytes, ChannelOrder order) {
   const std::size_t taps = tap_count(convolution);
-  const Bytes rows =
-      pack_rows(convolution, columns, slices * slice_bytes, static_cast<int>(taps) * slices * slice_bytes);
+  Bytes rows = pack_rows(convolution, columns, slices * slice_bytes, static_cast<int>(taps) * slices * slice_bytes);
+  if (order == ChannelOrder::Runs) transpose_squares_of_words(rows);
   Bytes packed(rows.size());
-  const std::size_t swizzle_mask = slice_bytes / 16 - 1;
   std::size_t at = 0;
   for (std::size_t block = 0; block < slices * taps; ++block) {
     for (int column = 0; column < columns.count; ++column) {
       const std::byte* source = &rows[((column * taps + block % taps) * slices + block / taps) * slice_bytes];
       for (int byte = 0; byte < slice_bytes; byte += 16, at += 16) {
-        std::memcpy(&packed[at ^ ((at / 128 & swizzle_mask) * 16)], source + byte, 16);
+        std::memcpy(&packed[swizzled(at, slice_bytes)], source + byte, 16);
       }
     }
   }
   return packed;
 }
 
+Bytes pack_window_rows(const Step& convolution, const Columns& columns, int lead) {
+  const std::size_t height = operation_of(convolution).window.kernel[0];
+  const std::size_t width = operation_of(convolution).window.kernel[1];
+  const Bytes rows = pack_rows(convolution, columns, 4, 4 * tap_count(convolution));
+  Bytes packed(height * columns.count * kStemWindowPixels * 4);
+  for (std::size_t word = 0; word < rows.size() / 4; ++word) {
+    const std::size_t column = word / width / height;
+    const std::size_t row =
+        (column / columns.tile * height + word / width % height) * columns.tile + column % columns.tile;
+    std::memcpy(&packed[swizzled((row * kStemWindowPixels + lead + word % width) * 4, 32)], &rows[word * 4], 4);
+  }
+  return packed;
+}
+
 Bytes pack_fragments(const Step& convolution, const Columns& columns, int steps) {
   const auto tap_bytes = static_cast<int>(4 * element_size(convolution.inputs[0].type));
-  const Bytes rows = pack_rows(convolution, columns, tap_bytes, steps * 32);
-  Bytes packed(rows.size());
-  for (std::size_t word = 0; word < packed.size() / 4; ++word) {
-    const std::size_t lane = word / 4 % 32;
-    const std::size_t sixteen = word / 128 % (columns.tile / 16);
-    const std::size_t step = word / 8 / columns.tile % steps;
-    const std::size_t tile = word / 8 / columns.tile / steps;
-    const std::size_t column = tile * columns.tile + sixteen * 16 + word % 4 / 2 * 8 + lane / 4;
-    std::memcpy(&packed[word * 4], &rows[((column * steps + step) * 8 + word % 2 * 4 + lane % 4) * 4], 4);
-  }
+  return as_fragments(pack_rows(convolution, columns, tap_bytes, steps * 32), columns, columns.tile, steps,
+                      [](int step) { return step * 32; });
+}
+
+Bytes pack_split_fragments(const Step& convolution, const Columns& columns, int width, int steps, int splits) {
+  const int taps = tap_count(convolution);
+  // A step past the last takes channels past the last, whose weights are zeros.
+  const int tap_bytes = static_cast<int>(ceil_div(steps, taps)) * splits * 32;
+  Bytes packed = as_fragments(
+      pack_rows(convolution, columns, tap_bytes, taps * tap_bytes), columns, width, steps * splits,
+      [&](int step) { return step % steps % taps * tap_bytes + (step % steps / taps * splits + step / steps) * 32; });
+  packed.resize(packed.size() + std::size_t{32} * kBandSliceSteps * width);  // The kernel starts by reading so many.
   return packed;
 }
 
@@ -139,16 +183,13 @@ const std::byte* upload_weights(const Step& convolution, const Columns& columns,
 }
 
 std::vector<std::int32_t> zero_point_corrections(const Step& convolution, const Columns& columns, int zero_point) {
-  const std::span<const std::int8_t> weights = operation_of(convolution).weights.values<std::int8_t>();
-  const std::size_t depth = weights.size() / filters_of(convolution);
+  const std::vector<std::int64_t> sums = weight_sums(operation_of(convolution));
   std::vector<std::int32_t> corrections(columns.count);
   for (int column = 0; column < columns.count; ++column) {
     const int filter = filter_in(columns, column);
     if (filter >= filters_of(convolution)) continue;
-    const auto row = weights.subspan(filter * depth, depth);
     // It may wrap; so does the sum that it is added to.
-    corrections[column] =
-        static_cast<std::int32_t>(-zero_point * std::accumulate(row.begin(), row.end(), std::int64_t{0}));
+    corrections[column] = static_cast<std::int32_t>(-zero_point * sums[filter]);
   }
   return corrections;
 }

@@ -26,10 +26,18 @@ bool is_wasteful(const Step& convolution, int tile);
 
 /// [column][tap][`tap_bytes` of channels], in the input's type, with rows padded to `row_bytes`.
 Bytes pack_rows(const Step& convolution, const Columns& columns, int tap_bytes, int row_bytes);
+/// `Runs` is the order in which wgmma takes 8-bit channels from threads that each hold 16 neighbouring ones.
+enum class ChannelOrder : std::uint8_t { Plain, Runs };
 /// [slice][tap][column][`slice_bytes` of channels], swizzled as wgmma reads shared memory.
-Bytes pack_slices(const Step& convolution, const Columns& columns, int slices, int slice_bytes);
+Bytes pack_slices(const Step& convolution, const Columns& columns, int slices, int slice_bytes,
+                  ChannelOrder order = ChannelOrder::Plain);
+/// [tile][kernel row][column][kStemWindowPixels][four channels], swizzled likewise. The taps start at pixel `lead`.
+Bytes pack_window_rows(const Step& convolution, const Columns& columns, int lead);
 /// [tile][step][16 columns][lane][four words], as mma.sync's registers, with four channels to a tap.
 Bytes pack_fragments(const Step& convolution, const Columns& columns, int steps);
+/// The same for tiles of `width` columns, as [tile][split][step]... A step is 32 bytes of one tap's channels. The
+/// splits take such bytes in turn, and each goes through all taps before it goes on.
+Bytes pack_split_fragments(const Step& convolution, const Columns& columns, int width, int steps, int splits);
 
 /// The packed weights on the device, shared by every shape and context. `layout` must determine what `pack` returns.
 const std::byte* upload_weights(const Step& convolution, const Columns& columns, const std::string& layout,

@@ -1,4 +1,4 @@
-// Fusions and tilings for kernels/stem.cu.
+// Fusions and tilings for kernels/stem.cu and kernels/warpgroup_stem.cu.
 
 #include <algorithm>
 #include <set>
@@ -24,6 +24,10 @@ struct Layout {
   int strips = 0;
   int shared_bytes = 0;
 };
+
+const Operand& source_of(const Stem& stem) {
+  return (stem.conversion != nullptr ? stem.conversion : stem.convolution)->inputs[0];
+}
 
 /// The convolution with the outputs of the whole stem.
 Step fused_step(const Stem& stem) {
@@ -67,7 +71,7 @@ Launch bind(const Stem& stem, const Layout& layout, const Memory& memory) {
   // The kernel has no room to stage a residual.
   const Epilogue::Path path = step.inputs.size() > 1 ? Epilogue::Path::General : choose_path(step, layout.columns);
   const Columns columns = columns_of(step, layout.columns, run_length(path, layout.columns));
-  const Operand& source = (stem.conversion != nullptr ? stem.conversion : stem.convolution)->inputs[0];
+  const Operand& source = source_of(stem);
   StemConvolution a = layout.arguments;
   a.epilogue = bind_epilogue(step, path, columns, memory);
   a.source = image_of(source, memory);
@@ -89,6 +93,55 @@ std::set<int> strip_counts(const Stem& stem) {
   std::set<int> counts;
   for (const int most : {kStemMaxStrips, kStemMaxStrips / 2})
     counts.insert(static_cast<int>(ceil_div(all, ceil_div(all, most))));
+  return counts;
+}
+
+bool suits_warpgroups(const Stem& stem, const Machine& machine) {
+  const Taps taps = taps_of(std::get<Convolution>(stem.convolution->operation).window);
+  return machine.kernels == KernelSet::Hopper && stem.pooling != nullptr && is_8bit(stem.convolution->inputs[0].type) &&
+         has_planar_floats(source_of(stem)) && taps.stride.y == 2 && taps.stride.x == 2 &&
+         taps.dilation.y * taps.dilation.x == 1 && taps.kernel.x + taps.pad.x % 2 <= kStemWindowPixels &&
+         taps.kernel.y + 3 <= kStemRingRows;
+}
+
+Launch bind_warpgroups(const Stem& stem, int width, int rows, const Memory& memory) {
+  const Step step = fused_step(stem);
+  const Epilogue::Path path = choose_path(step, width);
+  const Columns columns = columns_of(step, width, run_length(path, width));
+  const Taps taps = taps_of(std::get<Convolution>(step.operation).window);
+  const Shape& output = step.outputs[0].shape;
+  const int lead = taps.pad.x % 2;
+  const auto pack = [&] { return pack_window_rows(step, columns, lead); };
+  WarpgroupStem a{.epilogue = bind_epilogue(step, path, columns, memory, ZeroPoint::InBiases),
+                  .source = image_of(source_of(stem), memory),
+                  .patch = format_of(step.inputs[0]),
+                  .weights = upload_weights(step, columns, formatted("kernel rows {}+{}", width, lead), pack, memory),
+                  .multiplier = multiplier_of(step.inputs[0].type),
+                  .kernel_height = taps.kernel.y,
+                  .pad = {taps.pad.y, taps.pad.x + lead},
+                  .features = extent_of(stem.convolution->outputs[0]),
+                  .output = extent_of(step.outputs[0]),
+                  .block_rows = rows,
+                  .filter_tiles = divisor(columns.count / width),
+                  .blocks = raster(output[0], ceil_div(output[2], rows), ceil_div(output[3], kStemWarpgroupWidth)),
+                  .patch_at = taps.kernel.y * width * 32 + 16};  // A row's first pixels may lie before its start.
+  a.columns_at = a.patch_at + kStemRingRows * 2 * kStemRowBytes;
+  return {a,
+          width,
+          {1, a.blocks.count * columns.count / width},
+          128,
+          a.columns_at + width / 2 * static_cast<int>(sizeof(ColumnPair))};
+}
+
+/// Numbers of rows to a block with which the blocks fill the card a few whole times.
+std::set<int> warpgroup_row_counts(const Stem& stem, int width, const Machine& machine) {
+  const Shape& output = stem.pooling->outputs[0].shape;
+  const std::int64_t strips = output[0] * ceil_div(output[1], width) * ceil_div(output[3], kStemWarpgroupWidth);
+  std::set<int> counts;
+  for (const int waves : {1, 2, 4, 8}) {
+    const std::int64_t parts = std::int64_t{machine.multiprocessors} * kStemWarpgroups * waves / strips;
+    counts.insert(static_cast<int>(ceil_div(output[2], std::max<std::int64_t>(parts, 1))));
+  }
   return counts;
 }
 
@@ -144,6 +197,11 @@ Candidates stem_candidates(const Stem& stem, const Machine& machine) {
              [stem, layout](const Memory& memory) { return bind(stem, layout, memory); }});
         if (layout.arguments.blocks.height.value == 1) break;
       }
+    }
+    if (!suits_warpgroups(stem, machine)) continue;
+    for (const int rows : warpgroup_row_counts(stem, columns, machine)) {
+      candidates.push_back({formatted("stem+pool wgmma {}x{}", columns, rows),
+                            [=](const Memory& memory) { return bind_warpgroups(stem, columns, rows, memory); }});
     }
   }
   return candidates;

@@ -117,6 +117,25 @@ Streaming streaming_of(const Step& step) {
   return {};
 }
 
+Launch bind_bundle(std::span<const Step> steps, const std::vector<Roles>& roles, int run, int rows,
+                   const Memory& memory) {
+  if (steps.size() == 1) return bind(steps[0], roles[0], run, rows, memory);
+  Launch all{StreamBundle{}, run, {1, 0}};
+  auto& bundle = std::get<StreamBundle>(all.arguments);
+  for (const Step& step : steps) {
+    const Launch one = bind(step, roles[bundle.count], run, rows, memory);
+    bundle.streams[bundle.count] = std::get<Arguments>(one.arguments);
+    bundle.first_blocks[bundle.count++] = all.blocks.x;
+    all.blocks.x += one.blocks.x;
+    all.shared_bytes = std::max(all.shared_bytes, one.shared_bytes);
+  }
+  return all;
+}
+
+bool reads_result_of(const Step& reader, const Step& writer) {
+  return std::ranges::count(reader.inputs, writer.outputs[0].buffer, &Operand::buffer) > 0;
+}
+
 }  // namespace
 
 int longest_stream_run(const Step& step) {
@@ -124,17 +143,38 @@ int longest_stream_run(const Step& step) {
   return runs.empty() ? 0 : runs[0];
 }
 
-Candidates stream_candidates(const Step& step) {
+int count_bundled_streams(std::span<const Step> steps) {
+  int count = 0;
+  for (const Step& step : steps.first(std::min<std::size_t>(steps.size(), StreamBundle::kMost))) {
+    const auto is_tied = [&](const Step& other) {
+      return reads_result_of(step, other) || reads_result_of(other, step);
+    };
+    if (!std::holds_alternative<Elementwise>(step.operation) || std::ranges::any_of(steps.first(count), is_tied)) break;
+    if (count > 0) {
+      const std::vector<int> runs = streaming_of(step).runs;
+      if (runs.empty() || runs != streaming_of(steps[0]).runs) break;
+    }
+    ++count;
+  }
+  return count;
+}
+
+Candidates stream_candidates(std::span<const Step> steps) {
   constexpr std::int64_t kLeastThreads = 1 << 14;  // With fewer, more rows to each would only take longer.
-  const Streaming streaming = streaming_of(step);
+  Streaming streaming;
+  std::vector<Roles> roles;
+  std::int64_t elements = 0;
+  for (const Step& step : steps) {
+    streaming = streaming_of(step);
+    roles.push_back(streaming.roles);
+    elements += element_count(step.outputs[0].shape);
+  }
   Candidates candidates;
   for (const int run : streaming.runs) {
     for (const int rows : {1, 2, 4, 8}) {
-      if (rows > 1 && element_count(step.outputs[0].shape) < kLeastThreads * run * rows) break;
-      candidates.push_back(
-          {formatted("stream {} *{}", run, rows), [&step, roles = streaming.roles, run, rows](const Memory& memory) {
-             return bind(step, roles, run, rows, memory);
-           }});
+      if (rows > 1 && elements < kLeastThreads * run * rows) break;
+      candidates.push_back({formatted("stream {} *{}", run, rows),
+                            [=](const Memory& memory) { return bind_bundle(steps, roles, run, rows, memory); }});
     }
   }
   return candidates;

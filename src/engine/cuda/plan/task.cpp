@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 #include <limits>
+#include <numeric>
 
 #include "core/error.h"
 #include "core/tensors.h"
@@ -36,7 +37,10 @@ Candidates convolution_candidates(const Step& step, const Machine& machine, bool
   if (std::ranges::count(candidates, wanted, &Candidate::name) > 0) return candidates;
   Candidates warps = warp_candidates(step, machine);
   if (std::ranges::count(warps, wanted, &Candidate::name) > 0) return warps;
+  Candidates bands = band_candidates(step, machine);
+  if (std::ranges::count(bands, wanted, &Candidate::name) > 0) return bands;
   append(candidates, warpgroup_candidates(step, machine, backwards));
+  append(candidates, std::move(bands));
   append(candidates, std::move(warps));
   if (std::get<Convolution>(step.operation).weights.shape()[1] <= 4) append(candidates, direct_candidates(step));
   return candidates;
@@ -103,15 +107,43 @@ Candidates joint_candidates(std::span<const Step> steps, const Machine& machine)
                                                       : Candidates{};
 }
 
+struct Fusion {
+  int steps = 1;
+  Candidates candidates;  ///< None if the step has a kernel to itself.
+};
+
+Fusion fusion_at(const std::vector<Step>& steps, int first, const std::vector<bool>& is_private, const Machine& machine,
+                 bool backwards) {
+  if (const Stem stem = find_stem(steps, first, is_private); stem.convolution != nullptr) {
+    const auto absent = std::ranges::count(std::array{stem.conversion, stem.pooling, stem.rounding}, nullptr);
+    if (Candidates found = stem_candidates(stem, machine); !found.empty())
+      return {4 - static_cast<int>(absent), std::move(found)};
+  }
+  const std::span rest = std::span(steps).subspan(first);
+  const auto feeds_one = [&](int at) -> bool { return is_private[rest[at].outputs[0].buffer]; };
+  for (int count = 2; count <= std::min<int>(kMostJoined, std::ssize(rest)) && feeds_one(count - 2); ++count) {
+    if (Candidates found = joint_candidates(rest.first(count), machine); !found.empty())
+      return {count, std::move(found)};
+  }
+  if (rest.size() < 2) return {};
+  if (Candidates found = pair_candidates({rest.data(), &rest[1], !feeds_one(0), backwards}, machine); !found.empty())
+    return {2, std::move(found)};
+  const int streams = count_bundled_streams(rest);
+  return streams > 1 ? Fusion{streams, stream_candidates(rest.first(streams))} : Fusion{};
+}
+
 /// Lists the task's buffers, without those that only pass from one of its steps to the next.
-void complete(Task& task, const Program& program) {
+void complete(Task& task, const Program& program, const std::vector<bool>& is_private) {
   std::vector<int> fused_away;
   for (const int index : task.steps) {
     const Step& step = program.steps[index];
     for_each_operand(step, [&](const Operand& operand) { task.buffers.push_back(operand.buffer); });
     // A stem writes its pooled result, and may then round it too.
     const bool stays = index > task.steps.front() && std::holds_alternative<Pooling>(step.operation);
-    if (index != task.steps.back() && !stays) fused_away.push_back(step.outputs[0].buffer);
+    const int result = step.outputs[0].buffer;
+    if (index != task.steps.back() && !stays && is_private[result] &&
+        std::ranges::count(program.steps[index + 1].inputs, result, &Operand::buffer) > 0)
+      fused_away.push_back(result);
   }
   for (const int buffer : fused_away) std::erase(task.buffers, buffer);
 }
@@ -155,26 +187,13 @@ std::vector<Task> plan_tasks(const Program& program, const Machine& machine, std
   const std::vector<bool> is_private = find_private_buffers(program);
   std::vector<Task> tasks;
   for (int first = 0; first < std::ssize(program.steps); first = tasks.back().steps.back() + 1) {
-    Task task{.steps = {first}};
-    const Stem stem = find_stem(program.steps, first, is_private);
-    if (stem.convolution != nullptr) task.candidates = stem_candidates(stem, machine);
-    if (!task.candidates.empty()) {
-      for (const Step* fused : {stem.conversion, stem.pooling, stem.rounding}) {
-        if (fused != nullptr) task.steps.push_back(task.steps.back() + 1);
-      }
-    }
-    for (int last = first + 1;
-         task.candidates.empty() && last < std::min<int>(first + kMostJoined, std::ssize(program.steps)) &&
-         is_private[program.steps[last - 1].outputs[0].buffer];
-         ++last) {
-      task.candidates = joint_candidates(std::span(program.steps).subspan(first, last + 1 - first), machine);
-      while (!task.candidates.empty() && task.steps.back() < last) task.steps.push_back(task.steps.back() + 1);
-    }
-    if (task.candidates.empty()) {
-      task.candidates =
-          candidates_of(program.steps[first], machine, tasks.size() % 2 == 1, wanted.empty() ? "" : wanted[first]);
-    }
-    complete(task, program);
+    const bool backwards = tasks.size() % 2 == 1;
+    auto [count, candidates] = fusion_at(program.steps, first, is_private, machine, backwards);
+    if (candidates.empty())
+      candidates = candidates_of(program.steps[first], machine, backwards, wanted.empty() ? "" : wanted[first]);
+    Task task{.steps = std::vector<int>(count), .candidates = std::move(candidates)};
+    std::iota(task.steps.begin(), task.steps.end(), first);
+    complete(task, program, is_private);
     tasks.push_back(std::move(task));
   }
   return tasks;

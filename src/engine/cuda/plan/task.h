@@ -52,7 +52,8 @@ using Arguments =
                  ElementwiseArguments, GatherArguments, LineArguments, PoolingArguments, ResampleArguments,
                  NormalizationArguments, ProductArguments, AttentionArguments, RecurrenceArguments, HistogramArguments,
                  MomentsArguments, GroupFactorsArguments, IndexingArguments, PackedArguments, CacheArguments,
-                 SamplingArguments, StreamArguments, ExcitationArguments>;
+                 SamplingArguments, StreamArguments, StreamBundle, ExcitationArguments, BandConvolution, WarpgroupPair,
+                 WarpgroupStem>;
 
 struct Launch {
   Arguments arguments;  ///< Its type names the kernel,

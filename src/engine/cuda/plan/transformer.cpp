@@ -1,11 +1,13 @@
 // Launches of kernels/rows.cu.
 
 #include <algorithm>
+#include <ranges>
 
 #include "core/error.h"
 #include "core/tensors.h"
 #include "engine/cuda/plan/candidates.h"
 #include "engine/cuda/plan/operands.h"
+#include "graph/token_rounding.h"
 
 namespace octile::cuda {
 namespace {
@@ -30,7 +32,12 @@ Launch bind_normalization(const Step& step, int runs, int lanes, int warps, cons
       .whole_runs = shape[1] % kRun == 0 && step.inputs[0].offset % kRun == 0 && step.inputs[0].strides[0] % kRun == 0,
       .lanes = lanes,
       .rows = static_cast<int>(shape[0])};
-  for (const Operand& output : step.outputs) a.outputs[a.output_count++] = rows_of(output, memory);
+  a.normalizes = normalization.normalizes;
+  a.least_peak = kLeastTokenPeak;
+  if (normalization.rounds_rows) a.row_grids = rows_of(step.outputs.back(), memory);
+  for (const Operand& output :
+       step.outputs | std::views::take(step.outputs.size() - (normalization.rounds_rows ? 1 : 0)))
+    a.outputs[a.output_count++] = rows_of(output, memory);
   return {a, runs, {1, lanes > 0 ? std::min(warps, static_cast<int>(ceil_div(a.rows, 32 / lanes))) : a.rows}, threads};
 }
 

@@ -21,7 +21,16 @@ struct KernelOf {
     return (a.epilogue.path > Epilogue::Path::Levels ? warpgroup_reals_kernel : warpgroup_levels_kernel)(variant,
                                                                                                          a.epilogue);
   }
-  const void* operator()(const WarpConvolution& /*a*/) const { return warp_convolution_kernel(variant); }
+  const void* operator()(const WarpConvolution& a) const {
+    return warp_convolution_kernel(variant, is_plain(a.epilogue) && !a.turing);
+  }
+  const void* operator()(const WarpgroupPair& a) const {
+    return warpgroup_pair_kernel(variant, a.layers[0].epilogue, a.layers[1].epilogue);
+  }
+  const void* operator()(const BandConvolution& a) const {
+    return band_convolution_kernel(variant, is_plain(a.epilogue));
+  }
+  const void* operator()(const WarpgroupStem& a) const { return warpgroup_stem_kernel(variant, a.epilogue); }
   const void* operator()(const StemConvolution& /*a*/) const { return stem_kernel(variant); }
   const void* operator()(const DepthwiseConvolution& a) const { return depthwise_kernel(a.side, variant); }
   const void* operator()(const DirectConvolution& /*a*/) const { return direct_convolution_kernel(); }
@@ -30,12 +39,15 @@ struct KernelOf {
   }
   const void* operator()(const ExcitationArguments& /*a*/) const { return excitation_kernel(); }
   const void* operator()(const StreamArguments& /*a*/) const { return stream_kernel(variant); }
+  const void* operator()(const StreamBundle& /*a*/) const { return stream_bundle_kernel(variant); }
   const void* operator()(const GatherArguments& /*a*/) const { return gather_kernel(); }
   const void* operator()(const LineArguments& a) const { return line_kernel(a.lanes == 0); }
   const void* operator()(const IndexingArguments& /*a*/) const { return indexing_kernel(variant); }
   const void* operator()(const PoolingArguments& /*a*/) const { return pooling_kernel(variant); }
   const void* operator()(const ResampleArguments& /*a*/) const { return resample_kernel(variant); }
-  const void* operator()(const NormalizationArguments& a) const { return normalization_kernel(variant, a.lanes > 0); }
+  const void* operator()(const NormalizationArguments& a) const {
+    return normalization_kernel(variant, a.lanes > 0, a.row_grids.view.data != nullptr);
+  }
   const void* operator()(const ProductArguments& /*a*/) const { return matrix_product_kernel(); }
   const void* operator()(const AttentionArguments& a) const {
     return a.warpgroups ? warpgroup_attention_kernel(variant) : warp_attention_kernel(variant);
