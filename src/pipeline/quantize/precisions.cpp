@@ -323,9 +323,11 @@ Precisions choose_precisions(const Goal& goal, const Workbench& bench, const Can
     total = total_harm(ladder);
     if (goal.rung == Rung::Cheapest) by_token = find_token_layers(bench, start, batches, ladder);
     ladder = goal.affordable(std::move(ladder));
-    Ladder leaving = ladder;
-    std::erase_if(leaving, [&](const Sensitivity& node) { return by_token.contains(node.node); });
-    if (goal.rung == Rung::Cheapest) wide = with_wide_layers(bench, base, leaving, total - total_harm(ladder));
+    if (goal.rung == Rung::Cheapest) {
+      Ladder leaving = ladder;
+      std::erase_if(leaving, [&](const Sensitivity& node) { return by_token.contains(node.node); });
+      wide = with_wide_layers(bench, base, leaving, total - total_harm(ladder));
+    }
     std::vector<double> harms(ladder.size());
     std::ranges::transform(ladder, harms.begin(), &Sensitivity::harm);
     return harms;

@@ -138,8 +138,7 @@ Rule parse_rule(const std::string& text) {
   }
   fail_input(
       "Cannot read the rule '{}'. Write NODES=SETTING, with float, int8, int16, per-token, per-tensor, range:LOW:HIGH "
-      "or a "
-      "calibrator.",
+      "or a calibrator.",
       text);
 }
 

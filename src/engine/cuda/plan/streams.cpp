@@ -145,15 +145,14 @@ int longest_stream_run(const Step& step) {
 
 int count_bundled_streams(std::span<const Step> steps) {
   int count = 0;
+  std::vector<int> runs;  // Of the first, once a second could join it.
   for (const Step& step : steps.first(std::min<std::size_t>(steps.size(), StreamBundle::kMost))) {
     const auto is_tied = [&](const Step& other) {
       return reads_result_of(step, other) || reads_result_of(other, step);
     };
     if (!std::holds_alternative<Elementwise>(step.operation) || std::ranges::any_of(steps.first(count), is_tied)) break;
-    if (count > 0) {
-      const std::vector<int> runs = streaming_of(step).runs;
-      if (runs.empty() || runs != streaming_of(steps[0]).runs) break;
-    }
+    if (count == 1) runs = streaming_of(steps[0]).runs;
+    if (count > 0 && (runs.empty() || streaming_of(step).runs != runs)) break;
     ++count;
   }
   return count;
