@@ -74,11 +74,13 @@ std::shared_ptr<Device> open_device(int ordinal, const std::string& kernels) {
   if (count == 0) return nullptr;
   const cudaDeviceProp properties = properties_of(ordinal, count);
   const std::size_t colon = kernels.find(':');
-  const KernelSetRow row = find_kernel_set(kernels.substr(0, colon), properties);
+  KernelSetRow row = find_kernel_set(kernels.substr(0, colon), properties);
   const DeviceScope scope(ordinal);
   // Fails now, while "auto" can still turn to the CPU, if the build has no code for this card.
   cudaFuncAttributes attributes{};
   check(cudaFuncGetAttributes(&attributes, elementwise_kernel()), "loading a kernel");
+  // A later card can run a build that is only for Turing, in which Ampere's own kernels are empty.
+  if (attributes.ptxVersion < 80) row = kKernelSets.back();
 
   auto device = std::make_shared<Device>();
   device->ordinal = ordinal;
