@@ -23,16 +23,15 @@ const Rule* find_rule(const Node& node, std::initializer_list<std::span<const Ru
 }
 
 void lower_node(Lowering& lowering, const Node& node, const Backend& backend, const EngineOptions& options) {
-  const Rule* rule = find_rule(
-      node, {weighted_rules(), rounding_rules(), window_rules(), arithmetic_rules(), movement_rules(), logic_rules(),
-             attention_rules(), recurrent_rules(), dynamic_rules(), packed_rules(), generation_rules()});
+  const Rule* rule = find_rule(node, {weighted_rules(), rounding_rules(), window_rules(), arithmetic_rules(),
+                                      movement_rules(), logic_rules(), attention_rules(), recurrent_rules(),
+                                      dynamic_rules(), packed_rules(), generation_rules(), composite_rules()});
   if (!rule) {
-    rule = find_rule(node, {composite_rules(), indexing_rules()});
+    rule = find_rule(node, {indexing_rules()});
     require(rule != nullptr, "the engine has no kernel for {}{}{}", node.domain, node.domain.empty() ? "" : ".",
             node.op);
-    const bool is_recognized_later = is_one_of(node, {"LayerNormalization", "RMSNormalization"});
     const bool is_little_work = is_one_of(node, {"CumSum", "Tile", "Trilu"});
-    require(is_recognized_later || is_little_work || !backend.uses_host_memory() || !options.allow_fallback,
+    require(is_little_work || !backend.uses_host_memory() || !options.allow_fallback,
             "on the CPU, ONNX Runtime has the quicker kernel for it");
   }
   const std::vector<Op>& ops = lowering.flow().ops;

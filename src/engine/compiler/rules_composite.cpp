@@ -1,4 +1,4 @@
-// Operators that are several steps here and one kernel in ONNX Runtime. They keep a model on its GPU.
+// Operators that take several steps.
 
 #include <algorithm>
 #include <limits>

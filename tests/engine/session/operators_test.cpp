@@ -125,6 +125,16 @@ TEST_P(OnDevice, RunsCompositeOperators) {
   }));
 }
 
+TEST(CompositeOperators, StayBesideInt8LayersOnTheCpu) {
+  Net net(Quantization::WeightedOnly);
+  std::string x = net.layer(net.input("x", {1, 8, 6, 7}), 8, 16, 3);
+  x = net.add("InstanceNormalization", {x, net.random_constant({16}), net.random_constant({16})});
+  x = net.add("Softplus", {net.layer(net.add("Elu", {x}), 16, 16, 1)});
+  Session session(net.finish({x}), {});
+  for (const LayerReport& layer : session.inspect(random_feed(session.model())))
+    EXPECT_FALSE(layer.fallback) << layer.name;
+}
+
 TEST_P(OnDevice, TakesNorms) {
   Net net(Quantization::None);
   // The squares of these would overflow FP16.
