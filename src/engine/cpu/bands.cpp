@@ -1,27 +1,22 @@
 #include "engine/cpu/bands.h"
 
 #include <algorithm>
-#include <numeric>
 
 namespace octile::cpu {
 namespace {
-
-std::vector<std::int32_t> zero_point_terms(const Tensor& weights, int zero_point) {
-  const std::int64_t filters = weights.shape()[0];
-  std::vector<std::int32_t> terms(filters + 2 * kMaxLanes);
-  if (zero_point == 0) return terms;
-  const std::int64_t depth = weights.size() / filters;
-  for (std::int64_t filter = 0; filter < filters; ++filter) {
-    const auto own = weights.values<std::int8_t>().subspan(filter * depth, depth);
-    terms[filter] = static_cast<std::int32_t>(-zero_point * std::accumulate(own.begin(), own.end(), std::int64_t{0}));
-  }
-  return terms;
-}
 
 Operand staged_input(const Step& step) {
   Operand input = step.inputs[0];
   input.grid.scale = input_scale(step);
   return input;
+}
+
+/// Whether the input's pixels are rows for the multiplier as they lie, and close enough to share the caches well.
+bool is_staged_already(const Layer& layer, const Geometry& shape) {
+  const DataType type = layer.step.inputs[0].type;
+  return (shape.element == Element::Float || (shape.element == Element::Byte && type == DataType::UInt8)) &&
+         is_matrix_product(layer) && !is_narrow(layer.step) && shape.granule == 1 && shape.groups == 1 &&
+         shape.pixel_bytes() % kWordBytes == 0 && shape.input.pixel_stride <= 4 * shape.channels;
 }
 
 }  // namespace
@@ -57,15 +52,13 @@ Geometry::Geometry(const Layer& layer, Element elements, int panel, int row_gran
 
 Bands::Bands(const Layer& layer, const Geometry& shape, std::int64_t count, std::int64_t unit)
     : shape_(shape),
-      staging_{layer.machine.set.vectors, shape.element, shape.channels},
+      staging_{layer.machine.set.vectors, shape.element, shape.channels, zero_byte(layer, shape.element)},
+      initial_(cpu::initial_sums(layer, shape.element)),
+      in_place_(is_staged_already(layer, shape)),
+      window_step_(in_place_ ? shape.input.bytes(shape.input.pixel_stride)
+                             : shape.window.stride[1] * shape.pixel_bytes()),
       rows_(ceil_div(shape.height, count)),
       columns_(shape.width) {
-  const Operand& input = layer.step.inputs[0];
-  if (shape.element == Element::Byte) {
-    staging_.zero_byte = input.grid.zero_point + (input.type == DataType::Int8 ? 128 : 0);
-  }
-  initial_ = layer.cache.keep(shape.element == Element::Byte ? "byte sums" : "no sums",
-                              [&] { return zero_point_terms(layer.convolution.weights, staging_.zero_byte); });
   if (count >= 2 * shape.height)
     columns_ = std::min(columns_, round_up(ceil_div(columns_, count / shape.height), unit));
   across_ = ceil_div(shape.width, columns_);
@@ -76,8 +69,7 @@ Bands::Bands(const Layer& layer, const Geometry& shape, std::int64_t count, std:
 
 void Bands::lay_out() {
   const Window& window = shape_.window;
-  const std::int64_t window_step = window.stride[1] * shape_.pixel_bytes();
-  row_bytes_ = shape_.staged_windows(columns_) * window_step;
+  row_bytes_ = shape_.staged_windows(columns_) * window_step_;
   const auto phase_of = [&](int row) {
     return std::ranges::find(phases_, row * window.dilation[0] % window.stride[0], &Phase::remainder);
   };
@@ -90,7 +82,7 @@ void Bands::lay_out() {
     staged_bytes_ += (rows_ + phase.extra_rows) * row_bytes_;
   }
   // Runs and rows are read in whole vectors or granules; what lies beyond them meets zero weights or is dropped.
-  staged_bytes_ = round_up(staged_bytes_ + shape_.granule * window_step + kMaxVectorBytes, kMaxVectorBytes);
+  staged_bytes_ = round_up(staged_bytes_ + shape_.granule * window_step_ + kMaxVectorBytes, kMaxVectorBytes);
 
   for (int row = 0; row < window.kernel[0]; ++row) {
     const std::int64_t start = phase_of(row)->offset + row * window.dilation[0] / window.stride[0] * row_bytes_;
@@ -101,7 +93,7 @@ void Bands::lay_out() {
   row_offsets_.resize(rows_ * span_ + 1, static_cast<std::int32_t>(rows_ * row_bytes_));
   for (std::int64_t row = 0; row < rows_; ++row) {
     for (std::int64_t i = 0; i < span_; ++i)
-      row_offsets_[row * span_ + i] = static_cast<std::int32_t>(row * row_bytes_ + i * window_step);
+      row_offsets_[row * span_ + i] = static_cast<std::int32_t>(row * row_bytes_ + i * window_step_);
   }
 }
 
@@ -119,6 +111,7 @@ Band Bands::at(std::int64_t index) const {
 }
 
 void Bands::stage(const Band& band, const Workspace& workspace, std::byte* staged) const {
+  if (in_place_) return;
   const Window& window = shape_.window;
   RowPiece piece{.image = band.image,
                  .x = band.x * window.stride[1] * shape_.column_step - window.pad[1],
@@ -134,6 +127,10 @@ void Bands::stage(const Band& band, const Workspace& workspace, std::byte* stage
   }
 }
 
+const std::byte* Bands::source(const Band& band, const Workspace& workspace, const std::byte* staged) const {
+  return in_place_ ? shape_.input.address(workspace, shape_.input.pixel(0, 0, band.x)) : staged;
+}
+
 Rows Bands::rows(const std::byte* staged, std::int64_t first_window, std::int64_t windows) const {
   return {.data = staged,
           .offsets = &row_offsets_[first_window],
@@ -141,7 +138,7 @@ Rows Bands::rows(const std::byte* staged, std::int64_t first_window, std::int64_
           .run_offsets = run_offsets_.data(),
           .runs = static_cast<int>(shape_.runs),
           .run_words = static_cast<int>(shape_.run_words),
-          .pitch = shape_.runs == 1 && rows_ == 1 ? shape_.window.stride[1] * shape_.pixel_bytes() : 0};
+          .pitch = shape_.runs == 1 && rows_ == 1 ? window_step_ : 0};
 }
 
 }  // namespace octile::cpu

@@ -79,6 +79,8 @@ class Bands {
   [[nodiscard]] const std::int32_t* initial_sums() const { return initial_->data(); }
 
   void stage(const Band& band, const Workspace& workspace, std::byte* staged) const;
+  /// What `rows` takes: `staged`, or the input itself where that needs no staging.
+  [[nodiscard]] const std::byte* source(const Band& band, const Workspace& workspace, const std::byte* staged) const;
   [[nodiscard]] Rows rows(const std::byte* staged, std::int64_t first_window, std::int64_t windows) const;
 
  private:
@@ -94,7 +96,9 @@ class Bands {
   Geometry shape_;
   Staging staging_;
   std::shared_ptr<const std::vector<std::int32_t>> initial_;
-  std::int64_t rows_;  ///< Of a whole band.
+  bool in_place_;
+  std::int64_t window_step_;  ///< In bytes.
+  std::int64_t rows_;         ///< Of a whole band.
   std::int64_t columns_;
   std::int64_t across_ = 0;
   std::int64_t per_image_ = 0;

@@ -217,7 +217,7 @@ class ChainedConvolution {
     if (const std::int64_t last = std::exchange(workspace.staged, tile); last != tile) {
       std::byte* const staged = transposed + tile_bytes();
       if (last < 0 || last / tiles_per_band_ != tile / tiles_per_band_) bands_.stage(band, workspace, staged);
-      kernels_->transpose_rows(bands_.rows(staged, first, pixels), transposed);
+      kernels_->transpose_rows(bands_.rows(bands_.source(band, workspace, staged), first, pixels), transposed);
     }
     const std::int64_t begin = task % tasks_per_tile_ * task_filters_;
     const std::int64_t end = std::min(shape_.filters, begin + task_filters_);

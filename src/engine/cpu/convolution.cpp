@@ -55,6 +55,23 @@ bool is_matrix_product(const Layer& layer) {
          output[2] == input.shape[2] && output[3] == input.shape[3] && pixel_pitch(input) != 0;
 }
 
+int zero_byte(const Layer& layer, Element element) {
+  const Operand& input = layer.step.inputs[0];
+  return element == Element::Byte ? input.grid.zero_point + (input.type == DataType::Int8 ? 128 : 0) : 0;
+}
+
+std::shared_ptr<const std::vector<std::int32_t>> initial_sums(const Layer& layer, Element element) {
+  const int zero = zero_byte(layer, element);
+  return layer.cache.keep(zero != 0 ? "byte sums" : "no sums", [&] {
+    std::vector<std::int32_t> terms(layer.convolution.weights.shape()[0] + 2 * kMaxLanes);
+    if (zero != 0) {
+      std::ranges::transform(weight_sums(layer.convolution), terms.begin(),
+                             [&](std::int64_t sum) { return static_cast<std::int32_t>(-zero * sum); });
+    }
+    return terms;
+  });
+}
+
 double overlapped_cycles(double multiply_cycles, double weight_bytes) {
   constexpr double kBytesPerCycle = 4;
   return std::hypot(multiply_cycles, weight_bytes / kBytesPerCycle);

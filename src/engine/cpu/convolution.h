@@ -37,6 +37,12 @@ Kernel depthwise_kernel(const Layer& layer);
 /// Whether each output pixel reads only its own input pixel, and those are evenly spaced.
 bool is_matrix_product(const Layer& layer);
 
+/// What real zero is staged as, in each of its bytes.
+int zero_byte(const Layer& layer, Element element);
+
+/// By filter: what a sum starts from, to cancel a zero point that staged inputs still have.
+std::shared_ptr<const std::vector<std::int32_t>> initial_sums(const Layer& layer, Element element);
+
 /// Cycles for work that streams `weight_bytes` from memory while it multiplies.
 double overlapped_cycles(double multiply_cycles, double weight_bytes);
 

@@ -74,6 +74,7 @@ class DirectConvolution {
         vectors_(layer.machine.set.vectors),
         in_pieces_(layer.convolution.input_step != 0 && shape_.words() > kWidePieceWords),
         epilogue_(layer, multiplier.element == Element::Float || in_pieces_),
+        finishes_tiles_(multiplier.multiply_and_finish != nullptr && epilogue_.suits_tiles()),
         task_filters_(filters_per_task(shape_.filters, multiplier.panel, bands_.count(), useful_threads(layer))),
         tasks_per_band_(ceil_div(shape_.filters, task_filters_)) {}
 
@@ -90,8 +91,9 @@ class DirectConvolution {
     const std::int64_t batch = piece_length(band.windows, kBatchPixels + kBatchPixels / 3, multiplier_.tile_rows);
     const std::int64_t begin = task % tasks_per_band_ * task_filters_;
     const std::int64_t end = std::min(shape_.filters, begin + task_filters_);
-    for (std::int64_t filter = begin; filter < end; filter += kBlockFilters) {
-      const auto filters = static_cast<int>(std::min(kBlockFilters, end - filter));
+    const std::int64_t block = finishes_tiles_ && batch >= band.windows ? task_filters_ : kBlockFilters;
+    for (std::int64_t filter = begin; filter < end; filter += block) {
+      const auto filters = static_cast<int>(std::min(block, end - filter));
       for (std::int64_t first = 0; first < band.windows; first += batch) {
         compute(band, first, std::min(band.windows, first + batch), filter, filters, workspace);
       }
@@ -102,27 +104,29 @@ class DirectConvolution {
   void compute(const Band& band, std::int64_t begin, std::int64_t end, std::int64_t filter, int filters,
                Workspace& workspace) const {
     auto* const sums = reinterpret_cast<std::int32_t*>(workspace.scratch);
-    const std::int64_t pitch = round_up(filters, multiplier_.panel);
+    const std::int64_t pitch = finishes_tiles_ ? multiplier_.panel : round_up(filters, multiplier_.panel);
     const std::int64_t channel = band.group * shape_.filters + filter;
     const std::int64_t filter_bytes = shape_.words() * kWordBytes;
     const std::byte* const weights = static_cast<const std::byte*>(weights_->data()) +
                                      (band.group * round_up(shape_.filters, multiplier_.panel) + filter) * filter_bytes;
-    const auto multiply = [&](const Rows& rows, std::int64_t first_word, std::int32_t* into) {
-      for (int done = 0; done < filters; done += multiplier_.panel) {
-        multiplier_.multiply({.rows = rows,
-                              .weights = weights + done * filter_bytes + first_word * multiplier_.panel * kWordBytes,
-                              .filters = filters - done,
-                              .initial = bands_.initial_sums() + channel + done,
-                              .sums = into + done,
-                              .sums_pitch = pitch});
-      }
+    const auto product_of = [&](int done, const Rows& rows, std::int64_t first_word, std::int32_t* into) {
+      return Product{.rows = rows,
+                     .weights = weights + done * filter_bytes + first_word * multiplier_.panel * kWordBytes,
+                     .filters = filters - done,
+                     .initial = bands_.initial_sums() + channel + done,
+                     .sums = into + done,
+                     .sums_pitch = pitch};
     };
-    const Rows rows = bands_.rows(workspace.scratch + kSumsBytes, begin, end - begin);
-    if (in_pieces_) {
-      sum_in_pieces(rows, pitch, sums, multiply);
-    } else {
-      multiply(rows, 0, sums);
+    const auto multiply = [&](const Rows& rows, std::int64_t first_word, std::int32_t* into) {
+      for (int done = 0; done < filters; done += multiplier_.panel)
+        multiplier_.multiply(product_of(done, rows, first_word, into));
+    };
+    const Rows rows = bands_.rows(bands_.source(band, workspace, workspace.scratch + kSumsBytes), begin, end - begin);
+    if (finishes_tiles_) {
+      const Sums place{nullptr, 0, band.first_pixel + begin, end - begin, channel, filters};
+      return multiplier_.multiply_and_finish(product_of(0, rows, 0, sums), epilogue_.one_pass_of(place, workspace));
     }
+    in_pieces_ ? sum_in_pieces(rows, pitch, sums, multiply) : multiply(rows, 0, sums);
 
     const auto finish = [&](std::int64_t first, std::int64_t last, std::int64_t pixel) {
       epilogue_.finish(
@@ -158,6 +162,7 @@ class DirectConvolution {
   const VectorKernels* vectors_;
   bool in_pieces_;
   Epilogue epilogue_;
+  bool finishes_tiles_;
   std::int64_t task_filters_;
   std::int64_t tasks_per_band_;
 };

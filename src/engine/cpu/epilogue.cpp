@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "engine/cpu/curve_pieces.h"
+
 namespace octile::cpu {
 namespace {
 
@@ -11,13 +13,22 @@ bool is_curve(Activation::Kind kind) {
   return std::ranges::count(std::array{Clip, LeakyRelu, Silu, HardSwish, Gelu}, kind) > 0;
 }
 
-/// Whether VectorKernels::requantize can do all the work.
-bool fits_one_pass(const Convolution& convolution, const Step& step, bool float_sums) {
+// Whether VectorKernels::requantize can do all the work, for each kind of output.
+
+bool ends_in_floats(const Convolution& convolution, const Step& step) {
+  const Activation::Kind kind = convolution.activation.kind;
+  const Operand* const residual = residual_of(step);
+  return step.outputs.size() == 1 && step.outputs[0].type == DataType::Float32 &&
+         (residual == nullptr || residual->type == DataType::Float32) &&
+         (kind == Activation::Kind::None || (is_curve(kind) && (!residual || !convolution.residual_after_activation)));
+}
+
+bool ends_in_levels(const Convolution& convolution, const Step& step, bool float_sums) {
   using enum Activation::Kind;
   const Activation::Kind kind = convolution.activation.kind;
   if (step.outputs.size() > 1 || !is_8bit(step.outputs[0].type) || !(step.outputs[0].grid.scale > 0)) return false;
-  if (convolution.row_grids) return false;
-  if (step.inputs.size() == 1) return kind == None || is_curve(kind);
+  if (convolution.row_grids || (kind == Silu && !has_pieces(convolution.activation))) return false;
+  if (residual_of(step) == nullptr) return kind == None || is_curve(kind);
   return !float_sums && is_8bit(step.inputs[1].type) && step.gains.empty() &&
          (kind == None || (kind == Clip && !convolution.residual_after_activation));
 }
@@ -51,28 +62,47 @@ Epilogue::Epilogue(const Layer& layer, bool float_sums)
   if (const Operand* residual = residual_of(step)) residual_.emplace(*residual);
   if (layer.convolution.row_grids) row_grids_.emplace(step.inputs.back());
   for (const Operand& output : step.outputs) outputs_.emplace_back(output);
-  if (fits_one_pass(layer.convolution, step, float_sums)) {
-    fold_into_one_pass(step);
+  if (ends_in_levels(layer.convolution, step, float_sums)) {
+    restate_in_levels(step);
+  } else if (ends_in_floats(layer.convolution, step)) {
+    passes_ = Passes::OneToFloats;
+    constants_.curve = function_of(activation_);
   } else if (is_curve(activation_.kind) && (!residual_ || residual_after_activation_)) {
     constants_.curve = function_of(std::exchange(activation_, {}));
   }
-  tables_ = layer.cache.keep(one_pass_ ? "levels" : "reals", [&] { return tables_of(layer); });
+  constants_.output_pitch = outputs_[0].pitch;
+  if (residual_) constants_.residual_pitch = residual_->pitch;
+  tables_ = layer.cache.keep(passes_ == Passes::OneToLevels ? "levels" : "reals", [&] { return tables_of(layer); });
 }
 
 Epilogue::Tables Epilogue::tables_of(const Layer& layer) const {
   const Step& step = layer.step;
-  Tables tables{layer.convolution.weight_scales, layer.convolution.bias, step.gains,
-                layer.convolution.activation.slopes};
-  const bool curved = one_pass_ && constants_.curve.kind != Activation::Kind::None;
-  const double unit = one_pass_ && !curved ? step.outputs[0].grid.scale : 1;
+  Tables tables{.scales = layer.convolution.weight_scales,
+                .biases = layer.convolution.bias,
+                .gains = step.gains,
+                .slopes = layer.convolution.activation.slopes};
+  const bool levels = passes_ == Passes::OneToLevels;
+  const bool curved = levels && constants_.curve.kind != Activation::Kind::None;
+  const double unit = levels && !curved ? step.outputs[0].grid.scale : 1;
   if (curved) {
+    if (has_pieces(activation_)) tables.pieces = fit_pieces(activation_);
     tables.gains.resize(tables.scales.size(), 1);
     for (float& gain : tables.gains) gain /= step.outputs[0].grid.scale;
   }
   const double residual_zero =
-      one_pass_ && residual_ ? double{constants_.residual_scale} * step.inputs[1].grid.zero_point : 0;
+      levels && residual_ ? double{constants_.residual_scale} * step.inputs[1].grid.zero_point : 0;
   for (float& scale : tables.scales) scale = static_cast<float>(double{scale} * input_scale(step) / unit);
   for (float& bias : tables.biases) bias = static_cast<float>(double{bias} / unit - residual_zero);
+  if (levels && !curved) {
+    const float top =
+        (activation_.kind == Activation::Kind::Clip ? activation_.beta : HUGE_VALF) / step.outputs[0].grid.scale;
+    for (std::size_t i = 0; const float gain : std::exchange(tables.gains, {})) {
+      tables.scales[i] *= gain;
+      tables.biases[i++] *= gain;
+      tables.ceilings.push_back(std::min(top * gain, static_cast<float>(255 - constants_.zero_point)));
+    }
+    if (!tables.ceilings.empty()) pad(tables.ceilings);
+  }
   pad(tables.scales);
   pad(tables.biases);
   pad(tables.slopes);
@@ -85,21 +115,18 @@ Epilogue::Tables Epilogue::tables_of(const Layer& layer) const {
 }
 
 /// Without a curve, everything is restated in steps of the output's grid. With one, the gains are.
-void Epilogue::fold_into_one_pass(const Step& step) {
-  one_pass_ = true;
-  const bool curved = !step.gains.empty() || !only_clips(activation_);
+void Epilogue::restate_in_levels(const Step& step) {
+  passes_ = Passes::OneToLevels;
+  // Gains would move any other lower bound by channel.
+  const bool fixed_floor =
+      activation_.kind == Activation::Kind::None || (activation_.alpha == 0 && activation_.beta >= 0);
+  const bool curved = !only_clips(activation_) || (!step.gains.empty() && !fixed_floor);
   const DataType sums_type = constants_.sums_type;
   constants_ = rounding_to(step.outputs[0], curved ? Activation{} : activation_);
   constants_.sums_type = sums_type;
-  constants_.output_pitch = outputs_[0].pitch;
-  if (curved) {
-    constants_.curve = activation_.kind == Activation::Kind::None
-                           ? Function{Activation::Kind::Clip, -HUGE_VALF, HUGE_VALF}
-                           : function_of(activation_);
-  }
+  if (curved) constants_.curve = function_of(activation_);
   if (residual_) {
     constants_.signed_residual = step.inputs[1].type == DataType::Int8;
-    constants_.residual_pitch = residual_->pitch;
     constants_.residual_scale = step.inputs[1].grid.scale / step.outputs[0].grid.scale;
   }
 }
@@ -126,21 +153,30 @@ Upcoming Epilogue::destination(const Sums& sums, const Workspace& workspace) con
   return {output.of(sums, workspace).data, output.bytes(output.pitch), output.bytes(sums.channels)};
 }
 
+bool Epilogue::suits_tiles() const {
+  if (passes_ == Passes::OneToLevels) return constants_.sums_type == DataType::Int32;
+  return passes_ == Passes::OneToFloats && !row_grids_ && only_clips(activation_);
+}
+
+Requantization Epilogue::one_pass_of(const Sums& sums, const Workspace& workspace) const {
+  Requantization work = scaling_of(sums, workspace);
+  std::byte* const output = outputs_[0].of(sums, workspace).data;
+  const std::byte* const residual = residual_ ? residual_->of(sums, workspace).data : nullptr;
+  if (passes_ == Passes::OneToFloats) {
+    work.addends = reinterpret_cast<const float*>(residual);
+    work.floats = reinterpret_cast<float*>(output);
+    return work;
+  }
+  work.pieces = &tables_->pieces;
+  if (!tables_->gains.empty()) work.gains = &tables_->gains[sums.first_channel];
+  if (!tables_->ceilings.empty()) work.ceilings = &tables_->ceilings[sums.first_channel];
+  work.residual = reinterpret_cast<const std::uint8_t*>(residual);
+  work.output = reinterpret_cast<std::uint8_t*>(output);
+  return work;
+}
+
 void Epilogue::finish(const Sums& sums, Workspace& workspace) const {
-  if (one_pass_) {
-    Requantization work = scaling_of(sums, workspace);
-    if (!tables_->gains.empty()) work.gains = &tables_->gains[sums.first_channel];
-    if (residual_) work.residual = reinterpret_cast<const std::uint8_t*>(residual_->of(sums, workspace).data);
-    work.output = reinterpret_cast<std::uint8_t*>(outputs_[0].of(sums, workspace).data);
-    vectors_->requantize(work);
-    return;
-  }
-  if (const Block output = outputs_[0].of(sums, workspace); output.type == DataType::Float32 && outputs_.size() == 1 &&
-                                                            !residual_ && activation_.kind == Activation::Kind::None &&
-                                                            sums.channels % vectors_->lanes == 0) {
-    vectors_->rescale(scaling_of(sums, workspace), reinterpret_cast<float*>(output.data), output.row_stride);
-    return;
-  }
+  if (passes_ != Passes::Several) return vectors_->requantize(one_pass_of(sums, workspace));
   const std::int64_t step = kBlockFloats / round_up(sums.channels, vectors_->lanes);
   for (std::int64_t done = 0; done < sums.pixels; done += step) {
     Sums part = sums;
@@ -160,7 +196,11 @@ void Epilogue::finish_in_floats(const Sums& sums, Workspace& workspace) const {
   };
   const float* slopes = activation_.kind == Activation::Kind::PRelu ? &tables_->slopes[sums.first_channel] : nullptr;
 
-  vectors_->rescale(scaling_of(sums, workspace), workspace.first, pitch);
+  Requantization work = scaling_of(sums, workspace);
+  work.channels = static_cast<int>(pitch);
+  work.floats = workspace.first;
+  work.output_pitch = pitch;
+  vectors_->requantize(work);
   if (residual_ && !residual_after_activation_) add_residual();
   vectors_->activate({activation_.kind, activation_.alpha, activation_.beta, slopes, pitch}, workspace.first, count);
   if (residual_ && residual_after_activation_) add_residual();

@@ -32,6 +32,9 @@ class Epilogue {
   Epilogue(const Layer& layer, bool float_sums);
 
   void finish(const Sums& sums, Workspace& workspace) const;
+  /// Whether Multiplier::multiply_and_finish can do the work, given `one_pass_of` some channels of some pixels.
+  [[nodiscard]] bool suits_tiles() const;
+  [[nodiscard]] Requantization one_pass_of(const Sums& sums, const Workspace& workspace) const;
   /// Where `finish` will write its last output.
   [[nodiscard]] Upcoming destination(const Sums& sums, const Workspace& workspace) const;
 
@@ -44,12 +47,15 @@ class Epilogue {
     std::int64_t pitch;
   };
 
+  enum class Passes : std::uint8_t { OneToLevels, OneToFloats, Several };
+
   /// By channel.
   struct Tables {
-    std::vector<float> scales, biases, gains, slopes, weight_sums;
+    std::vector<float> scales, biases, gains, ceilings, slopes, weight_sums;
+    CurvePieces pieces;
   };
 
-  void fold_into_one_pass(const Step& step);
+  void restate_in_levels(const Step& step);
   [[nodiscard]] Tables tables_of(const Layer& layer) const;
   [[nodiscard]] Requantization scaling_of(const Sums& sums, const Workspace& workspace) const;
   void finish_in_floats(const Sums& sums, Workspace& workspace) const;
@@ -61,7 +67,7 @@ class Epilogue {
   std::optional<Pixels> row_grids_;
   bool residual_after_activation_;
   std::vector<Pixels> outputs_;
-  bool one_pass_ = false;
+  Passes passes_ = Passes::Several;
   Requantization constants_;
 };
 

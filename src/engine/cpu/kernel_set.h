@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -57,6 +58,33 @@ struct Product {
   std::int64_t sums_pitch = 0;
 };
 
+/// Some pixels of some rows of an image, each row with the same channels.
+struct RowStack {
+  const std::byte* rows[kWordBytes] = {};  ///< As many as a word holds elements.
+  std::int64_t steps[kWordBytes] = {};     ///< Bytes from one pixel to the next.
+  DataType type = DataType::Float32;
+  int zero_point = 0;
+  int pixels = 0;
+  int channels = 0;
+};
+
+/// One output row of a depthwise convolution. A line has a vector of channels for each pixel, and each word in it holds
+/// the elements of neighbouring rows of the window.
+struct DepthwiseRow {
+  const std::byte* const* lines = nullptr;  ///< From the top of the window down, for the first vector of channels.
+  int line_count = 0;
+  std::int64_t line_pitch = 0;  ///< Bytes to the line of the next vector of channels.
+  Window window;
+  const std::byte* weights = nullptr;  ///< By vector of channels, line and column of the window.
+  const std::int32_t* initial = nullptr;
+  int vectors = 0;
+  int pixels = 0;                ///< Lines and sums have room for a multiple of kDepthwisePixels.
+  std::int32_t* sums = nullptr;  ///< By pixel, then vector.
+};
+constexpr int kDepthwisePixels = 7;
+
+struct Requantization;
+
 struct Multiplier {
   Element element = Element::Float;
   int panel = 0;  ///< Filters in a panel of weights: two vectors of sums.
@@ -66,6 +94,13 @@ struct Multiplier {
   int granule = 1;
   int multiply_adds_per_cycle = 0;  ///< Roughly, for choosing between algorithms.
   void (*multiply)(const Product&) = nullptr;
+  // The rest may be null.
+  /// `multiply` by as many panels as there are channels, and `requantize`. The product's sums are working memory for
+  /// one panel. An output of floats may only be clipped and has no row grids, and a product of floats has no other.
+  void (*multiply_and_finish)(const Product&, const Requantization&) = nullptr;
+  /// Writes the lines of a DepthwiseRow, for whole pairs of vectors of channels.
+  void (*stack_rows)(const RowStack&, std::byte* lines, std::int64_t line_pitch) = nullptr;
+  void (*depthwise)(const DepthwiseRow&) = nullptr;
 };
 
 /// Rows of memory that the work after a product will touch. The product prefetches one beside each row of its own.
@@ -126,8 +161,17 @@ struct Function {
   std::int64_t period = 0;
 };
 
+/// Silu or Gelu as max(x, 0) plus a polynomial in |x|, from one of as many pieces as the widest vector has lanes. Each
+/// four pieces are twice as long as the four before, so that a piece's number is some bits of a float.
+struct CurvePieces {
+  static constexpr int kTerms = 5;
+  float reach = 0;    ///< |x| counts as at most this.
+  float stretch = 0;  ///< 2 + |x| * stretch is that float.
+  float terms[kTerms][kMaxLanes] = {};
+};
+
 /// The usual end of an INT8 convolution: clamp(round(sums * scales + biases + residual * residual_scale)), or with
-/// gains, clamp(round(curve(sums * scales + biases) * gains)).
+/// gains, clamp(round(curve(sums * scales + biases) * gains)). Or, for floats, curve(sums * scales + biases + addends).
 struct Requantization {
   const void* sums = nullptr;
   DataType sums_type = DataType::Int32;  ///< Float32 comes without a residual, and 8-bit levels without gains.
@@ -136,11 +180,12 @@ struct Requantization {
   int channels = 0;
   const float* scales = nullptr;
   const float* biases = nullptr;
-  /// Only for `rescale`. Unless null, a sum first becomes sum * row[0] + weight_sums[channel] * row[1].
+  /// Only for floats. Unless null, a sum first becomes sum * row[0] + weight_sums[channel] * row[1].
   const float* row_grids = nullptr;
   std::int64_t row_grids_pitch = 0;
   const float* weight_sums = nullptr;
-  Function curve;  ///< Clip, LeakyRelu, Silu, HardSwish or Gelu.
+  Function curve;                       ///< Clip, LeakyRelu, Silu, HardSwish or Gelu.
+  const CurvePieces* pieces = nullptr;  ///< With gains, Silu and Gelu need them.
   const float* gains = nullptr;
   const std::uint8_t* residual = nullptr;  ///< May be null.
   bool signed_residual = false;
@@ -152,18 +197,10 @@ struct Requantization {
   int zero_point = 0;  ///< This and the bounds are levels of the output, moved up by 128 if it is signed.
   int lowest = 0;
   int highest = 0;
+  const float* ceilings = nullptr;  ///< Unless null, `highest` for each channel, less the zero point.
+  const float* addends = nullptr;   ///< May be null. They have the residual's pitch.
+  float* floats = nullptr;          ///< Unless null, the output, with its pitch.
 };
-
-/// One output row of a depthwise convolution. Inputs, weights and sums have `channels` floats to a pixel or tap.
-struct DepthwiseRow {
-  const float* const* rows = nullptr;  ///< The padded input row under each row of the window.
-  Window window;
-  const float* weights = nullptr;
-  int channels = 0;  ///< A multiple of the vector's lanes.
-  int pixels = 0;    ///< Inputs and sums have room for kDepthwiseOverrun more.
-  float* sums = nullptr;
-};
-constexpr int kDepthwiseOverrun = 7;
 
 /// The transforms of Winograd's F(m x m, 3 x 3), which works on tiles of (m + 2) x (m + 2) positions.
 struct WinogradTransforms {
@@ -174,6 +211,7 @@ struct WinogradTransforms {
   /// From one panel's sums for `tiles` neighbouring tiles to m rows of `tiles * m` pixels of exact sums.
   void (*output)(const std::int32_t* sums, std::int64_t position_pitch, int tiles, std::int32_t* output,
                  std::int64_t row_pitch) = nullptr;
+  int cycles = 0;  ///< Roughly, to store, transform and load one vector of one position.
 };
 
 /// A panel of packed weights is two vectors of filters. Each block of it has a vector of scales, one of zero points if
@@ -230,6 +268,37 @@ struct CachedProduct {
   std::int64_t sums_pitch = 0;
 };
 
+/// Turns each row into exp(x - the largest x), where x = value * scale + mask.
+struct Scores {
+  float* values = nullptr;
+  std::int64_t rows = 0;
+  std::int64_t columns = 0;
+  std::int64_t pitch = 0;  ///< A multiple of the vector's lanes.
+  float scale = 1;
+  const float* mask = nullptr;  ///< May be null.
+  std::int64_t mask_pitch = 0;
+  std::int64_t first_seen = 0;  ///< The first row has only so many columns, and the next one more. The rest become 0.
+  float* shares = nullptr;      ///< For each row, 1 / its sum, or 0 if it was all minus infinity.
+};
+
+constexpr int kMostNormalizedRows = 16;
+constexpr int kLeastShuffled = 9;
+
+/// The taps of a window that fall inside the input along one axis.
+struct Reach {
+  std::int64_t first = 0;  ///< In the input.
+  std::int64_t taps = 0;
+};
+
+/// The windows of some neighbouring outputs. Strides are in elements.
+struct PoolingRow {
+  Block lines;  ///< The first pixel of each input row under them.
+  std::int64_t pixel_stride = 0;
+  std::int64_t tap_stride = 0;
+  std::span<const Reach> windows;
+  std::int64_t divisor = 0;  ///< Of a mean; 0 for the number of taps.
+};
+
 enum class Fold : std::uint8_t { Sum, Max, Min };
 
 /// Whether a block is Float32 with rows of whole vectors, so that it can be used where it lies.
@@ -245,8 +314,12 @@ struct VectorKernels {
   void (*load)(const Block&, float* values, std::int64_t pitch) = nullptr;
   void (*store)(const float* values, std::int64_t pitch, const Block&) = nullptr;
   /// Like `store` for three 8-bit rows that interleave as the channels of four-byte pixels. It writes each fourth byte
-  /// back as it found it.
+  /// back as it found it, and reads nothing past the values.
   void (*store_colours)(const float* values, std::int64_t pitch, const Block&) = nullptr;
+  /// Channel shuffles of bytes, in rows of at least kLeastShuffled: from a column stride of 2 to one of 1, and the
+  /// other way, where the columns between come from `partner` bytes further on.
+  void (*copy_every_other)(const Block& from, const Block& to) = nullptr;
+  void (*interleave)(const Block& from, std::int64_t partner, const Block& to) = nullptr;
   /// Like `load`, but to a multiplier's elements, without the grid's scale. Floats become Shorts in steps of it.
   void (*stage)(const Block&, Element, std::byte* staged, std::int64_t pitch) = nullptr;
 
@@ -257,29 +330,34 @@ struct VectorKernels {
   void (*activate)(const Function&, float* values, std::int64_t count) = nullptr;
   /// Multiplies each row by `gains`, in whole vectors.
   void (*scale_columns)(float* values, std::int64_t rows, std::int64_t pitch, const float* gains) = nullptr;
-  /// Folds each column of `values`, or each row, into its running sum or extreme.
-  void (*fold_columns)(Fold, const float* values, std::int64_t rows, std::int64_t columns, float* results) = nullptr;
+  /// Folds each column of a block whose columns are contiguous, or each row of `values`, into its running sum or
+  /// extreme.
+  void (*fold_columns)(Fold, const Block&, float* results) = nullptr;
   void (*fold_rows)(Fold, const float* values, std::int64_t rows, std::int64_t columns, float* results) = nullptr;
   /// In place, along rows or down columns. `pitch` is a multiple of the lanes.
   void (*softmax_rows)(float* values, std::int64_t rows, std::int64_t columns, std::int64_t pitch) = nullptr;
   void (*softmax_columns)(float* values, std::int64_t rows, std::int64_t pitch) = nullptr;
-  /// One row. All four of its arrays are readable in whole vectors, and `to` may be `from`.
-  void (*normalize)(const Normalization&, const float* from, std::int64_t length, float* to) = nullptr;
+  void (*weigh_scores)(const Scores&) = nullptr;
+  /// At most kMostNormalizedRows rows of Float32. They, the scales and the biases are readable in whole vectors. `to`
+  /// may be where they are.
+  void (*normalize)(const Normalization&, const Block&, float* to, std::int64_t pitch) = nullptr;
   /// For a block that has whole vectors: the product of each row with a vector, and the weighted sum of the rows.
   void (*dot_rows)(const Block&, const float* vector, float* results) = nullptr;
   void (*weigh_rows)(const Block&, const float* weights, float* results) = nullptr;
   /// first += weight * (second - first).
   void (*blend)(float* first, const float* second, float weight, std::int64_t count) = nullptr;
-  /// The maximum over all the rows of `lines` blocks that are `line_stride` bytes apart. Their columns are contiguous,
-  /// 8-bit or Float32, and fill at least 16 bytes.
-  void (*max_of_rows)(const Block&, std::int64_t lines, std::int64_t line_stride, std::byte* output) = nullptr;
+  /// From a row of pixels, `pitch` apart, to one for each tap.
+  void (*resample)(const float* pixels, std::int64_t pitch, std::span<const Resample::Tap>, float* values) = nullptr;
+  /// The maxima or the means of a row's windows, `pitch` apart.
+  void (*pool)(const PoolingRow&, Fold, float* values, std::int64_t pitch) = nullptr;
+  /// Maxima as they are stored. The channels are 8-bit or Float32, and fill at least 16 bytes. `pitch` is in bytes.
+  void (*max_as_stored)(const PoolingRow&, std::byte* output, std::int64_t pitch) = nullptr;
+  /// Of each column of a block whose columns are contiguous, in whole vectors.
+  void (*find_moments)(const Block&, float* means, float* variances) = nullptr;
 
   void (*requantize)(const Requantization&) = nullptr;
-  /// Only the first part of `requantize`: values = curve(sums * scales + biases), in whole vectors.
-  void (*rescale)(const Requantization&, float* values, std::int64_t pitch) = nullptr;
   /// totals += sums, in whole vectors.
   void (*add_sums)(const std::int32_t* sums, float* totals, std::int64_t count) = nullptr;
-  void (*depthwise)(const DepthwiseRow&) = nullptr;
   void (*update_cells)(const CellUpdate&) = nullptr;
   /// A row of `PackedRows` for panels like this one, from as many values as they have weights.
   void (*stage_levels)(const float* values, const PackedPanel&, Element, std::byte* row) = nullptr;

@@ -1,7 +1,6 @@
 // The statistics of instance and group normalization.
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "engine/cpu/kernel.h"
@@ -10,37 +9,6 @@ namespace octile::cpu {
 namespace {
 
 constexpr std::int64_t kTileChannels = 64;
-
-using PerChannel = std::array<float, kTileChannels + kMaxLanes>;
-
-/// The means and the variances of the columns of `block`. It sums the differences from the first row, so that a large
-/// mean does not drown the variance.
-std::array<PerChannel, 2> column_moments(const VectorKernels& vectors, const Block& block, Workspace& workspace) {
-  const std::int64_t most_rows = std::min(block.rows, kBlockFloats / block.columns);
-  Block part = block;
-  part.rows = most_rows;
-  part.row_stride = 0;
-  const float* const origins = workspace.second;
-  vectors.load(part, workspace.second, block.columns);
-  part.row_stride = block.row_stride;
-  PerChannel sums{};
-  PerChannel squares{};
-  for (std::int64_t done = 0; done < block.rows; done += most_rows) {
-    part.data = block.data + done * block.row_stride * element_size(block.type);
-    part.rows = std::min(most_rows, block.rows - done);
-    vectors.load(part, workspace.first, block.columns);
-    vectors.combine(Elementwise::Op::Sub, workspace.first, origins, part.rows * block.columns);
-    vectors.fold_columns(Fold::Sum, workspace.first, part.rows, block.columns, sums.data());
-    vectors.combine(Elementwise::Op::Mul, workspace.first, workspace.first, part.rows * block.columns);
-    vectors.fold_columns(Fold::Sum, workspace.first, part.rows, block.columns, squares.data());
-  }
-  for (std::int64_t i = 0; i < block.columns; ++i) {
-    const float shift = sums[i] / static_cast<float>(block.rows);
-    sums[i] = origins[i] + shift;
-    squares[i] = std::max(squares[i] / static_cast<float>(block.rows) - shift * shift, 0.0F);
-  }
-  return {sums, squares};
-}
 
 }  // namespace
 
@@ -59,12 +27,12 @@ Kernel make_kernel(const Moments& moments, const Step& step, const Machine& mach
     const Block block = source.block(workspace, (image * pixels + span * moments.span) * pitch + first,
                                      std::min(moments.span, pixels - span * moments.span), pitch,
                                      std::min(kTileChannels, channels - first));
-    const auto [means, variances] = column_moments(vectors, block, workspace);
+    vectors.find_moments(block, workspace.first, workspace.second);
     for (std::int64_t i = 0; i < block.columns; ++i) {
       auto* const pair = reinterpret_cast<float*>(
           output.address(workspace, image * strides[0] + (first + i) * strides[1] + span * strides[2]));
-      pair[0] = means[i];
-      pair[1] = variances[i];
+      pair[0] = workspace.first[i];
+      pair[1] = workspace.second[i];
     }
   };
   return kernel_of_items("moments", input.shape[0] * spans * tiles, moments.span * std::min(channels, kTileChannels),
@@ -83,10 +51,11 @@ Kernel make_kernel(const GroupFactors& factors, const Step& step, const Machine&
     // The mean of `term(mean, variance)` over the group's elements.
     const auto mean_of = [&](const auto& term) {
       double sum = 0;
-      for (std::int64_t i = 0; i < size * spans; ++i) {
-        const float* const pair = group + i / spans * from[1] + i % spans * from[2];
-        const std::int64_t pixels = std::min(factors.span, factors.pixels - i % spans * factors.span);
-        sum += static_cast<double>(pixels) * term(pair[0], pair[1]);
+      for (std::int64_t span = 0; span < spans; ++span) {
+        const float* pair = group + span * from[2];
+        double of_span = 0;
+        for (std::int64_t i = 0; i < size; ++i, pair += from[1]) of_span += term(pair[0], pair[1]);
+        sum += static_cast<double>(std::min(factors.span, factors.pixels - span * factors.span)) * of_span;
       }
       return sum / static_cast<double>(size * factors.pixels);
     };

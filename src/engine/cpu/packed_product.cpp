@@ -192,7 +192,8 @@ class PackedKernel {
     float* const line = reinterpret_cast<float*>(workspace.scratch) + line_at_;
     for (std::int64_t row = 0; row < rows; ++row) {
       vectors.load(input_.part(workspace, first + row, 1, 0, length_), line, length_);
-      if (layer_->normalization) vectors.normalize(*layer_->normalization, line, length_, line);
+      if (layer_->normalization)
+        vectors.normalize(*layer_->normalization, floats_like({.columns = length_}, line, 0), line, 0);
       std::fill(line + length_, line + plan_.depth(), 0.0F);
       std::byte* const staged = workspace.scratch + staged_at_ * kWordBytes + row * staged_pitch_;
       if (element_ == Element::BrainFloat) {
@@ -217,14 +218,15 @@ class PackedKernel {
       const auto& by_bits = element_ == Element::Byte ? set_.packed->bytes : set_.packed->shorts;
       by_bits[panel.bits / 8](panel, {staged, staged_pitch_, static_cast<int>(rows), sums, pitch});
     }
-    set_.vectors->rescale({.sums = sums,
-                           .sums_type = DataType::Float32,
-                           .sums_pitch = pitch,
-                           .pixels = rows,
-                           .channels = plan_.width(),
-                           .scales = &layer_->factors[index * plan_.width()],
-                           .biases = &layer_->bias[index * plan_.width()]},
-                          sums, pitch);
+    set_.vectors->requantize({.sums = sums,
+                              .sums_type = DataType::Float32,
+                              .sums_pitch = pitch,
+                              .pixels = rows,
+                              .channels = plan_.width(),
+                              .scales = &layer_->factors[index * plan_.width()],
+                              .biases = &layer_->bias[index * plan_.width()],
+                              .output_pitch = pitch,
+                              .floats = sums});
   }
 
   KernelSet set_;

@@ -1,18 +1,12 @@
 // Pooling and resampling: each output pixel comes from a few input pixels, all channels alike.
 
 #include <algorithm>
-#include <limits>
+#include <cstring>
 
 #include "engine/cpu/kernel.h"
 
 namespace octile::cpu {
 namespace {
-
-/// The taps of a window that fall inside the input along one axis.
-struct Reach {
-  std::int64_t first = 0;  ///< In the input.
-  std::int64_t taps = 0;
-};
 
 std::vector<Reach> reaches(const Window& window, int axis, std::int64_t inputs, std::int64_t outputs) {
   std::vector<Reach> all;
@@ -43,39 +37,25 @@ OutputRow row_of(std::int64_t item, const Image& output, std::int64_t slice) {
 struct PoolingRows {
   void operator()(std::int64_t item, Workspace& workspace) const {
     const auto [image, y, channel, channels] = row_of(item, output, slice);
-    const std::int64_t line_stride = input.bytes(pooling.window.dilation[0] * input.row_stride);
-    for (std::int64_t x = 0; x < output.width; ++x) {
-      const std::int64_t from = input.pixel(image, down[y].first, across[x].first) + channel;
-      const std::int64_t to = output.pixel(image, y, x) + channel;
-      if (as_stored) {
-        vectors->max_of_rows(input.block(workspace, from, across[x].taps, tap_stride(), channels), down[y].taps,
-                             line_stride, output.address(workspace, to));
-      } else {
-        pool(from, down[y].taps, across[x].taps, channels, workspace);
-        vectors->store(workspace.second, channels, output.block(workspace, to, 1, 0, channels));
-      }
+    const Window& window = pooling.window;
+    PoolingRow row{.lines = input.block(workspace, input.pixel(image, down[y].first, 0) + channel, down[y].taps,
+                                        window.dilation[0] * input.row_stride, channels),
+                   .pixel_stride = input.pixel_stride,
+                   .tap_stride = window.dilation[1] * input.pixel_stride,
+                   .windows = across,
+                   .divisor = pooling.count_padding ? std::int64_t{window.kernel[0]} * window.kernel[1] : 0};
+    if (as_stored)
+      return vectors->max_as_stored(row, output.address(workspace, output.pixel(image, y, 0)),
+                                    output.bytes(output.pixel_stride));
+    const std::int64_t pitch = round_up(channels, vectors->lanes);
+    for (std::int64_t x = 0; x < output.width; x += kBlockFloats / pitch) {
+      const std::int64_t pixels = std::min(kBlockFloats / pitch, output.width - x);
+      row.windows = std::span(across).subspan(x, pixels);
+      vectors->pool(row, pooling.kind == Pooling::Kind::Max ? Fold::Max : Fold::Sum, workspace.first, pitch);
+      vectors->store(
+          workspace.first, pitch,
+          output.block(workspace, output.pixel(image, y, x) + channel, pixels, output.pixel_stride, channels));
     }
-  }
-
-  [[nodiscard]] std::int64_t tap_stride() const { return pooling.window.dilation[1] * input.pixel_stride; }
-
-  /// Leaves the result in the workspace's second block.
-  void pool(std::int64_t from, std::int64_t lines, std::int64_t taps, std::int64_t channels,
-            Workspace& workspace) const {
-    const bool maximum = pooling.kind == Pooling::Kind::Max;
-    std::fill_n(workspace.second, channels, maximum ? -std::numeric_limits<float>::infinity() : 0.0F);
-    for (std::int64_t line = 0; line < lines; ++line, from += pooling.window.dilation[0] * input.row_stride) {
-      for (std::int64_t tap = 0; tap < taps; tap += taps_at_once) {
-        const std::int64_t count = std::min(taps_at_once, taps - tap);
-        vectors->load(input.block(workspace, from + tap * tap_stride(), count, tap_stride(), channels), workspace.first,
-                      channels);
-        vectors->fold_columns(maximum ? Fold::Max : Fold::Sum, workspace.first, count, channels, workspace.second);
-      }
-    }
-    if (maximum) return;
-    const std::int64_t whole = std::int64_t{pooling.window.kernel[0]} * pooling.window.kernel[1];
-    std::fill_n(workspace.first, channels, static_cast<float>(pooling.count_padding ? whole : lines * taps));
-    vectors->combine(Elementwise::Op::Div, workspace.second, workspace.first, channels);
   }
 
   const VectorKernels* vectors;
@@ -86,45 +66,85 @@ struct PoolingRows {
   std::vector<Reach> across;
   bool as_stored;  ///< Whether maxima need no conversion.
   std::int64_t slice;
-  std::int64_t taps_at_once = kBlockFloats / slice;
 };
 
+/// Neighbouring columns of a resampling's output, and the input columns that they read.
+struct Stretch {
+  std::int64_t x = 0;
+  std::int64_t first = 0;
+  std::int64_t inputs = 0;
+  std::vector<Resample::Tap> taps;  ///< Counted from `first`.
+};
+
+/// Each has at most `most` outputs and, unless it has only one, inputs.
+std::vector<Stretch> stretches_of(const std::vector<Resample::Tap>& taps, std::int64_t most) {
+  std::vector<Stretch> stretches;
+  for (std::int64_t x = 0; x < std::ssize(taps);) {
+    std::int32_t low = INT32_MAX;
+    std::int32_t high = 0;
+    Stretch stretch{x};
+    for (; x < std::min(std::ssize(taps), stretch.x + most); ++x) {
+      const auto [least, largest] = std::minmax(taps[x].first, taps[x].weight == 0 ? taps[x].first : taps[x].second);
+      if (x > stretch.x && std::max(high, largest) - std::min(low, least) >= most) break;
+      low = std::min(low, least);
+      high = std::max(high, largest);
+    }
+    stretch.first = low;
+    stretch.inputs = high - low + 1;
+    for (std::int64_t i = stretch.x; i < x; ++i)
+      stretch.taps.push_back({taps[i].first - low, taps[i].second - low, taps[i].weight});
+    stretches.push_back(std::move(stretch));
+  }
+  return stretches;
+}
+
+/// Blends two input rows first, which are the shorter ones where an image grows.
 struct ResampledRows {
   void operator()(std::int64_t item, Workspace& workspace) const {
     const auto [image, y, channel, channels] = row_of(item, output, slice);
-    const Resample::Tap row = resample.rows[y];
-    for (std::int64_t x = 0; x < output.width; ++x) {
-      const Resample::Tap column = resample.columns[x];
-      const auto source = [&](std::int64_t input_y, std::int64_t input_x) {
-        return input.block(workspace, input.pixel(image, input_y, input_x) + channel, 1, 0, channels);
+    const Resample::Tap row = rows[y];
+    const std::int64_t pitch = round_up(channels, vectors->lanes);
+    auto* const upper = reinterpret_cast<float*>(workspace.scratch);
+    for (const Stretch& stretch : stretches) {
+      const auto load = [&](std::int64_t input_y, float* values) {
+        vectors->load(input.block(workspace, input.pixel(image, input_y, stretch.first) + channel, stretch.inputs,
+                                  input.pixel_stride, channels),
+                      values, pitch);
       };
-      const auto load_along_row = [&](std::int64_t input_y, float* values) {
-        vectors->load(source(input_y, column.first), values, channels);
-        if (column.weight == 0) return;
-        vectors->load(source(input_y, column.second), workspace.second, channels);
-        vectors->blend(values, workspace.second, column.weight, channels);
-      };
-      const Block target = output.block(workspace, output.pixel(image, y, x) + channel, 1, 0, channels);
-      if (row.weight == 0 && column.weight == 0) {
-        copy_block(*vectors, source(row.first, column.first), target, workspace);
-        continue;
-      }
-      load_along_row(row.first, workspace.first);
+      load(row.first, upper);
       if (row.weight != 0) {
-        float* const lower = workspace.first + kBlockFloats / 2;
-        load_along_row(row.second, lower);
-        vectors->blend(workspace.first, lower, row.weight, channels);
+        float* const lower = upper + stretch.inputs * pitch;
+        load(row.second, lower);
+        vectors->blend(upper, lower, row.weight, stretch.inputs * pitch);
       }
-      vectors->store(workspace.first, channels, target);
+      vectors->resample(upper, pitch, stretch.taps, workspace.first);
+      vectors->store(workspace.first, pitch,
+                     output.block(workspace, output.pixel(image, y, stretch.x) + channel, std::ssize(stretch.taps),
+                                  output.pixel_stride, channels));
     }
   }
 
   const VectorKernels* vectors;
-  Resample resample;
+  std::vector<Resample::Tap> rows;
+  std::vector<Stretch> stretches;
   Image input;
   Image output;
   std::int64_t slice;
 };
+
+/// Where every output pixel has the bytes of an input pixel.
+Kernel repeating_kernel(const Resample& resample, const Image& input, const Image& output) {
+  const auto run = [=](std::int64_t item, Workspace& workspace) {
+    const OutputRow row = row_of(item, output, output.channels);
+    const std::byte* const from = input.address(workspace, input.pixel(row.image, resample.rows[row.y].first, 0));
+    std::byte* to = output.address(workspace, output.pixel(row.image, row.y, 0));
+    for (const Resample::Tap& tap : resample.columns) {
+      std::memcpy(to, from + input.bytes(tap.first * input.pixel_stride), input.bytes(input.channels));
+      to += output.bytes(output.pixel_stride);
+    }
+  };
+  return kernel_of_items("resample", output.images * output.height, output.width * output.channels, run);
+}
 
 }  // namespace
 
@@ -145,11 +165,20 @@ Kernel make_kernel(const Pooling& pooling, const Step& step, const Machine& mach
 }
 
 Kernel make_kernel(const Resample& resample, const Step& step, const Machine& machine) {
+  const Image input(step.inputs[0]);
   const Image output(step.outputs[0]);
-  const std::int64_t slice = std::min(output.channels, kBlockFloats / 2 - kMaxLanes);
-  return kernel_of_items("resample", output.images * output.height * ceil_div(output.channels, slice),
-                         output.width * slice,
-                         ResampledRows{machine.set.vectors, resample, Image(step.inputs[0]), output, slice});
+  const auto blends = [](const auto& taps) {
+    return std::ranges::any_of(taps, [](const Resample::Tap& tap) { return tap.weight != 0; });
+  };
+  if (!blends(resample.rows) && !blends(resample.columns) && same_format(step.inputs[0], step.outputs[0]))
+    return repeating_kernel(resample, input, output);
+  const std::int64_t slice = piece_length(output.channels, 128, machine.set.vectors->lanes);
+  const std::vector<Stretch> stretches = stretches_of(resample.columns, kBlockFloats / slice);
+  Kernel kernel = kernel_of_items("resample", output.images * output.height * ceil_div(output.channels, slice),
+                                  output.width * slice,
+                                  ResampledRows{machine.set.vectors, resample.rows, stretches, input, output, slice});
+  kernel.scratch_bytes = 2 * std::ranges::max(stretches, {}, &Stretch::inputs).inputs * slice * kWordBytes;
+  return kernel;
 }
 
 }  // namespace octile::cpu

@@ -74,10 +74,36 @@ bool combines_in_place(const Block& block, int lanes) {
   return block.type == DataType::Float32 && block.column_stride <= 1 && block.columns % lanes == 0;
 }
 
+/// For a copy of bytes that takes from two runs in turn, as a channel shuffle does.
+std::optional<Kernel> interleaving_kernel(const Step& step, const Machine& machine) {
+  if (!is_plain_copy(step) || !is_8bit(step.inputs[0].type) || !same_format(step.inputs[0], step.outputs[0]))
+    return std::nullopt;
+  std::vector<Axis> axes = axes_of(step);
+  const auto output_stride = [](const Axis& axis) { return axis.strides[0]; };
+  const Axis pair = take_least(axes, output_stride);
+  Axis columns = take_least(axes, output_stride);
+  Axis rows = take_least(axes, output_stride);
+  if (pair.length != 2 || pair.strides[0] != 1 || columns.strides[0] != 2 || columns.strides[1] != 1 ||
+      columns.length < kLeastShuffled) {
+    return std::nullopt;
+  }
+  columns.step = columns.length;
+  rows.step = std::clamp<std::int64_t>(kBlockFloats / columns.step, 1, rows.length);
+  const Tiling tiling(rows, columns, std::move(axes));
+  const auto run = [=, vectors = machine.set.vectors, places = places_of(step)](std::int64_t item,
+                                                                                Workspace& workspace) {
+    const Tiling::Tile tile = tiling.at(item);
+    vectors->interleave(tiling.block(tile, 1, places[1], workspace), pair.strides[1],
+                        tiling.block(tile, 0, places[0], workspace));
+  };
+  return kernel_of_items("copy", tiling.count(), rows.step * columns.step, run);
+}
+
 }  // namespace
 
 Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machine& machine) {
   if (std::optional<Kernel> kernel = affine_kernel(elementwise, step, machine)) return std::move(*kernel);
+  if (std::optional<Kernel> kernel = interleaving_kernel(step, machine)) return std::move(*kernel);
   const Tiling tiling = elementwise_tiling(step);
   const bool colours = is_8bit(step.outputs[0].type) && tiling.rows().length == 3 && tiling.rows().strides[0] == 1 &&
                        tiling.columns().strides[0] == 4;
@@ -93,6 +119,9 @@ Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machi
     const auto block = [&](int operand) { return tiling.block(tile, operand, places[operand], workspace); };
     if (copies && !colours && !integers) return copy_block(*vectors, block(1), block(0), workspace);
     const Block output = block(0);
+    if (const Block planes = block(1);
+        copies && colours && planes.type == DataType::Float32 && planes.column_stride == 1)
+      return vectors->store_colours(reinterpret_cast<const float*>(planes.data), planes.row_stride, output);
     const Block working = floats_like(output, workspace.first, tile.columns);
     Block result = block(1);  // So far. It stays where it lies until something must change it.
     const auto fetch_result = [&] {
@@ -149,13 +178,18 @@ Kernel make_kernel(const Reduction& reduction, const Step& step, const Machine& 
       (lines.as_rows ? part.columns : part.rows) = std::min(kBlockFloats / count, lines.along.length - done);
       const Block block = tiling.block(part, 1, input, workspace);
       const bool squares = op == Reduction::Op::SumOfSquares;
-      const bool in_place = !squares && has_whole_vectors(block, vectors->lanes) &&
-                            (block.rows == 1 || block.row_stride == block.columns);
+      const bool dense =
+          has_whole_vectors(block, vectors->lanes) && (block.rows == 1 || block.row_stride == block.columns);
+      const bool in_place = !squares && (lines.as_rows ? dense : block.column_stride == 1);
       if (!in_place) vectors->load(block, workspace.first, part.columns);
       if (squares) vectors->combine(Elementwise::Op::Mul, workspace.first, workspace.first, part.rows * part.columns);
-      const auto fold = lines.as_rows ? vectors->fold_rows : vectors->fold_columns;
-      fold(kind, in_place ? reinterpret_cast<const float*>(block.data) : workspace.first, part.rows, part.columns,
-           workspace.second);
+      const Block values = in_place ? block : floats_like(block, workspace.first, part.columns);
+      if (lines.as_rows) {
+        vectors->fold_rows(kind, reinterpret_cast<const float*>(values.data), part.rows, part.columns,
+                           workspace.second);
+      } else {
+        vectors->fold_columns(kind, values, workspace.second);
+      }
     }
     if (op == Reduction::Op::Mean) {
       std::fill_n(workspace.first, count, static_cast<float>(lines.along.length));

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <optional>
 
 #include "graph/token_rounding.h"
@@ -13,8 +12,7 @@
 namespace octile::cpu {
 namespace {
 
-/// Rows of a result that one task computes: whole tiles of every multiplier.
-constexpr int kTaskRows = 48;
+constexpr int kTaskRows = 64;  ///< The most rows of a result that one task computes.
 constexpr int kMostLoneQueries = 4;
 
 /// The matrices of an operand of rank 4.
@@ -35,10 +33,12 @@ class Matrices {
     return result;
   }
 
-  /// At most kTaskRows rows.
+  /// Of a whole band.
+  [[nodiscard]] std::int64_t band_rows() const { return rows() <= kTaskRows ? rows() : 48; }
+  [[nodiscard]] std::int64_t bands() const { return ceil_div(rows(), band_rows()); }
   [[nodiscard]] Block band(const Workspace& workspace, std::int64_t matrix, std::int64_t first_row) const {
-    return place_.block(workspace, start(matrix) + first_row * strides_[2],
-                        std::min<std::int64_t>(kTaskRows, rows() - first_row), strides_[2], columns(), strides_[3]);
+    return place_.block(workspace, start(matrix) + first_row * strides_[2], std::min(band_rows(), rows() - first_row),
+                        strides_[2], columns(), strides_[3]);
   }
   [[nodiscard]] Block whole(const Workspace& workspace, std::int64_t matrix) const {
     return place_.block(workspace, start(matrix), rows(), strides_[2], columns(), strides_[3]);
@@ -66,23 +66,14 @@ class Matrices {
   Shape strides_;
 };
 
-/// Multiplies `rows` rows of `left`, `pitch` apart, by a packed matrix of `right`. The result has the pitch of `right`.
-void multiply(const Multiplier& multiplier, const float* left, std::int64_t rows, std::int64_t pitch,
-              const Matrices& right, const float* packed, float* result) {
-  for (std::int64_t first = 0; first < right.columns(); first += multiplier.panel) {
-    multiply_rows(multiplier, {reinterpret_cast<const std::byte*>(left), pitch * kWordBytes, rows, right.rows()},
+/// Multiplies rows of floats by the first `columns` of a packed matrix of `right`, as deep as the rows are long. The
+/// result has the pitch of `right`.
+void multiply(const Multiplier& multiplier, const Block& left, const Matrices& right, std::int64_t columns,
+              const float* packed, float* result) {
+  for (std::int64_t first = 0; first < columns; first += multiplier.panel) {
+    multiply_rows(multiplier, {left.data, left.row_stride * kWordBytes, left.rows, left.columns},
                   reinterpret_cast<const std::byte*>(packed + first * right.rows()),
-                  std::min<std::int64_t>(multiplier.panel, right.columns() - first), result + first, right.pitch());
-  }
-}
-
-/// A Softmax that gives zeros for a row of minus infinity.
-void weigh(const VectorKernels& vectors, float* scores, std::int64_t count) {
-  if (std::all_of(scores, scores + count,
-                  [](float score) { return score == -std::numeric_limits<float>::infinity(); })) {
-    std::fill_n(scores, count, 0.0F);
-  } else {
-    vectors.softmax_rows(scores, 1, count, 0);
+                  std::min<std::int64_t>(multiplier.panel, columns - first), result + first, right.pitch());
   }
 }
 
@@ -101,7 +92,6 @@ Grid find_row_grid(const VectorKernels& vectors, const float* values, std::int64
 }  // namespace
 
 Kernel make_kernel(const Normalization& normalization, const Step& step, const Machine& machine) {
-  using enum Elementwise::Op;
   const Operand& input = step.inputs[0];
   const std::int64_t length = input.shape[1];
   Normalization padded = normalization;
@@ -112,29 +102,36 @@ Kernel make_kernel(const Normalization& normalization, const Step& step, const M
   std::vector<std::pair<Place, std::int64_t>> outputs;
   outputs.reserve(step.outputs.size());
   for (const Operand& output : step.outputs) outputs.emplace_back(Place(output), output.strides[0]);
+  const std::int64_t pitch = round_up(length, machine.set.vectors->lanes);
+  const std::int64_t batch =
+      padded.rounds_rows ? 1 : std::clamp<std::int64_t>(kBlockFloats / pitch, 1, kMostNormalizedRows);
   ScratchPlan plan;
   const auto run = [=, &vectors = *machine.set.vectors, source = Place(input), stride = input.strides[0],
-                    values_at = plan.take(length)](std::int64_t row, Workspace& workspace) {
+                    all_rows = input.shape[0],
+                    values_at = plan.take(batch * pitch)](std::int64_t item, Workspace& workspace) {
     float* const values = reinterpret_cast<float*>(workspace.scratch) + values_at;
-    const Block line = source.block(workspace, row * stride, 1, 0, length);
-    const bool in_place = padded.normalizes && has_whole_vectors(line, vectors.lanes);
-    if (!in_place) vectors.load(line, values, length);
+    const std::int64_t first = item * batch;
+    const std::int64_t rows = std::min(batch, all_rows - first);
+    const Block lines = source.block(workspace, first * stride, rows, stride, length);
+    const bool in_place = padded.normalizes && has_whole_vectors(lines, vectors.lanes);
+    if (!in_place) vectors.load(lines, values, pitch);
     if (padded.normalizes)
-      vectors.normalize(padded, in_place ? reinterpret_cast<const float*>(line.data) : values, length, values);
+      vectors.normalize(padded, in_place ? lines : floats_like(lines, values, pitch), values, pitch);
     const auto block_of = [&](std::size_t i) {
-      return outputs[i].first.block(workspace, row * outputs[i].second, 1, 0, length);
+      const auto& [place, row_stride] = outputs[i];
+      return place.block(workspace, first * row_stride, rows, row_stride, length);
     };
     for (std::size_t i = outputs.size() - (padded.rounds_rows ? 1 : 0); i-- > 0;) {
       Block block = block_of(i);
-      if (i == 0 && !gains.empty()) vectors.combine(Mul, values, gains.data(), length);
+      if (i == 0 && !gains.empty()) vectors.scale_columns(values, rows, pitch, gains.data());
       if (i == 0 && padded.rounds_rows)
         block.grid =
             find_row_grid(vectors, values, length, reinterpret_cast<float*>(block_of(outputs.size() - 1).data));
-      vectors.store(values, length, block);
+      vectors.store(values, pitch, block);
     }
   };
-  Kernel kernel =
-      kernel_of_items(normalization.normalizes ? "normalize" : "round rows", input.shape[0], 4 * length, run);
+  Kernel kernel = kernel_of_items(normalization.normalizes ? "normalize" : "round rows",
+                                  ceil_div(input.shape[0], batch), 4 * batch * length, run);
   kernel.scratch_bytes = plan.bytes();
   return kernel;
 }
@@ -143,7 +140,7 @@ Kernel make_kernel(const MatrixProduct& /*product*/, const Step& step, const Mac
   const Matrices left(step.inputs[0]);
   const Matrices right(step.inputs[1]);
   const Matrices output(step.outputs[0]);
-  const std::int64_t bands = ceil_div(left.rows(), kTaskRows);
+  const std::int64_t bands = left.bands();
   ScratchPlan plan;
   const auto run = [=, &vectors = *machine.set.vectors, packed = plan.take(right.rows() * right.pitch()),
                     rows = plan.take(kTaskRows * left.pitch()),
@@ -151,10 +148,11 @@ Kernel make_kernel(const MatrixProduct& /*product*/, const Step& step, const Mac
     auto* const scratch = reinterpret_cast<float*>(workspace.scratch);
     const std::int64_t matrix = task / bands;
     if (std::exchange(workspace.staged, matrix) != matrix) right.pack(vectors, workspace, matrix, scratch + packed);
-    const Block band = left.band(workspace, matrix, task % bands * kTaskRows);
+    const Block band = left.band(workspace, matrix, task % bands * left.band_rows());
     vectors.load(band, scratch + rows, left.pitch());
-    multiply(vectors.floats, scratch + rows, band.rows, left.pitch(), right, scratch + packed, scratch + sums);
-    vectors.store(scratch + sums, right.pitch(), output.band(workspace, matrix, task % bands * kTaskRows));
+    multiply(vectors.floats, floats_like(band, scratch + rows, left.pitch()), right, right.columns(), scratch + packed,
+             scratch + sums);
+    vectors.store(scratch + sums, right.pitch(), output.band(workspace, matrix, task % bands * left.band_rows()));
   };
   return {.name = "matrix product", .tasks = left.count() * bands, .scratch_bytes = plan.bytes(), .run = run};
 }
@@ -166,7 +164,7 @@ Kernel make_kernel(const Attention& attention, const Step& step, const Machine& 
   const Matrices values(step.inputs[2]);
   const Matrices output(step.outputs[0]);
   const std::optional<Matrices> mask = step.inputs.size() > 3 ? std::optional(Matrices(step.inputs[3])) : std::nullopt;
-  const std::int64_t bands = ceil_div(queries.rows(), kTaskRows);
+  const std::int64_t bands = queries.bands();
   // Packing the keys and values would take a decoder's lone query longer than using them.
   const bool packs = queries.rows() * (queries.count() / keys.count()) > kMostLoneQueries ||
                      step.inputs[1].type != DataType::Float32 || step.inputs[2].type != DataType::Float32 ||
@@ -178,7 +176,7 @@ Kernel make_kernel(const Attention& attention, const Step& step, const Machine& 
                     mask_at = plan.take(kTaskRows * keys.pitch())](std::int64_t task, Workspace& workspace) {
     auto* const scratch = reinterpret_cast<float*>(workspace.scratch);
     const std::int64_t head = task / bands;
-    const std::int64_t first = task % bands * kTaskRows;
+    const std::int64_t first = task % bands * queries.band_rows();
     const std::int64_t shared = head / (queries.count() / keys.count());
     if (packs && std::exchange(workspace.staged, shared) != shared) {
       keys.pack(vectors, workspace, shared, scratch + packed_keys);
@@ -188,27 +186,30 @@ Kernel make_kernel(const Attention& attention, const Step& step, const Machine& 
     float* const rows = scratch + rows_at;
     float* const scores = scratch + scores_at;
     vectors.load(band, rows, queries.pitch());
-    float scale = attention.scale;
-    const Block scaled =
-        floats_like({.rows = band.rows, .columns = round_up(band.columns, vectors.lanes)}, rows, queries.pitch());
-    vectors.combine_in_place(Elementwise::Op::Mul, scaled,
-                             {.data = reinterpret_cast<std::byte*>(&scale), .column_stride = 0}, scaled);
-    if (packs) multiply(vectors.floats, rows, band.rows, queries.pitch(), keys, scratch + packed_keys, scores);
+    const std::int64_t first_seen = first + 1 + attention.diagonal.value_or(keys.columns());
+    const std::int64_t seen = std::min(keys.columns(), first_seen + band.rows - 1);
+    if (packs)
+      multiply(vectors.floats, floats_like(band, rows, queries.pitch()), keys, seen, scratch + packed_keys, scores);
     for (std::int64_t row = 0; !packs && row < band.rows; ++row)
       vectors.dot_rows(key_rows.whole(workspace, shared), rows + row * queries.pitch(), scores + row * keys.pitch());
-    if (mask) {
-      vectors.load(mask->band(workspace, head % mask->count(), first), scratch + mask_at, keys.pitch());
-      vectors.combine(Elementwise::Op::Add, scores, scratch + mask_at, band.rows * keys.pitch());
+    Block addends = mask ? mask->band(workspace, head % mask->count(), first) : Block{};
+    if (addends.type != DataType::Float32 || addends.column_stride != 1)
+      vectors.load(std::exchange(addends, floats_like(addends, scratch + mask_at, keys.pitch())), scratch + mask_at,
+                   keys.pitch());
+    std::array<float, kTaskRows> shares{};
+    vectors.weigh_scores({scores, band.rows, packs ? seen : keys.columns(), keys.pitch(), attention.scale,
+                          reinterpret_cast<const float*>(addends.data), addends.row_stride, first_seen, shares.data()});
+    if (packs) {
+      multiply(vectors.floats, floats_like({.rows = band.rows, .columns = seen}, scores, keys.pitch()), values,
+               values.columns(), scratch + packed_values, rows);
     }
-    for (std::int64_t row = 0; row < band.rows; ++row) {
-      const std::int64_t seen = std::min(keys.columns(), first + row + 1 + attention.diagonal.value_or(keys.columns()));
-      float* const line = scores + row * keys.pitch();
-      weigh(vectors, line, seen);
-      if (seen < keys.columns()) std::fill(line + seen, line + keys.columns(), 0.0F);
-    }
-    if (packs) multiply(vectors.floats, scores, band.rows, keys.pitch(), values, scratch + packed_values, rows);
     for (std::int64_t row = 0; !packs && row < band.rows; ++row)
       vectors.weigh_rows(values.whole(workspace, shared), scores + row * keys.pitch(), rows + row * values.pitch());
+    const Block sums =
+        floats_like({.rows = band.rows, .columns = round_up(band.columns, vectors.lanes)}, rows, values.pitch());
+    vectors.combine_in_place(Elementwise::Op::Mul, sums,
+                             {.data = reinterpret_cast<std::byte*>(shares.data()), .row_stride = 1, .column_stride = 0},
+                             sums);
     vectors.store(rows, values.pitch(), output.band(workspace, head, first));
   };
   return {.name = "attention", .tasks = queries.count() * bands, .scratch_bytes = plan.bytes(), .run = run};

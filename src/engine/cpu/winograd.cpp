@@ -30,6 +30,10 @@ WeightTransform weight_transform(int outputs) {
   return {{6, 0, 0}, {-4, -4, -4}, {-4, 4, -4}, {1, 2, 4}, {1, -2, 4}, {0, 0, 6}};
 }
 
+const WinogradTransforms& transforms_of(const Layer& layer, int outputs) {
+  return outputs == 2 ? layer.machine.set.vectors->winograd2 : layer.machine.set.vectors->winograd4;
+}
+
 /// The largest magnitude that any input can give a sum.
 std::int64_t largest_sum(const Tensor& weights, const Operand& input) {
   const std::int64_t below = input.grid.zero_point + (input.type == DataType::Int8 ? 128 : 0);
@@ -82,7 +86,7 @@ class WinogradConvolution {
  public:
   WinogradConvolution(const Layer& layer, int outputs)
       : multiplier_(*layer.machine.set.shorts),
-        transforms_(outputs == 2 ? layer.machine.set.vectors->winograd2 : layer.machine.set.vectors->winograd4),
+        transforms_(transforms_of(layer, outputs)),
         input_(layer.step.inputs[0]),
         output_(layer.step.outputs[0]),
         pad_(layer.convolution.window.pad),
@@ -124,8 +128,9 @@ class WinogradConvolution {
   [[nodiscard]] std::int64_t pixels_pitch() const { return band_ * outputs_ * multiplier_.panel; }
 
   void split(int threads) {
+    const std::int64_t most = multiplier_.panel > 16 ? 56 : 30;  // Wider vectors come with larger caches.
     const std::int64_t limit =
-        std::clamp<std::int64_t>(kWinogradBandBytes / (positions_ * tile_pitch_ * 2), 3 * multiplier_.tile_rows, 30);
+        std::clamp<std::int64_t>(kWinogradBandBytes / (positions_ * tile_pitch_ * 2), 3 * multiplier_.tile_rows, most);
     std::int64_t bands = ceil_div(tiles_, limit);
     if (bands >= threads) bands = round_up(bands, threads);
     band_ = ceil_div(tiles_, bands);
@@ -250,10 +255,9 @@ std::optional<double> winograd_cycles(const Layer& layer, int outputs) {
       static_cast<double>(output.images * ceil_div(output.height, outputs) * ceil_div(output.width, outputs));
   const auto weights =
       static_cast<double>(positions * round_up(channels, 2) * round_up(output.channels, multiplier.panel / 2));
-  // Each vector of each position is stored, transformed and loaded once, at about three cycles.
   const std::int64_t vectors = ceil_div(channels, multiplier.panel) + 2 * ceil_div(output.channels, multiplier.panel);
   return overlapped_cycles(tiles * weights / multiplier.multiply_adds_per_cycle, 2 * weights) +
-         3 * tiles * static_cast<double>(positions * vectors);
+         transforms_of(layer, outputs).cycles * tiles * static_cast<double>(positions * vectors);
 }
 
 Kernel winograd_kernel(const Layer& layer, int outputs) { return WinogradConvolution(layer, outputs).kernel(); }

@@ -307,6 +307,55 @@ TEST_P(Kernels, DepthwiseConvolutions) {
   }
 }
 
+TEST_P(Kernels, DepthwiseWindowsOfAnyHeight) {
+  int turn = 0;
+  for (const int height : {1, 2, 3, 4, 5, 8, 9, 13}) {
+    for (const auto& [stride, dilation] : {std::pair{1, 1}, {2, 1}, {3, 1}, {5, 1}, {1, 2}, {2, 2}, {2, 3}, {3, 2}}) {
+      const Window window{{height, 3}, {stride, 1}, {dilation, 1}, {height / 2 * dilation, 1}};
+      const int channels = std::array{5, 16, 33, 70}[turn % 4];
+      Layer layer{{1, channels, 37, turn % 7 == 0 ? 110 : 3}, channels, window, channels};
+      layer.from = std::array{kShiftedU8, kShiftedS8, kF32}[turn++ % 3];
+      layer.to = {kF32};
+      check(name_of(layer), program_of(layer));
+    }
+  }
+}
+
+/// Every number of rows beside whole tiles, and of channels beside whole vectors.
+TEST_P(Kernels, EndsOfPartialTiles) {
+  using enum Activation::Kind;
+  for (std::int64_t turn = 0; turn < 70; ++turn) {
+    const std::int64_t filters = turn + 1;
+    Layer layer{{1, 20, 1, 1 + turn % 27}, filters};
+    layer.from = turn % 2 == 0 ? kShiftedU8 : with_layout(kU8, 64, 16);
+    for (const Form& to : {kU8, kShiftedS8, kF32}) {
+      layer.to = {with_layout(to, filters + 3, 1)};
+      layer.residual = turn % 3 == 0 ? std::optional(with_layout(to, filters)) : std::nullopt;
+      layer.activation = std::array{relu(), Activation{}, Activation{Silu, 1}, relu(), Activation{Gelu}}[turn % 5];
+      check(name_of(layer), program_of(layer));
+    }
+  }
+}
+
+TEST_P(Kernels, GatesOfAnySteepness) {
+  using enum Activation::Kind;
+  for (const Activation& activation : std::vector<Activation>{
+           {Gelu}, {Silu, 1}, {Silu, 1.702F}, {Silu, 1.6F, 0.07F}, {Silu, 0.05F}, {Silu, 40}, {Silu, -1}}) {
+    // The fine grid shows the whole dip below zero.
+    for (const float step : {0.1F, 0.004F}) {
+      const Layer layer{
+          .input{1, 16, 40, 40}, .filters = 32, .to{{DataType::UInt8, 100, step}}, .activation = activation};
+      TestProgram program;
+      const Operand input = program.input(layer.input, input_form(layer));
+      Convolution convolution = random_convolution(program, layer);
+      for (float& scale : convolution.weight_scales) scale *= 8;
+      program.add(convolution, {input},
+                  {program.output(output_shape(layer), channels_last(layer.to[0], layer.filters))});
+      check(formatted("{}, alpha {}, step {}", name_of(layer), activation.alpha, step), program);
+    }
+  }
+}
+
 TEST_P(Kernels, NarrowConvolutions) {
   for (Layer layer : std::vector<Layer>{{{2, 3, 37, 41}, 64, square(7, 2)},
                                         {{1, 3, 32, 32}, 32, square(3, 2)},
@@ -508,7 +557,8 @@ TEST_P(Kernels, GainsOfConvolutions) {
       program.add_gains();
       check(name_of(layer), program);
     };
-    for (const Activation& activation : std::vector<Activation>{{}, {Clip, -0.4F, 1.3F}, {Gelu}, {Tanh}}) {
+    for (const Activation& activation :
+         std::vector<Activation>{{}, relu(), {Clip, 0, 0.9F}, {Clip, -0.4F, 1.3F}, {Gelu}, {Tanh}}) {
       layer.activation = activation;
       check_with_gains();
     }

@@ -75,6 +75,7 @@ TEST_P(Kernels, Pooling) {
                          {{5, 40, 14, 14}, {.kernel = {14, 14}}},
                          {{2, 48, 23, 23}, {.kernel = {23, 23}}},
                          {{2, 32, 9, 9}, square(3), 1},
+                         {{1, 130, 2, 41}, square(3), 1},
                          {{3, 20, 35, 34}, {{33, 33}, {3, 3}, {1, 1}, {2, 2}}, 2}}) {
     const Shape output{input[0], input[1], window_outputs(window, 0, input[2], far_pad),
                        window_outputs(window, 1, input[3], far_pad)};
@@ -133,6 +134,27 @@ TEST_P(Kernels, CopiesEveryOtherElement) {
     to.pitch = 3;
     check(name_of({from, to}, shape), one_step(Elementwise{}, shape, shape, {from, to}));
   }
+}
+
+TEST_P(Kernels, ShufflesOfChannels) {
+  for (const std::int64_t half : {8, 9, 16, 58}) {
+    for (const Form& form : {kU8, kShiftedS8}) {
+      const Shape shape{300, 2, half};
+      const Form pairs = ordered(form, {0, 2, 1});
+      check(name_of({form, pairs}, shape), one_step(Elementwise{}, shape, shape, {form, pairs}));
+      check(name_of({pairs, form}, shape), one_step(Elementwise{}, shape, shape, {pairs, form}));
+    }
+  }
+}
+
+TEST_P(Kernels, LogarithmsOfAnySize) {
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  TestProgram program;
+  const Operand source = program.input({40}, kF32);
+  program.fill(source, {-kInfinity, -1, 0, 1e-42, 1e-30, 0.7071, 0.7072, 0.9999, 1, 1.4142, 1.4143, 3e38, kInfinity,
+                        std::nan("")});
+  program.add(Elementwise{.activation{Activation::Kind::Log}}, {source}, {program.output({40}, kF32)});
+  check("logarithms", program);
 }
 
 TEST_P(Kernels, QuantizationRoundsTiesToEvenAndSaturates) {
@@ -405,8 +427,11 @@ std::vector<Resample::Tap> taps(std::int64_t from, std::int64_t to, bool linear)
 }
 
 TEST_P(Kernels, Resampling) {
-  for (const auto& [input, output] : std::vector<std::pair<Shape, Shape>>{
-           {{2, 32, 5, 6}, {2, 32, 10, 12}}, {{1, 3, 9, 7}, {1, 3, 4, 17}}, {{1, 275, 1, 2}, {1, 275, 3, 5}}}) {
+  for (const auto& [input, output] : std::vector<std::pair<Shape, Shape>>{{{2, 32, 5, 6}, {2, 32, 10, 12}},
+                                                                          {{1, 3, 9, 7}, {1, 3, 4, 17}},
+                                                                          {{1, 275, 1, 2}, {1, 275, 3, 5}},
+                                                                          {{1, 70, 2, 23}, {1, 70, 3, 61}},
+                                                                          {{1, 70, 3, 211}, {1, 70, 2, 13}}}) {
     for (const bool linear : {false, true}) {
       const Resample resample{taps(input[2], output[2], linear), taps(input[3], output[3], linear)};
       for (const Conversion& types : linear ? regridding_conversions() : conversions()) {

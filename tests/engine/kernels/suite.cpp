@@ -52,8 +52,11 @@ std::vector<cpu::Machine> modelled_machines() {
   const KernelSet avx512{"modelled avx512vnni",   nullptr,
                          &kModelledAvx512Vectors, &kModelledAvx512Shorts,
                          &kModelledAvx512Packed,  &kModelledAvx512Bytes};
-  const KernelSet amx{"modelled amx",     nullptr, avx512.vectors, avx512.shorts,           avx512.packed,
-                      &kModelledAmxTiles, nullptr, nullptr,        &kModelledAmxBrainFloats};
+  static Multiplier tiles = kModelledAmxTiles;
+  tiles.stack_rows = kModelledAvx512Bytes.stack_rows;
+  tiles.depthwise = kModelledAvx512Bytes.depthwise;
+  const KernelSet amx{"modelled amx", nullptr, avx512.vectors, avx512.shorts,           avx512.packed,
+                      &tiles,         nullptr, nullptr,        &kModelledAmxBrainFloats};
   const KernelSet avx{"modelled avxvnni",    nullptr, &kAvx2Vectors, &kModelledAvxVnniShorts, &kModelledAvxVnniPacked,
                       &kModelledAvxVnniBytes};
   std::vector<Machine> machines{{avx512, Algorithm::Winograd4}, {amx, Algorithm::Direct}};

@@ -10,6 +10,7 @@ namespace octile::cpu {
 namespace {
 
 inline constexpr float kInfinity = __builtin_inff();
+inline constexpr float kLog2E = 1.44269504F;
 
 /// Coefficients start at the constant term.
 template <typename... Rest>
@@ -28,7 +29,7 @@ inline Floats with_sign_of(Floats x, Floats sign) { return as<Floats>(as<Ints>(x
 inline Floats exponential(Floats x) {
   constexpr float kLowest = -86.6F;
   const Floats bounded = clamped(x, kLowest, 89);
-  const Ints n = round_to_ints(bounded * 1.44269504F);
+  const Ints n = round_to_ints(bounded * kLog2E);
   // ln(2) in two parts, the first so short that its product with n is exact.
   Floats r = multiply_add(to_floats(n), splat(-0.693359375F), bounded);
   r = multiply_add(to_floats(n), splat(2.12194440e-4F), r);
@@ -64,34 +65,55 @@ inline Floats gelu(Floats x) {
   return multiply_add(-distance, tail, at_least(x, Floats{}));
 }
 
-/// 1 + 2^x, within 2e-7 of itself up to 2^126.
-inline Floats one_more_than_power(Floats x) {
-  const Floats bounded = clamped(x, -100, 126);
-  const Floats shifted = bounded + 0x1.8p23F;  // Its low bits hold the nearest integer.
-  const Floats power = polynomial(bounded - (shifted - 0x1.8p23F), 1, 0.693146978F, 0.240222421F, 0.0555073375F,
-                                  0.00967151432F, 0.0013264729F);
-  return 1.0F + as<Floats>(as<Ints>(power) + (as<Ints>(shifted) << 23));
+/// 2^x for x up to 127, within 2e-7 of itself, and 0 from -126.5 down.
+inline Floats power_of_two(Floats x) {
+  constexpr float kShift = 0x1.8p23F + 127;
+  const Floats bounded = at_least(x, splat(-127));
+  const Floats shifted = bounded + kShift;  // Its low bits hold the exponent of the nearest whole power.
+  return as<Floats>(as<Ints>(shifted) << 23) * polynomial(bounded - (shifted - kShift), 1, 0.693146978F, 0.240222421F,
+                                                          0.0555073375F, 0.00967151432F, 0.0013264729F);
 }
 
-/// Calls `map` with the function of a vector that `function` is, if it is one of those that usually end a layer. Silu
-/// does not quite reach zero, which only suits a result that is rounded to 8 bits.
+/// 1 + 2^x, up to 2^126.
+inline Floats one_more_than_power(Floats x) { return 1.0F + power_of_two(at_most(x, splat(126))); }
+
+/// Calls `map` with the function of a vector that `function` is, if it is made of straight lines and products.
 template <typename Map>
-[[gnu::always_inline]] inline void with_curve(const Function& function, Map map) {
-  constexpr float kLog2E = 1.44269504F;
+[[gnu::always_inline]] inline void with_simple_curve(const Function& function, Map map) {
   const float alpha = function.alpha;
   const float beta = function.beta;
   switch (function.kind) {
     using enum Activation::Kind;
     case Clip: return map([=](Floats x) { return clamped(x, alpha, beta); });
     case LeakyRelu: return map([=](Floats x) { return x < 0 ? x * alpha : x; });
-    case Silu:
-      if (beta == 0) return map([=](Floats x) { return x / one_more_than_power(x * (-kLog2E * alpha)); });
-      return map(
-          [=](Floats x) { return x / one_more_than_power(x * polynomial(x * x, -kLog2E * alpha, -kLog2E * beta)); });
     case HardSwish: return map([=](Floats x) { return x * clamped(polynomial(x, beta, alpha), 0, 1); });
-    case Gelu: return map([](Floats x) { return gelu(x); });
     default: return;
   }
+}
+
+/// The same for all those that usually end a layer. Silu does not quite reach zero.
+template <typename Map>
+[[gnu::always_inline]] inline void with_curve(const Function& function, Map map) {
+  if (function.kind == Activation::Kind::Gelu) return map([](Floats x) { return gelu(x); });
+  if (function.kind != Activation::Kind::Silu) return with_simple_curve(function, map);
+  const float alpha = -kLog2E * function.alpha;
+  const float beta = -kLog2E * function.beta;
+  if (beta == 0) return map([=](Floats x) { return x / one_more_than_power(x * alpha); });
+  map([=](Floats x) { return x / one_more_than_power(x * polynomial(x * x, alpha, beta)); });
+}
+
+/// Within two units in the last place.
+inline Floats logarithm(Floats x) {
+  constexpr std::int32_t kRootOfHalf = 0x3F3504F3;
+  const auto subnormal = x < 0x1p-126F;
+  const Ints bits = as<Ints>(subnormal ? x * 0x1p24F : x) - kRootOfHalf;
+  const Floats exponent = to_floats((bits >> 23) - (subnormal & 24));
+  const auto mantissa = as<Floats>((bits & 0x7FFFFF) + kRootOfHalf);
+  const Floats s = (mantissa - 1.0F) / (mantissa + 1.0F);
+  const Floats result =
+      multiply_add(exponent, splat(0.693147181F), s * polynomial(s * s, 2, 2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9));
+  const Floats others = x == 0 ? splat(-kInfinity) : x > 0 ? x : splat(__builtin_nanf(""));
+  return (x > 0) & (x < kInfinity) ? result : others;
 }
 
 template <typename Map>
@@ -139,9 +161,7 @@ inline void activate(const Function& function, float* values, std::int64_t count
     case Abs: return map([](Floats x) { return magnitude(x); });
     case Round: return map([](Floats x) { return rounded_below(magnitude(x), splat(0x1p23F), x); });
     case RoundToFloat8: return map([](Floats x) { return nearest_float8(x); });
-    case Log:
-      for (std::int64_t i = 0; i < count; ++i) values[i] = __builtin_logf(values[i]);
-      return;
+    case Log: return map([](Floats x) { return logarithm(x); });
     case Sqrt:
       for (std::int64_t i = 0; i < count; ++i) values[i] = __builtin_sqrtf(values[i]);
       return;

@@ -77,11 +77,11 @@ void multiply_shorts(const Product& product) {
 }  // namespace
 
 constexpr VectorKernels kAvx2Vectors = vector_kernels();
-constexpr Multiplier kAvx2Shorts{.element = Element::Short,
-                                 .panel = kPanel,
-                                 .tile_rows = kTileRows,
-                                 .multiply_adds_per_cycle = 25,
-                                 .multiply = multiply_shorts};
+constexpr Multiplier kAvx2Shorts = [] {
+  Multiplier shorts = main_multiplier<ShortDot, Element::Short>(25);
+  shorts.multiply = multiply_shorts;
+  return shorts;
+}();
 constexpr PackedMultiplier kAvx2Packed = packed_multiplier<ShortDot, NibbleDot>();
 
 }  // namespace octile::cpu

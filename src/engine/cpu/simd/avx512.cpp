@@ -21,8 +21,8 @@ struct ByteDot {
 }  // namespace
 
 constexpr VectorKernels kAvx512Vectors = vector_kernels();
-constexpr Multiplier kAvx512Shorts = multiplier<ShortDot>(Element::Short, 56);
-constexpr Multiplier kAvx512Bytes = multiplier<ByteDot>(Element::Byte, 112);
+constexpr Multiplier kAvx512Shorts = multiplier<ShortDot, Element::Short>(60);
+constexpr Multiplier kAvx512Bytes = main_multiplier<ByteDot, Element::Byte>(120);
 constexpr PackedMultiplier kAvx512Packed = packed_multiplier<ShortDot, ByteDot, ByteDot>();
 
 }  // namespace octile::cpu

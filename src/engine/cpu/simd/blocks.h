@@ -2,8 +2,6 @@
 
 // Conversions between operands and working memory.
 
-#include <limits>
-
 #include "core/tensors.h"
 #include "engine/cpu/kernel_set.h"
 #include "engine/cpu/simd/vectors.h"
@@ -182,6 +180,16 @@ void store_rows(const float* values, std::int64_t pitch, const Block& target, Co
   }
 }
 
+/// A true quotient, as in ONNX: a product with the reciprocal alone would break some ties the other way. Only those up
+/// to 512 are right.
+inline auto divider(float scale) {
+  return [=, inverse = splat(1 / scale)](Floats x) {
+    if constexpr (kLanes < 16) return x / scale;  // Only the widest vectors divide slowly.
+    const Floats estimate = at_most(x * inverse, splat(512));
+    return multiply_add(multiply_add(estimate, splat(-scale), x), inverse, estimate);
+  };
+}
+
 inline void store(const float* values, std::int64_t pitch, const Block& block) {
   if (block.type == DataType::Float32) {
     return store_rows<float>(values, pitch, block, [](const float* from, int) { return read<Floats>(from); });
@@ -192,13 +200,7 @@ inline void store(const float* values, std::int64_t pitch, const Block& block) {
   }
   const std::uint8_t flip = block.type == DataType::Int8 ? 0x80 : 0;
   const Shorts zero_point = splat_shorts(block.grid.zero_point + flip);
-  const float scale = block.grid.scale;
-  // A true quotient, as in ONNX: a product with the reciprocal alone would break some ties the other way.
-  const auto quotient = [=, inverse = splat(1 / scale)](Floats x) {
-    if constexpr (kLanes < 16) return x / scale;  // Only the widest vectors divide slowly.
-    const Floats estimate = at_most(x * inverse, splat(512));
-    return multiply_add(multiply_add(estimate, splat(-scale), x), inverse, estimate);
-  };
+  const auto quotient = divider(block.grid.scale);
   store_rows<std::uint8_t>(values, pitch, block, [=](const float* from, int count) {
     const auto levels = [&](int at) {
       return at < count ? round_to_ints(at_most(quotient(read<Floats>(from + at)), splat(512))) : Ints{};
@@ -210,45 +212,53 @@ inline void store(const float* values, std::int64_t pitch, const Block& block) {
 inline void store_colours(const float* values, std::int64_t pitch, const Block& block) {
   const Grid grid = block.grid;
   const auto lowest = static_cast<float>((block.type == DataType::Int8 ? -128 : 0) - grid.zero_point);
+  const auto quotient = divider(grid.scale);
   Block rest = block;
   // The last pixel is left to `store`, because its fourth byte may not exist.
   for (; rest.columns > kLanes; rest.columns -= kLanes, rest.data += kVectorBytes, values += kLanes) {
     Ints pixels = read<Ints>(rest.data) >> 24 << 24;
     unrolled<3>([&](auto row) {
-      const Floats steps = read<Floats>(values + row * pitch) / grid.scale;
+      const Floats steps = quotient(read<Floats>(values + row * pitch));
       const Ints levels = round_to_ints(at_most(at_least(splat(lowest), steps), splat(lowest + 255)));
       pixels |= ((levels + grid.zero_point) & 0xFF) << (8 * row);
     });
     write(rest.data, pixels);
   }
-  store(values, pitch, rest);
+  Floats last[3];
+  unrolled<3>([&](auto row) { last[row] = read_some<Floats>(values + row * pitch, rest.columns * kWordBytes); });
+  store(reinterpret_cast<const float*>(last), kLanes, rest);
 }
 
-template <typename T, int kBytes>
-void max_of_wide_rows(const Block& source, std::int64_t lines, std::int64_t line_stride, std::byte* output) {
-  using Values = Vector<T, kBytes / sizeof(T)>;
-  constexpr T kLowest = std::is_integral_v<T> ? std::numeric_limits<T>::min() : -std::numeric_limits<T>::infinity();
-  const std::int64_t rows = source.rows;
-  const std::int64_t row_stride = source.row_stride * sizeof(T);
-  const std::int64_t length = source.columns * sizeof(T);
-  for (std::int64_t next = 0; next < length; next += kBytes) {
-    const std::int64_t at = std::min(next, length - kBytes);
-    Values largest = kLowest - Values{};
-    for (std::int64_t line = 0; line < lines; ++line) {
-      const std::byte* from = source.data + line * line_stride + at;
-      for (std::int64_t row = 0; row < rows; ++row) largest = at_least(largest, read<Values>(from + row * row_stride));
-    }
-    write(output + at, largest);
+// In these two, the last piece of a row overlaps the one before it.
+
+inline void copy_every_other(const Block& source, const Block& target) {
+  using Pairs = Vector<std::uint16_t, 8>;
+  using Singles = Vector<std::uint8_t, 8>;
+  const Block from = source;  // Copies that the stores cannot alias.
+  const Block to = target;
+  const std::int64_t last = from.columns - 8;
+  for (std::int64_t row = 0; row < from.rows; ++row) {
+    const std::byte* const pairs = from.data + row * from.row_stride;
+    std::byte* const singles = to.data + row * to.row_stride;
+    for (std::int64_t i = 0; i < last; i += 8)
+      write(singles + i, __builtin_convertvector(read<Pairs>(pairs + 2 * i), Singles));
+    write(singles + last, __builtin_convertvector(read<Pairs>(pairs + 2 * last - 1) >> 8, Singles));
   }
 }
 
-inline void max_of_rows(const Block& block, std::int64_t lines, std::int64_t line_stride, std::byte* output) {
-  const auto take = [&]<typename T>(T) {
-    const bool narrow = block.columns * sizeof(T) < kVectorBytes;
-    (narrow ? max_of_wide_rows<T, 16> : max_of_wide_rows<T, kVectorBytes>)(block, lines, line_stride, output);
-  };
-  if (block.type == DataType::Float32) return take(float{});
-  block.type == DataType::Int8 ? take(std::int8_t{}) : take(std::uint8_t{});
+inline void interleave(const Block& source, std::int64_t partner, const Block& target) {
+  using Singles = Vector<std::uint8_t, 8>;
+  const Block from = source;
+  const Block to = target;
+  for (std::int64_t row = 0; row < from.rows; ++row) {
+    for (std::int64_t next = 0; next < from.columns; next += 8) {
+      const std::int64_t i = std::min(next, from.columns - 8);
+      const std::byte* const singles = from.data + row * from.row_stride + i;
+      write(to.data + row * to.row_stride + 2 * i,
+            __builtin_shufflevector(read<Singles>(singles), read<Singles>(singles + partner), 0, 8, 1, 9, 2, 10, 3, 11,
+                                    4, 12, 5, 13, 6, 14, 7, 15));
+    }
+  }
 }
 
 }  // namespace

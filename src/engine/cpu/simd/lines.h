@@ -51,17 +51,6 @@ void with_fold(Fold kind, Body body) {
   kind == Fold::Max ? body(std::integral_constant<Fold, Fold::Max>{}) : body(std::integral_constant<Fold, Fold::Min>{});
 }
 
-inline void fold_columns(Fold kind, const float* values, std::int64_t rows, std::int64_t columns, float* results) {
-  with_fold(kind, [&](auto constant) {
-    for (std::int64_t column = 0; column < columns; column += kLanes) {
-      auto result = read<Floats>(results + column);
-      for (std::int64_t row = 0; row < rows; ++row)
-        result = fold<constant>(result, read<Floats>(values + row * columns + column));
-      write(results + column, result);
-    }
-  });
-}
-
 inline void fold_rows(Fold kind, const float* values, std::int64_t rows, std::int64_t columns, float* results) {
   with_fold(kind, [&](auto constant) {
     for (std::int64_t row = 0; row < rows; ++row, values += columns) {
@@ -97,17 +86,73 @@ inline void softmax_columns(float* values, std::int64_t rows, std::int64_t pitch
   }
 }
 
-inline void normalize(const Normalization& normalization, const float* from, std::int64_t length, float* to) {
-  const auto count = static_cast<float>(length);
-  const auto value = [=](std::int64_t i) { return read<Floats>(from + i); };
-  const Floats mean = normalization.center ? fold_line<Fold::Sum>(length, value) / count : Floats{};
-  const Floats squares =
-      fold_line<Fold::Sum>(length, [=](std::int64_t i) { return (value(i) - mean) * (value(i) - mean); });
-  const float factor = 1 / __builtin_sqrtf(squares[0] / count + normalization.epsilon);
+/// Each step is taken for all rows before the next, so that short rows need not wait for their own folds.
+[[gnu::flatten]] inline void weigh_scores(const Scores& work) {
+  const Scores scores = work;  // A copy that the stores cannot alias.
+  const auto seen = [&](std::int64_t row) { return std::min(scores.columns, scores.first_seen + row); };
+  for (std::int64_t row = 0; row < scores.rows; ++row) {
+    float* const line = scores.values + row * scores.pitch;
+    const std::int64_t count = seen(row);
+    Floats largest = splat(-kInfinity);
+    const auto take = [&](std::int64_t i, int some) {
+      Floats x = read<Floats>(line + i) * scores.scale;
+      if (scores.mask != nullptr) x += read_some<Floats>(scores.mask + row * scores.mask_pitch + i, some * kWordBytes);
+      if (some < kLanes) x = lane_numbers() < some ? x : splat(-kInfinity);
+      write(line + i, x);
+      largest = at_least(largest, x);
+    };
+    std::int64_t i = 0;
+    for (; i + kLanes <= count; i += kLanes) take(i, kLanes);
+    if (i < count) take(i, static_cast<int>(count - i));
+    largest = fold_lanes<Fold::Max>(largest);
+    scores.shares[row] = largest[0] == -kInfinity ? 0 : largest[0];
+  }
+  for (std::int64_t row = 0; row < scores.rows; ++row) {
+    float* const line = scores.values + row * scores.pitch;
+    const std::int64_t count = seen(row);
+    const Floats largest = splat(scores.shares[row]);
+    Floats sum{};
+    std::int64_t i = 0;
+    for (; i < count; i += kLanes) {
+      const Floats weights = power_of_two((read<Floats>(line + i) - largest) * kLog2E);
+      write(line + i, weights);
+      sum += weights;
+    }
+    for (; i < scores.columns; i += kLanes) write(line + i, Floats{});
+    scores.shares[row] = fold_lanes<Fold::Sum>(sum)[0];
+  }
+  map_vectors(scores.shares, scores.rows, [](Floats sums) { return sums == 0 ? sums : 1.0F / sums; });
+}
+
+/// Likewise.
+[[gnu::flatten]] inline void normalize(const Normalization& normalization, const Block& source, float* to,
+                                       std::int64_t pitch) {
+  const Block block = source;  // A copy that the stores cannot alias.
+  const auto count = static_cast<float>(block.columns);
+  const auto values_of = [&](std::int64_t row) {
+    return [from = reinterpret_cast<const float*>(block.data) + row * block.row_stride](std::int64_t i) {
+      return read<Floats>(from + i);
+    };
+  };
+  float means[kMostNormalizedRows]{};
+  float factors[kMostNormalizedRows]{};
+  for (std::int64_t row = 0; normalization.center && row < block.rows; ++row)
+    means[row] = fold_line<Fold::Sum>(block.columns, values_of(row))[0] / count;
+  for (std::int64_t row = 0; row < block.rows; ++row) {
+    const auto square = [value = values_of(row), mean = splat(means[row])](std::int64_t i) {
+      return (value(i) - mean) * (value(i) - mean);
+    };
+    factors[row] = 1 / __builtin_sqrtf(fold_line<Fold::Sum>(block.columns, square)[0] / count + normalization.epsilon);
+  }
   const float* const scales = normalization.scales.data();
   const float* const biases = normalization.biases.data();
-  for (std::int64_t i = 0; i < length; i += kLanes)
-    write(to + i, multiply_add((value(i) - mean) * factor, read<Floats>(scales + i), read<Floats>(biases + i)));
+  for (std::int64_t row = 0; row < block.rows; ++row, to += pitch) {
+    const auto value = values_of(row);
+    const Floats mean = splat(means[row]);
+    const Floats factor = splat(factors[row]);
+    for (std::int64_t i = 0; i < block.columns; i += kLanes)
+      write(to + i, multiply_add((value(i) - mean) * factor, read<Floats>(scales + i), read<Floats>(biases + i)));
+  }
 }
 
 inline void dot_rows(const Block& matrix, const float* vector, float* results) {

@@ -19,7 +19,7 @@ struct ShortDot {
 }  // namespace
 
 constexpr VectorKernels kPortableVectors = vector_kernels();
-constexpr Multiplier kPortableShorts = multiplier<ShortDot>(Element::Short, 10);
+constexpr Multiplier kPortableShorts = main_multiplier<ShortDot, Element::Short>(10);
 constexpr PackedMultiplier kPortablePacked = packed_multiplier<ShortDot>();
 
 }  // namespace octile::cpu

@@ -4,7 +4,7 @@
 #include "engine/cpu/simd/blocks.h"
 #include "engine/cpu/simd/cached.h"
 #include "engine/cpu/simd/cells.h"
-#include "engine/cpu/simd/depthwise.h"
+#include "engine/cpu/simd/columns.h"
 #include "engine/cpu/simd/lines.h"
 #include "engine/cpu/simd/multiply.h"
 #include "engine/cpu/simd/packed.h"
@@ -26,6 +26,8 @@ constexpr VectorKernels vector_kernels() {
           .load = load,
           .store = store,
           .store_colours = store_colours,
+          .copy_every_other = copy_every_other,
+          .interleave = interleave,
           .stage = stage,
           .combine = combine,
           .combine_in_place = combine_in_place,
@@ -35,23 +37,25 @@ constexpr VectorKernels vector_kernels() {
           .fold_rows = fold_rows,
           .softmax_rows = softmax_rows,
           .softmax_columns = softmax_columns,
+          .weigh_scores = weigh_scores,
           .normalize = normalize,
           .dot_rows = dot_rows,
           .weigh_rows = weigh_rows,
           .blend = blend,
-          .max_of_rows = max_of_rows,
+          .resample = resample,
+          .pool = pool,
+          .max_as_stored = max_as_stored,
+          .find_moments = find_moments,
           .requantize = requantize,
-          .rescale = rescale,
           .add_sums = add_sums,
-          .depthwise = depthwise,
           .update_cells = update_cells,
           .stage_levels = stage_levels,
           .to_brain_floats = to_brain_floats,
           .unpack_brain_floats = unpack_brain_floats,
           .multiply_cached = multiply_cached,
-          .winograd2 = {transform_input<Winograd2>, transform_output<Winograd2>},
-          .winograd4 = {transform_input<Winograd4>, transform_output<Winograd4>},
-          .floats = multiplier<FloatDot>(Element::Float, 2 * kLanes)};
+          .winograd2 = winograd_transforms<Winograd2>(),
+          .winograd4 = winograd_transforms<Winograd4>(),
+          .floats = main_multiplier<FloatDot, Element::Float>(2 * kLanes)};
 }
 
 }  // namespace

@@ -195,16 +195,16 @@ inline Ints round_to_ints(Floats x) {
 
 template <typename T>
 Ints widen(const void* address) {
-  return __builtin_convertvector(__builtin_convertvector(read<Vector<T, 4> >(address), Vector<std::int16_t, 4>), Ints);
+  return __builtin_convertvector(__builtin_convertvector(read<Vector<T, 4>>(address), Vector<std::int16_t, 4>), Ints);
 }
 
 template <typename T>
 Shorts widen_to_shorts(const void* address) {
-  return __builtin_convertvector(read<Vector<T, 8> >(address), Shorts);
+  return __builtin_convertvector(read<Vector<T, 8>>(address), Shorts);
 }
 
 inline Ints widen_shorts(const void* address) {
-  return __builtin_convertvector(read<Vector<std::int16_t, 4> >(address), Ints);
+  return __builtin_convertvector(read<Vector<std::int16_t, 4>>(address), Ints);
 }
 
 template <bool kShifted = true>
@@ -231,6 +231,58 @@ void copy_few(void* to, const void* from, int count) {
     std::memcpy(static_cast<char*>(to) + done, static_cast<const char*>(from) + done, kPiece);
     done += kPiece;
   });
+}
+
+/// The first `count` bytes of a vector, which is at least one and may be all. Nothing after them is touched.
+template <typename V>
+V read_some(const void* address, int count) {
+#if OCTILE_VECTOR_BYTES == 64
+  const std::uint64_t mask = ~std::uint64_t{0} >> (64 - count);
+  if constexpr (sizeof(V) == 16) {
+    return as<V>(_mm_maskz_loadu_epi8(mask, address));
+  } else if constexpr (sizeof(V) == 32) {
+    return as<V>(_mm256_maskz_loadu_epi8(mask, address));
+  } else {
+    return as<V>(_mm512_maskz_loadu_epi8(mask, address));
+  }
+#else
+  if (count == sizeof(V)) return read<V>(address);
+  V vector{};
+  copy_few<sizeof(V)>(&vector, address, count);
+  return vector;
+#endif
+}
+
+template <typename V>
+void write_some(void* address, V vector, int count) {
+#if OCTILE_VECTOR_BYTES == 64
+  const std::uint64_t mask = ~std::uint64_t{0} >> (64 - count);
+  if constexpr (sizeof(V) == 16) {
+    _mm_mask_storeu_epi8(address, mask, as<__m128i>(vector));
+  } else if constexpr (sizeof(V) == 32) {
+    _mm256_mask_storeu_epi8(address, mask, as<__m256i>(vector));
+  } else {
+    _mm512_mask_storeu_epi8(address, mask, as<__m512i>(vector));
+  }
+#else
+  count == sizeof(V) ? write(address, vector) : copy_few<sizeof(V)>(address, &vector, count);
+#endif
+}
+
+/// Like `widen`, but reads only `count` values if that is less than a vector.
+template <typename T>
+Ints widen_some(const void* address, int count) {
+  if (__builtin_constant_p(count) && count >= kLanes) return widen<T>(address);
+  const auto few = read_some<Vector<T, kLanes>>(address, std::min(count, kLanes));
+  return widen<T>(&few);
+}
+
+/// Bytes `kIndex * kCount` onwards.
+template <int kCount, int kIndex>
+Vector<std::uint8_t, kCount> piece_of(Bytes bytes) {
+  return [&]<int... kByte>(std::integer_sequence<int, kByte...>) {
+    return __builtin_shufflevector(bytes, bytes, kIndex * kCount + kByte...);
+  }(std::make_integer_sequence<int, kCount>{});
 }
 
 }  // namespace

@@ -132,5 +132,10 @@ template <typename F>
   }
 }
 
+template <typename F>
+constexpr WinogradTransforms winograd_transforms() {
+  return {transform_input<F>, transform_output<F>, kVectorBytes == 64 ? 6 : 3};
+}
+
 }  // namespace
 }  // namespace octile::cpu

@@ -101,6 +101,30 @@ template <typename A, typename B, typename V>
   });
 }
 
+/// Bytes outside the mask are not touched.
+inline void copy_masked(void* to, const void* from, std::uint64_t mask, int bytes) {
+  for (int i = 0; i < bytes; ++i) {
+    if ((mask >> i & 1) != 0) static_cast<char*>(to)[i] = static_cast<const char*>(from)[i];
+  }
+}
+
+template <typename V>
+[[gnu::noinline]] V load_masked(std::uint64_t mask, const void* address) {
+  V vector{};
+  copy_masked(&vector, address, mask, sizeof vector);
+  return vector;
+}
+
+template <typename V>
+[[gnu::noinline]] void store_masked(void* address, std::uint64_t mask, V vector) {
+  copy_masked(address, &vector, mask, sizeof vector);
+}
+
+[[gnu::noinline]] inline __m512 permute(__m512i indices, __m512 table) {
+  return tabulate<__m512, float>(
+      [&, lanes = Lanes<std::int32_t, __m512i>(indices)](int i) { return table[lanes.at[i] & 15]; });
+}
+
 struct TileState {
   std::uint8_t shapes[64];  ///< As LDTILECFG reads them; all zero until then.
   __m512i rows[8][16];
@@ -138,8 +162,16 @@ inline __m128i _mm_loadl_epi64(const void* address) {
 #define _mm256_dpwssd_avx_epi32 x86_model::dot<std::int16_t, std::int16_t>
 #define _mm256_dpbusd_avx_epi32 x86_model::dot<std::uint8_t, std::int8_t>
 
+#define _mm_maskz_loadu_epi8 x86_model::load_masked<__m128i>
+#define _mm256_maskz_loadu_epi8 x86_model::load_masked<__m256i>
+#define _mm512_maskz_loadu_epi8 x86_model::load_masked<__m512i>
+#define _mm_mask_storeu_epi8 x86_model::store_masked
+#define _mm256_mask_storeu_epi8 x86_model::store_masked
+#define _mm512_mask_storeu_epi8 x86_model::store_masked
+
 #define _mm512_cvtps_ph x86_model::to_halves<__m256i>
 #define _mm512_cvtph_ps x86_model::from_halves<__m512>
+#define _mm512_permutexvar_ps x86_model::permute
 #define _mm512_fmadd_ps x86_model::fused_multiply_add
 #define _mm512_cvtps_epi32 x86_model::round_to_integers<__m512i>
 #define _mm512_cvtepi8_epi32 x86_model::extend<__m512i, std::int8_t, std::int32_t>
