@@ -13,14 +13,20 @@ bool is_curve(Activation::Kind kind) {
   return std::ranges::count(std::array{Clip, LeakyRelu, Silu, HardSwish, Gelu}, kind) > 0;
 }
 
+/// Whether there is a residual that can be a Requantization's addends.
+bool adds_floats_first(const Convolution& convolution, const Step& step) {
+  const Operand* const residual = residual_of(step);
+  return residual != nullptr && residual->type == DataType::Float32 &&
+         (!convolution.residual_after_activation || convolution.activation.kind == Activation::Kind::None);
+}
+
 // Whether VectorKernels::requantize can do all the work, for each kind of output.
 
 bool ends_in_floats(const Convolution& convolution, const Step& step) {
   const Activation::Kind kind = convolution.activation.kind;
-  const Operand* const residual = residual_of(step);
   return step.outputs.size() == 1 && step.outputs[0].type == DataType::Float32 &&
-         (residual == nullptr || residual->type == DataType::Float32) &&
-         (kind == Activation::Kind::None || (is_curve(kind) && (!residual || !convolution.residual_after_activation)));
+         (residual_of(step) == nullptr || adds_floats_first(convolution, step)) &&
+         (kind == Activation::Kind::None || is_curve(kind));
 }
 
 bool ends_in_levels(const Convolution& convolution, const Step& step, bool float_sums) {
@@ -64,11 +70,11 @@ Epilogue::Epilogue(const Layer& layer, bool float_sums)
   for (const Operand& output : step.outputs) outputs_.emplace_back(output);
   if (ends_in_levels(layer.convolution, step, float_sums)) {
     restate_in_levels(step);
-  } else if (ends_in_floats(layer.convolution, step)) {
-    passes_ = Passes::OneToFloats;
-    constants_.curve = function_of(activation_);
-  } else if (is_curve(activation_.kind) && (!residual_ || residual_after_activation_)) {
-    constants_.curve = function_of(std::exchange(activation_, {}));
+  } else {
+    if (ends_in_floats(layer.convolution, step)) passes_ = Passes::OneToFloats;
+    adds_first_ = adds_floats_first(layer.convolution, step);
+    if (is_curve(activation_.kind) && (!residual_ || residual_after_activation_ || adds_first_))
+      constants_.curve = function_of(std::exchange(activation_, {}));
   }
   constants_.output_pitch = outputs_[0].pitch;
   if (residual_) constants_.residual_pitch = residual_->pitch;
@@ -139,6 +145,7 @@ Requantization Epilogue::scaling_of(const Sums& sums, const Workspace& workspace
   work.channels = sums.channels;
   work.scales = &tables_->scales[sums.first_channel];
   work.biases = &tables_->biases[sums.first_channel];
+  if (adds_first_) work.addends = reinterpret_cast<const float*>(residual_->of(sums, workspace).data);
   if (row_grids_) {
     const Block grids = row_grids_->of({.first_pixel = sums.first_pixel}, workspace);
     work.row_grids = reinterpret_cast<const float*>(grids.data);
@@ -155,22 +162,20 @@ Upcoming Epilogue::destination(const Sums& sums, const Workspace& workspace) con
 
 bool Epilogue::suits_tiles() const {
   if (passes_ == Passes::OneToLevels) return constants_.sums_type == DataType::Int32;
-  return passes_ == Passes::OneToFloats && !row_grids_ && only_clips(activation_);
+  return passes_ == Passes::OneToFloats && !row_grids_ && only_clips({constants_.curve.kind});
 }
 
 Requantization Epilogue::one_pass_of(const Sums& sums, const Workspace& workspace) const {
   Requantization work = scaling_of(sums, workspace);
   std::byte* const output = outputs_[0].of(sums, workspace).data;
-  const std::byte* const residual = residual_ ? residual_->of(sums, workspace).data : nullptr;
   if (passes_ == Passes::OneToFloats) {
-    work.addends = reinterpret_cast<const float*>(residual);
     work.floats = reinterpret_cast<float*>(output);
     return work;
   }
   work.pieces = &tables_->pieces;
   if (!tables_->gains.empty()) work.gains = &tables_->gains[sums.first_channel];
   if (!tables_->ceilings.empty()) work.ceilings = &tables_->ceilings[sums.first_channel];
-  work.residual = reinterpret_cast<const std::uint8_t*>(residual);
+  if (residual_) work.residual = reinterpret_cast<const std::uint8_t*>(residual_->of(sums, workspace).data);
   work.output = reinterpret_cast<std::uint8_t*>(output);
   return work;
 }
@@ -197,13 +202,12 @@ void Epilogue::finish_in_floats(const Sums& sums, Workspace& workspace) const {
   const float* slopes = activation_.kind == Activation::Kind::PRelu ? &tables_->slopes[sums.first_channel] : nullptr;
 
   Requantization work = scaling_of(sums, workspace);
-  work.channels = static_cast<int>(pitch);
   work.floats = workspace.first;
   work.output_pitch = pitch;
   vectors_->requantize(work);
-  if (residual_ && !residual_after_activation_) add_residual();
+  if (residual_ && !adds_first_ && !residual_after_activation_) add_residual();
   vectors_->activate({activation_.kind, activation_.alpha, activation_.beta, slopes, pitch}, workspace.first, count);
-  if (residual_ && residual_after_activation_) add_residual();
+  if (residual_ && !adds_first_ && residual_after_activation_) add_residual();
   if (outputs_.size() > 1) vectors_->store(workspace.first, pitch, outputs_[1].of(sums, workspace));
   if (!tables_->gains.empty())
     vectors_->scale_columns(workspace.first, sums.pixels, pitch, &tables_->gains[sums.first_channel]);

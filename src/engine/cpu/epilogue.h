@@ -66,6 +66,7 @@ class Epilogue {
   std::optional<Pixels> residual_;
   std::optional<Pixels> row_grids_;
   bool residual_after_activation_;
+  bool adds_first_ = false;  ///< Whether the residual is the addends of `constants_`.
   std::vector<Pixels> outputs_;
   Passes passes_ = Passes::Several;
   Requantization constants_;

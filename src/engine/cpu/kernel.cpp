@@ -57,7 +57,7 @@ void copy_block(const VectorKernels& vectors, const Block& from, const Block& to
   if (from.type != to.type || from.grid != to.grid) {
     vectors.load(from, workspace.first, from.columns);
     vectors.store(workspace.first, from.columns, to);
-  } else if (is_8bit(from.type) && from.column_stride == 2 && to.column_stride == 1 && from.columns >= kLeastShuffled) {
+  } else if (from.column_stride == 2 && to.column_stride == 1 && can_shuffle(from.type, from.columns)) {
     vectors.copy_every_other(from, to);
   } else if (is_8bit(from.type)) {
     copy_elements<std::uint8_t>(from, to);

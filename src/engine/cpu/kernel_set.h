@@ -282,7 +282,6 @@ struct Scores {
 };
 
 constexpr int kMostNormalizedRows = 16;
-constexpr int kLeastShuffled = 9;
 
 /// The taps of a window that fall inside the input along one axis.
 struct Reach {
@@ -306,6 +305,10 @@ inline bool has_whole_vectors(const Block& block, int lanes) {
   return block.type == DataType::Float32 && block.column_stride == 1 && block.columns % lanes == 0;
 }
 
+inline bool can_shuffle(DataType type, std::int64_t columns) {
+  return (type == DataType::Int8 || type == DataType::UInt8 || type == DataType::Float32) && columns > 8;
+}
+
 /// Everything but integer multiplication. Pointers to floats are to working memory.
 struct VectorKernels {
   int lanes = 0;  ///< Floats in a vector.
@@ -316,8 +319,8 @@ struct VectorKernels {
   /// Like `store` for three 8-bit rows that interleave as the channels of four-byte pixels. It writes each fourth byte
   /// back as it found it, and reads nothing past the values.
   void (*store_colours)(const float* values, std::int64_t pitch, const Block&) = nullptr;
-  /// Channel shuffles of bytes, in rows of at least kLeastShuffled: from a column stride of 2 to one of 1, and the
-  /// other way, where the columns between come from `partner` bytes further on.
+  /// Channel shuffles, for blocks that `can_shuffle`: from a column stride of 2 to one of 1, and the other way, where
+  /// the columns between come from `partner` elements further on.
   void (*copy_every_other)(const Block& from, const Block& to) = nullptr;
   void (*interleave)(const Block& from, std::int64_t partner, const Block& to) = nullptr;
   /// Like `load`, but to a multiplier's elements, without the grid's scale. Floats become Shorts in steps of it.

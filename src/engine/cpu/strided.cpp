@@ -74,17 +74,16 @@ bool combines_in_place(const Block& block, int lanes) {
   return block.type == DataType::Float32 && block.column_stride <= 1 && block.columns % lanes == 0;
 }
 
-/// For a copy of bytes that takes from two runs in turn, as a channel shuffle does.
+/// For a copy that takes from two runs in turn, as a channel shuffle does.
 std::optional<Kernel> interleaving_kernel(const Step& step, const Machine& machine) {
-  if (!is_plain_copy(step) || !is_8bit(step.inputs[0].type) || !same_format(step.inputs[0], step.outputs[0]))
-    return std::nullopt;
+  if (!is_plain_copy(step) || !same_format(step.inputs[0], step.outputs[0])) return std::nullopt;
   std::vector<Axis> axes = axes_of(step);
   const auto output_stride = [](const Axis& axis) { return axis.strides[0]; };
   const Axis pair = take_least(axes, output_stride);
   Axis columns = take_least(axes, output_stride);
   Axis rows = take_least(axes, output_stride);
   if (pair.length != 2 || pair.strides[0] != 1 || columns.strides[0] != 2 || columns.strides[1] != 1 ||
-      columns.length < kLeastShuffled) {
+      !can_shuffle(step.inputs[0].type, columns.length)) {
     return std::nullopt;
   }
   columns.step = columns.length;

@@ -138,7 +138,7 @@ TEST_P(Kernels, CopiesEveryOtherElement) {
 
 TEST_P(Kernels, ShufflesOfChannels) {
   for (const std::int64_t half : {8, 9, 16, 58}) {
-    for (const Form& form : {kU8, kShiftedS8}) {
+    for (const Form& form : {kU8, kShiftedS8, kF16, kF32}) {
       const Shape shape{300, 2, half};
       const Form pairs = ordered(form, {0, 2, 1});
       check(name_of({form, pairs}, shape), one_step(Elementwise{}, shape, shape, {form, pairs}));

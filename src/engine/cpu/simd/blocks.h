@@ -89,6 +89,25 @@ inline void load_turned(const Block& source, float* values, std::int64_t pitch) 
   }
 }
 
+/// From three planes of floats to pixels without gaps. The last vectors overlap those before them.
+inline void load_colours(const Block& source, float* values) {
+  const Block block = source;
+  for (std::int64_t next = 0; next < block.rows; next += kLanes) {
+    const std::int64_t pixel = std::min(next, block.rows - kLanes);
+    const auto plane = [&](int i) {
+      return read<Floats>(reinterpret_cast<const float*>(block.data) + i * block.column_stride + pixel);
+    };
+    unrolled<3>([&](auto v) {
+      constexpr int kFirst = v * kLanes;
+      const Floats two =
+          shuffled(plane(0), plane(1), [](int lane) { return (kFirst + lane) / 3 + (kFirst + lane) % 3 % 2 * kLanes; });
+      write(values + 3 * pixel + kFirst, shuffled(two, plane(2), [](int lane) {
+              return (kFirst + lane) % 3 == 2 ? kLanes + (kFirst + lane) / 3 : lane;
+            }));
+    });
+  }
+}
+
 inline void load(const Block& block, float* values, std::int64_t pitch) {
   if (block.type == DataType::UInt8) return load_levels<std::uint8_t, true>(block, values, pitch);
   if (block.type == DataType::Int8) return load_levels<std::int8_t, true>(block, values, pitch);
@@ -97,8 +116,10 @@ inline void load(const Block& block, float* values, std::int64_t pitch) {
         block, values, pitch, [](const std::uint16_t* from, float* to) { write(to, from_halves(read<Halves>(from))); },
         half_to_float);
   }
-  if (block.row_stride == 1 && block.column_stride > 1 && block.rows >= kLanes && pitch >= kLanes)
-    return load_turned(block, values, pitch);
+  if (block.row_stride == 1 && block.column_stride > 1 && block.rows >= kLanes) {
+    if (pitch >= kLanes) return load_turned(block, values, pitch);
+    if (pitch == 3 && block.columns == 3) return load_colours(block, values);
+  }
   convert_rows<float, kLanes>(
       block, values, pitch, [](const float* from, float* to) { write(to, read<Floats>(from)); },
       [](float value) { return value; });
@@ -164,18 +185,14 @@ void store_rows(const float* values, std::int64_t pitch, const Block& target, Co
     for (std::int64_t i = 0; i < block.columns; i += kWidth) {
       const int count = static_cast<int>(std::min(kWidth, block.columns - i));
       const auto vector = convert(values + i, count);
-      if (block.column_stride == 1 && count == kWidth) {
-        write(to + i, vector);
+      if (block.column_stride == 1) {
+        count == kWidth ? write(to + i, vector) : write_some(to + i, vector, count * sizeof(To));
         continue;
       }
       To elements[kVectorBytes / sizeof(To)];
       write(elements, vector);
-      if (block.column_stride == 1) {
-        copy_few<kVectorBytes>(to + i, elements, count * static_cast<int>(sizeof(To)));
-      } else {
 #pragma GCC unroll 4
-        for (int j = 0; j < count; ++j) to[(i + j) * block.column_stride] = elements[j];
-      }
+      for (int j = 0; j < count; ++j) to[(i + j) * block.column_stride] = elements[j];
     }
   }
 }
@@ -229,36 +246,43 @@ inline void store_colours(const float* values, std::int64_t pitch, const Block& 
   store(reinterpret_cast<const float*>(last), kLanes, rest);
 }
 
-// In these two, the last piece of a row overlaps the one before it.
+/// Calls `copy(from, to, column, is_last)` with the starts of each row, for pieces of eight columns. The last piece of
+/// a row overlaps the one before it.
+template <typename Copy>
+void copy_in_eights(const Block& source, const Block& target, Copy copy) {
+  const auto of_type = [&]<typename T>(T /*element*/) {
+    const Block from = source;  // Copies that the stores cannot alias.
+    const Block to = target;
+    for (std::int64_t row = 0; row < from.rows; ++row) {
+      const T* const first = reinterpret_cast<const T*>(from.data) + row * from.row_stride;
+      T* const result = reinterpret_cast<T*>(to.data) + row * to.row_stride;
+      for (std::int64_t column = 0; column < from.columns - 8; column += 8)
+        copy(first, result, column, std::false_type{});
+      copy(first, result, from.columns - 8, std::true_type{});
+    }
+  };
+  source.type == DataType::Float32 ? of_type(float{}) : of_type(std::uint8_t{});
+}
 
 inline void copy_every_other(const Block& source, const Block& target) {
-  using Pairs = Vector<std::uint16_t, 8>;
-  using Singles = Vector<std::uint8_t, 8>;
-  const Block from = source;  // Copies that the stores cannot alias.
-  const Block to = target;
-  const std::int64_t last = from.columns - 8;
-  for (std::int64_t row = 0; row < from.rows; ++row) {
-    const std::byte* const pairs = from.data + row * from.row_stride;
-    std::byte* const singles = to.data + row * to.row_stride;
-    for (std::int64_t i = 0; i < last; i += 8)
-      write(singles + i, __builtin_convertvector(read<Pairs>(pairs + 2 * i), Singles));
-    write(singles + last, __builtin_convertvector(read<Pairs>(pairs + 2 * last - 1) >> 8, Singles));
-  }
+  copy_in_eights(source, target, []<typename T>(const T* from, T* to, std::int64_t column, auto is_last) {
+    // Nothing after the last element may be read.
+    constexpr int kBack = is_last ? 1 : 0;
+    Vector<T, 16> pairs;
+    std::memcpy(&pairs, from + 2 * column - kBack, sizeof pairs);
+    const auto singles = __builtin_shufflevector(pairs, pairs, kBack, 2 + kBack, 4 + kBack, 6 + kBack, 8 + kBack,
+                                                 10 + kBack, 12 + kBack, 14 + kBack);
+    std::memcpy(to + column, &singles, sizeof singles);
+  });
 }
 
 inline void interleave(const Block& source, std::int64_t partner, const Block& target) {
-  using Singles = Vector<std::uint8_t, 8>;
-  const Block from = source;
-  const Block to = target;
-  for (std::int64_t row = 0; row < from.rows; ++row) {
-    for (std::int64_t next = 0; next < from.columns; next += 8) {
-      const std::int64_t i = std::min(next, from.columns - 8);
-      const std::byte* const singles = from.data + row * from.row_stride + i;
-      write(to.data + row * to.row_stride + 2 * i,
-            __builtin_shufflevector(read<Singles>(singles), read<Singles>(singles + partner), 0, 8, 1, 9, 2, 10, 3, 11,
-                                    4, 12, 5, 13, 6, 14, 7, 15));
-    }
-  }
+  copy_in_eights(source, target, [=]<typename T>(const T* from, T* to, std::int64_t column, bool /*is_last*/) {
+    Vector<T, 8> runs[2];
+    unrolled<2>([&](auto i) { std::memcpy(&runs[i], from + column + i * partner, sizeof runs[i]); });
+    const auto pairs = __builtin_shufflevector(runs[0], runs[1], 0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15);
+    std::memcpy(to + 2 * column, &pairs, sizeof pairs);
+  });
 }
 
 }  // namespace
