@@ -113,7 +113,7 @@ inline Floats logarithm(Floats x) {
   const Floats result =
       multiply_add(exponent, splat(0.693147181F), s * polynomial(s * s, 2, 2.0F / 3, 2.0F / 5, 2.0F / 7, 2.0F / 9));
   const Floats others = x == 0 ? splat(-kInfinity) : x > 0 ? x : splat(__builtin_nanf(""));
-  return (x > 0) & (x < kInfinity) ? result : others;
+  return ((x > 0) & (x < kInfinity)) ? result : others;
 }
 
 template <typename Map>
