@@ -1,5 +1,6 @@
 """Models in which only weights are quantized: making them, and running those that other tools make."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -155,6 +156,69 @@ def test_a_model_is_quantized_without_samples(perceptron, bits, reference, sqnr_
 def test_what_needs_samples_is_refused_without_them(perceptron, options):
     with pytest.raises(octile.InputError, match="--data"):
         octile.quantize(perceptron, output="q.onnx", **options, **CPU)
+
+
+def write_block(kind):
+    """A normalization with a few strong channels, and what may follow it."""
+    builder = Builder()
+    add, linear, rng = builder.add, builder.linear, builder.rng
+    gains = builder.constant(np.where(np.arange(128) % 32 == 5, 40.0, 1.0))
+    if kind == "root mean square":
+        x = add("RMSNormalization", "x", gains)
+    else:
+        x = add("LayerNormalization", "x", gains, rng.normal(size=128))
+    if kind == "gate":
+        opening = linear(x, 128, 96, 0.1)
+        values = add("Add", linear(x, 128, 96), rng.normal(size=96))
+        x = linear(add("Mul", add("Mul", opening, add("Sigmoid", opening)), values), 96, 128)
+    elif kind == "flattened":
+        x = add("Gemm", add("Reshape", x, [-1, 128]), rng.normal(size=(128, 128)), rng.normal(size=128), transB=1)
+        x = add("Reshape", x, [-1, 4, 128])
+    elif kind == "halved rows":
+        x = add("Reshape", add("Gemm", add("Reshape", x, [-1, 64]), rng.normal(size=(64, 64))), [-1, 4, 128])
+    elif kind == "square":
+        x = linear(add("Mul", x, x), 128, 128)
+    elif kind == "residual":
+        x = add("Add", x, linear(x, 128, 128))
+    elif kind == "shared gains":
+        x = add("Add", linear(x, 128, 128), add("Mul", "x", gains))
+    else:
+        x = linear(x, 128, 128)
+    linear(x, 128, 32, outputs=["y"])
+    return builder.save(Path("float.onnx"), {"x": ["batch", 4, 128]}, {"y": ["batch", 4, 32]}, opset=23)
+
+
+SCALED_BLOCKS = ["plain", "root mean square", "gate", "flattened"]
+
+
+@pytest.mark.parametrize("kind", [*SCALED_BLOCKS, "halved rows", "square", "residual", "shared gains"])
+def test_scaling_helps_4_bit_weights_and_changes_no_float_result(kind, reference, sqnr_db):
+    model = write_block(kind)
+    samples, unseen = np.random.default_rng(1).normal(size=(2, 128, 4, 128)).astype(np.float32)
+    octile.quantize(model, samples, "q.onnx", bits="w4", **CPU)
+    plan = json.loads(Path("q.plan.json").read_text())
+    nearest = [{key: entry[key] for key in entry.keys() - {"levels", "scales"}} for entry in plan["packed"]]
+
+    def error_db(file):
+        return sqnr_db(reference(file, {"x": unseen})["y"], reference(model, {"x": unseen})["y"])
+
+    def with_edits(**edits):
+        Path("edited.json").write_text(json.dumps(plan | edits))
+        with pytest.warns(octile.ResultWarning, match="check"):
+            octile.quantize(model, output="edited.onnx", plan="edited.json", **CPU)
+        return error_db("edited.onnx")
+
+    assert len(plan["equalizations"]) == (2 if kind == "gate" else int(kind in SCALED_BLOCKS))
+    assert with_edits(packed=[entry for entry in nearest if entry["bits"] == 8]) > 40
+    if kind in SCALED_BLOCKS:
+        scaled = with_edits(packed=nearest)
+        assert scaled > with_edits(packed=nearest, equalizations=[]) + 1.5
+        assert error_db("q.onnx") > scaled - 0.5
+    Path("edited.json").write_text(
+        json.dumps(plan | {"packed": nearest, "equalizations": [{"tensor": "x", "factors": [2]}]})
+    )
+    with pytest.raises(octile.InputError, match="no constants can take its factors"):
+        octile.quantize(model, output="refused.onnx", plan="edited.json", **CPU)
 
 
 def random_bytes(builder, *shape):

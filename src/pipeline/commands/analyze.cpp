@@ -18,8 +18,8 @@
 #include "pipeline/runner.h"
 #include "pipeline/samples.h"
 #include "quant/measuring/references.h"
-#include "quant/methods/equalization.h"
 #include "quant/model/preparation.h"
+#include "quant/plan/qdq_writer.h"
 #include "targets/unquantize.h"
 
 namespace octile {
@@ -55,7 +55,7 @@ std::vector<FloatForm> float_forms(const Model& original, const Model& quantized
     }
     if (preparation->expands_fused) expand_fused_operators(model);
     model = simplified(model, preparation->folds_batch_norm);
-    equalize(model, plan.equalizations);
+    apply_equalizations(model, plan);
     return {{model, true}};
   }
   fold_parameters(model);

@@ -56,12 +56,18 @@ FloatExport read_float_export(Model decoder) {
 
 /// The decoder's, then the encoder's.
 using PartPlans = std::array<Plan, 2>;
+/// Before the names of the encoder's layers and tensors in the one Plan that is stored.
+constexpr std::string_view kInEncoder = "encoder:";
 
 PartPlans plan_parts(const Request& request, const FloatExport& model, Remarks& remarks) {
   PartPlans plans;
   if (request.plan) {
     for (const PackedPlan& entry : request.plan->packed)
       plans[entry.in_encoder && model.encoder ? 1 : 0].packed.push_back(entry);
+    for (const auto& [tensor, factors] : request.plan->equalizations) {
+      const bool in_encoder = model.encoder && tensor.starts_with(kInEncoder);
+      plans[in_encoder ? 1 : 0].equalizations.push_back({tensor.substr(in_encoder ? kInEncoder.size() : 0), factors});
+    }
     plans[0].layers = request.plan->layers;
     return plans;
   }
@@ -88,6 +94,7 @@ Export with_packed_weights(const Export& whole, const PartPlans& plans) {
 void continue_sources(const Request& request, const FloatExport& model, PartPlans plans, DecoderSamples& samples) {
   constexpr std::int64_t kNewTokens = 96;
   for (std::size_t part = 0; part < plans.size(); ++part) {
+    plans[part].equalizations.clear();
     for (PackedPlan& entry : plans[part].packed) {
       entry.bits = 8;
       entry.levels = {};
@@ -141,16 +148,16 @@ std::int64_t round_parts(const Request& request, const FloatExport& model, std::
                          PartPlans& plans) {
   Testbed testbed{.threads = resolve_threads(request.options.engine.threads), .runtime = frugal_runtime(request)};
   testbed.runtime.threads = 1;
-  const auto round = [&](const Model& part, const std::vector<TensorMap>& feeds, Plan& plan) {
+  const auto round = [&](const Model& part, const Model& measured, const std::vector<TensorMap>& feeds, Plan& plan) {
     const Dataset samples{.size = std::ssize(feeds),
                           .read = [&](std::int64_t i) { return Sample{"a sample", feeds[i]}; }};
-    return round_packed(request, part, feeds.empty() ? nullptr : &samples, testbed, plan.packed);
+    return round_packed(request, part, measured, feeds.empty() ? nullptr : &samples, testbed, plan);
   };
-  const std::int64_t fitted = round(model.decoder, feeds_of(request, model, prompts), plans[0]);
+  const std::int64_t fitted = round(model.whole.decoder, model.decoder, feeds_of(request, model, prompts), plans[0]);
   if (!model.encoder) return fitted;
   std::vector<TensorMap> sources;
   for (const Prompt& prompt : prompts) sources.push_back({{model.encoder->graph.inputs[0].name, prompt.source}});
-  return fitted + round(*model.encoder, sources, plans[1]);
+  return fitted + round(model.whole.encoder.value(), *model.encoder, sources, plans[1]);
 }
 
 /// The float logits wait in a temporary file, so that the float weights can go before the engine gets the others.
@@ -218,7 +225,9 @@ QuantizeResult quantize_decoder(Request request, Model decoder) {
   whole.decoder = bench.model;
   const Export packed = with_packed_weights(whole, plans);
   std::ranges::copy(plans[1].packed, std::back_inserter(plan.packed));
-  for (LayerPlan layer : plans[1].layers) plan.layers.emplace_back(std::move(layer)).name.insert(0, "encoder:");
+  for (LayerPlan layer : plans[1].layers) plan.layers.emplace_back(std::move(layer)).name.insert(0, kInEncoder);
+  for (const Equalization& entry : plans[1].equalizations)
+    plan.equalizations.emplace_back(entry).tensor.insert(0, kInEncoder);
 
   Verdict verdict;
   QuantizeResult& result = verdict.result;

@@ -23,17 +23,28 @@ bool fits_packed_weights(const Request& request) {
           (rounding == Rounding::Auto && request.choices.weight_bits < 8 && request.options.effort != Effort::Fast));
 }
 
-std::int64_t round_packed(const Request& request, const Model& model, const Dataset* samples, const Testbed& testbed,
-                          std::vector<PackedPlan>& plans) {
+std::int64_t round_packed(const Request& request, const Model& model, const Model& measured, const Dataset* samples,
+                          const Testbed& testbed, Plan& plan) {
   const RefinementOptions& options = request.options.refinement;
-  if (request.plan) check_packed(model.graph, plans);
-  std::int64_t fitted = 0;
-  if (samples && fits_packed_weights(request)) {
-    fitted = round_packed_by_gptq(
-        Walk(model, *samples, testbed, options.cache_mb << 20), plans,
-        [&](const PackedPlan& plan) { return plan.bits < 8 || options.rounding == Rounding::Gptq; });
+  if (request.plan) check_packed(measured.graph, plan.packed);
+  const bool fits = samples && fits_packed_weights(request);
+  if (fits) {
+    // The factors are the eighth root of what is measured, so a part of the samples is enough.
+    Dataset some = *samples;
+    some.size = ceil_div(samples->size, 4);
+    plan.equalizations = plan_packed_scaling(model, plan.packed, Walk(measured, some, testbed, options.cache_mb << 20));
   }
-  for (PackedPlan& plan : plans) round_to_nearest(plan, *model.graph.constant(plan.name), testbed.threads);
+  const Rescalings rescalings = rescalings_of(model, plan);
+  std::int64_t fitted = 0;
+  if (fits) {
+    fitted = round_packed_by_gptq(
+        Walk(measured, *samples, testbed, options.cache_mb << 20), plan.packed, rescalings,
+        [&](const PackedPlan& entry) { return entry.bits < 8 || options.rounding == Rounding::Gptq; });
+  }
+  for (PackedPlan& entry : plan.packed) {
+    if (entry.levels.size() == 0)
+      round_to_nearest(entry, rescaled(measured.graph, entry.name, rescalings), testbed.threads);
+  }
   return fitted;
 }
 
@@ -68,7 +79,7 @@ Candidate packed_candidate(const Request& request, const Workbench& bench) {
   const std::optional<Dataset> samples =
       bench.samples ? std::optional(first_samples(bench, kMostSamples)) : std::nullopt;
   const std::int64_t fitted =
-      round_packed(request, bench.measurable, samples ? &*samples : nullptr, bench.testbed, plan.packed);
+      round_packed(request, bench.measurable, bench.measurable, samples ? &*samples : nullptr, bench.testbed, plan);
   candidate.remarks.notes.push_back(packing_note(plan, fitted));
   const auto convolves = [](const Node& node) { return has_trait(node, Trait::Convolves); };
   if (!bench.samples && std::ranges::any_of(bench.model.graph.nodes, convolves))

@@ -16,10 +16,11 @@ constexpr std::int64_t kRowsToFitOn = 8192;
 /// Whether any weights of the request are rounded by GPTQ, given samples.
 bool fits_packed_weights(const Request& request);
 
-/// Gives levels to the entries for `model` that have none. Those that `fits_packed_weights` get them from `samples`,
-/// unless that is null. Returns how many did.
-std::int64_t round_packed(const Request& request, const Model& model, const Dataset* samples, const Testbed& testbed,
-                          std::vector<PackedPlan>& plans);
+/// Gives levels to the entries for `model` that have none. Those that `fits_packed_weights` are scaled and rounded by
+/// what `samples` make of `measured`, which has the same weights, unless they are null. Returns how many were rounded
+/// so.
+std::int64_t round_packed(const Request& request, const Model& model, const Model& measured, const Dataset* samples,
+                          const Testbed& testbed, Plan& plan);
 
 /// Says what `plan` stores.
 std::string packing_note(const Plan& plan, std::int64_t fitted);

@@ -8,6 +8,7 @@
 #include "graph/parts.h"
 #include "quant/model/blocks.h"
 #include "quant/plan/qdq_writer.h"
+#include "quant/statistics/sample_sets.h"
 
 namespace octile {
 
@@ -73,6 +74,13 @@ void Walk::advance(int position, const Plan& plan) {
   });
   tensors_.insert(made.begin(), made.end());
   position_ = position;
+}
+
+Tensor Walk::unpadded(const std::string& tensor, std::int64_t sample) const {
+  Tensor values = tensors_.at(tensor)->at(sample);
+  if (testbed_->pad_mask.empty()) return values;
+  const Tensor real = without_padding(values, tensors_.at(testbed_->pad_mask)->at(sample));
+  return real.shape().back() == values.shape().back() ? real : values;
 }
 
 Plan plan_of_part(const Plan& plan, const Graph& part) {

@@ -60,6 +60,8 @@ class Walk {
   [[nodiscard]] const Testbed& testbed() const { return *testbed_; }
   /// The tensors that are read from here on, and the padding mask.
   [[nodiscard]] const CachedTensors& tensors() const { return tensors_; }
+  /// One of them in one sample, without the rows that are padding.
+  [[nodiscard]] Tensor unpadded(const std::string& tensor, std::int64_t sample) const;
   /// The number of samples, or of batches for a model that fixes their size.
   [[nodiscard]] std::int64_t size() const { return size_; }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "core/magnitude.h"
 #include "core/parallel.h"
@@ -53,6 +54,15 @@ bool suit_halves(const Matrix& scales) {
 
 Matrix rows_of_blocks(const Tensor& weights, const PackedPlan& plan) {
   return Matrix(plan.axis == 1 ? weights : transposed(weights, {1, 0}));
+}
+
+std::vector<float> importance_of(std::span<const double> powers) {
+  constexpr double kFloor = 0.01;
+  const double mean = std::accumulate(powers.begin(), powers.end(), 0.0) / static_cast<double>(powers.size());
+  std::vector<float> importance(powers.size(), 1);
+  for (std::size_t i = 0; i < powers.size() && std::isnormal(mean); ++i)
+    importance[i] = static_cast<float>(kFloor + powers[i] / mean);
+  return importance;
 }
 
 Matrix block_scales(const Matrix& rows, const PackedPlan& plan, std::span<const float> importance, int threads) {

@@ -7,7 +7,6 @@
 #include "graph/edit.h"
 #include "graph/window.h"
 #include "quant/plan/grids.h"
-#include "quant/statistics/sample_sets.h"
 
 namespace octile {
 namespace {
@@ -141,11 +140,8 @@ class Sums {
 };
 
 Tensor counted_input(const Node& node, const Walk& walk, std::int64_t sample) {
-  Tensor input = walk.tensors().at(node.inputs[0])->at(sample);
-  const std::string& mask = walk.testbed().pad_mask;
-  if (mask.empty() || node.is("Conv")) return input;
-  const Tensor real = without_padding(input, walk.tensors().at(mask)->at(sample));
-  return real.shape().back() == input.shape().back() ? real : input;
+  const std::string& input = node.inputs[0];
+  return node.is("Conv") ? walk.tensors().at(input)->at(sample) : walk.unpadded(input, sample);
 }
 
 /// A step that visits all of `count` positions and spreads any few of them evenly.

@@ -6,7 +6,6 @@
 #include "quant/methods/block_grids.h"
 #include "quant/methods/gptq.h"
 #include "quant/plan/weights.h"
-#include "quant/statistics/sample_sets.h"
 
 namespace octile {
 namespace {
@@ -14,12 +13,10 @@ namespace {
 /// Only the gram and the count.
 InputMoments moments_of_rows(const Algebra& algebra, const Walk& walk, const std::string& tensor, std::int64_t width) {
   constexpr std::int64_t kRowsAtOnce = 2048;
-  const std::string& mask = walk.testbed().pad_mask;
   InputMoments moments{.gram = Matrix(width, width)};
   std::vector<float> rows;
   for (std::int64_t sample = 0; sample < walk.size(); ++sample) {
-    Tensor values = walk.tensors().at(tensor)->at(sample);
-    if (!mask.empty()) values = without_padding(values, walk.tensors().at(mask)->at(sample));
+    const Tensor values = walk.unpadded(tensor, sample);
     std::ranges::copy(values.values<float>(), std::back_inserter(rows));
     const std::int64_t count = std::ssize(rows) / width;
     if (count == 0 || (count < kRowsAtOnce && sample + 1 < walk.size())) continue;
@@ -31,20 +28,25 @@ InputMoments moments_of_rows(const Algebra& algebra, const Walk& walk, const std
   return moments;
 }
 
-/// Each input's mean square. Those that the samples left silent still count a little.
-std::vector<float> importance_of(const Matrix& gram) {
-  constexpr double kFloor = 0.01;
-  double trace = 0;
-  for (std::int64_t i = 0; i < gram.rows(); ++i) trace += gram[i][i];
-  std::vector<float> importance(gram.rows(), 1);
-  for (std::int64_t i = 0; i < gram.rows() && trace > 0; ++i)
-    importance[i] = static_cast<float>(kFloor + gram[i][i] * static_cast<double>(gram.rows()) / trace);
-  return importance;
+/// Makes it that of the inputs which the rescaled weights of `plan` meet.
+void follow_rescalings(const Matrix& gram, const PackedPlan& plan, const Rescalings& rescalings) {
+  for (auto [entry, end] = rescalings.equal_range(plan.name); entry != end; ++entry) {
+    const auto& [axis, factors] = entry->second;
+    for (std::int64_t i = 0; axis == plan.axis && i < gram.rows(); ++i) {
+      for (std::int64_t j = 0; j <= i; ++j) gram[i][j] /= factors[i] * factors[j];
+    }
+  }
+}
+
+std::vector<double> diagonal_of(const Matrix& gram) {
+  std::vector<double> diagonal(gram.rows());
+  for (std::int64_t i = 0; i < gram.rows(); ++i) diagonal[i] = gram[i][i];
+  return diagonal;
 }
 
 }  // namespace
 
-std::int64_t round_packed_by_gptq(Walk walk, std::span<PackedPlan> plans,
+std::int64_t round_packed_by_gptq(Walk walk, std::span<PackedPlan> plans, const Rescalings& rescalings,
                                   const std::function<bool(const PackedPlan&)>& wanted) {
   const Graph& graph = walk.model().graph;
   const int threads = walk.testbed().threads;
@@ -74,16 +76,17 @@ std::int64_t round_packed_by_gptq(Walk walk, std::span<PackedPlan> plans,
   std::int64_t rounded = 0;
   for (const auto& [position, plan] : layers) {
     const std::string& input = graph.nodes[position].inputs[0];
-    problem.weights = rows_of_blocks(*graph.constant(plan->name), *plan);
+    problem.weights = rows_of_blocks(rescaled(graph, plan->name, rescalings), *plan);
     if (std::exchange(measured, input) != input) {
       walk.advance(position, {});
       problem.moments = moments_of_rows(algebra, walk, input, problem.weights.columns());
+      follow_rescalings(problem.moments.gram, *plan, rescalings);
     }
     progress.advance();
     if (problem.moments.count == 0 || !are_usable_weights(problem.moments.gram.tensor())) continue;
     const auto middle = static_cast<float>(1 << (plan->bits - 1));
     problem.block = plan->block;
-    problem.scales = block_scales(problem.weights, *plan, importance_of(problem.moments.gram), threads);
+    problem.scales = block_scales(problem.weights, *plan, importance_of(diagonal_of(problem.moments.gram)), threads);
     problem.limits.assign(problem.weights.rows(), {-middle, middle - 1});
     set_levels(*plan, round_rows(algebra, problem), problem.scales, threads);
     plan->is_learned = true;

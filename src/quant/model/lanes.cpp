@@ -52,7 +52,8 @@ std::optional<LaneConstant> as_reader(const Graph& graph, int position) {
 
 class Tracer {
  public:
-  explicit Tracer(const Model& model) : model_(model), graph_(model.graph) {}
+  Tracer(const Model& model, bool passes_gates)
+      : model_(model), graph_(model.graph), index_(graph_), passes_gates_(passes_gates) {}
 
   Lanes run() && {
     for (position_ = 0; position_ < std::ssize(graph_.nodes); ++position_) {
@@ -115,7 +116,9 @@ class Tracer {
   /// Starts lanes at a node that can scale each channel of its result.
   void make(const Node& node) {
     const auto layout = plain_layout(graph_, node);
-    if (!layout && !is_one_of(node, {"BatchNormalization", "LayerNormalization", "Mul"})) return;
+    const bool has_gains = is_one_of(node, {"BatchNormalization", "LayerNormalization", "Mul"}) ||
+                           (passes_gates_ && is_one_of(node, {"RMSNormalization", "SimplifiedLayerNormalization"}));
+    if (!layout && !has_gains) return;
     const int gain = node.is("Mul") && !constant_input(graph_, node, 1) ? 0 : 1;
     const std::int64_t channels =
         layout ? constant_input(graph_, node, 1)->shape()[layout->axis] : vector_length(node, gain);
@@ -146,7 +149,7 @@ class Tracer {
     if (has_trait(node, Trait::ReadsOnlyShape)) return true;
     if (node.is("Add")) return add(node);
     if (node.is("Concat")) return concatenate(node);
-    if (attend(node)) return true;
+    if (attend(node) || (passes_gates_ && (gate(node) || flatten_tokens(node)))) return true;
     if (node.inputs.empty() || !labels_.contains(node.inputs[0])) return false;
     if (labels_.at(node.inputs[0]).axis < kLastAxis) return move_heads(node);
     if (split_heads(node)) return true;
@@ -160,6 +163,29 @@ class Tracer {
     const bool rectifies = has_trait(node, Trait::Rectifies) || (node.is("PRelu") && constant_input(graph_, node, 1));
     if (!rectifies && !(is_spatial && lanes_along(node.inputs[0], 1))) return false;
     labels_[node.outputs[0]] = labels;
+    return true;
+  }
+
+  /// A product takes the factors of one operand. The other, as a rule, has been through an activation.
+  bool gate(const Node& node) {
+    if (!node.is("Mul")) return false;
+    for (const int input : {0, 1}) {
+      const std::vector<int>* lanes = lanes_along(node.inputs[input], kLastAxis);
+      if (!lanes || index_.sole_consumer(node.inputs[input]) != position_ || vector_length(node, 1 - input) > 1)
+        continue;
+      fix(node.inputs[1 - input]);
+      labels_[node.outputs[0]] = {*lanes, kLastAxis};
+      return true;
+    }
+    return false;
+  }
+
+  /// The Gemm checks that its rows are still as long as there are lanes.
+  bool flatten_tokens(const Node& node) {
+    const std::vector<int>* lanes = node.is("Reshape") ? lanes_along(node.inputs[0], kLastAxis) : nullptr;
+    const int reader = index_.sole_consumer(node.outputs[0]);
+    if (!lanes || reader < 0 || !graph_.nodes[reader].is("Gemm")) return false;
+    labels_[node.outputs[0]] = {*lanes, kLastAxis};
     return true;
   }
 
@@ -298,6 +324,8 @@ class Tracer {
 
   const Model& model_;
   const Graph& graph_;
+  GraphIndex index_;
+  bool passes_gates_;
   int position_ = 0;
   DisjointSets sets_;
   std::vector<int> fixed_;
@@ -307,7 +335,12 @@ class Tracer {
 
 }  // namespace
 
-Lanes trace_lanes(const Model& model) { return Tracer(model).run(); }
+Lanes trace_lanes(const Model& model) { return Tracer(model, false).run(); }
+
+Lanes trace_lanes_through_gates(Model model) {
+  model.graph.specs.clear();
+  return Tracer(model, true).run();
+}
 
 std::vector<LaneConstant> channel_readers(const Graph& graph, const GraphIndex& index, const std::string& tensor) {
   std::vector<LaneConstant> readers;

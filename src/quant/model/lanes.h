@@ -34,6 +34,10 @@ struct Lanes {
 /// `graph.specs` must be filled.
 Lanes trace_lanes(const Model& model);
 
+/// For activations that stay in float, where a factor may also start at RMSNormalization and pass the Mul of a gate.
+/// It uses no shapes, so lanes end at attention and at shuffles.
+Lanes trace_lanes_through_gates(Model model);
+
 /// The weights of the layers that read `tensor` and can undo a factor for each of its channels, which are their lanes.
 std::vector<LaneConstant> channel_readers(const Graph& graph, const GraphIndex& index, const std::string& tensor);
 

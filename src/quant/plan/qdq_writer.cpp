@@ -17,6 +17,7 @@
 #include "graph/simplify.h"
 #include "graph/token_rounding.h"
 #include "quant/methods/equalization.h"
+#include "quant/methods/packed_scaling.h"
 #include "quant/model/layers.h"
 #include "quant/model/operator_traits.h"
 #include "quant/plan/grids.h"
@@ -319,8 +320,16 @@ std::int64_t least_opset(const Plan& plan) {
 
 }  // namespace
 
+void apply_equalizations(Model& model, const Plan& plan) {
+  if (plan.packed.empty()) {
+    equalize(model, plan.equalizations);
+  } else {
+    rescale_constants(model.graph, rescalings_of(model, plan));
+  }
+}
+
 Model planned_float_model(Model model, const Plan& plan) {
-  equalize(model, plan.equalizations);
+  apply_equalizations(model, plan);
   apply_learned(model.graph, plan);
   remove_dead_nodes(model.graph);
   return model;
@@ -328,7 +337,13 @@ Model planned_float_model(Model model, const Plan& plan) {
 
 Model apply_plan(const Model& float_model, const Plan& plan, const WeightFormat& format) {
   Model model = float_model;
-  equalize(model, plan.equalizations);
+  if (plan.packed.empty()) {
+    equalize(model, plan.equalizations);
+  } else {
+    Rescalings rescalings = rescalings_of(model, plan);
+    for (const PackedPlan& entry : plan.packed) rescalings.erase(entry.name);  // Its levels have them.
+    rescale_constants(model.graph, rescalings);
+  }
   apply_learned(model.graph, plan);
   if (const std::int64_t opset = least_opset(plan); opset > 0) upgrade_opset(model, opset);
   if (plan.packed.empty()) Writer(model.graph, plan, format).run();

@@ -6,6 +6,9 @@
 
 namespace octile {
 
+/// Changes no result of `model`.
+void apply_equalizations(Model& model, const Plan& plan);
+
 /// `model` with the Plan's equalizations, learned inputs and bias corrections: the float model that the grids are for.
 Model planned_float_model(Model model, const Plan& plan);
 
