@@ -215,11 +215,12 @@ class Probe {
 };
 
 /// Names the cause of most of a layer's own error, and the cheapest flag that removes it.
-void diagnose(LayerAnalysis& layer, const Measures& measures) {
+void diagnose(LayerAnalysis& layer, const PairedLayer& paired, const Measures& measures) {
   const InputErrors& inputs = measures.inputs;
   std::string setting;
   if (measures.weights.noise > measures.own.noise / 2) {
     layer.cause = "weights";
+    if (paired.has_4_bits) setting = "int8";
   } else if (inputs.clipping_noise > inputs.rounding_noise) {
     layer.cause = "clipping";
     // The widest range is no help if the rounding error that it brings is as large.
@@ -247,7 +248,7 @@ LayerAnalysis describe(const PairedLayer& paired, const Measures& measures) {
                       .total_cosine = measures.total.cosine(),
                       .clipped_share = measures.inputs.clipped / std::max(measures.inputs.values, 1.0),
                       .outlier_channels = measures.inputs.outlier_channels()};
-  diagnose(layer, measures);
+  diagnose(layer, paired, measures);
   return layer;
 }
 

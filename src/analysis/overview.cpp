@@ -71,6 +71,8 @@ Overview::Figure size_figure(const QuantizeResult& result) {
 }
 
 Overview::Figure coverage_figure(const QuantizeResult& result) {
+  if (result.weights_only)
+    return {"Packed weights", counted(result.int8_layers, "tensor"), "Activations stay in float."};
   const std::string wide =
       result.wide_layers.empty() ? "" : formatted("{} with 16-bit activations, ", result.wide_layers.size());
   return {result.float8 ? "In FP8" : "In INT8", formatted("{:.1f}%", 100 * result.int8_mac_share),
@@ -98,12 +100,12 @@ void add_accuracy_steps(const ReportContents& contents, std::vector<Overview::St
   if (result.passed && is_settled && !loses_top1(result)) return;
   const LayerAnalysis* first =
       contents.analysis && !contents.analysis->layers.empty() ? &contents.analysis->layers.front() : nullptr;
-  const bool takes_flags = !suggestions.budget.empty();
-  if (takes_flags && first && first->effect && first->effect->share >= kLargeShare && !first->remedy.empty()) {
+  if (suggestions.takes_rules && first && first->effect && first->effect->share >= kLargeShare &&
+      !first->remedy.empty()) {
     steps.push_back({formatted("For more accuracy, start with '{}': it causes {:.0f}% of the error.", first->name,
                                100 * first->effect->share),
                      first->remedy});
-  } else if (result.budget || !contents.analysis || !takes_flags) {
+  } else if (result.budget || !contents.analysis || suggestions.budget.empty()) {
     steps.push_back({"Analyze which layers cost accuracy.", suggestions.analyze});
   } else {
     steps.push_back({"If it loses too much, set a budget.", suggestions.budget});

@@ -5,10 +5,12 @@
 #include <unordered_map>
 
 #include "core/error.h"
+#include "core/metrics.h"
 #include "core/tensors.h"
 #include "core/text.h"
 #include "graph/edit.h"
 #include "graph/onnx_io.h"
+#include "graph/packed.h"
 #include "graph/parts.h"
 #include "graph/qlinear.h"
 #include "quant/model/layers.h"
@@ -20,10 +22,13 @@ namespace {
 /// Rounding, learned or not, and clipping move few weights this many steps. Rescaling and training move most.
 constexpr float kFarSteps = 3;
 constexpr double kMostFarWeights = 0.02;
+/// Weights in 4-bit blocks keep about 20 dB, and some less after GPTQ.
+constexpr double kLeastBlockDb = 10;
 /// A graph optimizer may have replaced a few layers. They are left out, rather than all weights' errors.
 constexpr double kMostAbsentLayers = 0.1;
 
 using NodesByName = std::unordered_map<std::string, const Node*>;
+using BitsByName = std::map<std::string, int>;
 
 NodesByName nodes_by_name(const Graph& graph) {
   NodesByName nodes;
@@ -50,8 +55,9 @@ bool may_be_equal(const TensorSpec* first, const TensorSpec* second) {
 /// The layers of one quantized model, paired with one float form.
 class Pairing {
  public:
-  Pairing(const Unquantized& own, const Graph& quantized, const FloatForm& form)
+  Pairing(const Unquantized& own, const BitsByName& blocks, const Graph& quantized, const FloatForm& form)
       : own_(own),
+        blocks_(blocks),
         graph_(own.model.graph),
         index_(graph_),
         quantized_nodes_(nodes_by_name(quantized)),
@@ -72,9 +78,17 @@ class Pairing {
   [[nodiscard]] const std::vector<std::string>& changed() const { return changed_; }
 
  private:
+  /// 0 unless its second input was stored in blocks.
+  [[nodiscard]] int block_bits(const Node& node) const {
+    return node.has_input(1) && blocks_.contains(node.inputs[1]) ? blocks_.at(node.inputs[1]) : 0;
+  }
+  [[nodiscard]] bool has_rounded_weights(const Node& node) const {
+    return own_.operand(node, 1) || block_bits(node) > 0;
+  }
+
   void pair(int position) {
     const Node& node = graph_.nodes[position];
-    const bool is_quantized = own_.operand(node, 0) || own_.operand(node, 1);
+    const bool is_quantized = own_.operand(node, 0) || has_rounded_weights(node);
     if (!is_quantized || has_body(node)) return;
     if (node.is("Identity") && index_.is_output(node.outputs[0]) && !graph_.constant(node.inputs[0])) {
       // What is left of the Q/DQ pair on an output. It rounds the float model's own output.
@@ -140,13 +154,17 @@ class Pairing {
     const int input = layout ? layout->input : 1;
     const Tensor* rounded = constant_input(graph_, node, input);
     const Grids* grids = own_.operand(node, input);
-    if (form_.certain || !is_layer(node) || !rounded || !grids) return true;
+    if (form_.certain || !is_layer(node) || !rounded || (!grids && block_bits(node) == 0)) return true;
     const Tensor* original = constant_input(form_.model.graph, other, input);
-    return original && original->shape() == rounded->shape() && are_rounded_from(*rounded, *original, *grids);
+    if (!original || original->shape() != rounded->shape()) return false;
+    if (grids) return are_rounded_from(*rounded, *original, *grids);
+    Similarity similarity;
+    similarity.add(*original, *rounded);
+    return similarity.sqnr_db() > kLeastBlockDb;
   }
 
   [[nodiscard]] const Node* find_by_weights(const Node& node) const {
-    if (form_.certain || !weight_layout(graph_, node) || !own_.operand(node, 1)) return nullptr;
+    if (form_.certain || !weight_layout(graph_, node) || !has_rounded_weights(node)) return nullptr;
     const std::vector<Node>& nodes = form_.model.graph.nodes;
     const auto found = std::ranges::find_if(
         nodes, [&](const Node& other) { return is_like(node, other) && has_same_weights(node, other); });
@@ -176,7 +194,7 @@ class Pairing {
 
   void add(int position, const Node& other) {
     const Node& node = graph_.nodes[position];
-    PairedLayer layer{.name = other.name, .op = other.op};
+    PairedLayer layer{.name = other.name, .op = other.op, .has_4_bits = block_bits(node) == 4};
     for (int i = 0; i < std::ssize(node.inputs); ++i) {
       if (node.has_input(i) && !graph_.constant(node.inputs[i])) layer.inputs.push_back(input_of(node, other, i));
     }
@@ -196,6 +214,7 @@ class Pairing {
   }
 
   const Unquantized& own_;
+  const BitsByName& blocks_;
   const Graph& graph_;
   GraphIndex index_;
   NodesByName quantized_nodes_;
@@ -220,13 +239,15 @@ bool has_inputs_of(const Graph& graph, const Graph& other) {
 PairedModels pair_layers(const std::vector<FloatForm>& forms, Model quantized) {
   expand_quantized_operators(quantized);
   infer_shapes(quantized);
-  const Unquantized own = unquantize(quantized);
+  Model unpacked = quantized;
+  const BitsByName blocks = unpack_blocks(unpacked);
+  const Unquantized own = unquantize(std::move(unpacked));
 
   std::optional<PairedModels> best;
   std::string obstacle = "its layers are not those of the float model";
   for (const FloatForm& form : forms) {
     if (!has_inputs_of(form.model.graph, quantized.graph)) continue;
-    const Pairing pairing(own, quantized.graph, form);
+    const Pairing pairing(own, blocks, quantized.graph, form);
     if (!pairing.changed().empty()) {
       obstacle = formatted("the weights of '{}' differ from the float model's by more than rounding",
                            pairing.changed().front());
@@ -240,7 +261,12 @@ PairedModels pair_layers(const std::vector<FloatForm>& forms, Model quantized) {
   if (best) return *std::move(best);
 
   const FloatForm itself{own.model, true};
-  const Pairing pairing(own, quantized.graph, itself);
+  const Pairing pairing(own, blocks, quantized.graph, itself);
+  if (pairing.layers().empty() && std::ranges::any_of(quantized.graph.nodes, is_packed_product)) {
+    fail_input(
+        "Cannot analyze '{}': its MatMulNBits nodes have no like in a float model. Measure it with `octile eval`.",
+        quantized.source);
+  }
   if (pairing.layers().empty()) {
     fail_input(
         "Cannot analyze '{}': none of its layers is quantized. Give the float model first, then the quantized one.",

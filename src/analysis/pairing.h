@@ -30,6 +30,7 @@ struct PairedLayer {
   Model twin;  ///< The layer alone, in float, with the values of its quantized weights.
   std::vector<Input> inputs;
   std::vector<Result> results;
+  bool has_4_bits = false;  ///< Its weights, in blocks.
 };
 
 struct PairedModels {

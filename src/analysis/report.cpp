@@ -58,6 +58,12 @@ Json tensor_json(const TensorPlan& tensor, const Statistics& statistics) {
   return json;
 }
 
+/// A key of KINDS in report.js.
+std::string kind_of(const LayerReport& kernel) {
+  if (kernel.fallback) return "fallback";
+  return kernel.precision == "fp16" || kernel.precision == "fp32" ? "float" : kernel.precision;
+}
+
 /// One row for each kernel, with what the Plan and the analysis say of its nodes.
 class Rows {
  public:
@@ -96,10 +102,7 @@ class Rows {
               {"ops", ops},
               {"nodes", names},
               {"kernel", kernel.kernel},
-              {"kind", converts                       ? "conversion"
-                       : kernel.fallback              ? "fallback"
-                       : has_8_bits(kernel.precision) ? "int8"
-                                                      : "float"},
+              {"kind", converts ? "conversion" : kind_of(kernel)},
               {"types", {kernel.input_precision, kernel.precision, kernel.output_precision}},
               {"reason", reason},
               {"sources", sources_[number]},
@@ -124,7 +127,7 @@ class Rows {
     json.update({{"own", brief(worst->own_sqnr_db)},
                  {"total", brief(worst->total_sqnr_db)},
                  {"cause", worst->cause},
-                 {"remedy", contents_.suggestions.budget.empty() ? "" : worst->remedy},
+                 {"remedy", contents_.suggestions.takes_rules ? worst->remedy : ""},
                  {"outliers", worst->outlier_channels}});
     if (worst->effect) json["share"] = brief(share);
   }

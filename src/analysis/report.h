@@ -30,7 +30,8 @@ struct Suggestions {
   std::string eval;
   std::string analyze;
   std::string bench;
-  std::string budget;  ///< Flags to add. Empty for a job that takes its scales from a file, and so takes no such flags.
+  std::string budget;        ///< Flags to add. Empty for a job that calibrates nothing.
+  bool takes_rules = false;  ///< Not if its scales come from a file.
 };
 
 struct ReportContents {

@@ -199,6 +199,18 @@ class Unquantizer {
   std::set<std::string> non_negative_;
 };
 
+/// Makes constants of tensors that follow from constants.
+void fold(Model& model, const std::set<std::string>& computed) {
+  if (computed.empty()) return;
+  Graph& graph = model.graph;
+  Model part = with_outputs(model, {computed.begin(), computed.end()});
+  part.graph.inputs.clear();
+  graph.constants.merge(evaluate_constants(part));
+  std::erase_if(graph.nodes,
+                [&](const Node& node) { return !node.outputs.empty() && computed.contains(node.outputs[0]); });
+  remove_dead_nodes(graph);
+}
+
 }  // namespace
 
 const Grids* Unquantized::operand(const Node& node, int position) const {
@@ -207,7 +219,7 @@ const Grids* Unquantized::operand(const Node& node, int position) const {
 }
 
 void fold_parameters(Model& model) {
-  Graph& graph = model.graph;
+  const Graph& graph = model.graph;
   std::set<std::string> computed;
   const auto is_known = [&](const std::string& tensor) { return graph.constant(tensor) || computed.contains(tensor); };
   for (const Node& node : graph.nodes) {
@@ -217,13 +229,24 @@ void fold_parameters(Model& model) {
       computed.insert(node.outputs.begin(), node.outputs.end());
   }
   infer_shapes(model);
-  if (computed.empty()) return;
-  Model part = with_outputs(model, {computed.begin(), computed.end()});
-  part.graph.inputs.clear();
-  graph.constants.merge(evaluate_constants(part));
-  std::erase_if(graph.nodes,
-                [&](const Node& node) { return !node.outputs.empty() && computed.contains(node.outputs[0]); });
-  remove_dead_nodes(graph);
+  fold(model, computed);
+}
+
+std::map<std::string, int> unpack_blocks(Model& model) {
+  fold_parameters(model);
+  const Graph& graph = model.graph;
+  std::map<std::string, int> bits;
+  std::set<std::string> computed;
+  for (const Node& node : graph.nodes) {
+    const auto is_constant = [&](const std::string& tensor) { return graph.constant(tensor) != nullptr; };
+    if (!is_dequantize(node) || node.integer("block_size", 0) == 0 ||
+        !std::ranges::all_of(tensors_read(node), is_constant))
+      continue;
+    bits[node.outputs[0]] = is_8bit(graph.constant(node.inputs[0])->type()) ? 8 : 4;
+    computed.insert(node.outputs[0]);
+  }
+  fold(model, computed);
+  return bits;
 }
 
 Unquantized unquantize(Model quantized) {

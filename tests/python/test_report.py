@@ -72,6 +72,20 @@ def test_every_suggestion_works_for_a_masked_decoder(decoder, flags):
         assert ("--pad-mask mask" in command) == (command.split()[1] in ("eval", "analyze"))
 
 
+def test_packed_weights_are_reported_with_their_bits_and_errors(decoder):
+    job = decoder.replace(" --override '*=int8'", " --bits w4 -o q.onnx")
+    assert shell(job).returncode == 0
+    page = report()
+    products = {row["kind"]: row for row in page["rows"] if "MatMul" in row["ops"]}
+    assert products.keys() == {"int4", "int8"}  # The layer that makes the output has 8 bits.
+    assert products["int4"]["own"] < products["int8"]["own"] - 15
+    assert products["int4"]["remedy"] in commands(page)
+    for command in commands(page):
+        done = shell(command if command.startswith("octile") else f"{job} {command}")
+        assert done.returncode == 0, (command, done.stderr)
+    assert "int4" not in {row["kind"] for row in report()["rows"]}
+
+
 def test_a_job_with_a_plan_suggests_no_flags_that_a_plan_forbids(model, images):
     np.save("data.npy", images)
     octile.quantize(model, "data.npy", "first.onnx", bits=6, effort="fast")

@@ -221,6 +221,32 @@ def test_scaling_helps_4_bit_weights_and_changes_no_float_result(kind, reference
         octile.quantize(model, output="refused.onnx", plan="edited.json", **CPU)
 
 
+@pytest.mark.parametrize("kind", ["plain", "gate", "residual"])
+def test_each_packed_layer_has_the_error_that_it_makes_alone(kind, bits, reference, sqnr_db):
+    model = write_block(kind)
+    samples = np.random.default_rng(1).normal(size=(32, 4, 128)).astype(np.float32)
+    octile.quantize(model, samples, "q.onnx", bits=bits, **CPU)
+    plan = json.loads(Path("q.plan.json").read_text())
+    analysis = octile.analyze(model, "q.onnx", samples, **CPU)
+    assert analysis["notes"] == []
+    layers = {layer["name"]: layer for layer in analysis["layers"]}
+    assert len(layers) == len(plan["packed"])
+
+    nodes = {node.input[1]: node.name for node in onnx.load(model).graph.node if node.op_type == "MatMul"}
+    for entry in plan["packed"]:
+        Path("q.plan.json").write_text(json.dumps(plan | {"packed": [entry]}))
+        with pytest.warns(octile.ResultWarning, match="check"):
+            octile.quantize(model, output="one.onnx", plan="q.plan.json", **CPU)
+        layer = layers[nodes[entry["name"]]]
+        alone = sqnr_db(reference("one.onnx", {"x": samples})["y"], reference(model, {"x": samples})["y"])
+        assert layer["output_sqnr_db"] == pytest.approx(alone, abs=0.5)
+        assert (layer["cause"], layer["remedy"].endswith("=int8")) == ("weights", entry["bits"] == 4)
+
+    Path("q.plan.json").unlink()
+    notes = octile.analyze(model, "q.onnx", samples, **CPU)["notes"]
+    assert any("--plan" in note for note in notes) == bool(plan["equalizations"])
+
+
 def random_bytes(builder, *shape):
     return builder.rng.integers(0, 256, shape, np.uint8)
 

@@ -4,7 +4,10 @@
 const report = JSON.parse(document.getElementById("data").textContent);
 const rows = report.rows;
 const byId = (id) => document.getElementById(id);
-const KINDS = { int8: "INT8", float: "Float", conversion: "Conversion", fallback: "ONNX Runtime" };
+const KINDS = {
+  int4: "4-bit weights", int8: "INT8", fp8: "FP8", int16: "16-bit activations",
+  float: "Float", conversion: "Conversion", fallback: "ONNX Runtime",
+};
 const NO_ERROR_DB = 999;
 
 function fill(node, attributes, children) {

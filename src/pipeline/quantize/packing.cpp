@@ -11,6 +11,7 @@
 #include "quant/methods/packed_rounding.h"
 #include "quant/model/operator_traits.h"
 #include "quant/plan/packed_writer.h"
+#include "quant/plan/qdq_writer.h"
 #include "quant/planner/packing.h"
 
 namespace octile {
@@ -71,7 +72,7 @@ void require_own_plan(const Request& request, std::uint64_t model_hash) {
 
 Candidate packed_candidate(const Request& request, const Workbench& bench) {
   require_own_plan(request, bench.model_hash);
-  Candidate candidate{std::make_shared<const Basis>(Basis{bench.measurable}), bench.choices,
+  Candidate candidate{nullptr, bench.choices,
                       request.plan.value_or(Plan{.target = bench.target.name, .model_hash = bench.model_hash})};
   Plan& plan = candidate.plan;
   if (!request.plan) plan_packing(bench.measurable.graph, bench.choices, plan);
@@ -80,6 +81,7 @@ Candidate packed_candidate(const Request& request, const Workbench& bench) {
       bench.samples ? std::optional(first_samples(bench, kMostSamples)) : std::nullopt;
   const std::int64_t fitted =
       round_packed(request, bench.measurable, bench.measurable, samples ? &*samples : nullptr, bench.testbed, plan);
+  candidate.basis = std::make_shared<const Basis>(Basis{planned_float_model(bench.measurable, plan)});
   candidate.remarks.notes.push_back(packing_note(plan, fitted));
   const auto convolves = [](const Node& node) { return has_trait(node, Trait::Convolves); };
   if (!bench.samples && std::ranges::any_of(bench.model.graph.nodes, convolves))

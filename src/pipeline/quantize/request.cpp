@@ -186,7 +186,6 @@ Request for_weights_alone(Request request) {
          "learned rounding, pruning or BatchNorm's statistics");
   refuse(!has_samples && refinement.rounding == Rounding::Gptq, "GPTQ");
   request.packs = true;
-  request.options.report = false;
   check_outputs(outputs_of(request), inputs_of(request));
   return request;
 }

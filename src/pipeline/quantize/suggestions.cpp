@@ -57,7 +57,7 @@ bool classifies(const Workbench& bench) {
 
 Suggestions suggestions_for(const Request& request, const Workbench& bench, const Candidate& candidate, bool can_run) {
   const QuantizeOptions& options = request.options;
-  Suggestions suggestions;
+  Suggestions suggestions{.takes_rules = !request.plan && !request.cache};
   if (request.calibrates()) suggestions.budget = classifies(bench) ? "--max-drop 1" : "--metric sqnr --max-drop 30";
   const DataOptions& data = lasts(options.eval_data.path) ? options.eval_data : options.data;
   if (!can_run || (!data.path.empty() && !lasts(data.path))) return suggestions;
