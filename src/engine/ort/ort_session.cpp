@@ -122,7 +122,7 @@ bool add_container(const Ort::Value& value, const std::string& name, TensorMap& 
   return true;
 }
 
-Ort::SessionOptions session_options(const OrtOptions& options) {
+Ort::SessionOptions session_options(const Graph& graph, const OrtOptions& options) {
   open_runtime();
   Ort::SessionOptions session;
   session.SetLogSeverityLevel(ORT_LOGGING_LEVEL_FATAL);
@@ -133,7 +133,7 @@ Ort::SessionOptions session_options(const OrtOptions& options) {
     session.SetGraphOptimizationLevel(options.optimize ? ORT_ENABLE_ALL : ORT_DISABLE_ALL);
     session.AddConfigEntry("session.disable_quant_qdq", "1");
     session.AddConfigEntry("session.disable_double_qdq_remover", "1");
-    session.AddConfigEntry("optimization.disable_specified_optimizers", kDistrustedRewrites);
+    session.AddConfigEntry("optimization.disable_specified_optimizers", distrusted_rewrites(graph).c_str());
   }
   // An output would keep the whole arena alive, which only pays for a session that runs often.
   if (!options.optimize || !options.arena) {
@@ -239,7 +239,7 @@ struct OrtSession::State {
   }
 
   void open(const Model& model, const OrtOptions& wanted) {
-    options = session_options(wanted);
+    options = session_options(model.graph, wanted);
     if (is_part) options.DisableCpuMemArena();  // Each part would keep one.
     weights.clear();
     const std::string bytes = serialize_without_weights(model, weights);
@@ -398,7 +398,7 @@ TensorMap OrtSession::run(const TensorMap& feed) const { return state_->run(feed
 std::vector<std::string> unknown_operators(const Model& model, const OrtOptions& options) {
   const OrtOptions probing{.threads = 1, .optimize = false, .operator_libraries = options.operator_libraries};
   std::vector<std::string> names;
-  for (const auto& [op, nodes] : find_unknown(model, session_options(probing))) {
+  for (const auto& [op, nodes] : find_unknown(model, session_options(model.graph, probing))) {
     names.insert(names.end(), nodes.begin(), nodes.end());
   }
   return names;

@@ -9,6 +9,10 @@
 //
 // It can only be told which to leave out, so look for new ones whenever its version changes.
 
+#include <string>
+
+#include "graph/edit.h"
+
 namespace octile {
 
 constexpr const char* kDistrustedRewrites =
@@ -24,5 +28,14 @@ constexpr const char* kDistrustedRewrites =
     "GemmSumFusion;GemmTransposeFusion;NotWhereFusion;MatMul_BatchNormalization_Fusion;LabelEncoderFusion;"
     "ReshapeFusion;SliceConcatToSpaceToDepthFusion;GatherSliceToSplitFusion;GatherToSliceFusion;BiasSoftmaxFusion;"
     "BiasDropoutFusion;MatMulActivationFusion;NhwcTransformer";
+
+inline std::string distrusted_rewrites(const Graph& graph) {
+  // A Transpose is moved even past a cubic Resize, whose kernel then cannot shrink the image.
+  bool resizes_cubically = false;
+  for_each_node(graph, [&](const Node& node) {
+    resizes_cubically |= node.is("Resize") && node.attribute<std::string>("mode", "") == "cubic";
+  });
+  return std::string(kDistrustedRewrites) + (resizes_cubically ? ";TransposeOptimizer_CPUExecutionProvider" : "");
+}
 
 }  // namespace octile

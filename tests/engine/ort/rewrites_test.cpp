@@ -100,6 +100,9 @@ const std::vector<std::string> kPatterns{
         high = {0.5}>
         {q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  r = [Relu(d)|Clip(d, low, high)]  p =
         QuantizeLinear(r, s, z)  y = DequantizeLinear(p, s, z)})~",
+    R"~((float[1,6,6,4] x) => (float[] y) <int64[4] s = {1,4,[3,3|9,9|4,8]}>
+        {a = Transpose<perm=[0,3,1,2]>(x)  r = Resize<mode="[nearest|linear|cubic]"[|, antialias=1]>(a, , , s)  y =
+        Transpose<perm=[0,2,3,1]>(r)})~",
     R"~((float[2,4] x) => (float[] y) <float one = {1}>
         {c = Cast<to=1>(x)  r = Div(one, [one|c])  y = Mul(r, c)})~",
 };
