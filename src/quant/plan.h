@@ -83,6 +83,7 @@ struct LayerPlan {
 struct Equalization {
   std::string tensor;
   std::vector<float> factors;
+  bool in_encoder = false;  ///< As for packed weights.
 };
 
 /// New values for constant inputs, by the name of the node and the position of the input. Each is Float32 or, for a

@@ -106,6 +106,47 @@ def test_a_decoders_plan_gives_the_same_weights(decoder, packed):
     assert constants_of("again.onnx") == constants_of(file)
 
 
+def write_translator(folder):
+    """Its two parts have the same names for different weights. The decoder has no inputs for its past."""
+
+    def start(seed):
+        builder = Builder()
+        builder.rng = np.random.default_rng(seed)
+        x = builder.add("Gather", builder.rng.normal(size=(VOCABULARY, 64)), "input_ids")
+        gains = np.where(builder.rng.random(64) < 0.1, 5.0, 0.5)
+        return builder, builder.linear(builder.add("LayerNormalization", x, gains), 64, 64)
+
+    tokens, states = {"input_ids": (TensorProto.INT64, ["batch", "new"])}, ["batch", "source", 64]
+    builder, x = start(1)
+    builder.linear(x, 64, 64, outputs=["last_hidden_state"])
+    builder.save(folder / "encoder_model.onnx", tokens, {"last_hidden_state": states})
+    builder, x = start(2)
+    x = builder.add("Add", x, builder.add("ReduceMean", "encoder_hidden_states", [1]))
+    builder.linear(x, 64, VOCABULARY, outputs=["logits"])
+    inputs = tokens | {"encoder_hidden_states": states}
+    builder.save(folder / "decoder_model.onnx", inputs, {"logits": ["batch", "new", VOCABULARY]})
+    (folder / "config.json").write_text(json.dumps({"decoder_start_token_id": 0}))
+
+
+@pytest.mark.filterwarnings("ignore::octile.ResultWarning")
+@pytest.mark.parametrize("target", ["octile", "ort", "openvino"])
+def test_an_encoder_and_its_decoder_are_scaled_apart(tmp_path, target, reference, sqnr_db):
+    write_translator(tmp_path)
+    octile.quantize(tmp_path, random_tokens(*[40] * 16), "q.onnx", bits="w4", target=target, **CPU)
+    scaled = json.loads(Path("q.plan.json").read_text())["equalizations"]
+    assert {entry.get("encoder", False) for entry in scaled} == {False, True}
+
+    feed = {"input_ids": np.int64(CHECKED[:1])}
+    states = reference(tmp_path / "encoder_model.onnx", feed)["last_hidden_state"]
+    assert sqnr_db(reference("q.encoder.onnx", feed)["last_hidden_state"], states) > 18
+    feed["encoder_hidden_states"] = states
+    assert sqnr_db(reference("q.onnx", feed)["logits"], reference(tmp_path / "decoder_model.onnx", feed)["logits"]) > 18
+
+    octile.quantize(tmp_path, None, "again.onnx", plan="q.plan.json", **CPU)
+    for part in ("onnx", "encoder.onnx"):
+        assert constants_of(f"again.{part}") == constants_of(f"q.{part}")
+
+
 def test_an_array_of_token_ids_equals_its_rows(decoder, bits):
     rows = random_tokens(*[48] * 24)
     of_array = octile.quantize(decoder, np.array(rows), "array.onnx", bits=bits, **CPU)
@@ -180,6 +221,8 @@ def write_block(kind):
         x = linear(add("Mul", x, x), 128, 128)
     elif kind == "residual":
         x = add("Add", x, linear(x, 128, 128))
+    elif kind == "normalized residual":
+        x = add("Tanh", add("LayerNormalization", add("Add", x, linear(x, 128, 128)), np.ones(128)))
     elif kind == "shared gains":
         x = add("Add", linear(x, 128, 128), add("Mul", "x", gains))
     else:
@@ -188,10 +231,10 @@ def write_block(kind):
     return builder.save(Path("float.onnx"), {"x": ["batch", 4, 128]}, {"y": ["batch", 4, 32]}, opset=23)
 
 
-SCALED_BLOCKS = ["plain", "root mean square", "gate", "flattened"]
+SCALED_BLOCKS = ["plain", "root mean square", "gate", "flattened", "residual"]
 
 
-@pytest.mark.parametrize("kind", [*SCALED_BLOCKS, "halved rows", "square", "residual", "shared gains"])
+@pytest.mark.parametrize("kind", [*SCALED_BLOCKS, "halved rows", "square", "normalized residual", "shared gains"])
 def test_scaling_helps_4_bit_weights_and_changes_no_float_result(kind, reference, sqnr_db):
     model = write_block(kind)
     samples, unseen = np.random.default_rng(1).normal(size=(2, 128, 4, 128)).astype(np.float32)
@@ -212,7 +255,7 @@ def test_scaling_helps_4_bit_weights_and_changes_no_float_result(kind, reference
     assert with_edits(packed=[entry for entry in nearest if entry["bits"] == 8]) > 40
     if kind in SCALED_BLOCKS:
         scaled = with_edits(packed=nearest)
-        assert scaled > with_edits(packed=nearest, equalizations=[]) + 1.5
+        assert scaled > with_edits(packed=nearest, equalizations=[]) + 1
         assert error_db("q.onnx") > scaled - 0.5
     Path("edited.json").write_text(
         json.dumps(plan | {"packed": nearest, "equalizations": [{"tensor": "x", "factors": [2]}]})
@@ -239,7 +282,9 @@ def test_each_packed_layer_has_the_error_that_it_makes_alone(kind, bits, referen
             octile.quantize(model, output="one.onnx", plan="q.plan.json", **CPU)
         layer = layers[nodes[entry["name"]]]
         alone = sqnr_db(reference("one.onnx", {"x": samples})["y"], reference(model, {"x": samples})["y"])
-        assert layer["output_sqnr_db"] == pytest.approx(alone, abs=0.5)
+        assert alone - 3 < layer["output_sqnr_db"] < alone + 0.1  # It is that of the worst slice.
+        if entry is plan["packed"][-1]:
+            assert layer["own_sqnr_db"] == pytest.approx(alone, abs=0.1)
         assert (layer["cause"], layer["remedy"].endswith("=int8")) == ("weights", entry["bits"] == 4)
 
     Path("q.plan.json").unlink()

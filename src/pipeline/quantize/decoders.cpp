@@ -54,20 +54,16 @@ FloatExport read_float_export(Model decoder) {
   return model;
 }
 
-/// The decoder's, then the encoder's.
+/// The decoder's, then the encoder's. Each is that of a model of its own, so no entry is `in_encoder`.
 using PartPlans = std::array<Plan, 2>;
-/// Before the names of the encoder's layers and tensors in the one Plan that is stored.
-constexpr std::string_view kInEncoder = "encoder:";
 
 PartPlans plan_parts(const Request& request, const FloatExport& model, Remarks& remarks) {
   PartPlans plans;
   if (request.plan) {
     for (const PackedPlan& entry : request.plan->packed)
-      plans[entry.in_encoder && model.encoder ? 1 : 0].packed.push_back(entry);
-    for (const auto& [tensor, factors] : request.plan->equalizations) {
-      const bool in_encoder = model.encoder && tensor.starts_with(kInEncoder);
-      plans[in_encoder ? 1 : 0].equalizations.push_back({tensor.substr(in_encoder ? kInEncoder.size() : 0), factors});
-    }
+      plans[entry.in_encoder && model.encoder ? 1 : 0].packed.emplace_back(entry).in_encoder = false;
+    for (const Equalization& entry : request.plan->equalizations)
+      plans[entry.in_encoder && model.encoder ? 1 : 0].equalizations.emplace_back(entry).in_encoder = false;
     plans[0].layers = request.plan->layers;
     return plans;
   }
@@ -77,15 +73,12 @@ PartPlans plan_parts(const Request& request, const FloatExport& model, Remarks& 
   append(remarks.notes, apply_packing_rules(request.rules, both, both, choices));
   plan_packing(model.decoder.graph, choices, plans[0]);
   if (model.encoder) plan_packing(model.encoder->graph, choices, plans[1]);
-  for (PackedPlan& entry : plans[1].packed) entry.in_encoder = true;
   return plans;
 }
 
 Export with_packed_weights(const Export& whole, const PartPlans& plans) {
   Export packed{apply_plan(whole.decoder, plans[0], {}), std::nullopt, whole.settings};
-  Plan own = plans[1];
-  for (PackedPlan& entry : own.packed) entry.in_encoder = false;
-  if (whole.encoder) packed.encoder = apply_plan(*whole.encoder, own, {});
+  if (whole.encoder) packed.encoder = apply_plan(*whole.encoder, plans[1], {});
   return packed;
 }
 
@@ -224,10 +217,9 @@ QuantizeResult quantize_decoder(Request request, Model decoder) {
   if (whole.encoder) shed_weights(whole.encoder->graph, plans[1]);
   whole.decoder = bench.model;
   const Export packed = with_packed_weights(whole, plans);
-  std::ranges::copy(plans[1].packed, std::back_inserter(plan.packed));
-  for (LayerPlan layer : plans[1].layers) plan.layers.emplace_back(std::move(layer)).name.insert(0, kInEncoder);
-  for (const Equalization& entry : plans[1].equalizations)
-    plan.equalizations.emplace_back(entry).tensor.insert(0, kInEncoder);
+  for (const PackedPlan& entry : plans[1].packed) plan.packed.emplace_back(entry).in_encoder = true;
+  for (LayerPlan layer : plans[1].layers) plan.layers.emplace_back(std::move(layer)).name.insert(0, "encoder:");
+  for (const Equalization& entry : plans[1].equalizations) plan.equalizations.emplace_back(entry).in_encoder = true;
 
   Verdict verdict;
   QuantizeResult& result = verdict.result;

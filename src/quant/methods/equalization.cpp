@@ -115,7 +115,8 @@ void rescale(Graph& graph, NameSource& names, const LaneConstant& constant, cons
 
 /// Has the readers of the entry's tensor read a Mul of it. Returns that node, and the position before which it belongs.
 std::pair<int, Node> make_mul(Graph& graph, const GraphIndex& index, NameSource& names, const Equalization& entry) {
-  const auto& [tensor, factors] = entry;
+  const std::string& tensor = entry.tensor;
+  const std::vector<float>& factors = entry.factors;
   const std::vector<LaneConstant> readers = channel_readers(graph, index, tensor);
   if (readers.empty() || readers[0].lanes.size() != factors.size()) {
     fail_input("Cannot apply the Plan's equalization of '{}': it does not fit the model. Quantize without --plan.",

@@ -31,7 +31,9 @@ Sites free_sites(const Model& model, std::span<const PackedPlan> plans) {
   const GraphIndex index(graph);
   const Lanes lanes = trace_lanes_through_gates(model);
   std::set<std::string> tied;
-  for (const PackedPlan& plan : plans) tied.insert(plan.tied_to);
+  for (const PackedPlan& plan : plans) {
+    if (!plan.in_encoder) tied.insert(plan.tied_to);
+  }
   const auto is_free = [&](const LaneConstant& constant) {
     const Node& node = graph.nodes[constant.node];
     const std::string& name = name_of(graph, constant);
@@ -122,7 +124,8 @@ Rescalings rescalings_of(const Model& model, const Plan& plan) {
   if (plan.equalizations.empty()) return {};
   const Sites sites = free_sites(model, plan.packed);
   Rescalings rescalings;
-  for (const auto& [tensor, factors] : plan.equalizations) {
+  for (const auto& [tensor, factors, in_encoder] : plan.equalizations) {
+    if (in_encoder) continue;
     const auto site = sites.find(tensor);
     if (site == sites.end() || site->second[0].lanes.size() != factors.size())
       fail_plan_entry(tensor, "no constants can take its factors");

@@ -28,7 +28,9 @@ constexpr const char* kTextArray = "json";
 constexpr std::string_view kFormat = "octile-plan";
 
 Json json_of(const Equalization& equalization) {
-  return {{"tensor", equalization.tensor}, {"factors", equalization.factors}};
+  Json json{{"tensor", equalization.tensor}, {"factors", equalization.factors}};
+  if (equalization.in_encoder) json["encoder"] = true;
+  return json;
 }
 
 Json json_of(const TensorPlan& tensor) {
@@ -172,7 +174,7 @@ class PlanReader {
     std::from_chars(hash.data(), hash.data() + hash.size(), read.model_hash, 16);
     for (const Json& entry : json.value("equalizations", Json::array())) {
       entry_ = entry.at("tensor");
-      read.equalizations.push_back({entry_, positive(entry.at("factors"))});
+      read.equalizations.push_back({entry_, positive(entry.at("factors")), entry.value("encoder", false)});
     }
     for (const Json& entry : json.at("tensors")) read.tensors.push_back(tensor(entry));
     for (const Json& entry : json.at("layers")) read.layers.push_back(layer(entry));

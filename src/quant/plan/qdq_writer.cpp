@@ -337,18 +337,18 @@ Model planned_float_model(Model model, const Plan& plan) {
 
 Model apply_plan(const Model& float_model, const Plan& plan, const WeightFormat& format) {
   Model model = float_model;
+  std::vector<PackedPlan> packed = plan.packed;
+  std::erase_if(packed, [](const PackedPlan& entry) { return entry.in_encoder; });
   if (plan.packed.empty()) {
     equalize(model, plan.equalizations);
   } else {
     Rescalings rescalings = rescalings_of(model, plan);
-    for (const PackedPlan& entry : plan.packed) rescalings.erase(entry.name);  // Its levels have them.
+    for (const PackedPlan& entry : packed) rescalings.erase(entry.name);  // Its levels have them.
     rescale_constants(model.graph, rescalings);
   }
   apply_learned(model.graph, plan);
   if (const std::int64_t opset = least_opset(plan); opset > 0) upgrade_opset(model, opset);
   if (plan.packed.empty()) Writer(model.graph, plan, format).run();
-  std::vector<PackedPlan> packed = plan.packed;
-  std::erase_if(packed, [](const PackedPlan& entry) { return entry.in_encoder; });
   write_packed(model, packed);
   quantize_tables(model, plan.tables);
   model.graph.specs.clear();
