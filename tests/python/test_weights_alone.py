@@ -11,6 +11,7 @@ import pytest
 from onnx import TensorProto, helper
 from tiny_models import (
     ANGLES,
+    CACHED_HEADS,
     DEPTH,
     HEADS,
     MICROSOFT,
@@ -20,6 +21,7 @@ from tiny_models import (
     log_softmax,
     random_tokens,
     write_decoder,
+    write_translator,
 )
 
 CPU = {"device": "cpu", "threads": 1}
@@ -106,32 +108,10 @@ def test_a_decoders_plan_gives_the_same_weights(decoder, packed):
     assert constants_of("again.onnx") == constants_of(file)
 
 
-def write_translator(folder):
-    """Its two parts have the same names for different weights. The decoder has no inputs for its past."""
-
-    def start(seed):
-        builder = Builder()
-        builder.rng = np.random.default_rng(seed)
-        x = builder.add("Gather", builder.rng.normal(size=(VOCABULARY, 64)), "input_ids")
-        gains = np.where(builder.rng.random(64) < 0.1, 5.0, 0.5)
-        return builder, builder.linear(builder.add("LayerNormalization", x, gains), 64, 64)
-
-    tokens, states = {"input_ids": (TensorProto.INT64, ["batch", "new"])}, ["batch", "source", 64]
-    builder, x = start(1)
-    builder.linear(x, 64, 64, outputs=["last_hidden_state"])
-    builder.save(folder / "encoder_model.onnx", tokens, {"last_hidden_state": states})
-    builder, x = start(2)
-    x = builder.add("Add", x, builder.add("ReduceMean", "encoder_hidden_states", [1]))
-    builder.linear(x, 64, VOCABULARY, outputs=["logits"])
-    inputs = tokens | {"encoder_hidden_states": states}
-    builder.save(folder / "decoder_model.onnx", inputs, {"logits": ["batch", "new", VOCABULARY]})
-    (folder / "config.json").write_text(json.dumps({"decoder_start_token_id": 0}))
-
-
 @pytest.mark.filterwarnings("ignore::octile.ResultWarning")
 @pytest.mark.parametrize("target", ["octile", "ort", "openvino"])
 def test_an_encoder_and_its_decoder_are_scaled_apart(tmp_path, target, reference, sqnr_db):
-    write_translator(tmp_path)
+    decoder = write_translator(tmp_path)
     octile.quantize(tmp_path, random_tokens(*[40] * 16), "q.onnx", bits="w4", target=target, **CPU)
     scaled = json.loads(Path("q.plan.json").read_text())["equalizations"]
     assert {entry.get("encoder", False) for entry in scaled} == {False, True}
@@ -139,8 +119,12 @@ def test_an_encoder_and_its_decoder_are_scaled_apart(tmp_path, target, reference
     feed = {"input_ids": np.int64(CHECKED[:1])}
     states = reference(tmp_path / "encoder_model.onnx", feed)["last_hidden_state"]
     assert sqnr_db(reference("q.encoder.onnx", feed)["last_hidden_state"], states) > 18
-    feed["encoder_hidden_states"] = states
-    assert sqnr_db(reference("q.onnx", feed)["logits"], reference(tmp_path / "decoder_model.onnx", feed)["logits"]) > 18
+    count = len(CHECKED[0])
+    feed |= {"encoder_hidden_states": states, "attention_mask": np.ones((1, count), np.int64)}
+    feed["position_ids"] = np.arange(count)[None]
+    for name in PlainLoop(decoder).inputs:
+        feed.setdefault(name, np.zeros((1, CACHED_HEADS, 0, DEPTH), np.float32))
+    assert sqnr_db(reference("q.onnx", feed)["logits"], reference(decoder, feed)["logits"]) > LEAST_DB["w4"]
 
     octile.quantize(tmp_path, None, "again.onnx", plan="q.plan.json", **CPU)
     for part in ("onnx", "encoder.onnx"):

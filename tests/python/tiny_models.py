@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 VOCABULARY, CONTEXT, LAYERS, HEADS, CACHED_HEADS, DEPTH = 250, 96, 2, 4, 2, 32
 WIDTH = HEADS * DEPTH
 MICROSOFT = "com.microsoft"
+SOURCE_CACHES = ("present.0.encoder.key", "present.0.encoder.value")
 
 
 class Builder:
@@ -110,8 +111,24 @@ def fused_attention(builder):
     return attend
 
 
-def write_decoder(folder, spelling):
-    """A Llama with grouped heads, in the spelling "optimum" or "genai". Both have the same weights."""
+def cross_attention(builder, x):
+    add = builder.add
+
+    def heads(tokens, **more):
+        split = add("Reshape", builder.linear(tokens, WIDTH, WIDTH), [0, 0, HEADS, DEPTH])
+        return add("Transpose", split, perm=[0, 2, 1, 3], **more)
+
+    keys, values = (heads("encoder_hidden_states", outputs=[name]) for name in SOURCE_CACHES)
+    scores = add("MatMul", heads(x), add("Transpose", keys, perm=[0, 1, 3, 2]))
+    mixed = add("MatMul", add("Softmax", add("Mul", scores, DEPTH**-0.5), axis=-1), values)
+    return add("Reshape", add("Transpose", mixed, perm=[0, 2, 1, 3]), [0, 0, WIDTH])
+
+
+def write_decoder(folder, spelling, source=None):
+    """A Llama with grouped heads, in the spelling "optimum" or "genai". Both have the same weights.
+
+    `source` is the shape of an encoder's result that it reads.
+    """
     builder = Builder()
     add, linear = builder.add, builder.linear
     attend = {"optimum": spelled_attention, "genai": fused_attention}[spelling](builder)
@@ -121,6 +138,8 @@ def write_decoder(folder, spelling):
         return add("Mul", builder.rng.uniform(0.8, 1.2, WIDTH), add("Mul", x, add("Div", 1.0, root)))
 
     x = add("Gather", builder.rng.normal(size=(VOCABULARY, WIDTH)), "input_ids")
+    if source:
+        x = add("Add", x, cross_attention(builder, x))
     for layer in range(LAYERS):
         inner = normalized(x)
         projections = [linear(inner, WIDTH, heads * DEPTH) for heads in (HEADS, CACHED_HEADS, CACHED_HEADS)]
@@ -138,6 +157,9 @@ def write_decoder(folder, spelling):
     if spelling == "optimum":
         inputs["position_ids"] = inputs["input_ids"]
     outputs = {"logits": ["batch", "new", VOCABULARY]}
+    if source:
+        inputs["encoder_hidden_states"] = source
+        outputs |= {name: ["batch", HEADS, "source", DEPTH] for name in SOURCE_CACHES}
     for name in (f"{layer}.{part}" for layer in range(LAYERS) for part in ("key", "value")):
         inputs[f"past_key_values.{name}"] = ["batch", CACHED_HEADS, "past", DEPTH]
         outputs[f"present.{name}"] = ["batch", CACHED_HEADS, "all", DEPTH]
@@ -145,7 +167,20 @@ def write_decoder(folder, spelling):
         (folder / "config.json").write_text(json.dumps({"max_position_embeddings": CONTEXT}))
     else:
         (folder / "genai_config.json").write_text(json.dumps({"model": {"context_length": CONTEXT}}))
-    return builder.save(folder / "model.onnx", inputs, outputs)
+    return builder.save(folder / ("decoder_model.onnx" if source else "model.onnx"), inputs, outputs)
+
+
+def write_translator(folder):
+    """Its two parts have the same names for different weights. Returns the decoder's file."""
+    builder = Builder()
+    x = builder.add("Gather", builder.rng.normal(size=(VOCABULARY, 64)), "input_ids")
+    gains = np.where(builder.rng.random(64) < 0.1, 5.0, 0.5)
+    x = builder.linear(builder.add("LayerNormalization", x, gains), 64, 64)
+    builder.linear(x, 64, WIDTH, outputs=["last_hidden_state"])
+    tokens, states = (TensorProto.INT64, ["batch", "source"]), ["batch", "source", WIDTH]
+    builder.save(folder / "encoder_model.onnx", {"input_ids": tokens}, {"last_hidden_state": states})
+    (folder / "generation_config.json").write_text(json.dumps({"decoder_start_token_id": 0}))
+    return write_decoder(folder, "optimum", states)
 
 
 def random_tokens(*lengths, seed=1):

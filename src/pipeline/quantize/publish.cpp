@@ -94,8 +94,9 @@ QuantizeResult publish(const Request& request, const Workbench& bench, const Can
   result.quantized_bytes = static_cast<std::int64_t>(files.bytes());
   result.files = {to.output};
   if (to.target.write) {
-    const TargetFiles own =
-        to.target.write(export_of(to, bench, candidate, planned_float_model(bench.model, plan), model));
+    // No target reads packed weights in float, and a decoder's are gone by now.
+    const Model float_model = to.packs ? bench.model : planned_float_model(bench.model, plan);
+    const TargetFiles own = to.target.write(export_of(to, bench, candidate, float_model, model));
     result.files.insert(result.files.end(), own.files.begin(), own.files.end());
     append(result.notes, own.notes);
     append(result.warnings, own.warnings);
