@@ -233,15 +233,15 @@ void fold_parameters(Model& model) {
 }
 
 std::map<std::string, int> unpack_blocks(Model& model) {
-  fold_parameters(model);
   const Graph& graph = model.graph;
+  const auto has_blocks = [](const Node& node) { return is_dequantize(node) && node.integer("block_size", 0) != 0; };
+  if (std::ranges::none_of(graph.nodes, has_blocks)) return {};
+  fold_parameters(model);  // Their scales may come through a Cast.
   std::map<std::string, int> bits;
   std::set<std::string> computed;
   for (const Node& node : graph.nodes) {
     const auto is_constant = [&](const std::string& tensor) { return graph.constant(tensor) != nullptr; };
-    if (!is_dequantize(node) || node.integer("block_size", 0) == 0 ||
-        !std::ranges::all_of(tensors_read(node), is_constant))
-      continue;
+    if (!has_blocks(node) || !std::ranges::all_of(tensors_read(node), is_constant)) continue;
     bits[node.outputs[0]] = is_8bit(graph.constant(node.inputs[0])->type()) ? 8 : 4;
     computed.insert(node.outputs[0]);
   }

@@ -33,7 +33,7 @@ struct Unquantized {
 /// Unlike `simplify`, it leaves every Q, DQ and layer as it was written.
 void fold_parameters(Model& model);
 
-/// The same, and makes constants of the weights that have a scale for each block. Returns their bits, by name.
+/// Makes constants of the weights that have a scale for each block. Returns their bits, by name.
 std::map<std::string, int> unpack_blocks(Model& model);
 
 /// QLinear operators count as their Q/DQ form. Q and DQ nodes that form no 8-bit pair, such as those at an integer
