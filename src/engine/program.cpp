@@ -62,7 +62,8 @@ std::vector<StridedAxis> merged_axes(const Step& step, int skipped) {
 std::int64_t multiply_adds(const Step& step) {
   const Shape& output = step.outputs[0].shape;
   if (std::holds_alternative<MatrixProduct>(step.operation)) return element_count(output) * step.inputs[0].shape[3];
-  if (std::holds_alternative<Attention>(step.operation)) return 2 * element_count(output) * step.inputs[1].shape[2];
+  if (std::holds_alternative<Attention>(step.operation))
+    return (element_count(step.inputs[0].shape) + element_count(output)) * step.inputs[1].shape[2];
   if (std::holds_alternative<Recurrence>(step.operation)) return element_count(step.inputs[0].shape) * output[2];
   if (const auto* product = std::get_if<PackedProduct>(&step.operation))
     return element_count(step.inputs[0].shape) * std::ssize(product->bias);

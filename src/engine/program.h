@@ -85,6 +85,8 @@ struct Window {
   std::array<int, 2> stride{1, 1};
   std::array<int, 2> dilation{1, 1};
   std::array<int, 2> pad{0, 0};  ///< Above and to the left. Padding is real zero, that is, the input's zero point.
+
+  bool operator==(const Window&) const = default;
 };
 
 constexpr bool suits_float8(const Window& window) {
@@ -103,6 +105,12 @@ struct Planes {
   int pad = 0;
   std::int64_t inputs = 1;   ///< In each volume of the input,
   std::int64_t outputs = 1;  ///< and of the output.
+};
+
+/// A rounding to 8 bits between two parts of a step. Any other type stands for none.
+struct InnerFormat {
+  DataType type = DataType::Float32;
+  Grid grid;
 };
 
 /// activation(conv(inputs[0]) + bias + inputs[1]), to one or two outputs. The residual inputs[1] is optional. Matrix
@@ -133,6 +141,10 @@ struct Convolution {
   /// group, and the input is not narrow. A last input, after any residual, is N x 2 x H x W in Float32: a level stands
   /// for level * the first value + the second.
   bool row_grids = false;
+  /// If set, there are two filters to each output channel. The first half of them is activated, each half is rounded,
+  /// and the result is their product. There is then one output and one group, no residual, PRelu, FP8 or planes, and
+  /// the input is not narrow.
+  std::optional<std::array<InnerFormat, 2>> gate;
 };
 
 /// Maximum or mean over a window. Operands are N x C x H x W with a channel stride of 1. Padding never wins a maximum.
@@ -161,7 +173,8 @@ struct Elementwise {
   std::vector<Link> chain;  ///< Only the compiler's last pass adds links. There are at most kMaxInputs inputs.
 };
 
-/// Reduces one axis, which has length 1 in the output. Any strides.
+/// Reduces one axis, which has length 1 in the output. A Sum or a Mean may have two inputs of one shape, and is then
+/// that of their products. Any strides.
 struct Reduction {
   enum class Op : std::uint8_t { Sum, Mean, Max, Min, SumOfSquares };
   Op op = Op::Sum;
@@ -184,6 +197,46 @@ struct Resample {
   std::vector<Tap> rows;
   std::vector<Tap> columns;
   bool nearest = false;  ///< If set, every weight is 0 at any size.
+};
+
+/// ONNX's GridSample, nearest or bilinear. inputs[0] and the output are N x C x H x W with a channel stride of 1.
+/// inputs[1] has any strides, and an x and a y between -1 and 1 for each output pixel: N x H x W x 2.
+struct GridSample {
+  enum class Padding : std::uint8_t { Zeros, Border, Reflection };
+  /// Two pixels of a row or a column, which always exist. One with a weight of 0 does not count.
+  struct Neighbours {
+    int places[2];
+    float weights[2];
+  };
+
+  bool nearest = false;
+  Padding padding = Padding::Zeros;
+  bool align_corners = false;
+
+  [[nodiscard]] constexpr Neighbours around(float coordinate, int length) const {
+    const auto clamped = [](auto x, auto low, auto high) { return x > low ? (x < high ? x : high) : low; };
+    const auto floor = [&](float x) {
+      const auto whole = static_cast<int>(clamped(x, -0x1p30F, 0x1p30F));
+      return static_cast<float>(whole) > x ? whole - 1 : whole;
+    };
+    const auto last = static_cast<float>(length - 1);
+    const float span = align_corners ? last : last + 1;
+    const float edge = align_corners ? 0 : -0.5F;
+    float x = (coordinate + 1) * span / 2 + edge;
+    if (nearest) {
+      const int up = floor(x + 0.5F);
+      x = static_cast<float>(static_cast<float>(up) - x == 0.5F ? up & ~1 : up);
+    }
+    if (padding == Padding::Reflection && span > 0) {
+      const float turned = x - edge - 2 * span * static_cast<float>(floor((x - edge) / (2 * span)));
+      x = edge + (turned > span ? 2 * span - turned : turned);
+    }
+    x = padding == Padding::Zeros ? clamped(x, -1.0F, last + 1) : clamped(x, 0.0F, last);
+    const int first = floor(x);
+    const float weight = x - static_cast<float>(first);
+    return {{clamped(first, 0, length - 1), clamped(first + 1, 0, length - 1)},
+            {first >= 0 && first < length ? 1 - weight : 0, first + 1 < length ? weight : 0}};
+  }
 };
 
 /// output[a, i, b] = inputs[0][a, inputs[1][i], b], for operands of rank 3, 1 and 3 with any strides. A negative index
@@ -223,13 +276,13 @@ struct GroupFactors {
 };
 
 /// output[a, b, m, n] = the sum over k of inputs[0][a, b, m, k] * inputs[1][a, b, k, n], in FP32. Any strides and
-/// types: this is the slow, general way to multiply two computed tensors.
+/// types: this is the general way to multiply two computed tensors.
 struct MatrixProduct {};
 
-/// softmax(scale * Q K^T + mask) V. The inputs are Q (B x H x Lq x D), K and V (B x G x Lk x D) and an optional float
-/// mask (M x H x Lq x Lk) with any strides. The output is B x H x Lq x D, of any type. A row whose scores are all minus
-/// infinity yields zeros. G divides H, and neighbouring heads of Q share one of K and V. M divides B, and the samples
-/// take the masks in turn.
+/// softmax(scale * Q K^T + mask) V. The inputs are Q (B x H x Lq x D), K (B x G x Lk x D), V (B x G x Lk x E) and an
+/// optional float mask (M x H x Lq x Lk) with any strides. The output is B x H x Lq x E, of any type. A row whose
+/// scores are all minus infinity yields zeros. G divides H, and neighbouring heads of Q share one of K and V. M divides
+/// B, and the samples take the masks in turn.
 ///
 /// Q, K, V and the output have a last stride of 1. The offsets and other strides of Q, K and V are multiples of
 /// `row_alignment` bytes.
@@ -396,7 +449,7 @@ struct Sampling {};
 
 using Operation = std::variant<Convolution, Pooling, Elementwise, Reduction, Softmax, Resample, Gather, Normalization,
                                MatrixProduct, Attention, Recurrence, Moments, GroupFactors, Integers, Scan, Ranking,
-                               Pick, PackedProduct, CacheWrite, CachedAttention, Sampling>;
+                               Pick, PackedProduct, CacheWrite, CachedAttention, Sampling, GridSample>;
 
 template <typename Length>
 struct BasicStep {

@@ -104,6 +104,14 @@ std::optional<Operand> distinct_heads(const Rewriter& rewriter, const Operand& x
   return flow.move(Reshape{}, {flow.move(*broadcast, repeat->inputs, like(source, shape))}, with_heads(shape[1]));
 }
 
+/// `x`, 1 x B * H x L x D, before its samples and heads were made one axis; else as early as Reshapes lead back.
+Operand before_joining(const Rewriter& rewriter, const Operand& x) {
+  const Op* op = rewriter.writer(x);
+  if (!op || !regroups_matrices(*op)) return x;
+  const Sizes& shape = op->inputs[0].shape;
+  return shape.size() == 4 && shape[0] != 1 ? op->inputs[0] : before_joining(rewriter, op->inputs[0]);
+}
+
 class AttentionMatcher {
  public:
   explicit AttentionMatcher(const Rewriter& rewriter) : rewriter_(rewriter), flow_(rewriter.flow()) {}
@@ -114,10 +122,8 @@ class AttentionMatcher {
     const std::optional<Scores> scores = softmax ? read_scores(softmax->inputs[0], 0, true) : std::nullopt;
     const Operand& result = last.outputs[0];
     const Sizes& shape = last.inputs[0].shape;
-    if (!scores || scores->product->outputs[0].shape != shape || scores->product->inputs[0].shape != result.shape) {
-      return std::nullopt;
-    }
-    if (!result.shape[3].is_fixed()) return std::nullopt;
+    if (!scores || scores->product->outputs[0].shape != shape) return std::nullopt;
+    if (!is_fixed({scores->product->inputs[0].shape[3], result.shape[3]})) return std::nullopt;
     const Scaled queries = unscaled(scores->product->inputs[0]);
     const Scaled keys = unscaled(scores->product->inputs[1]);
     const float scale = scores->scale * queries.factor * keys.factor;
@@ -257,7 +263,7 @@ class AttentionMatcher {
     const Op* hidden = rewriter_.arithmetic(addend, Keep);
     if (visible && hidden) return read_choice(*visible, *hidden, depth, last);
     std::optional<Scores> scores = read_scores(x, depth, false);
-    if (!scores) return std::nullopt;
+    if (!scores || is_zero(addend)) return scores;
     const auto shows = [](float value) { return value == 0; };
     const auto hides = [](float value) { return value <= kHidingAddend; };
     scores->diagonal = scores->mask ? std::nullopt : find_diagonal(flow_, addend, x.shape, shows, hides);
@@ -304,12 +310,26 @@ void recognize_attention(Flow& flow, const Backend& backend, bool halves) {
   });
 }
 
+void separate_heads(Flow& flow) {
+  Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
+    const Sizes& joined = op.outputs[0].shape;
+    if (!std::holds_alternative<Attention>(op.operation) || joined[0] != 1) return std::nullopt;
+    const Sizes values = before_joining(rewriter, op.inputs[2]).shape;
+    if (values.size() != 4 || values[0] == 1) return std::nullopt;
+    Op apart = op;
+    for (Operand& x : apart.inputs) {
+      x = flow.move(Reshape{}, {before_joining(rewriter, x)}, like(x, {values[0], values[1], x.shape[2], x.shape[3]}));
+    }
+    return flow.reshape(add_like(flow, std::move(apart), {values[0], values[1], joined[2], joined[3]}), joined);
+  });
+}
+
 void share_heads(Flow& flow) {
   Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
     if (!std::holds_alternative<Attention>(op.operation)) return std::nullopt;
     const std::optional<Operand> keys = distinct_heads(rewriter, op.inputs[1]);
     const std::optional<Operand> values = distinct_heads(rewriter, op.inputs[2]);
-    if (!keys || !values || keys->shape != values->shape) return std::nullopt;
+    if (!keys || !values || keys->shape[1] != values->shape[1]) return std::nullopt;
     Op shared = op;
     shared.inputs[1] = *keys;
     shared.inputs[2] = *values;

@@ -105,6 +105,23 @@ void split_rotations(Flow& flow) {
   });
 }
 
+void weigh_reductions(Flow& flow, const Backend& backend) {
+  Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
+    const auto* reduction = std::get_if<Reduction>(&op.operation);
+    if (!reduction || (reduction->op != Reduction::Op::Sum && reduction->op != Reduction::Op::Mean))
+      return std::nullopt;
+    const Operand& terms = op.inputs[0];
+    const Op* product = rewriter.private_writer(terms);
+    if (!product || !is_plain_product(*product) || !is_float(terms.type)) return std::nullopt;
+    const int whole = product->inputs[0].shape == terms.shape ? 0 : 1;
+    Op weighted = op;
+    weighted.inputs = {flow.broadcast(product->inputs[whole], terms.shape),
+                       flow.broadcast(product->inputs[1 - whole], terms.shape)};
+    if (backend.refusal(as_step(weighted))) return std::nullopt;
+    return add_like(flow, std::move(weighted), op.outputs[0].shape);
+  });
+}
+
 void link_chains(Flow& flow, const Backend& backend) {
   const FlowIndex index(flow);
   for (Op& op : flow.ops) {

@@ -80,6 +80,8 @@ PlacedProgram optimize_and_place(Flow flow, const Model& model, const Backend& b
   cancel_reshapes(flow);
   recognize_normalizations(flow, backend);
   recognize_attention(flow, backend, halves);
+  separate_heads(flow);
+  cancel_reshapes(flow);
   share_heads(flow);
   split_rotations(flow);
   recognize_activations(flow, backend);
@@ -87,18 +89,25 @@ PlacedProgram optimize_and_place(Flow flow, const Model& model, const Backend& b
   share_equal_ops(flow);
   nest_concatenations(flow);
   hoist_activations(flow);
-  fuse(flow, backend);
-  absorb_reshapes(flow);
+  hoist_into_parts(flow);
+  split_gates(flow, weights);
+  // A batch normalization of tokens lies between two Reshapes.
+  for (int turn = 0; turn < 2; ++turn) {
+    fuse(flow, backend);
+    absorb_reshapes(flow);
+  }
   expand_prelus(flow);
   if (halves) multiply_in_halves(flow, model, backend);
   choose_formats(flow, backend);
   fuse(flow, backend);  // Now that writers round, a clip between two equal roundings is next to its writer.
   if (halves) store_in_halves(flow, model);
   merge_projections(flow, backend, weights);
+  merge_gates(flow, backend, weights);
   merge_packed_products(flow);
   unfold_patches(flow);
   absorb_gains(flow, backend);
   round_rows(flow);
+  weigh_reductions(flow, backend);
   link_chains(flow, backend);
   merge_shuffles(flow);
   expand_convolutions(flow, weights);

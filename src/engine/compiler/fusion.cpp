@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <ranges>
 #include <utility>
 
 #include "core/tensors.h"
@@ -143,7 +144,7 @@ std::optional<std::vector<float>> gains_of(const Flow& flow, const Op& product, 
 /// saturates before any channel reaches its bound.
 void fold_gains(Op& op) {
   auto* convolution = std::get_if<Convolution>(&op.operation);
-  if (!convolution || op.inputs.size() > 1 || op.outputs.size() > 1) return;
+  if (!convolution || convolution->gate || op.inputs.size() > 1 || op.outputs.size() > 1) return;
   Activation& clip = convolution->activation;
   const Operand& output = op.outputs[0];
   const auto highest = static_cast<float>((output.type == DataType::Int8 ? 127 : 255) - output.grid.zero_point);
@@ -153,7 +154,50 @@ void fold_gains(Op& op) {
   scale_weights(*convolution, std::exchange(op.gains, {}));
 }
 
+/// The values by which `op` scales or shifts each channel of its first input, if that is all that it combines.
+std::optional<std::vector<float>> channel_constants(const Flow& flow, const Op& op) {
+  const Sizes& shape = op.outputs[0].shape;
+  const bool suits = is_arithmetic(op, Elementwise::Op::Mul) || is_arithmetic(op, Elementwise::Op::Add);
+  return suits && shape.size() > 2 && op.inputs[0].shape == shape ? channel_values(flow, op.inputs[1], shape, 1)
+                                                                  : std::nullopt;
+}
+
+/// Whether `op` joins the channels of convolutions that nothing else reads, and that could take in more work.
+bool joins_bare_convolutions(const Rewriter& rewriter, const Op& op) {
+  const auto* concat = std::get_if<Concat>(&op.movement);
+  return concat && concat->axis == 1 && std::ranges::all_of(op.inputs, [&](const Operand& part) {
+           const Op* writer = rewriter.private_writer(part);
+           return writer && std::holds_alternative<Convolution>(writer->operation) && !writer->form.matrix &&
+                  is_float(part.type) && same_format(part, op.outputs[0]);
+         });
+}
+
 }  // namespace
+
+void hoist_into_parts(Flow& flow) {
+  Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& last) -> std::optional<Operand> {
+    constexpr std::size_t kMostOps = 3;  // A batch normalization and an activation.
+    std::vector<const Op*> ops;
+    const Op* op = &last;
+    if (op->lone_activation()) op = rewriter.private_writer(ops.emplace_back(op)->inputs[0]);
+    while (op && ops.size() < kMostOps && channel_constants(flow, *op))
+      op = rewriter.private_writer(ops.emplace_back(op)->inputs[0]);
+    if (ops.empty() || !op || !joins_bare_convolutions(rewriter, *op)) return std::nullopt;
+    std::vector<Operand> parts = op->inputs;
+    for (std::int64_t first = 0; Operand& part : parts) {
+      Shape shape(part.shape.size() - 1, 1);
+      shape[0] = part.shape[1].fixed();
+      for (const Op* step : std::views::reverse(ops)) {
+        std::vector<Operand> inputs{part};
+        if (const auto values = channel_constants(flow, *step))
+          inputs.push_back(flow.constant(Tensor::from(shape, std::vector(&(*values)[first], &(*values)[first] + shape[0]))));
+        part = flow.add(step->operation, std::move(inputs), like(step->outputs[0], part.shape));
+      }
+      first += shape[0];
+    }
+    return flow.move(op->movement, parts, like(last.outputs[0], last.outputs[0].shape));
+  });
+}
 
 void absorb_gains(Flow& flow, const Backend& backend) {
   const FlowIndex index(flow);

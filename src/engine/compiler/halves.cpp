@@ -129,6 +129,7 @@ class Bounds {
   float result_of(const Attention& /*attention*/, const Op& op) { return of(op.inputs[2]); }
   float result_of(const Pooling& /*pooling*/, const Op& op) { return of(op.inputs[0]); }
   float result_of(const Resample& /*resample*/, const Op& op) { return of(op.inputs[0]); }
+  float result_of(const GridSample& /*sample*/, const Op& op) { return of(op.inputs[0]); }
   static float result_of(const auto& /*operation*/, const Op& /*op*/) { return kUnbounded; }
 
   const Rewriter& rewriter_;

@@ -47,6 +47,19 @@ std::optional<Layout> reshaped(const Layout& layout, const Sizes& from, const Si
   return result;
 }
 
+std::optional<Sizes> common_factors(Sizes a, Sizes b) {
+  for (Sizes* shape : {&a, &b}) std::erase(*shape, 1);
+  Sizes factors;
+  for (auto left = a.begin(), right = b.begin(); left != a.end() && right != b.end();) {
+    const Size factor = is_multiple(*left, *right) ? *right : *left;
+    if (!is_multiple(*right, factor) || factors.size() == kMaxRank) return std::nullopt;
+    factors.push_back(factor);
+    if ((*left /= factor) == 1) ++left;
+    if ((*right /= factor) == 1) ++right;
+  }
+  return factors;
+}
+
 Layout selected(const Layout& layout, const Select& select) {
   Layout result{layout.buffer,
                 std::inner_product(select.starts.begin(), select.starts.end(), layout.strides.begin(), layout.offset)};
@@ -73,6 +86,7 @@ Need input_need(const Op& op, std::size_t input) {
   if (std::holds_alternative<Attention>(op.operation)) return input < 3 ? Need::AlignedRows : Need::Nothing;
   if (std::holds_alternative<Moments>(op.operation)) return Need::Pixels;
   if (input == 0 && op.generates()) return Need::Nothing;  // Positions.
+  if (input == 1 && std::holds_alternative<GridSample>(op.operation)) return Need::Nothing;
   if (!std::holds_alternative<Convolution>(op.operation)) return output_need(op);
   if (input > 0) return Need::Pixels;
   return is_narrow(op) ? Need::Narrow : Need::Aligned;
@@ -84,7 +98,8 @@ Need output_need(const Op& op) {
       op.generates())
     return Need::Rows;
   if (std::holds_alternative<Convolution>(op.operation)) return Need::Pixels;
-  const bool image = std::holds_alternative<Pooling>(op.operation) || std::holds_alternative<Resample>(op.operation);
+  const bool image = std::holds_alternative<Pooling>(op.operation) || std::holds_alternative<Resample>(op.operation) ||
+                     std::holds_alternative<GridSample>(op.operation);
   return image ? Need::Channels : Need::Nothing;
 }
 

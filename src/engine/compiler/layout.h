@@ -25,6 +25,9 @@ bool same_place(const Layout& a, const Layout& b, const Sizes& shape);
 /// The same elements in row-major order under the shape `to`, if strides can express that.
 std::optional<Layout> reshaped(const Layout& layout, const Sizes& from, const Sizes& to);
 
+/// A shape of which both join neighbouring axes, if there is one.
+std::optional<Sizes> common_factors(Sizes a, Sizes b);
+
 Layout selected(const Layout& layout, const Select& select);
 /// A layout for the input of `select` under which the output, of `shape`, lies at `layout`; nothing if it repeats or
 /// skips elements. Only the selected part of it is a valid place.

@@ -12,7 +12,7 @@ namespace octile::compiler {
 /// Has a 3-D convolution slide along the depth itself, in place of reading a copy of its input for each tap.
 void read_planes_in_place(Flow& flow, const Backend& backend);
 
-/// Bypasses a Reshape and the one that undoes it.
+/// Bypasses Reshapes that undo each other.
 void cancel_reshapes(Flow& flow);
 
 /// Replaces the arithmetic that spells LayerNorm or RMSNorm along one axis, with its gain and shift, by one op.
@@ -21,6 +21,9 @@ void recognize_normalizations(Flow& flow, const Backend& backend);
 /// Replaces the two products of attention, and the scaling, masking and Softmax between them, by one op. With
 /// `halves` it multiplies in FP16 where that cannot overflow.
 void recognize_attention(Flow& flow, const Backend& backend, bool halves);
+
+/// Gives an Attention the samples and heads that its model has made one axis, which no strides express.
+void separate_heads(Flow& flow);
 
 /// Has an Attention read the keys and values that several heads share, and not a copy for each.
 void share_heads(Flow& flow);
@@ -43,6 +46,12 @@ void nest_concatenations(Flow& flow);
 
 /// Applies an activation before the Reshapes and Transposes that lie between it and a convolution.
 void hoist_activations(Flow& flow);
+
+/// Applies a scale, a shift and an activation to each part of a Concat, where those are the results of convolutions.
+void hoist_into_parts(Flow& flow);
+
+/// Makes two layers of one whose halves are multiplied with each other, so that each can take in its own activation.
+void split_gates(Flow& flow, WeightCache& cache);
 
 /// Merges activations, residual additions and per-channel constants into the op before them.
 void fuse(Flow& flow, const Backend& backend);
@@ -67,6 +76,9 @@ void store_in_halves(Flow& flow, const Model& model);
 /// Merges the products that make an Attention's queries, keys and values out of one tensor.
 void merge_projections(Flow& flow, const Backend& backend, WeightCache& cache);
 
+/// Makes one gated convolution of two that read the same tensor and whose results are multiplied.
+void merge_gates(Flow& flow, const Backend& backend, WeightCache& cache);
+
 /// Makes one product of those with packed weights that read the same tensor, with the gate that joins two of them and
 /// the normalization before them.
 void merge_packed_products(Flow& flow);
@@ -80,6 +92,9 @@ void round_rows(Flow& flow);
 
 /// Has a convolution or a normalization apply the per-channel gains that lie between it and a rounding to 8 bits.
 void absorb_gains(Flow& flow, const Backend& backend);
+
+/// Has a sum of products multiply them itself.
+void weigh_reductions(Flow& flow, const Backend& backend);
 
 /// Joins element-wise steps whose results only the next one reads.
 void link_chains(Flow& flow, const Backend& backend);

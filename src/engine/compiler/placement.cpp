@@ -174,16 +174,27 @@ class Placer {
     copy(op, from, at(output, layouts_[output.tensor] = home_of(output, &from)), "");
   }
 
-  /// A Reshape that strides cannot express copies in the shape of its input.
+  /// A Reshape that strides cannot express copies in the shape of its input, or in one that has the axes of both.
   void place_reordering(const Op& op, const Layout& source) {
     const Operand& input = op.inputs[0];
     const Operand& output = op.outputs[0];
     // Rows stay rows, or a tensor of rank 4 would be taken for an image and transposed.
     const bool keeps_rows = !homes_.contains(output.tensor) && input.shape.back() != 1 && source.strides.back() == 1;
     Layout home = keeps_rows ? buffers_.add_natural(output, Need::Rows) : home_of(output, nullptr);
-    if (!reshaped(home, output.shape, input.shape)) home = buffers_.add(output, dense_strides(output.shape));
+    Sizes shape = input.shape;
+    if (!reshaped(home, output.shape, shape)) {
+      const std::optional<Sizes> finer = common_factors(input.shape, output.shape);
+      if (finer && reshaped(home, output.shape, *finer) && reshaped(source, input.shape, *finer)) {
+        shape = *finer;
+      } else {
+        home = buffers_.add(output, dense_strides(output.shape));
+      }
+    }
     layouts_[output.tensor] = home;
-    copy(op, at(input, source), at(with_shape(output, input.shape), reshaped(home, output.shape, input.shape).value()),
+    const auto view = [&](const Operand& x, const Layout& layout) {
+      return at(with_shape(x, shape), shape == x.shape ? layout : reshaped(layout, x.shape, shape).value());
+    };
+    copy(op, view(input, source), view(output, home),
          formatted("reorders '{}', because no strides give it the shape {}", model_name(input),
                    shape_text(output.shape)));
   }
@@ -269,7 +280,8 @@ class Placer {
     for (auto* operands : {&step.inputs, &step.outputs}) {
       for (Operand& operand : *operands) {
         if (op.elementwise()) broadcast_to(operand, step.outputs[0].shape);
-        if (output_need(op) == Need::Nothing) continue;
+        const bool is_grid = std::holds_alternative<GridSample>(op.operation) && &operand == &step.inputs[1];
+        if (output_need(op) == Need::Nothing || is_grid) continue;
         operand.strides =
             (needs_rows(output_need(op)) ? regular_row_strides : regular_image_strides)(operand.shape, operand.strides);
       }

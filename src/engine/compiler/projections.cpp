@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <cstring>
+#include <ranges>
 #include <unordered_set>
+#include <utility>
 
+#include "core/error.h"
 #include "core/tensors.h"
 #include "engine/compiler/passes.h"
 #include "engine/compiler/rewriter.h"
@@ -17,16 +20,31 @@ constexpr int kLeastPatchSide = 8;
 /// A product with constant weights that has one input and one output.
 bool is_projection(const Op& op) { return op.form.matrix && op.inputs.size() == 1 && op.outputs.size() == 1; }
 
-bool can_merge(const Op& a, const Op& b) {
+/// The same for a convolution too, if each of its filters reads all the channels of an image that is not narrow.
+bool is_dense_layer(const Op& op) {
+  const auto* convolution = std::get_if<Convolution>(&op.operation);
+  return convolution && op.inputs.size() == 1 && op.outputs.size() == 1 && convolution->groups == 1 &&
+         !convolution->gate && !op.refit && op.form.block_size() == 1 && convolution->weights.shape()[1] > 4 &&
+         (op.form.matrix || op.inputs[0].shape.size() < 5);
+}
+
+Activation::Kind activation_kind(const Op& op) { return std::get<Convolution>(op.operation).activation.kind; }
+
+/// Whether two convolutions differ only in their filters and what they do with their sums.
+bool read_alike(const Op& a, const Op& b) {
   const auto& first = std::get<Convolution>(a.operation);
   const auto& second = std::get<Convolution>(b.operation);
-  const auto rows = [](const Op& op) { return Sizes(op.outputs[0].shape.begin(), op.outputs[0].shape.end() - 1); };
-  return same_value(a.inputs[0], b.inputs[0]) && same_format(a.outputs[0], b.outputs[0]) && rows(a) == rows(b) &&
-         first.activation.kind == Activation::Kind::None && second.activation.kind == Activation::Kind::None &&
+  return same_value(a.inputs[0], b.inputs[0]) && a.form.matrix == b.form.matrix && first.window == second.window &&
          first.input_step == second.input_step && first.row_grids == second.row_grids;
 }
 
-/// One projection whose output channels are those of `parts`, in that order.
+bool can_merge(const Op& a, const Op& b) {
+  const auto rows = [](const Op& op) { return Sizes(op.outputs[0].shape.begin(), op.outputs[0].shape.end() - 1); };
+  return read_alike(a, b) && same_format(a.outputs[0], b.outputs[0]) && rows(a) == rows(b) &&
+         activation_kind(a) == Activation::Kind::None && activation_kind(b) == Activation::Kind::None;
+}
+
+/// One convolution whose filters are those of `parts`, in that order.
 Op merged(const std::vector<Op>& parts, WeightCache& cache) {
   Op op = parts[0];
   auto& whole = std::get<Convolution>(op.operation);
@@ -47,8 +65,73 @@ Op merged(const std::vector<Op>& parts, WeightCache& cache) {
     }
     return joined;
   });
-  op.outputs[0].shape.back() = shape[0];
+  op.outputs[0].shape[channel_axis(op)] = shape[0];
   return op;
+}
+
+/// One of the two halves of a layer's channels, and what lies between that layer and the reader of the half.
+struct Half {
+  const Op* layer = nullptr;  ///< Null if it is no such half.
+  std::int64_t index = 0;
+  std::vector<const Op*> functions;  ///< Conversions and activations, the last first.
+};
+
+/// The half of the channels that `op` selects, if it keeps all else.
+std::optional<std::int64_t> selected_half(const Op& op, int axis) {
+  const auto& select = std::get<Select>(op.movement);
+  Sizes shape = op.outputs[0].shape;
+  if (shape.size() != op.inputs[0].shape.size() || !same_format(op.inputs[0], op.outputs[0])) return std::nullopt;
+  const Size channels = std::exchange(shape[axis], 2 * shape[axis]);
+  for (int i = 0; i < std::ssize(shape); ++i) {
+    if (select.axes[i] != i || select.steps[i] != 1) return std::nullopt;
+  }
+  const bool is_half = shape == op.inputs[0].shape && (select.starts[axis] == 0 || select.starts[axis] == channels);
+  return is_half ? std::optional(select.starts[axis] == 0 ? 0 : 1) : std::nullopt;
+}
+
+Half half_behind(const Rewriter& rewriter, const Operand& x) {
+  constexpr std::size_t kMostFunctions = 4;
+  Half half;
+  const Op* slice = nullptr;
+  const Op* op = rewriter.writer(x);
+  for (; op && half.functions.size() <= kMostFunctions; op = rewriter.writer(op->inputs[0])) {
+    if (!slice && std::holds_alternative<Select>(op->movement)) {
+      slice = op;
+    } else if (is_conversion(*op) || op->lone_activation()) {
+      half.functions.push_back(op);
+    } else {
+      break;
+    }
+  }
+  if (!slice || !op || !is_dense_layer(*op)) return {};
+  const std::optional<std::int64_t> index = selected_half(*slice, channel_axis(*op));
+  return index ? Half{op, *index, std::move(half.functions)} : Half{};
+}
+
+/// Adds a layer for that half alone, and its functions.
+Operand add_half(Flow& flow, const Half& half, WeightCache& cache) {
+  Op op = *half.layer;
+  auto& convolution = std::get<Convolution>(op.operation);
+  Shape shape = convolution.weights.shape();
+  shape[0] /= 2;
+  convolution.weights = cache.derive(formatted("{} half {}", op.name, half.index), {convolution.weights}, [&] {
+    const std::size_t size = convolution.weights.byte_size() / 2;
+    return Tensor::copy_of(convolution.weights.type(), shape,
+                           std::span(static_cast<const std::byte*>(convolution.weights.data()) + half.index * size, size));
+  });
+  for (std::vector<float>* values : {&convolution.weight_scales, &convolution.bias})
+    *values = std::vector(values->begin() + half.index * shape[0], values->begin() + (half.index + 1) * shape[0]);
+  Sizes sizes = op.outputs[0].shape;
+  sizes[channel_axis(op)] = shape[0];
+  flow.attribute_to(half.layer->name, {}, op.outputs[0].tensor);
+  Operand x = add_like(flow, std::move(op), sizes);
+  for (const Op* function : std::views::reverse(half.functions)) {
+    x.grid = function->inputs[0].grid;
+    flow.attribute_to(function->name, {}, function->outputs[0].tensor);
+    x = flow.add(function->operation, {x}, like(function->outputs[0], sizes));
+    flow.ops.back().movement = function->movement;
+  }
+  return x;
 }
 
 /// Projections of one tensor that feed one Attention.
@@ -133,6 +216,44 @@ void merge_projections(Flow& flow, const Backend& backend, WeightCache& cache) {
     Sizes starts(shape.size(), 0);
     starts.back() = first;
     return flow.slice(*siblings->whole, starts, Sizes(shape.size(), 1), shape);
+  });
+}
+
+void split_gates(Flow& flow, WeightCache& cache) {
+  Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
+    if (!is_arithmetic(op, Elementwise::Op::Mul)) return std::nullopt;
+    const std::array halves{half_behind(rewriter, op.inputs[0]), half_behind(rewriter, op.inputs[1])};
+    if (!halves[0].layer || halves[0].layer != halves[1].layer || halves[0].index == halves[1].index)
+      return std::nullopt;
+    Op product = op;
+    for (const int side : {0, 1}) product.inputs[side].tensor = add_half(flow, halves[side], cache).tensor;
+    flow.attribute_to(op.name, {}, op.outputs[0].tensor);
+    return add_like(flow, std::move(product), op.outputs[0].shape);
+  });
+}
+
+void merge_gates(Flow& flow, const Backend& backend, WeightCache& cache) {
+  Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
+    if (!is_arithmetic(op, Elementwise::Op::Mul) || op.outputs[0].type == DataType::Float8E4M3) return std::nullopt;
+    std::vector<Op> parts;
+    for (const Operand& x : op.inputs) {
+      const Op* layer = rewriter.private_writer(x);
+      if (!layer || !is_dense_layer(*layer) || x.shape != op.outputs[0].shape || !same_format(x, layer->outputs[0]) ||
+          layer->inputs[0].type == DataType::Float8E4M3)
+        return std::nullopt;
+      parts.push_back(*layer);
+    }
+    if (activation_kind(parts[0]) == Activation::Kind::None) std::swap(parts[0], parts[1]);
+    if (!read_alike(parts[0], parts[1]) || activation_kind(parts[0]) == Activation::Kind::PRelu ||
+        activation_kind(parts[1]) != Activation::Kind::None)
+      return std::nullopt;
+    const auto format = [&](int i) { return InnerFormat{parts[i].outputs[0].type, parts[i].outputs[0].grid}; };
+    std::get<Convolution>(parts[0].operation).gate = {format(0), format(1)};
+    if (backend.refusal(as_step(parts[0]))) return std::nullopt;  // Before the weights are copied.
+    Op gated = merged(parts, cache);
+    gated.outputs = op.outputs;
+    flow.attribute_to(gated.name, {}, op.outputs[0].tensor);
+    return add_like(flow, std::move(gated), op.outputs[0].shape);
   });
 }
 

@@ -27,6 +27,8 @@ class Rewriter {
   /// Null for an input or a constant.
   [[nodiscard]] const Op* writer(const Operand& x) const;
   [[nodiscard]] bool has_one_reader(const Operand& x) const { return index().uses(x.tensor).size() == 1; }
+  /// Null too if anything else reads `x`.
+  [[nodiscard]] const Op* private_writer(const Operand& x) const { return has_one_reader(x) ? writer(x) : nullptr; }
   /// `x` before any conversions between float types.
   [[nodiscard]] Operand before_casts(Operand x) const;
   /// The writer of `before_casts(x)`, if it is that arithmetic and has no activation.

@@ -119,7 +119,8 @@ void lower_pool(Lowering& lowering) {
 Operand reduce(Lowering& lowering, Operand x, Reduction::Op op, const std::vector<int>& axes) {
   Flow& flow = lowering.flow();
   const bool large = op == Reduction::Op::Sum || op == Reduction::Op::SumOfSquares || lowering.is_large(x);
-  const bool pools = !large && op != Reduction::Op::Min;
+  const bool pools = (op == Reduction::Op::Mean || op == Reduction::Op::Max) &&
+                     (!large || lowering.float_type() == DataType::Float32);
   const auto kind = op == Reduction::Op::Max ? Pooling::Kind::Max : Pooling::Kind::Average;
   if (x.shape.size() == 5 && pools && axes == std::vector{2, 3, 4})
     return pool_image(lowering, flow.reshape(x, {x.shape[0], x.shape[1], x.shape[2] * x.shape[3], x.shape[4]}), kind);
@@ -336,10 +337,29 @@ void lower_resize(Lowering& lowering) {
   lowering.define(flow.reshape(channels_last ? flow.permute(x, {0, 2, 3, 1}) : x, declared));
 }
 
+void lower_grid_sample(Lowering& lowering) {
+  const Node& node = lowering.node();
+  const Operand x = lowering.real(0);
+  const Operand grid = lowering.real(1);
+  const auto mode = node.attribute<std::string>("mode", "linear");
+  const auto padding = node.attribute<std::string>("padding_mode", "zeros");
+  require(x.shape.size() == 4 && (mode == "nearest" || mode.ends_with("linear")),
+          "the engine samples only images, nearest or linear");
+  require(grid.shape.size() == 4 && grid.shape[0] == x.shape[0] && grid.shape[3] == 2, "its grid {} does not suit {}",
+          shape_text(grid.shape), shape_text(x.shape));
+  require(padding == "zeros" || padding == "border" || padding == "reflection", "it has no padding '{}'", padding);
+  using enum GridSample::Padding;
+  const GridSample sample{mode == "nearest", padding == "zeros" ? Zeros : padding == "border" ? Border : Reflection,
+                          node.integer("align_corners", 0) != 0};
+  lowering.define(lowering.flow().add(
+      sample, {x, grid}, {.type = lowering.float_type(), .shape = {x.shape[0], x.shape[1], grid.shape[1], grid.shape[2]}}));
+}
+
 constexpr std::array kWindowRules{
     Rule{"AveragePool", lower_pool<Pooling::Kind::Average>},
     Rule{"GlobalAveragePool", lower_global_pool<Reduction::Op::Mean>},
     Rule{"GlobalMaxPool", lower_global_pool<Reduction::Op::Max>},
+    Rule{"GridSample", lower_grid_sample},
     Rule{"LpNormalization", lower_lp_normalization},
     Rule{"MaxPool", lower_pool<Pooling::Kind::Max>},
     Rule{"ReduceL1", lower_reduce_norm<1>},

@@ -132,10 +132,15 @@ void cancel_reshapes(Flow& flow) {
     return std::holds_alternative<Reshape>(op.movement) && same_format(op.inputs[0], op.outputs[0]);
   };
   Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
-    const Op* first = only_reshapes(op) ? rewriter.writer(op.inputs[0]) : nullptr;
-    const bool cancels = first && only_reshapes(*first) && first->inputs[0].shape == op.outputs[0].shape &&
-                         same_format(first->inputs[0], op.outputs[0]);
-    return cancels ? std::optional(first->inputs[0]) : std::nullopt;
+    constexpr int kMostReshapes = 4;
+    const Op* first = &op;
+    for (int count = 1; count <= kMostReshapes && first && only_reshapes(*first); ++count) {
+      const Operand& x = first->inputs[0];
+      if (!same_format(x, op.outputs[0])) break;
+      if (count > 1 && x.shape == op.outputs[0].shape) return x;
+      first = rewriter.writer(x);
+    }
+    return std::nullopt;
   });
 }
 

@@ -42,16 +42,11 @@ bool only_shuffles(const Op& op) {
          same_format(op.inputs[0], op.outputs[0]);
 }
 
-/// The writer of the first input of `op`, if nothing else reads that.
-const Op* private_writer(const Rewriter& rewriter, const Op& op) {
-  return rewriter.has_one_reader(op.inputs[0]) ? rewriter.writer(op.inputs[0]) : nullptr;
-}
-
 /// From `last` backwards.
 std::vector<const Op*> shuffles_up_to(const Rewriter& rewriter, const Op* last) {
   std::vector<const Op*> movements;
   for (const Op* op = last; op && only_shuffles(*op) && movements.size() < kMostMovements;
-       op = private_writer(rewriter, *op))
+       op = rewriter.private_writer(op->inputs[0]))
     movements.push_back(op);
   return movements;
 }
@@ -111,8 +106,8 @@ void hoist_activations(Flow& flow) {
   Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
     const Activation* activation = op.lone_activation();
     if (!activation || !is_float(op.inputs[0].type)) return std::nullopt;
-    const std::vector<const Op*> movements = shuffles_up_to(rewriter, private_writer(rewriter, op));
-    const Op* source = movements.empty() ? nullptr : private_writer(rewriter, *movements.back());
+    const std::vector<const Op*> movements = shuffles_up_to(rewriter, rewriter.private_writer(op.inputs[0]));
+    const Op* source = movements.empty() ? nullptr : rewriter.private_writer(movements.back()->inputs[0]);
     if (!source || !std::holds_alternative<Convolution>(source->operation)) return std::nullopt;
     Operand x = flow.add(op.operation, {source->outputs[0]}, like(op.outputs[0], source->outputs[0].shape));
     for (const Op* movement : std::views::reverse(movements))

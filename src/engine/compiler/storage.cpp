@@ -36,6 +36,7 @@ bool averages_or_picks(const Op& op) {
 
 bool keeps_errors_small(const Op& op, std::size_t input) {
   if (std::holds_alternative<Convolution>(op.operation)) return input == 1;
+  if (std::holds_alternative<GridSample>(op.operation)) return input == 0;
   const Elementwise* step = op.elementwise();
   if (!step) return op.moves() || averages_or_picks(op) || std::holds_alternative<Reduction>(op.operation);
   const Activation::Kind kind = step->activation.kind;
@@ -87,6 +88,7 @@ bool is_noisy(const Flow& flow, const Op& op, const Names& noisy) {
     return carries_noise(op.inputs[0]) &&
            energy(normalization->biases) <= kMostOffset * kMostOffset * energy(normalization->scales);
   }
+  if (std::holds_alternative<GridSample>(op.operation)) return carries_noise(op.inputs[0]);
   if (is_arithmetic(op, Mul)) return std::ranges::any_of(op.inputs, carries_noise);
   if (!std::ranges::all_of(op.inputs, carries_noise)) return false;
   if (const auto* convolution = std::get_if<Convolution>(&op.operation))

@@ -171,6 +171,9 @@ class CpuBackend : public Backend {
     const auto* convolution = std::get_if<Convolution>(&step.operation);
     if (convolution && step.inputs[0].type == DataType::Float16) return "the CPU does not multiply in FP16";
     if (convolution && convolution->planes) return "the CPU convolves only images";
+    if (convolution && convolution->gate) return "the CPU's convolutions have no gates";
+    if (std::holds_alternative<Reduction>(step.operation) && step.inputs.size() > 1)
+      return "the CPU reduces only one input";
     return std::nullopt;
   }
 

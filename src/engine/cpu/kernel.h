@@ -103,6 +103,7 @@ Kernel make_kernel(const CachedAttention& attention, const Step& step, const Mac
 Kernel make_kernel(const Sampling& sampling, const Step& step, const Machine& machine);
 Kernel make_kernel(const Pooling& pooling, const Step& step, const Machine& machine);
 Kernel make_kernel(const Resample& resample, const Step& step, const Machine& machine);
+Kernel make_kernel(const GridSample& sample, const Step& step, const Machine& machine);
 Kernel make_kernel(const Elementwise& elementwise, const Step& step, const Machine& machine);
 Kernel make_kernel(const Reduction& reduction, const Step& step, const Machine& machine);
 Kernel make_kernel(const Softmax& softmax, const Step& step, const Machine& machine);

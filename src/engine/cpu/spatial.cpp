@@ -181,4 +181,37 @@ Kernel make_kernel(const Resample& resample, const Step& step, const Machine& ma
   return kernel;
 }
 
+Kernel make_kernel(const GridSample& sample, const Step& step, const Machine& machine) {
+  const Image input(step.inputs[0]);
+  const Image output(step.outputs[0]);
+  const VectorKernels* vectors = machine.set.vectors;
+  const std::int64_t slice = piece_length(output.channels, kBlockFloats / 4, vectors->lanes);
+  const auto run = [=, grid = Place(step.inputs[1]), strides = step.inputs[1].strides](std::int64_t item,
+                                                                                      Workspace& workspace) {
+    const auto [image, y, channel, channels] = row_of(item, output, slice);
+    const std::int64_t pitch = round_up(channels, vectors->lanes);
+    for (std::int64_t x = 0; x < output.width; ++x) {
+      const std::int64_t at = image * strides[0] + y * strides[1] + x * strides[2];
+      vectors->load(grid.block(workspace, at, 2, strides[3], 1), workspace.first, 1);
+      const GridSample::Neighbours columns = sample.around(workspace.first[0], static_cast<int>(input.width));
+      const GridSample::Neighbours rows = sample.around(workspace.first[1], static_cast<int>(input.height));
+      std::array<float, 4> weights{};
+      std::int64_t count = 0;
+      for (int corner = 0; corner < 4; ++corner) {
+        const float weight = rows.weights[corner / 2] * columns.weights[corner % 2];
+        if (weight == 0) continue;
+        const std::int64_t pixel = input.pixel(image, rows.places[corner / 2], columns.places[corner % 2]);
+        vectors->load(input.block(workspace, pixel + channel, 1, 0, channels), workspace.first + count * pitch, pitch);
+        weights[count++] = weight;
+      }
+      vectors->weigh_rows(floats_like({.rows = count, .columns = pitch}, workspace.first, pitch), weights.data(),
+                          workspace.second);
+      vectors->store(workspace.second, pitch,
+                     output.block(workspace, output.pixel(image, y, x) + channel, 1, 0, channels));
+    }
+  };
+  return kernel_of_items("grid sample", output.images * output.height * ceil_div(output.channels, slice),
+                         4 * output.width * slice, run);
+}
+
 }  // namespace octile::cpu

@@ -168,11 +168,11 @@ Kernel make_kernel(const Attention& attention, const Step& step, const Machine& 
   // Packing the keys and values would take a decoder's lone query longer than using them.
   const bool packs = queries.rows() * (queries.count() / keys.count()) > kMostLoneQueries ||
                      step.inputs[1].type != DataType::Float32 || step.inputs[2].type != DataType::Float32 ||
-                     queries.columns() % machine.set.vectors->lanes != 0;
+                     (queries.columns() | values.columns()) % machine.set.vectors->lanes != 0;
   ScratchPlan plan;
   const auto run = [=, &vectors = *machine.set.vectors, packed_keys = plan.take(keys.rows() * keys.pitch()),
                     packed_values = plan.take(values.rows() * values.pitch()),
-                    rows_at = plan.take(kTaskRows * queries.pitch()), scores_at = plan.take(kTaskRows * keys.pitch()),
+                    rows_at = plan.take(kTaskRows * std::max(queries.pitch(), values.pitch())), scores_at = plan.take(kTaskRows * keys.pitch()),
                     mask_at = plan.take(kTaskRows * keys.pitch())](std::int64_t task, Workspace& workspace) {
     auto* const scratch = reinterpret_cast<float*>(workspace.scratch);
     const std::int64_t head = task / bands;
@@ -206,7 +206,7 @@ Kernel make_kernel(const Attention& attention, const Step& step, const Machine& 
     for (std::int64_t row = 0; !packs && row < band.rows; ++row)
       vectors.weigh_rows(values.whole(workspace, shared), scores + row * keys.pitch(), rows + row * values.pitch());
     const Block sums =
-        floats_like({.rows = band.rows, .columns = round_up(band.columns, vectors.lanes)}, rows, values.pitch());
+        floats_like({.rows = band.rows, .columns = round_up(values.columns(), vectors.lanes)}, rows, values.pitch());
     vectors.combine_in_place(Elementwise::Op::Mul, sums,
                              {.data = reinterpret_cast<std::byte*>(shares.data()), .row_stride = 1, .column_stride = 0},
                              sums);

@@ -51,8 +51,8 @@ endforeach()
 list(FILTER plugin_sources INCLUDE REGEX "\\.cu$")
 set_source_files_properties(${plugin_sources} PROPERTIES
   COMPILE_OPTIONS "${code};-gencode=arch=compute_${newest},code=compute_${newest}")
-set(hopper_sources kernels/warpgroup_attention.cu kernels/warpgroup_float8.cu kernels/warpgroup_levels.cu
-  kernels/warpgroup_pair.cu kernels/warpgroup_reals.cu kernels/warpgroup_stem.cu)
+set(hopper_sources kernels/warpgroup_attention.cu kernels/warpgroup_float8.cu kernels/warpgroup_gated.cu
+  kernels/warpgroup_levels.cu kernels/warpgroup_pair.cu kernels/warpgroup_reals.cu kernels/warpgroup_stem.cu)
 if(90 IN_LIST architectures)
   set_source_files_properties(${hopper_sources} PROPERTIES
     COMPILE_OPTIONS -gencode=arch=compute_90a,code=sm_90a)

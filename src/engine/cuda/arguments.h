@@ -83,16 +83,24 @@ struct alignas(16) ColumnPair {
 /// From sums to outputs.
 struct Epilogue {
   enum class Residual : int { None, BeforeActivation, AfterActivation };
-  /// All but the first need aligned operands, and stage the residual in shared memory during the multiplication.
-  /// They are numbered like their output's Storage.
+  /// Levels, Halves and Floats need aligned operands, and stage the residual in shared memory during the
+  /// multiplication. They are numbered like their output's Storage.
   enum class Path : int {
     General = 0,
-    /// One 8-bit output, and a Clip after the residual or a curve before it. Whatever follows the curve is in the
-    /// output's levels: the residual's scale and, without a curve or gains, the scales, biases and bounds.
+    /// One 8-bit output, and a Clip after the residual or a curve on either side of it. Whatever follows the curve is
+    /// in the output's levels: a late residual's scale and, without a curve or gains, all scales, biases and bounds.
     Levels = 1,
     /// A Clip or a curve. outputs[0] has the path's type and outputs[1] is 8-bit; either may be null.
     Halves = 2,
     Floats = 4,
+    /// For a Convolution's `gate`, at any alignment. Of every kGatedColumns, the first half gates the second.
+    Gated = 8,
+  };
+  /// To whole steps between two bounds.
+  struct InnerGrid {
+    float scale = 0;  ///< 0 leaves the values as they are.
+    float inverse_scale = 0;
+    float lowest = 0, highest = 0;
   };
 
   const ColumnPair* columns = nullptr;  ///< In the order of the packed weights.
@@ -111,7 +119,10 @@ struct Epilogue {
   Pixels residual;
   int output_count = 0;
   Pixels outputs[2];
+  InnerGrid gate[2];
 };
+
+constexpr int kGatedColumns = 2 * 4 * kRun;
 
 /// Neighbouring filters whose results one thread finishes and stores at once, in a tile of `columns`. Weights are
 /// packed in the order that puts them in that thread's accumulators, so results need no trip through shared memory.
@@ -134,10 +145,9 @@ constexpr bool bends(const Epilogue& epilogue) {
 /// Whether a path needs its longer code: that is for more than a Clip after a residual of the path's own type.
 constexpr bool is_rich(const Epilogue& epilogue) {
   if (bends(epilogue) || epilogue.row_grids_pitch > 0) return true;
-  if (epilogue.path == Epilogue::Path::Levels || epilogue.residual_kind == Epilogue::Residual::None) return false;
-  return static_cast<int>(epilogue.residual.view.storage) != static_cast<int>(epilogue.path) ||
-         (epilogue.residual_kind == Epilogue::Residual::AfterActivation &&
-          epilogue.activation.kind != Activation::Kind::None);
+  return epilogue.residual_kind == Epilogue::Residual::AfterActivation ||
+         (epilogue.residual_kind == Epilogue::Residual::BeforeActivation &&
+          static_cast<int>(epilogue.residual.view.storage) != static_cast<int>(epilogue.path));
 }
 
 /// The commonest epilogue, for which most kernels have instances that hold no other.
@@ -240,7 +250,7 @@ struct WarpConvolution {
   const std::int32_t* initial_sums = nullptr;  ///< By column: takes the input's zero point out. Null if that is 0.
   const std::byte* padding = nullptr;          ///< kPaddingBytes of real zero.
   Multiplier multiplier = Multiplier::Int8;
-  bool turing = false;
+  bool turing = false, splits_floats = false;
   Groups groups;
   Taps taps;
   Divisor kernel_width, pieces_per_tap, filter_tiles;  ///< A piece is 16 bytes.
@@ -407,8 +417,8 @@ struct ElementwiseArguments {
 
 constexpr int kStreamPiece = 16;  ///< The bytes of a run of the widest stream, at most.
 
-/// second(first(inputs * factors + addends) op others * gains). The inputs and the others stream by in aligned runs,
-/// and the rest are the same in all of a thread's rows.
+/// second(first(inputs * factors + addends) op others * gains) * last_factor. The inputs and the others stream by in
+/// aligned runs, and the rest are the same in all of a thread's rows.
 struct StreamArguments {
   static constexpr int kOutput = 0, kInputs = 1, kOthers = 2, kGains = 3, kFirstTerm = 4, kMostTerms = 4;
   static constexpr int kOperands = kFirstTerm + kMostTerms;
@@ -423,6 +433,7 @@ struct StreamArguments {
   int terms = 0;
   bool multiplies[kMostTerms] = {};  ///< Else the term is added.
   Function first, second;
+  View last_factor;  ///< One number, or null.
   Elementwise::Op op = Elementwise::Op::Copy;  ///< Or Add, Sub or Mul.
   bool copies = false;                         ///< It does no arithmetic, and so rounds exactly.
   bool raw = false;                            ///< Nor does it convert.
@@ -437,13 +448,17 @@ struct StreamBundle {
   int count = 0;
 };
 
+constexpr int kLineMostThreads = 512;
+
 /// Reductions and Softmax.
 struct LineArguments {
-  View output, input;
-  Walk walk;  ///< Over lines.
-  int length = 0, output_stride = 0, input_stride = 0;
-  int lanes = 1;            ///< Threads that share a line: 1 or 32. With 0, a thread has a run of neighbouring lines
-  int run_axis_length = 0;  ///< along the walk's first axis.
+  View output, input, factors;  ///< The last may be null.
+  Walk walk;                    ///< Over lines.
+  int length = 0;
+  int strides[3] = {};  ///< Along a line.
+  int lane_bits = 0;    ///< 2^lane_bits threads share one.
+  /// For the kernel in which a thread has a run of neighbouring lines, along the walk's first axis.
+  int run_axis_length = 0, factor_run_stride = 0;
   bool softmax = false;
   Reduction::Op op = Reduction::Op::Sum;
 };
@@ -525,7 +540,9 @@ struct ResampleArguments {
   const Resample::Tap* columns = nullptr;
   Divisor runs;
   Raster positions;
-  Divisor pixels;  ///< All of them, for an output in planes.
+  Divisor pixels;  ///< All of those, for an output in planes.
+  int stack = 1;   ///< Rows to a thread, which `positions` counts as one.
+  bool blends = false;
 };
 
 constexpr int kNormalizationMaxThreads = 1024;
@@ -559,6 +576,14 @@ struct Strided {
   int strides[4] = {};
 };
 
+struct GridSampleArguments {
+  Image output, input;
+  Strided grid;
+  GridSample sample;
+  Divisor runs;
+  Raster positions;
+};
+
 constexpr int kMomentsThreads = 256;
 
 struct MomentsArguments {
@@ -569,6 +594,8 @@ struct MomentsArguments {
   Raster blocks;     ///< Image, span, tile of channels.
 };
 
+constexpr int kGroupFactorsMostThreads = 1024;
+
 struct GroupFactorsArguments {
   Strided output, moments;
   const float* scales = nullptr;
@@ -578,15 +605,28 @@ struct GroupFactorsArguments {
   float epsilon = 0;
 };
 
-constexpr int kProductTile = 64;
-constexpr int kProductThreads = 256;
+constexpr int kProductTile = 32;
+constexpr int kProductSlice = 16;  ///< Of the terms.
+constexpr int kProductMostWarps = 8;
+
+/// Lines are the columns of the right operand and the rows of the others. The output's terms are its columns.
+struct ProductOperand {
+  View view;
+  int matrix_strides[2] = {};
+  int joined_stride = 0;  ///< Between matrices that have the same right operand, whose rows count as those of one.
+  int line_stride = 0, term_stride = 0;
+  bool across = false;   ///< It is read in runs of four lines, and not of four terms.
+  bool aligned = false;  ///< Such a run is one access.
+};
 
 struct ProductArguments {
-  Strided output, left, right;
+  ProductOperand output, left, right;
   Extent size;
   int depth = 0;
-  Divisor column_tiles;
-  Raster blocks;  ///< Batch, head, tile of rows.
+  Divisor matrix_rows, column_tiles;
+  Raster row_tiles;           ///< Batch, head, tile.
+  bool shares_tiles = false;  ///< A block's warps take the slices of one tile in turn.
+  bool turing = false;
 };
 
 constexpr int kAttentionKeys = 64;
@@ -616,7 +656,7 @@ struct AttentionArguments {
   EncodedMap maps[3];  ///< Of the queries, keys and values, for wgmma.
   Strided output, queries, keys, values, mask;
   float scale = 1;
-  int query_count = 0, key_count = 0, depth = 0;
+  int query_count = 0, key_count = 0, depth = 0, value_depth = 0;
   Raster blocks;          ///< Batch, head, tile of queries.
   Divisor sharing_heads;  ///< Heads of queries to one of keys and values.
   Divisor masks;          ///< That the samples take in turn.

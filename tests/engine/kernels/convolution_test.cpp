@@ -451,6 +451,48 @@ TEST_P(Kernels, ResidualsBetweenTypes) {
   }
 }
 
+TEST_P(Kernels, CurvesAroundAResidual) {
+  using enum Activation::Kind;
+  for (Layer layer : std::vector<Layer>{{{2, 48, 7, 9}, 40, square(1)}, {{1, 32, 9, 8}, 128, square(3)}}) {
+    for (const Activation& activation : std::vector<Activation>{{Gelu}, {Silu, 1.7F}, {LeakyRelu, 0.1F}, {}}) {
+      for (const bool after : {false, true}) {
+        layer.residual = kShiftedU8;
+        layer.activation = activation;
+        layer.residual_after_activation = after;
+        TestProgram program = program_of(layer);
+        check(name_of(layer), program);
+        program.add_gains();
+        check(name_of(layer) + " with gains", program);
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, GatedConvolutions) {
+  using enum Activation::Kind;
+  const Form coarse{DataType::Int8, -5, 0.0613F};
+  const std::array<InnerFormat, 2> levels{{{DataType::UInt8, {0.00917F, 31}}, {DataType::Int8, {0.0187F, 0}}}};
+  for (const Layer& layer : std::vector<Layer>{
+           {.input{1, 256, 150, 1}, .filters = 384, .from = kS8, .to{coarse}, .activation{Silu, 1}},
+           {.input{2, 72, 9, 7}, .filters = 80, .from = kShiftedU8, .to{kF16}, .activation{Gelu}},
+           {.input{1, 24, 9, 8}, .filters = 38, .window = square(3), .to{with_layout(coarse, 21, 1)}},
+           {.input{3, 40, 1, 30}, .filters = 144, .from = kF16, .to{coarse}, .activation{Sigmoid}},
+           {.input{1, 20, 5, 5}, .filters = 6, .from = kF32, .to{kF32}, .activation = relu()}}) {
+    TestProgram program;
+    Convolution convolution = random_convolution(program, layer);
+    const bool rounds = is_8bit(layer.to[0].type);
+    convolution.gate = rounds ? levels : std::array<InnerFormat, 2>{};
+    Shape shape = output_shape(layer);
+    shape[1] /= 2;
+    program.add(convolution, {program.input(layer.input, input_form(layer))},
+                {program.output(shape, channels_last(layer.to[0], shape[1]))});
+    check(name_of(layer), program);
+    if (!rounds) continue;
+    program.add_gains();
+    check(name_of(layer) + " with gains", program);
+  }
+}
+
 TEST_P(Kernels, OutputsThatOwnTheirGaps) {
   for (Layer layer : std::vector<Layer>{{{2, 58, 7, 9}, 58},
                                         {{1, 26, 9, 8}, 26, square(3)},

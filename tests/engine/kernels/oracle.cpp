@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <functional>
 #include <limits>
 #include <numbers>
 #include <numeric>
@@ -159,7 +160,34 @@ Values convolution_sums(const Convolution& convolution, const Step& step, const 
   });
 }
 
+/// The filters of one half of a gate, as a layer of their own.
+Convolution half_of(Convolution whole, std::int64_t half) {
+  Shape shape = whole.weights.shape();
+  shape[0] /= 2;
+  const std::size_t bytes = whole.weights.byte_size() / 2;
+  whole.weights = Tensor::copy_of(whole.weights.type(), shape,
+                                  std::span(static_cast<const std::byte*>(whole.weights.data()) + half * bytes, bytes));
+  for (std::vector<float>* values : {&whole.weight_scales, &whole.bias})
+    values->erase(values->begin(), values->begin() + half * shape[0]);
+  if (half == 1) whole.activation = {};
+  whole.gate.reset();
+  return whole;
+}
+
+double rounded(const InnerFormat& format, double value) {
+  if (!is_8bit(format.type)) return value;
+  const double level = std::nearbyint(value / format.grid.scale) + format.grid.zero_point;
+  const int kept = format.type == DataType::Int8 ? saturated<std::int8_t>(level) : saturated<std::uint8_t>(level);
+  return (kept - format.grid.zero_point) * double{format.grid.scale};
+}
+
 Values compute(const Convolution& convolution, const Step& step, const Memory& memory) {
+  if (const auto& gate = convolution.gate) {
+    Values gates = compute(half_of(convolution, 0), step, memory);
+    std::ranges::transform(gates, compute(half_of(convolution, 1), step, memory), gates.begin(),
+                           [&](double a, double b) { return rounded((*gate)[0], a) * rounded((*gate)[1], b); });
+    return gates;
+  }
   Values values = convolution.weights.type() == DataType::Int8 && !convolution.row_grids
                       ? convolution_sums<std::int64_t>(convolution, step, memory)
                       : convolution_sums<double>(convolution, step, memory);
@@ -231,7 +259,9 @@ Values compute(const Elementwise& elementwise, const Step& step, const Memory& m
 /// Replaces each line of the step's input along `axis` with `transform(line)`.
 template <typename Transform>
 Values transform_lines(const Step& step, const Memory& memory, int axis, const Transform& transform) {
-  const Values input = read_real(step.inputs[0], memory);
+  Values input = read_real(step.inputs[0], memory);
+  if (std::holds_alternative<Reduction>(step.operation) && step.inputs.size() > 1)
+    std::ranges::transform(input, read_real(step.inputs[1], memory), input.begin(), std::multiplies());
   const std::int64_t length = step.inputs[0].shape[axis];
   const std::int64_t new_length = step.outputs[0].shape[axis];
   const std::int64_t inner = dense_strides(step.inputs[0].shape)[axis];
@@ -355,8 +385,9 @@ Values compute(const Attention& attention, const Step& step, const Memory& memor
   const std::int64_t keys = step.inputs[1].shape[2];
   const auto for_each_head = [&](const Operand& shared) {
     const Values values = read_real(shared, memory);
-    return tabulate({shape[0], shape[1], keys, shape[3]}, [&](auto b, auto head, auto key, auto i) {
-      return values[((b * shared.shape[1] + head * shared.shape[1] / shape[1]) * keys + key) * shape[3] + i];
+    const std::int64_t depth = shared.shape[3];
+    return tabulate({shape[0], shape[1], keys, depth}, [&](auto b, auto head, auto key, auto i) {
+      return values[((b * shared.shape[1] + head * shared.shape[1] / shape[1]) * keys + key) * depth + i];
     });
   };
   Values weights = multiply_matrices(read_real(step.inputs[0], memory), for_each_head(step.inputs[1]),
@@ -513,6 +544,38 @@ Values compute(const Resample& resample, const Step& step, const Memory& memory)
     };
     return std::lerp(along_row(resample.rows[y].first), along_row(resample.rows[y].second),
                      double{resample.rows[y].weight});
+  });
+}
+
+/// Each pixel's weight along one axis, as a tent around the position.
+Values tent(const GridSample& sample, double coordinate, std::int64_t length) {
+  const double low = sample.align_corners ? 0 : -0.5;
+  const double high = static_cast<double>(length - 1) - low;
+  double x = std::lerp(low, high, (coordinate + 1) / 2);
+  if (sample.nearest) x = std::nearbyint(x);
+  while (sample.padding == GridSample::Padding::Reflection && low < high && (x < low || x > high))
+    x = 2 * (x < low ? low : high) - x;
+  if (sample.padding != GridSample::Padding::Zeros) x = std::clamp(x, 0.0, static_cast<double>(length - 1));
+  Values weights(length);
+  for (double pixel = 0; double& weight : weights) weight = std::max(0.0, 1 - std::abs(x - pixel++));
+  return weights;
+}
+
+Values compute(const GridSample& sample, const Step& step, const Memory& memory) {
+  const Shape& in = step.inputs[0].shape;
+  const Shape& out = step.outputs[0].shape;
+  const Values input = read_real(step.inputs[0], memory);
+  const Values grid = read_real(step.inputs[1], memory);
+  return tabulate(out, [&](auto n, auto c, auto y, auto x) {
+    const double* place = &grid[((n * out[2] + y) * out[3] + x) * 2];
+    const Values columns = tent(sample, place[0], in[3]);
+    const double* row = &input[(n * in[1] + c) * in[2] * in[3]];
+    double sum = 0;
+    for (const double weight : tent(sample, place[1], in[2])) {
+      sum += weight * std::inner_product(columns.begin(), columns.end(), row, 0.0);
+      row += in[3];
+    }
+    return sum;
   });
 }
 

@@ -303,6 +303,7 @@ TEST_P(Kernels, ScalesGatesAndResiduals) {
       add("a rotation", {Mul, {}, {{Add, {}, true}}}, {shape, channels, channels, shape});
       add("a gated product", {Copy, leaky, {{Mul}}}, {shape, shape});
       add("a difference", {Sub}, {shape, shape});
+      add("a factor at the end", {Mul, {}, {{Add, leaky}, {Mul}}}, {shape, gates, shape, {1, 1, 1, 1}});
     }
   }
 }
@@ -382,7 +383,7 @@ TEST_P(Kernels, StepsReadConstantsScratchAndEarlierOutputs) {
 
 std::vector<std::pair<Shape, int>> shapes_and_axes() {
   return {{{3, 1000}, 1},     {{2, 49, 70}, 1}, {{5, 3, 4}, 0}, {{1, 300, 2}, 2},
-          {{2, 21, 5, 6}, 1}, {{4, 1}, 1},      {{5000}, 0}};
+          {{2, 21, 5, 6}, 1}, {{4, 1}, 1},      {{5000}, 0}, {{3, 301, 24}, 1}, {{37, 49}, 1}};
 }
 
 TEST_P(Kernels, Reductions) {
@@ -395,6 +396,24 @@ TEST_P(Kernels, Reductions) {
         if (shape.size() == 4) forms.from = unaligned(forms.from, shape[1]);
         check(formatted("op {} along {} of {}", static_cast<int>(op), axis, name_of(forms, shape)),
               one_step(Reduction{op, axis}, shape, output, forms));
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, SumsOfProducts) {
+  for (const auto& [shape, axis] : shapes_and_axes()) {
+    Shape output = shape;
+    output[axis] = 1;
+    Shape line(shape.size(), 1);
+    line[axis] = shape[axis];
+    for (const Shape& factors : {shape, line, output}) {
+      for (const Conversion& forms : regridding_conversions()) {
+        TestProgram program;
+        program.add(Reduction{factors == line ? Reduction::Op::Sum : Reduction::Op::Mean, axis},
+                    {program.input(shape, forms.from), broadcast(program.input(factors, kF16, -1, 1), shape)},
+                    {program.output(output, forms.to)});
+        check(formatted("by {} along {} of {}", shape_text(factors), axis, name_of(forms, shape)), program);
       }
     }
   }
@@ -428,7 +447,7 @@ std::vector<Resample::Tap> taps(std::int64_t from, std::int64_t to, bool linear)
 
 TEST_P(Kernels, Resampling) {
   for (const auto& [input, output] : std::vector<std::pair<Shape, Shape>>{{{2, 32, 5, 6}, {2, 32, 10, 12}},
-                                                                          {{1, 3, 9, 7}, {1, 3, 4, 17}},
+                                                                          {{1, 3, 9, 7}, {1, 3, 4, 17}}, {{2, 16, 5, 3}, {2, 16, 19, 4}},
                                                                           {{1, 275, 1, 2}, {1, 275, 3, 5}},
                                                                           {{1, 70, 2, 23}, {1, 70, 3, 61}},
                                                                           {{1, 70, 3, 211}, {1, 70, 2, 13}}}) {
@@ -445,6 +464,22 @@ TEST_P(Kernels, Resampling) {
         program.add(resample, {program.input(input, channels_last(types.from, input[1]))}, {between});
         program.add(Elementwise{}, {between}, {program.output(output, types.to)});
         check("into planes " + name_of(types, input), program);
+      }
+    }
+  }
+}
+
+TEST_P(Kernels, SamplingOnAGrid) {
+  using enum GridSample::Padding;
+  for (const Shape& input : std::vector<Shape>{{2, 32, 5, 6}, {1, 3, 9, 1}, {1, 531, 2, 3}}) {
+    for (int mode = 0; mode < 12; ++mode) {
+      const GridSample sample{mode % 2 == 1, std::array{Zeros, Border, Reflection}[mode / 4], mode / 2 % 2 == 1};
+      for (const Conversion& forms : std::vector<Conversion>{{kF32, kF32}, {kF16, kS8}, {kShiftedU8, kF16}}) {
+        TestProgram program;
+        const Operand grid = program.input({input[0], 7, 11, 2}, ordered(kF32, {0, 3, 1, 2}), -1.5, mode < 8 ? 1.5 : 6);
+        program.add(sample, {program.input(input, channels_last(forms.from, input[1])), grid},
+                    {program.output({input[0], input[1], 7, 11}, channels_last(forms.to, input[1]))});
+        check(formatted("mode {} of {}", mode, name_of(forms, input)), program);
       }
     }
   }

@@ -104,12 +104,14 @@ auto* const kBackends = static_cast<Backends*>(::testing::AddGlobalTestEnvironme
 /// The refusals that docs/engine.md states.
 bool may_be_refused(const Step& step, const Target& target) {
   const Operand& input = step.inputs[0];
-  if (const auto* convolution = std::get_if<Convolution>(&step.operation); convolution && convolution->planes)
-    return !target.kernels.starts_with("sm90");
-  if (target.device == "cpu")
-    return std::holds_alternative<Convolution>(step.operation) && input.type == DataType::Float16;
+  const auto* convolution = std::get_if<Convolution>(&step.operation);
+  if (convolution && convolution->planes) return !target.kernels.starts_with("sm90");
+  if (target.device == "cpu") {
+    if (convolution) return input.type == DataType::Float16 || convolution->gate.has_value();
+    return std::holds_alternative<Reduction>(step.operation) && step.inputs.size() > 1;
+  }
   if (std::holds_alternative<Attention>(step.operation))
-    return input.type != DataType::Float16 || (input.shape[3] > 128 && target.kernels.starts_with("sm75"));
+    return input.type != DataType::Float16 || (std::max(input.shape[3], step.inputs[2].shape[3]) > 128 && target.kernels.starts_with("sm75"));
   if (std::holds_alternative<Normalization>(step.operation)) return input.shape[1] > 24'576;
   return std::holds_alternative<Recurrence>(step.operation) && !target.kernels.starts_with("sm90") &&
          step.outputs[0].shape[2] > 256;

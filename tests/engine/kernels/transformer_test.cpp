@@ -106,7 +106,7 @@ TEST_P(Kernels, MatrixProducts) {
   const std::vector<std::array<Form, 3>> types{
       {kF32, kF32, kF32}, {kF16, kF16, kF32}, {kF32, kF16, kF16}, {kShiftedU8, kS8, {DataType::Int8, 3, 0.4137F}}};
   for (const auto& [rows, depth, columns] :
-       std::vector<std::array<std::int64_t, 3>>{{1, 1, 1}, {1, 70, 33}, {67, 5, 1}, {64, 32, 64}, {70, 45, 131}}) {
+       std::vector<std::array<std::int64_t, 3>>{{1, 1, 1}, {1, 70, 33}, {67, 5, 1}, {64, 32, 64}, {70, 45, 131}, {12, 200, 20}}) {
     for (const auto& [left, right, result] : types) {
       const std::string name = formatted("{}x{}x{} {} by {}", rows, depth, columns, describe(left), describe(right));
       TestProgram dense;
@@ -120,6 +120,14 @@ TEST_P(Kernels, MatrixProducts) {
       strided.add(MatrixProduct{}, {broadcast(a, {2, 3, rows, depth}), broadcast(b, {2, 3, depth, columns})},
                   {strided.output({2, 3, rows, columns}, with_order(result, {0, 3, 1, 2}))});
       check(name + " transposed and broadcast", strided);
+
+      TestProgram turned;
+      const Operand shared = turned.input({2, 1, depth, columns}, with_order(right, {0, 1, 3, 2}));
+      turned.add(MatrixProduct{},
+                 {turned.input({2, 5, rows, depth}, with_order(left, {0, 1, 3, 2})),
+                  broadcast(shared, {2, 5, depth, columns})},
+                 {turned.output({2, 5, rows, columns}, result)});
+      check(name + " both transposed, one for all heads", turned);
     }
   }
 }
@@ -135,6 +143,7 @@ struct AttentionCase {
   double magnitude = 2;              ///< Of Q, K and V.
   std::optional<int> diagonal;
   std::int64_t sharing_heads = 1;
+  std::int64_t value_depth = 0;  ///< 0 for that of the queries.
 };
 
 std::vector<Operand> attention_inputs(TestProgram& program, const AttentionCase& test, const Form& form) {
@@ -144,9 +153,13 @@ std::vector<Operand> attention_inputs(TestProgram& program, const AttentionCase&
   };
   if (!test.packed) {
     const Shape keys{q[0], q[1] / test.sharing_heads, test.keys, q[3]};
-    Form rows = form;
-    if (q[3] % 4 != 0) rows.pitch = round_up(q[3], 8);
-    return {input(q, rows), input(keys, with_order(rows, {0, 2, 1, 3})), input(keys, rows)};
+    const Shape values{keys[0], keys[1], keys[2], test.value_depth > 0 ? test.value_depth : q[3]};
+    const auto rows = [&](std::int64_t depth) {
+      Form padded = form;
+      if (depth % 4 != 0) padded.pitch = round_up(depth, 8);
+      return padded;
+    };
+    return {input(q, rows(q[3])), input(keys, with_order(rows(q[3]), {0, 2, 1, 3})), input(values, rows(values[3]))};
   }
   std::vector<Operand> parts(3, input({q[0], 3 * q[1], q[2], q[3]}, with_order(form, {0, 2, 1, 3})));
   for (std::int64_t i = 0; i < 3; ++i) {
@@ -168,8 +181,8 @@ TestProgram attention_of(const AttentionCase& test, const Form& form) {
     inputs.push_back(broadcast(mask, {test.mask[0] > 1 ? test.mask[0] : q[0], q[1], q[2], test.keys}));
   }
   const Form output = test.packed ? with_order(test.output, {0, 2, 1, 3}) : test.output;
-  program.add(Attention{1 / std::sqrt(static_cast<float>(q[3])), test.diagonal}, std::move(inputs),
-              {program.output(q, output)});
+  const Operand result = program.output({q[0], q[1], q[2], inputs[2].shape[3]}, output);
+  program.add(Attention{1 / std::sqrt(static_cast<float>(q[3])), test.diagonal}, std::move(inputs), {result});
   return program;
 }
 
@@ -211,6 +224,10 @@ std::vector<std::pair<std::string, AttentionCase>> attention_cases() {
       {"causal with many keys", {.queries = {1, 1, 17, 200}, .keys = 200, .diagonal = 1}},
       {"causal with a mask", {.queries = {2, 1, 66, 32}, .keys = 66, .mask = {2, 1, 1, 66}, .diagonal = 0}},
       {"shared keys", {.queries = {2, 6, 50, 64}, .keys = 70, .mask = {1, 6, 50, 70}, .sharing_heads = 3}},
+      {"wider values", {.queries = {2, 3, 49, 16}, .keys = 70, .mask = {1, 3, 49, 70}, .value_depth = 64}},
+      {"much wider values", {.queries = {1, 2, 20, 32}, .keys = 130, .output = kS8, .value_depth = 128}},
+      {"narrower values", {.queries = {1, 2, 70, 96}, .keys = 70, .diagonal = 0, .value_depth = 36}},
+      {"one query and narrower values", {.queries = {2, 2, 1, 64}, .keys = 33, .value_depth = 7}},
       {"many keys", {{1, 1, 17, 32}, 1031}},
       {"an unaligned output", {{1, 2, 18, 24}, 40, spaced(kS8, 24)}},
       {"an unaligned float output", {{1, 2, 18, 24}, 40, spaced(kF16, 24)}},

@@ -47,13 +47,15 @@ void check_convolution(const Step& step, const Convolution& convolution) {
 
   const Planes planes = convolution.planes.value_or(Planes{});
   const Shape& weights = convolution.weights.shape();
-  EXPECT_TRUE(weights[0] == step.outputs[0].shape[1] &&
+  EXPECT_TRUE(weights[0] == step.outputs[0].shape[1] * (convolution.gate ? 2 : 1) &&
               weights[1] * convolution.groups == input.shape[1] * planes.kernel);
   EXPECT_EQ(input.shape[0] * planes.outputs, step.outputs[0].shape[0] * planes.inputs);
   EXPECT_TRUE(input.shape[0] % planes.inputs == 0 && (!convolution.planes || convolution.groups == 1));
   EXPECT_TRUE(std::ssize(convolution.bias) == weights[0] && std::ssize(convolution.weight_scales) == weights[0]);
   EXPECT_EQ(is_8bit(input.type) || convolution.input_step != 0, convolution.weights.type() == DataType::Int8);
   EXPECT_TRUE(convolution.input_step == 0 || input.type == DataType::Float32);
+  EXPECT_TRUE(!convolution.gate || (convolution.groups == 1 && !residual_of(step) && !convolution.planes &&
+                                    step.outputs.size() == 1 && !is_narrow(step)));
   const bool float8 = input.type == DataType::Float8E4M3;
   EXPECT_EQ(float8, convolution.weights.type() == DataType::Float8E4M3);
   EXPECT_TRUE(!float8 || (convolution.groups == 1 && !is_narrow(step) && suits_float8(convolution.window)));
@@ -83,7 +85,9 @@ void check_attention(const Step& step) {
     const auto aligned = [&](std::int64_t elements) {
       return elements * element_size(input.type) % row_alignment(input.shape[3] * element_size(input.type)) == 0;
     };
-    ASSERT_EQ(input.shape, i == 0 ? output.shape : keys);
+    Shape expected = i == 0 ? output.shape : keys;
+    if (i < 2) expected[3] = step.inputs[0].shape.at(3);
+    ASSERT_EQ(input.shape, expected);
     EXPECT_TRUE(input.strides[3] == 1 && aligned(input.offset) &&
                 std::all_of(input.strides.begin(), input.strides.end() - 1, aligned));
   }
@@ -113,6 +117,9 @@ void check_step(const Program& program, const Step& step) {
   if (const auto* normalization = std::get_if<Normalization>(&step.operation))
     check_normalization(step, *normalization);
   if (std::holds_alternative<Attention>(step.operation)) check_attention(step);
+  if (std::holds_alternative<GridSample>(step.operation)) {
+    EXPECT_TRUE(has_channels_last(step.inputs[0]) && has_channels_last(step.outputs[0]));
+  }
   if (std::holds_alternative<Moments>(step.operation)) {
     const Operand& input = step.inputs[0];
     EXPECT_TRUE((input.shape[1] == 1 || has_channels_last(input)) && pixel_pitch(input) > 0);

@@ -135,7 +135,7 @@ OCTILE_DEVICE void store_results(const AttentionArguments& a, const Position& he
     const int query = first_query + lane() / 4 + row * 8;
 #pragma unroll
     for (int first = 0; first < Results; first += 16) {
-      if (first * 2 >= a.depth) break;
+      if (first * 2 >= a.value_depth) break;
       Words<4> halves;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -147,8 +147,8 @@ OCTILE_DEVICE void store_results(const AttentionArguments& a, const Position& he
       float values[kRun];
       unpack_halves(halves, values);
       const int column = first * 2 + lane() % 4 * kRun;
-      if (query < a.query_count && column < a.depth)
-        store_run<Rounding::Quick>(a.output.view, offset_of(a.output, head, query) + column, 1, a.depth - column,
+      if (query < a.query_count && column < a.value_depth)
+        store_run<Rounding::Quick>(a.output.view, offset_of(a.output, head, query) + column, 1, a.value_depth - column,
                                    values);
     }
   }

@@ -6,9 +6,10 @@ namespace octile::cuda {
 
 struct Epilogue;
 
-/// For Path::Levels and Path::General, for the other paths, and for FP8. These and the next two are null in a build
-/// without sm_90.
+/// For Path::Levels and Path::General, for Path::Gated, for the other paths, and for FP8. These and the next two are
+/// null in a build without sm_90.
 const void* warpgroup_levels_kernel(int tile, const Epilogue& epilogue);
+const void* warpgroup_gated_kernel(int tile);
 const void* warpgroup_reals_kernel(int tile, const Epilogue& epilogue);
 const void* warpgroup_float8_kernel(int tile, const Epilogue& epilogue);
 const void* warpgroup_pair_kernel(int tile, const Epilogue& first, const Epilogue& second);
@@ -28,7 +29,7 @@ const void* stream_bundle_kernel(int run);
 /// `rows`: 1, kChainRows or kChainTile.
 const void* chain_kernel(int rows);
 const void* gather_kernel();
-const void* line_kernel(bool runs);
+const void* line_kernel(bool runs, bool weighs);
 /// `variant`: an IndexingKernel.
 const void* indexing_kernel(int variant);
 /// `variant`: a PoolingKernel.
@@ -36,6 +37,7 @@ const void* pooling_kernel(int variant);
 const void* excitation_kernel();
 /// `raw`: moves aligned pieces of 16 bytes without converting them.
 const void* resample_kernel(int raw);
+const void* grid_sample_kernel();
 const void* normalization_kernel(int runs, bool one_warp, bool rounds_rows);
 const void* moments_kernel();
 const void* group_factors_kernel();

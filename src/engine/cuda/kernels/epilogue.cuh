@@ -52,7 +52,7 @@ OCTILE_DEVICE void with_residual_type(const Epilogue& epilogue, const Work& work
 /// Starts the residual on its way to shared memory. Each thread fetches only what it will use, so no barrier is needed.
 template <Path Kind, bool Rich, int Stack, int Columns>
 OCTILE_DEVICE void stage_along(const Epilogue& epilogue, const Destination<Stack>& to) {
-  if constexpr (Kind != Path::General) {
+  if constexpr (Kind != Path::General && Kind != Path::Gated) {
     if (epilogue.residual_kind == Epilogue::Residual::None) return;
     with_residual_type<Kind, Rich>(epilogue, [&]<Storage Type>(StorageConstant<Type> /*tag*/) {
       stage_runs<kPathRun<Kind, Columns>, Type, Stack, Columns>(epilogue, to);
@@ -101,6 +101,18 @@ OCTILE_DEVICE void scale_sums_by_row(const Epilogue& epilogue, const Sums<Stack,
           grid.real_sum(sums[row / 2][pair * 4 + row % 2 * 2 + i % 2], i % 2 == 0 ? weight_sums.x : weight_sums.y);
       values[row][i] = fmaf(sum, column.scales[i % 2], column.biases[i % 2]);
     }
+  }
+}
+
+template <bool Rich, bool Float8, int Stack, int Columns>
+OCTILE_DEVICE void scale_to_reals(const Epilogue& epilogue, const Sums<Stack, Columns>& sums,
+                                  const Destination<Stack>& to, int first, float (&values)[2 * Stack][kRun]) {
+  if (Rich && !Float8 && epilogue.row_grids_pitch > 0) {
+    scale_sums_by_row<Stack, Columns>(epilogue, sums, to, first, values);
+  } else if (!Float8 && epilogue.integer_sums) {
+    scale_sums<true, Stack, Columns>(sums, to, first, values);
+  } else {
+    scale_sums<false, Stack, Columns>(sums, to, first, values);
   }
 }
 
@@ -206,11 +218,15 @@ OCTILE_DEVICE void finish_in_levels(const Epilogue& epilogue, const Sums<Stack, 
     float levels[2 * Stack][kLength];
     scale_sums<!Float8, Stack, Columns>(sums, to, run * kLength / 2, levels);
     const int column = (run * 4 + quad_lane()) * kLength;
-    if constexpr (Rich) bend_into_levels(epilogue, levels, gains_of(epilogue, to) + column);
-    if (!Float8 && epilogue.residual_kind != Epilogue::Residual::None) {
+    const auto add_residual = [&] {
 #pragma unroll
       for (int row = 0; row < 2 * Stack; ++row)
         add_levels(epilogue.residual.view, words_at<kLength / 4>(staging_slot(to, run, row, kLength)), levels[row]);
+    };
+    if (!Float8 && epilogue.residual_kind == Epilogue::Residual::BeforeActivation) add_residual();
+    if constexpr (Rich) {
+      bend_into_levels(epilogue, levels, gains_of(epilogue, to) + column);
+      if (!Float8 && epilogue.residual_kind == Epilogue::Residual::AfterActivation) add_residual();
     }
     store_levels<Float8>(epilogue, levels, &to.pixels[0][0], to.first_filter + column);
   }
@@ -231,20 +247,8 @@ OCTILE_DEVICE void finish_in_reals(const Epilogue& epilogue, const Sums<Stack, C
         visit(&values[i / 8][i % 8], run, i / 8, to.first_filter + (run * 4 + quad_lane()) * kLength);
       }
     };
-    if (Rich && !Float8 && epilogue.row_grids_pitch > 0) {
-      scale_sums_by_row<Stack, Columns>(epilogue, sums, to, turn * 4, values);
-    } else if (!Float8 && epilogue.integer_sums) {
-      scale_sums<true, Stack, Columns>(sums, to, turn * 4, values);
-    } else {
-      scale_sums<false, Stack, Columns>(sums, to, turn * 4, values);
-    }
-    const bool clips = epilogue.activation.kind == Activation::Kind::Clip;
-    const bool clips_first = Rich && epilogue.residual_kind == Epilogue::Residual::AfterActivation;
-    if constexpr (Rich) {
-      if (is_curve(epilogue.activation.kind)) bend<2 * Stack * 8>(epilogue.activation, values[0]);
-      if (clips && clips_first) clip<2 * Stack * 8>(epilogue.activation, values[0]);
-    }
-    if (epilogue.residual_kind != Epilogue::Residual::None) {
+    scale_to_reals<Rich, Float8, Stack, Columns>(epilogue, sums, to, turn * 4, values);
+    const auto add_residual = [&] {
       with_residual_type<Kind, Rich>(epilogue, [&]<Storage Type>(StorageConstant<Type> type) {
         for_each_run([&](float* reals, int run, int row, int /*filter*/) {
           float residual[kLength];
@@ -254,8 +258,13 @@ OCTILE_DEVICE void finish_in_reals(const Epilogue& epilogue, const Sums<Stack, C
           for (int i = 0; i < kLength; ++i) reals[i] += residual[i];
         });
       });
+    };
+    if (epilogue.residual_kind == Epilogue::Residual::BeforeActivation) add_residual();
+    if (epilogue.activation.kind == Activation::Kind::Clip) clip<2 * Stack * 8>(epilogue.activation, values[0]);
+    if constexpr (Rich) {
+      if (is_curve(epilogue.activation.kind)) bend<2 * Stack * 8>(epilogue.activation, values[0]);
+      if (epilogue.residual_kind == Epilogue::Residual::AfterActivation) add_residual();
     }
-    if (clips && !clips_first) clip<2 * Stack * 8>(epilogue.activation, values[0]);
     if (epilogue.outputs[0].view.data != nullptr) {
       for_each_run([&](const float* reals, int /*run*/, int row, int filter) {
         Words<4> words;
@@ -279,6 +288,49 @@ OCTILE_DEVICE void finish_in_reals(const Epilogue& epilogue, const Sums<Stack, C
   }
 }
 
+template <int Count>
+OCTILE_DEVICE void round_onto(const Epilogue::InnerGrid& grid, float* values) {
+  constexpr float kRounder = 0x1.8p23F;
+  if (grid.scale == 0) return;
+  transform<Count>(values, [&](float x) {
+    const float level = fmaf(x, grid.inverse_scale, kRounder);
+    return (fminf(fmaxf(level, kRounder + grid.lowest), kRounder + grid.highest) - kRounder) * grid.scale;
+  });
+}
+
+template <int Stack, int Columns>
+OCTILE_DEVICE void finish_gated(const Epilogue& epilogue, const Sums<Stack, Columns>& sums,
+                                const Destination<Stack>& to) {
+  constexpr int kCount = 2 * Stack * kRun;
+#pragma unroll
+  for (int turn = 0; turn < Columns / kGatedColumns; ++turn) {
+    const int channel = (to.first_filter + turn * kGatedColumns) / 2 + quad_lane() * kRun;
+    Words<kRun> gains{};
+    if (epilogue.gains != nullptr) gains = words_at<kRun>(epilogue.gains + channel);
+    float halves[2][2 * Stack][kRun];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      scale_to_reals<true, false, Stack, Columns>(epilogue, sums, to, (turn * 2 + half) * 4, halves[half]);
+      if (half == 0) activate<kCount>(epilogue.activation, halves[0][0]);
+      round_onto<kCount>(epilogue.gate[half], halves[half][0]);
+    }
+    float (&values)[2 * Stack][kRun] = halves[0];
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) values[i / kRun][i % kRun] *= halves[1][i / kRun][i % kRun];
+    if (epilogue.gains != nullptr) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) values[i / kRun][i % kRun] *= __uint_as_float(gains.at[i % kRun]);
+    }
+    const Pixels& output = epilogue.outputs[0];
+    const int count = epilogue.filters / 2 - channel;
+#pragma unroll
+    for (int row = 0; row < 2 * Stack; ++row) {
+      if (const int pixel = to.pixels[row / 2][row % 2]; pixel >= 0 && count > 0)
+        store_run<Rounding::Quick>(output.view, pixel * output.pitch + channel, 1, count, values[row]);
+    }
+  }
+}
+
 /// Unless it is `Rich`, it leaves out the code that only `is_rich` epilogues need. With `Float8` the sums are floats,
 /// and the bytes that it writes are FP8. A staged residual must have arrived.
 template <Path Kind, bool Rich, int Stack, int Columns, bool Float8 = false>
@@ -286,6 +338,8 @@ OCTILE_DEVICE void finish_along(const Epilogue& epilogue, const Sums<Stack, Colu
                                 const Destination<Stack>& to) {
   if constexpr (Kind == Path::Levels) {
     finish_in_levels<Rich, Stack, Columns, Float8>(epilogue, sums, to);
+  } else if constexpr (Kind == Path::Gated) {
+    finish_gated<Stack, Columns>(epilogue, sums, to);
   } else if constexpr (Kind == Path::General) {
     finish_any_tile<Stack, Columns>(epilogue, sums, to);
   } else {

@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kMomentsThreads) moments(const __grid_constant
 }
 
 /// A block to each group of each image.
-__global__ void __launch_bounds__(kBlockThreads) group_factors(const __grid_constant__ GroupFactorsArguments a) {
+__global__ void __launch_bounds__(kGroupFactorsMostThreads) group_factors(const __grid_constant__ GroupFactorsArguments a) {
   let_next_kernel_start();
   int image = static_cast<int>(blockIdx.x);
   const int first_channel = split_off(image, a.groups) * a.group_size;
@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kBlockThreads) group_factors(const __grid_cons
   const auto part_of_mean = [&](auto term) {
     float sum = 0;
     for (int i = static_cast<int>(threadIdx.x); i < a.group_size * static_cast<int>(a.spans.value);
-         i += kBlockThreads) {
+         i += static_cast<int>(blockDim.x)) {
       int channel = i;
       const int span = split_off(channel, a.spans);
       const float* const pair = group + channel * a.moments.strides[1] + span * a.moments.strides[2];
@@ -89,6 +89,10 @@ __global__ void __launch_bounds__(kBlockThreads) group_factors(const __grid_cons
     }
     return sum;
   };
+  if (threadIdx.x < a.group_size) {
+    fetch_to_l1(a.scales + first_channel + threadIdx.x);
+    fetch_to_l1(a.biases + first_channel + threadIdx.x);
+  }
   await_previous_kernel();
   const float origin = group[0];
   const float mean = origin + block_sum<0>(part_of_mean([&](float own, float) { return own - origin; }));
@@ -96,7 +100,7 @@ __global__ void __launch_bounds__(kBlockThreads) group_factors(const __grid_cons
       block_sum<1>(part_of_mean([&](float own, float spread) { return fmaf(own - mean, own - mean, spread); }));
   const float inverse_deviation = 1 / sqrtf(variance + a.epsilon);
   float* const results = reinterpret_cast<float*>(a.output.view.data) + image * a.output.strides[1];
-  for (int i = static_cast<int>(threadIdx.x); i < a.group_size; i += kBlockThreads) {
+  for (int i = static_cast<int>(threadIdx.x); i < a.group_size; i += static_cast<int>(blockDim.x)) {
     const int channel = first_channel + i;
     const float factor = results[channel] = a.scales[channel] * inverse_deviation;
     results[a.output.strides[0] + channel] = fmaf(-mean, factor, a.biases[channel]);

@@ -1,4 +1,4 @@
-// LayerNorm and RMSNorm, and the general product of two activations.
+// LayerNorm and RMSNorm.
 
 #include "engine/cuda/kernels/arithmetic.cuh"
 #include "engine/cuda/kernels/entry_points.h"
@@ -204,63 +204,6 @@ __global__ void __launch_bounds__(OneWarp ? 32 : kNormalizationMaxThreads, OneWa
   } while (OneWarp && first_row < a.rows);
 }
 
-constexpr int kSlice = 16;
-using ProductSlice = float[kSlice][kProductTile + 4];
-
-/// Fills slice[k][i] from element (i, k) of a matrix whose strides are `across` and `along`.
-OCTILE_DEVICE void load_slice(const View& view, int offset, int across, int along, int count, int depth,
-                              ProductSlice& slice) {
-  const int thread = static_cast<int>(threadIdx.x);
-  float values[4];
-  if (along == 1) {
-    const int i = thread / 4;
-    const int k = thread % 4 * 4;
-    load_run(view, offset + i * across + k, 1, i < count ? depth - k : 0, values);
-    for (int j = 0; j < 4; ++j) slice[k + j][i] = values[j];
-  } else {
-    const int i = thread % 16 * 4;
-    const int k = thread / 16;
-    load_run(view, offset + i * across + k * along, across, k < depth ? count - i : 0, values);
-    for (int j = 0; j < 4; ++j) slice[k][i + j] = values[j];
-  }
-}
-
-/// Tiles of 64 x 64, and 4 x 4 to a thread.
-__global__ void __launch_bounds__(kProductThreads) matrix_product(const __grid_constant__ ProductArguments a) {
-  __shared__ __align__(16) ProductSlice left, right;
-  let_next_kernel_start();
-  int index = static_cast<int>(blockIdx.x);
-  const int column = split_off(index, a.column_tiles) * kProductTile;
-  const Position at = locate(index, a.blocks);
-  const int row = at.x * kProductTile;
-  const auto offset = [&](const Strided& of, int y, int x) {
-    return at.image * of.strides[0] + at.y * of.strides[1] + y * of.strides[2] + x * of.strides[3];
-  };
-  const Extent own{static_cast<int>(threadIdx.x) / 16 * 4, static_cast<int>(threadIdx.x) % 16 * 4};
-  float sums[4][4] = {};
-  await_previous_kernel();
-  for (int first = 0; first < a.depth; first += kSlice) {
-    load_slice(a.left.view, offset(a.left, row, first), a.left.strides[2], a.left.strides[3], a.size.y - row,
-               a.depth - first, left);
-    load_slice(a.right.view, offset(a.right, first, column), a.right.strides[3], a.right.strides[2], a.size.x - column,
-               a.depth - first, right);
-    __syncthreads();
-#pragma unroll
-    for (int k = 0; k < kSlice; ++k) {
-#pragma unroll
-      for (int i = 0; i < 16; ++i)
-        sums[i / 4][i % 4] = fmaf(left[k][own.y + i / 4], right[k][own.x + i % 4], sums[i / 4][i % 4]);
-    }
-    __syncthreads();
-  }
-#pragma unroll
-  for (int y = 0; y < 4; ++y) {
-    if (row + own.y + y >= a.size.y) return;
-    store_run(a.output.view, offset(a.output, row + own.y + y, column + own.x), a.output.strides[3],
-              a.size.x - column - own.x, sums[y]);
-  }
-}
-
 template <bool RoundsRows>
 const void* kernel_of(int runs, bool one_warp) {
   if (!one_warp)
@@ -277,6 +220,5 @@ const void* kernel_of(int runs, bool one_warp) {
 const void* normalization_kernel(int runs, bool one_warp, bool rounds_rows) {
   return rounds_rows ? kernel_of<true>(runs, one_warp) : kernel_of<false>(runs, one_warp);
 }
-const void* matrix_product_kernel() { return reinterpret_cast<const void*>(matrix_product); }
 
 }  // namespace octile::cuda

@@ -80,6 +80,7 @@ OCTILE_DEVICE void take_runs(const Arguments& a, int thread) {
   }
   if (a.operands[Arguments::kGains].data != nullptr)
     load_fixed(a, Arguments::kGains, offsets[Arguments::kGains], gains);
+  const float last_factor = a.last_factor.data != nullptr ? load_one(a.last_factor, 0) : 1;
   await_copy_groups<0>();
 
   const View& output = a.operands[Arguments::kOutput];
@@ -113,6 +114,7 @@ OCTILE_DEVICE void take_runs(const Arguments& a, int thread) {
       }
       activate<Run>(a.second, values);
     }
+    if (a.last_factor.data != nullptr) transform<Run>(values, [&](float x) { return x * last_factor; });
     store_run<Rounding::Quick>(output, offset, 1, Run, values);
   }
 }

@@ -31,20 +31,20 @@ OCTILE_DEVICE void start_partial_copy(std::byte* shared, const __half* global, i
 
 /// Rows past `length` and columns past the depth become zeros.
 template <int Depth>
-OCTILE_DEVICE void load_rows(const AttentionArguments& a, const Strided& from, const Position& head, int first,
+OCTILE_DEVICE void load_rows(const Strided& from, int depth, const Position& head, int first,
                              int rows, int length, std::byte* shared) {
   constexpr int kPieces = Depth / 8;
   const int piece = static_cast<int>(threadIdx.x % kPieces);
-  const int filled = piece * 8 < a.depth ? length - first : 0;
+  const int filled = piece * 8 < depth ? length - first : 0;
   const int step = static_cast<int>(blockDim.x / kPieces);
   int row = static_cast<int>(threadIdx.x / kPieces);
   const auto* source = reinterpret_cast<const __half*>(from.view.data) + offset_of(from, head, first + row) + piece * 8;
   std::byte* target = shared + place<Depth>(row, piece);
-  if (a.depth % 8 != 0) {
+  if (depth % 8 != 0) {
 #pragma unroll 1
     for (; row < rows; row += step, source += step * from.strides[2], target += step * attention_row_bytes(Depth)) {
       for (const int column : {0, 4}) {
-        const int count = row < filled ? min(max(a.depth - piece * 8 - column, 0), 4) : 0;
+        const int count = row < filled ? min(max(depth - piece * 8 - column, 0), 4) : 0;
         start_partial_copy(target + column * 2, count > 0 ? source + column : reinterpret_cast<__half*>(from.view.data),
                            count);
       }
@@ -69,8 +69,8 @@ OCTILE_DEVICE void load_tile(const AttentionArguments& a, const Position& head, 
                              const KeyTile& tile) {
   if (first_key < end_key) {
     const Position shared{head.image, quotient(head.y, a.sharing_heads), 0};
-    load_rows<Depth>(a, a.keys, shared, first_key, kAttentionKeys, a.key_count, tile.keys);
-    load_rows<Depth>(a, a.values, shared, first_key, kAttentionKeys, a.key_count, tile.values);
+    load_rows<Depth>(a.keys, a.depth, shared, first_key, kAttentionKeys, a.key_count, tile.keys);
+    load_rows<Depth>(a.values, a.value_depth, shared, first_key, kAttentionKeys, a.key_count, tile.values);
     if (a.masks_keys && threadIdx.x < kAttentionKeys) {
       const int key = min(first_key + static_cast<int>(threadIdx.x), a.key_count - 1);
       start_copy<4>(tile.mask + threadIdx.x,
@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(kAttentionMaxWarps * 32, Depth > 64 ? 1 : 2)
   };
 
   await_previous_kernel();
-  load_rows<Depth>(a, a.queries, head, head.x * block_rows, block_rows, a.query_count, memory);
+  load_rows<Depth>(a.queries, a.depth, head, head.x * block_rows, block_rows, a.query_count, memory);
 #pragma unroll 1
   for (int stage = 0; stage < a.stages; ++stage)
     load_tile<Depth>(a, head, stage * kAttentionKeys, end_key, tile_at(stage));

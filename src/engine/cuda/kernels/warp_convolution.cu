@@ -6,7 +6,8 @@
 //           value works, and K is padded per tap only to 16 bytes. Padding is copied from a table, because a branch for
 //           each piece took longer than the multiplications.
 // Layout    Rows of 128 bytes in shared memory, their pieces swizzled so that ldmatrix meets no bank conflict.
-// FP32      Ordinary multiply-adds into the same accumulator layout. TF32 would not be FP32.
+// FP32      Three TF32 products of split operands where the tensor cores are that much quicker, and else ordinary
+//           multiply-adds into the same accumulator layout.
 
 #include <utility>
 
@@ -126,6 +127,15 @@ struct Fragments {
                                      sixteen * 16 * kWarpSliceBytes);
     }
   }
+
+  template <typename Cores>
+  OCTILE_DEVICE void multiply(Sums<Stack, Columns>& sums) const {
+#pragma unroll
+    for (int i = 0; i < Stack * Columns / 8; ++i) {
+      const int eight = i / Stack;
+      Cores::multiply(&sums[i % Stack][eight * 4], left[i % Stack], &right[eight / 2].at[eight % 2 * 2]);
+    }
+  }
 };
 
 template <int Stack, int Columns, typename Cores>
@@ -136,13 +146,17 @@ OCTILE_DEVICE void multiply_slice(Sums<Stack, Columns>& sums, const std::byte* r
   for (int step = 0; step < kPieces / 2; ++step) {
     const Fragments<Stack, Columns> now = next;
     if (step + 1 < kPieces / 2) next = {rows, filters, step + 1};
-#pragma unroll
-    for (int i = 0; i < Stack * Columns / 8; ++i) {
-      const int eight = i / Stack;
-      Cores::multiply(&sums[i % Stack][eight * 4], now.left[i % Stack], &now.right[eight / 2].at[eight % 2 * 2]);
-    }
+    now.template multiply<Cores>(sums);
     if (step + 1 == steps) return;
   }
+}
+
+template <int Stack, int Columns>
+OCTILE_DEVICE void multiply_split_slice(Sums<Stack, Columns>& sums, const std::byte* rows, const std::byte* filters,
+                                        int steps) {
+#pragma unroll 1
+  for (int step = 0; step < min(steps, kPieces / 2); ++step)
+    Fragments<Stack, Columns>(rows, filters, step).template multiply<TensorCores<Multiplier::Float, false>>(sums);
 }
 
 template <int Stack, int Columns>
@@ -224,7 +238,11 @@ __global__ void __launch_bounds__(kWarpTileThreads, (Stack * Columns > 128  ? 2
     const std::byte* filters = memory + loading * kStageBytes + (kRows + warp_column) * kWarpSliceBytes;
     const int steps = a.steps - slice * kPieces / 2;
     if (!Plain && Stack <= kWarpFloatStack && a.multiplier == Multiplier::Float) {
-      multiply_float_slice<Stack, Columns>(sums, rows, filters, steps);
+      if (kCompilingForTuring || !a.splits_floats) {
+        multiply_float_slice<Stack, Columns>(sums, rows, filters, steps);
+      } else if constexpr (!kCompilingForTuring) {
+        multiply_split_slice<Stack, Columns>(sums, rows, filters, steps);
+      }
     } else {
       with_tensor_cores<Plain>(a.multiplier, turing, [&]<typename Cores>(Cores /*tag*/) {
         multiply_slice<Stack, Columns, Cores>(sums, rows, filters, steps);
@@ -232,6 +250,9 @@ __global__ void __launch_bounds__(kWarpTileThreads, (Stack * Columns > 128  ? 2
     }
   }
   await_copy_groups<0>();
+  if constexpr (!Plain && Columns % kGatedColumns == 0) {
+    if (a.epilogue.path == Path::Gated) return finish_gated<Stack, Columns>(a.epilogue, sums, to);
+  }
   finish_tile<Stack, Columns, Plain>(a.epilogue, sums, to);
 }
 

@@ -43,12 +43,44 @@ OCTILE_DEVICE void multiply_as_turing(uint32_t* sums, const Words<4>& rows, cons
   }
 }
 
+/// FP32 as two TF32 numbers, whose sum is within 2^-22 of it.
+struct SplitFloat {
+  uint32_t high, low;
+};
+
+OCTILE_DEVICE SplitFloat split(uint32_t bits) {
+  const uint32_t high = bits & 0xFFFFE000;
+  return {high, __float_as_uint(__uint_as_float(bits) - __uint_as_float(high)) + 0x1000};  // The cores truncate.
+}
+
+OCTILE_DEVICE void multiply_tf32(uint32_t* sums, const Words<4>& rows, const Words<2>& pair) {
+  const uint32_t* columns = pair.at;
+  OCTILE_MMA_16X32("m16n8k8.row.col.f32.tf32.tf32.f32");
+}
+
+/// Multiplies floats to about their own precision, from Ampere on. The tensor cores round each sum towards zero, so
+/// long ones must be added up outside.
+OCTILE_DEVICE void multiply_split(uint32_t* sums, const Words<4>& rows, const uint32_t* columns) {
+  const SplitFloat left[4] = {split(rows.at[0]), split(rows.at[1]), split(rows.at[2]),
+                              split(rows.at[3])};
+  const SplitFloat right[2] = {split(columns[0]), split(columns[1])};
+  const Words<4> high{left[0].high, left[1].high, left[2].high, left[3].high};
+  multiply_tf32(sums, {left[0].low, left[1].low, left[2].low, left[3].low}, {right[0].high, right[1].high});
+  multiply_tf32(sums, high, {right[0].low, right[1].low});
+  multiply_tf32(sums, high, {right[0].high, right[1].high});
+}
+
 /// Names a family of tensor-core instructions.
 template <Multiplier Type, bool Turing>
 struct TensorCores {
   static OCTILE_DEVICE void multiply(uint32_t* sums, const Words<4>& rows, const uint32_t* columns) {
     if constexpr (Turing) {
       multiply_as_turing<Type>(sums, rows, columns);
+    } else if constexpr (Type == Multiplier::Float) {
+      uint32_t parts[4] = {};
+      multiply_split(parts, rows, columns);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] = __float_as_uint(__uint_as_float(sums[i]) + __uint_as_float(parts[i]));
     } else if constexpr (Type == Multiplier::Int8) {
       OCTILE_MMA_16X32("m16n8k32.row.col.s32.s8.s8.s32");
     } else if constexpr (Type == Multiplier::UInt8) {

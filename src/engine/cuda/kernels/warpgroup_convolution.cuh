@@ -272,11 +272,19 @@ __global__ void __launch_bounds__(MaxWarpgroups * 128 + LoaderThreads, 1)
       a.turns ? warpgroups : 1);
 }
 
+template <Path Kind, bool Rich, bool Float8, WarpgroupTile Tile>
+const void* kernel_of_tile() {
+  if constexpr (Kind == Path::Gated && Tile.columns % kGatedColumns != 0) {
+    return nullptr;
+  } else {
+    return reinterpret_cast<const void*>(
+        warpgroup_convolution<Kind, Rich, Float8, Tile.stack, Tile.columns, Tile.max_warpgroups, Tile.loader_threads>);
+  }
+}
+
 template <Path Kind, bool Rich, bool Float8, std::size_t... Tiles>
 const void* kernel_of(int tile, std::index_sequence<Tiles...> /*all*/) {
-  const void* const kernels[] = {reinterpret_cast<const void*>(
-      warpgroup_convolution<Kind, Rich, Float8, kWarpgroupTiles[Tiles].stack, kWarpgroupTiles[Tiles].columns,
-                            kWarpgroupTiles[Tiles].max_warpgroups, kWarpgroupTiles[Tiles].loader_threads>)...};
+  const void* const kernels[] = {kernel_of_tile<Kind, Rich, Float8, kWarpgroupTiles[Tiles]>()...};
   return kernels[tile];
 }
 

@@ -1,4 +1,4 @@
-// Pooling and resizing. A thread takes one run of channels of one output pixel.
+// Pooling, resizing and sampling. A thread takes one run of channels of one output pixel.
 
 #include "engine/cuda/kernels/arithmetic.cuh"
 #include "engine/cuda/kernels/entry_points.h"
@@ -216,6 +216,7 @@ OCTILE_DEVICE void blend(float weight, float (&values)[kRun], const float (&othe
 }
 
 /// Neighbouring threads follow the output: to the next run of channels or, if it lies in planes, to the next pixel.
+/// Those of a thread's rows that lie between the same two of the input share their loads.
 __global__ void __launch_bounds__(kBlockThreads) resample(const __grid_constant__ ResampleArguments a) {
   let_next_kernel_start();
   const bool planar = a.output.channel_stride > 1;
@@ -223,25 +224,70 @@ __global__ void __launch_bounds__(kBlockThreads) resample(const __grid_constant_
   const int inner = split_off(outer, planar ? a.pixels : a.runs);
   const int channel = (planar ? outer : inner) * kRun;
   const int pixel = planar ? inner : outer;
-  const Position output = locate(pixel, a.positions);
-  const Resample::Tap row = a.rows[output.y];
+  Position output = locate(pixel, a.positions);
+  output.y *= a.stack;
+  const int end = min(output.y + a.stack, a.output.height);
+  Resample::Tap next = a.rows[output.y];
   const Resample::Tap column = a.columns[output.x];
   await_previous_kernel();
   if (pixel >= a.positions.count || channel >= a.output.channels) return;
   const int image = output.image;
-  float values[4][kRun];
-  load_pixels(a.input,
-              {{image, row.first, column.first},
-               {image, row.first, column.second},
-               {image, row.second, column.first},
-               {image, row.second, column.second}},
-              channel, values);
-  blend(column.weight, values[0], values[1]);
-  blend(column.weight, values[2], values[3]);
-  blend(row.weight, values[0], values[2]);
   const int stride = planar ? a.output.channel_stride : 1;
-  store_run(a.output.view, offset_of(a.output, output) + channel * stride, stride, a.output.channels - channel,
-            values[0]);
+  float corners[4][kRun];
+  Resample::Tap row{-1};
+#pragma unroll 1
+  for (; output.y < end; ++output.y) {
+    const bool moves_on = next.first != row.first || next.second != row.second;
+    row = next;
+    next = a.rows[min(output.y + 1, end - 1)];
+    if (moves_on) {
+      load_pixels(a.input,
+                  {{image, row.first, column.first},
+                   {image, row.first, column.second},
+                   {image, row.second, column.first},
+                   {image, row.second, column.second}},
+                  channel, corners);
+      blend(column.weight, corners[0], corners[1]);
+      blend(column.weight, corners[2], corners[3]);
+    }
+    float values[kRun];
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) values[i] = corners[0][i];
+    blend(row.weight, values, corners[2]);
+    const int offset = offset_of(a.output, output) + channel * stride;
+    if (a.blends) {
+      store_run<Rounding::Quick>(a.output.view, offset, stride, a.output.channels - channel, values);
+    } else {
+      store_run(a.output.view, offset, stride, a.output.channels - channel, values);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kBlockThreads) grid_sample(const __grid_constant__ GridSampleArguments a) {
+  let_next_kernel_start();
+  int pixel = thread_number();
+  const int channel = split_off(pixel, a.runs) * kRun;
+  const Position at = locate(pixel, a.positions);
+  const int place = at.image * a.grid.strides[0] + at.y * a.grid.strides[1] + at.x * a.grid.strides[2];
+  await_previous_kernel();
+  if (pixel >= a.positions.count) return;
+  const float x = load_one(a.grid.view, place);
+  const float y = load_one(a.grid.view, place + a.grid.strides[3]);
+  const GridSample::Neighbours columns = a.sample.around(x, a.input.width);
+  const GridSample::Neighbours rows = a.sample.around(y, a.input.height);
+  Position places[4];
+#pragma unroll
+  for (int corner = 0; corner < 4; ++corner)
+    places[corner] = {at.image, rows.places[corner / 2], columns.places[corner % 2]};
+  float corners[4][kRun];
+  load_pixels(a.input, places, channel, corners);
+  float values[kRun] = {};
+#pragma unroll
+  for (int i = 0; i < 4 * kRun; ++i) {
+    const float weight = rows.weights[i / kRun / 2] * columns.weights[i / kRun % 2];
+    if (weight != 0) values[i % kRun] = fmaf(weight, corners[i / kRun][i % kRun], values[i % kRun]);
+  }
+  store_channels(a.output, at, channel, values);
 }
 
 /// Nearest resizing between operands of one type and grid: 16 bytes a thread.
@@ -269,5 +315,7 @@ const void* pooling_kernel(int variant) {
 }
 
 const void* resample_kernel(int raw) { return reinterpret_cast<const void*>(raw != 0 ? repeat_pixels : resample); }
+
+const void* grid_sample_kernel() { return reinterpret_cast<const void*>(grid_sample); }
 
 }  // namespace octile::cuda

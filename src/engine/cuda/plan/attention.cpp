@@ -12,6 +12,8 @@ namespace {
 
 constexpr int kMaxDepth = 256;
 
+std::int64_t depth_of(const Step& step) { return std::max(step.inputs[0].shape[3], step.inputs[2].shape[3]); }
+
 AttentionArguments arguments_of(const Step& step, int block_queries, int stages, const Memory& memory) {
   const Shape& shape = step.inputs[0].shape;
   const auto& attention = std::get<Attention>(step.operation);
@@ -24,6 +26,7 @@ AttentionArguments arguments_of(const Step& step, int block_queries, int stages,
                        .query_count = static_cast<int>(shape[2]),
                        .key_count = keys,
                        .depth = static_cast<int>(shape[3]),
+.value_depth = static_cast<int>(step.inputs[2].shape[3]),
                        .blocks = raster(shape[0], shape[1], ceil_div(shape[2], block_queries)),
                        .sharing_heads = divisor(shape[1] / step.inputs[1].shape[1]),
                        .heads = divisor(attention.diagonal ? shape[0] * shape[1] : 1),
@@ -40,7 +43,7 @@ AttentionArguments arguments_of(const Step& step, int block_queries, int stages,
 }
 
 int padded_depth(const Step& step, int least) {
-  while (least < step.inputs[0].shape[3]) least *= 2;
+  while (least < depth_of(step)) least *= 2;
   return least;
 }
 
@@ -116,7 +119,7 @@ std::optional<std::string> attention_refusal(const Step& step, const Machine& ma
   const auto is_half = [](const Operand& operand) { return operand.type == DataType::Float16; };
   if (!std::all_of(step.inputs.begin(), step.inputs.begin() + 3, is_half)) return "fused attention needs --float fp16";
   if (step.inputs.size() > 3 && !is_float(step.inputs[3].type)) return "its mask is quantized";
-  if (step.inputs[0].shape[3] > kMaxDepth || warp_shared_bytes(step, 2, 1) > machine.shared_bytes_per_block)
+  if (depth_of(step) > kMaxDepth || warp_shared_bytes(step, 2, 1) > machine.shared_bytes_per_block)
     return "its heads are too wide";
   return std::nullopt;
 }

@@ -146,7 +146,7 @@ Launch bind(const Step& step, const Tiling& tiling, const Layout& layout, const 
 }  // namespace
 
 Candidates band_candidates(const Step& step, const Machine& machine) {
-  if (!suits_bands(step, machine)) return {};
+  if (!suits_bands(step, machine) || std::get<Convolution>(step.operation).gate) return {};
   Candidates candidates;
   for (const Tiling& tiling : kTilings) {
     if (is_wasteful(step, tiling.filters())) continue;

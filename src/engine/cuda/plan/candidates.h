@@ -78,6 +78,7 @@ Candidates pooling_candidates(const Step& step);
 bool puts_resampled_in_planes(const Step& resampling, const Step& copy);
 /// `output` is the step's own, or that of such a copy.
 Candidates resample_candidates(const Step& step, const Operand& output);
+Candidates grid_sample_candidates(const Step& step);
 
 std::optional<std::string> ranking_refusal(const Step& step);
 /// For Integers, Scan, Ranking and Pick.
@@ -88,7 +89,7 @@ Candidates group_factors_candidates(const Step& step);
 
 std::optional<std::string> transformer_refusal(const Step& step, const Machine& machine);
 Candidates normalization_candidates(const Step& step, const Machine& machine);
-Candidates product_candidates(const Step& step);
+Candidates product_candidates(const Step& step, const Machine& machine);
 std::optional<std::string> attention_refusal(const Step& step, const Machine& machine);
 /// If the `wanted` one can run, others may be left out.
 Candidates attention_candidates(const Step& step, const Machine& machine, std::string_view wanted);

@@ -13,6 +13,18 @@ using Path = Epilogue::Path;
 
 bool has_residual(const Step& step) { return residual_of(step) != nullptr; }
 
+bool adds_late(const Step& step) {
+  const auto& convolution = std::get<Convolution>(step.operation);
+  return has_residual(step) && convolution.residual_after_activation &&
+         convolution.activation.kind != Activation::Kind::None;
+}
+
+Epilogue::InnerGrid inner_grid(const InnerFormat& format) {
+  if (!is_8bit(format.type)) return {};
+  const auto lowest = static_cast<float>((format.type == DataType::Int8 ? -128 : 0) - format.grid.zero_point);
+  return {format.grid.scale, 1 / format.grid.scale, lowest, lowest + 255};
+}
+
 /// Whether every run of `run` channels can move whole, in aligned accesses. `may_overrun` the last channel.
 bool has_aligned_runs(const Operand& operand, int run, bool may_overrun) {
   const bool whole = operand.shape[1] % run == 0;
@@ -48,7 +60,6 @@ std::vector<ColumnPair> column_pairs(const Step& step, const Columns& columns, c
 Units express_in_levels(Epilogue& epilogue, bool has_gains) {
   View& output = epilogue.outputs[0].view;
   const Units units{output.scale, output.zero};
-  epilogue.residual.view.scale = units.factor(epilogue.residual.view.scale);
   Function& clip = epilogue.activation;
   if (clip.kind == Activation::Kind::Silu) {
     const double unit = 2.0 / clip.alpha;
@@ -64,14 +75,12 @@ Units express_in_levels(Epilogue& epilogue, bool has_gains) {
 bool suits_activation(const Step& step, Path path) {
   const auto& operation = std::get<Convolution>(step.operation);
   const auto& [kind, alpha, beta, slopes] = operation.activation;
-  const bool adds_late = has_residual(step) && operation.residual_after_activation;
   if (path == Path::Levels) {
     if (operation.row_grids) return false;
-    if ((!step.gains.empty() && has_residual(step)) || (kind == Activation::Kind::Clip && adds_late)) return false;
+    if (adds_late(step) && (!step.gains.empty() || kind == Activation::Kind::Clip)) return false;
     if (kind == Activation::Kind::Silu && !std::isnormal(alpha)) return false;
   }
-  return is_curve(kind) ? !has_residual(step) || adds_late
-                        : kind == Activation::Kind::None || kind == Activation::Kind::Clip;
+  return is_curve(kind) || kind == Activation::Kind::None || kind == Activation::Kind::Clip;
 }
 
 }  // namespace
@@ -107,7 +116,12 @@ bool suits(const Step& convolution, Path path, int run) {
   return own <= 1 && bytes <= 1 && own + bytes == std::ssize(outputs);
 }
 
+bool suits_gate(const Step& convolution, int columns) {
+  return !std::get<Convolution>(convolution.operation).gate || columns % kGatedColumns == 0;
+}
+
 Path choose_path(const Step& convolution, int columns) {
+  if (std::get<Convolution>(convolution.operation).gate) return Path::Gated;
   for (const Path path : {Path::Levels, Path::Halves, Path::Floats}) {
     if (suits(convolution, path, run_length(path, columns))) return path;
   }
@@ -134,13 +148,18 @@ Epilogue bind_epilogue(const Step& convolution, Path path, const Columns& column
   }
   if (has_residual(convolution)) {
     epilogue.residual = pixels_of(convolution.inputs[1], memory);
-    epilogue.residual_kind = operation.residual_after_activation ? Epilogue::Residual::AfterActivation
+    epilogue.residual_kind = adds_late(convolution) ? Epilogue::Residual::AfterActivation
                                                                  : Epilogue::Residual::BeforeActivation;
   }
   if (operation.activation.kind == Activation::Kind::PRelu)
     epilogue.slopes = upload_padded("slopes", operation.activation.slopes, columns.count, memory);
   const std::array form{columns.count, columns.run, static_cast<int>(path)};
   const Units units = path == Path::Levels ? express_in_levels(epilogue, !convolution.gains.empty()) : Units{};
+  if (path == Path::Levels) {
+    float& scale = epilogue.residual.view.scale;
+    scale = (adds_late(convolution) ? Units{epilogue.outputs[0].view.scale} : units).factor(scale);
+  }
+  if (operation.gate) std::ranges::transform(*operation.gate, epilogue.gate, inner_grid);
   if (!convolution.gains.empty()) {
     epilogue.gains = once({"gains", form}, memory, [&] {
       std::vector<float> gains = convolution.gains;

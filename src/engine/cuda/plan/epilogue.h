@@ -10,6 +10,9 @@ Function in_levels(Function clip, const View& output);
 /// Whether the step can take a path other than the general one, in runs of `run` filters.
 bool suits(const Step& convolution, Epilogue::Path path, int run);
 
+/// Whether a tensor-core tile of `columns` holds both halves of the gate, if there is one.
+bool suits_gate(const Step& convolution, int columns);
+
 /// The quickest path for a tensor-core tile of `columns`.
 Epilogue::Path choose_path(const Step& convolution, int columns);
 

@@ -37,7 +37,8 @@ Launch bind_group_factors(const Step& step, const Memory& memory) {
                                 .pixels = static_cast<int>(factors.pixels),
                                 .span = static_cast<int>(factors.span),
                                 .epsilon = factors.epsilon};
-  return {a, 0, {1, static_cast<int>(shape[0] * factors.groups)}};
+  const std::int64_t threads = std::min<std::int64_t>(round_up(a.group_size * shape[2], 32), kGroupFactorsMostThreads);
+  return {a, 0, {1, static_cast<int>(shape[0] * factors.groups)}, static_cast<int>(threads)};
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Launches of reductions, Softmax and Gather in kernels/strided.cu, and of kernels/windows.cu.
+// Launches of kernels/lines.cu, of Gather in kernels/strided.cu, and of kernels/windows.cu.
 
 #include <algorithm>
 
@@ -10,23 +10,34 @@
 namespace octile::cuda {
 namespace {
 
-Launch bind_lines(const Step& step, int lanes, const Memory& memory) {
-  const auto* reduction = std::get_if<Reduction>(&step.operation);
-  const int axis = reduction != nullptr ? reduction->axis : std::get<Softmax>(step.operation).axis;
-  std::vector<StridedAxis> axes = axes_of(step, axis);
-  const std::int64_t neighbours = axes[0].length;
-  if (lanes == 0) axes[0] = {ceil_div(neighbours, kRun), {kRun, kRun}};
-  const LineArguments a{.output = view_of(step.outputs[0], memory),
-                        .input = view_of(step.inputs[0], memory),
-                        .walk = walk_of(axes),
-                        .length = static_cast<int>(step.inputs[0].shape[axis]),
-                        .output_stride = static_cast<int>(step.outputs[0].strides[axis]),
-                        .input_stride = static_cast<int>(step.inputs[0].strides[axis]),
-                        .lanes = lanes,
-                        .run_axis_length = static_cast<int>(neighbours),
-                        .softmax = reduction == nullptr,
-                        .op = reduction != nullptr ? reduction->op : Reduction::Op::Sum};
-  return {a, 0, blocks_for(std::int64_t{a.walk.count} * std::max(lanes, 1))};
+const Reduction* reduction_of(const Step& step) { return std::get_if<Reduction>(&step.operation); }
+
+int line_axis(const Step& step) {
+  return reduction_of(step) ? reduction_of(step)->axis : std::get<Softmax>(step.operation).axis;
+}
+
+Launch bind_lines(const Step& step, bool in_runs, int lane_bits, const Memory& memory) {
+  const StridedAxis line = axis_of(step, line_axis(step));
+  std::vector<StridedAxis> axes = axes_of(step, line_axis(step));
+  LineArguments a{.output = view_of(step.outputs[0], memory),
+                  .input = view_of(step.inputs[0], memory),
+                  .factors = step.inputs.size() > 1 ? view_of(step.inputs[1], memory) : View{},
+                  .length = static_cast<int>(line.length),
+                  .lane_bits = lane_bits,
+                  .run_axis_length = static_cast<int>(axes[0].length),
+                  .factor_run_stride = static_cast<int>(axes[0].strides[2]),
+                  .softmax = !reduction_of(step),
+                  .op = reduction_of(step) ? reduction_of(step)->op : Reduction::Op::Sum};
+  std::copy_n(line.strides.begin(), std::size(a.strides), a.strides);
+  if (in_runs) axes[0] = {ceil_div(axes[0].length, kRun), {kRun, kRun, kRun * axes[0].strides[2]}};
+  a.walk = walk_of(axes);
+  // A block's runs should fill whole sectors.
+  const int threads = std::clamp((in_runs ? 8 : 1) << lane_bits, kBlockThreads, kLineMostThreads);
+  return {a,
+          static_cast<int>(in_runs),
+          {1, static_cast<int>(ceil_div(a.walk.count, threads >> lane_bits))},
+          threads,
+          in_runs && lane_bits > 0 ? threads * kRun * static_cast<int>(sizeof(float)) : 0};
 }
 
 Launch bind_gather(const Step& step, const Memory& memory) {
@@ -83,35 +94,56 @@ Launch bind_pooling(const Step& step, PoolingKernel kernel, int lane_bits, int w
   return {a, static_cast<int>(kernel), {1, static_cast<int>(ceil_div(runs, windows))}, windows << lane_bits};
 }
 
-Launch bind_resample(const Step& step, const Operand& output, const Memory& memory) {
+bool blends(const Resample& resample) {
+  const auto has_weight = [](const Resample::Tap& tap) { return tap.weight != 0; };
+  return std::ranges::any_of(resample.rows, has_weight) || std::ranges::any_of(resample.columns, has_weight);
+}
+
+bool repeats_raw_pieces(const Step& step, const Operand& output) {
+  return &output == step.outputs.data() && moves_raw_pieces(step) && !blends(std::get<Resample>(step.operation));
+}
+
+Launch bind_resample(const Step& step, const Operand& output, int stack, const Memory& memory) {
   const auto& resample = std::get<Resample>(step.operation);
-  const auto is_nearest = [](const Resample::Tap& tap) { return tap.weight == 0; };
-  const bool raw = &output == step.outputs.data() && moves_raw_pieces(step) &&
-                   std::ranges::all_of(resample.rows, is_nearest) && std::ranges::all_of(resample.columns, is_nearest);
+  const bool raw = repeats_raw_pieces(step, output);
+  const Raster positions = raster(output.shape[0], ceil_div(output.shape[2], stack), output.shape[3]);
   const ResampleArguments a{.output = image_of(output, memory),
                             .input = image_of(step.inputs[0], memory),
                             .rows = upload(resample.rows, memory),
                             .columns = upload(resample.columns, memory),
                             .runs = runs_of(output, raw),
-                            .positions = raster_of(output),
-                            .pixels = divisor(raster_of(output).count)};
+                            .positions = positions,
+                            .pixels = divisor(positions.count),
+                            .stack = stack,
+                            .blends = blends(resample)};
   return {a, static_cast<int>(raw), blocks_for(std::int64_t{a.positions.count} * a.runs.value)};
+}
+
+Launch bind_grid_sample(const Step& step, const Memory& memory) {
+  const GridSampleArguments a{.output = image_of(step.outputs[0], memory),
+                              .input = image_of(step.inputs[0], memory),
+                              .grid = strided_of(step.inputs[1], memory),
+                              .sample = std::get<GridSample>(step.operation),
+                              .runs = runs_of(step.outputs[0], false),
+                              .positions = raster_of(step.outputs[0])};
+  return {a, 0, blocks_for(std::int64_t{a.positions.count} * a.runs.value)};
 }
 
 }  // namespace
 
 Candidates line_candidates(const Step& step) {
+  const std::int64_t length = step.inputs[0].shape[line_axis(step)];
+  const StridedAxis innermost = axes_of(step, line_axis(step))[0];
   Candidates candidates;
-  if (const auto* reduction = std::get_if<Reduction>(&step.operation)) {
-    const StridedAxis innermost = axes_of(step, reduction->axis)[0];
-    if (innermost.strides[0] == 1 && innermost.strides[1] == 1)
-      candidates.push_back({"reduce runs", [&step](const Memory& memory) { return bind_lines(step, 0, memory); }});
+  const auto add = [&](const char* name, bool in_runs, int bits) {
+    if (bits > 0 && 1 << bits >= length) return;
+    candidates.push_back({formatted("{} /{}", name, 1 << bits),
+                          [=, &step](const Memory& memory) { return bind_lines(step, in_runs, bits, memory); }});
+  };
+  if (reduction_of(step) && innermost.strides[0] == 1 && innermost.strides[1] == 1) {
+    for (const int bits : {0, 2, 4, 6, 7}) add("reduce runs", true, bits);
   }
-  for (const int lanes : {1, 32}) {
-    candidates.push_back(
-        {formatted("{} /{}", std::holds_alternative<Softmax>(step.operation) ? "softmax" : "reduce", lanes),
-         [&step, lanes](const Memory& memory) { return bind_lines(step, lanes, memory); }});
-  }
+  for (const int bits : {0, 2, 3, 4, 5, 7, 9}) add(reduction_of(step) ? "reduce" : "softmax", false, bits);
   return candidates;
 }
 
@@ -174,7 +206,19 @@ bool puts_resampled_in_planes(const Step& resampling, const Step& copy) {
 }
 
 Candidates resample_candidates(const Step& step, const Operand& output) {
-  return {{"resample", [&step, &output](const Memory& memory) { return bind_resample(step, output, memory); }}};
+  Candidates candidates;
+  for (const int stack : {1, 4, 8}) {
+    if (stack > 1 && (repeats_raw_pieces(step, output) || output.shape[2] <= step.inputs[0].shape[2])) break;
+    candidates.push_back({stack == 1 ? "resample" : formatted("resample *{}", stack),
+                          [&step, &output, stack](const Memory& memory) {
+                            return bind_resample(step, output, stack, memory);
+                          }});
+  }
+  return candidates;
+}
+
+Candidates grid_sample_candidates(const Step& step) {
+  return {{"grid sample", [&step](const Memory& memory) { return bind_grid_sample(step, memory); }}};
 }
 
 }  // namespace octile::cuda

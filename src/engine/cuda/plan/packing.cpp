@@ -12,7 +12,7 @@ namespace {
 
 const Convolution& operation_of(const Step& step) { return std::get<Convolution>(step.operation); }
 
-int filters_of(const Step& step) { return static_cast<int>(step.outputs[0].shape[1]); }
+int filters_of(const Step& step) { return static_cast<int>(operation_of(step).weights.shape()[0]); }
 
 int tap_count(const Step& step) { return operation_of(step).window.kernel[0] * operation_of(step).window.kernel[1]; }
 
@@ -71,15 +71,24 @@ Bytes as_fragments(const Bytes& rows, const Columns& columns, int width, int ste
 
 }  // namespace
 
+int columns_needed(const Step& convolution) {
+  return static_cast<int>(round_up(filters_of(convolution), operation_of(convolution).gate ? kGatedColumns : 1));
+}
+
 Columns columns_of(const Step& convolution, int tile, int run) {
-  return {tile, static_cast<int>(round_up(filters_of(convolution), tile)), run};
+  return {tile, static_cast<int>(round_up(columns_needed(convolution), tile)), run,
+          operation_of(convolution).gate ? filters_of(convolution) / 2 : 0};
 }
 
 int filter_in(const Columns& columns, int column) {
   if (columns.run == 0) return column;
   // Of every eight columns, thread t of a quad holds 2t and 2t + 1.
   const int within = column % (4 * columns.run);
-  return column - within + within % 8 / 2 * columns.run + within / 8 * 2 + within % 2;
+  const int filter = column - within + within % 8 / 2 * columns.run + within / 8 * 2 + within % 2;
+  if (columns.gated == 0) return filter;
+  constexpr int kHalf = kGatedColumns / 2;
+  const int channel = filter / kGatedColumns * kHalf + filter % kHalf;
+  return channel < columns.gated ? channel + filter / kHalf % 2 * columns.gated : 2 * columns.gated;
 }
 
 Groups groups_of(const Step& convolution) {
@@ -104,7 +113,7 @@ int channel_span(const Step& convolution, int tile) {
 bool is_wasteful(const Step& convolution, int tile) {
   constexpr int kNarrowest = 32;
   const auto work = [&](int width) {
-    return round_up(filters_of(convolution), width) * channel_span(convolution, width);
+    return round_up(columns_needed(convolution), width) * channel_span(convolution, width);
   };
   return 3 * work(tile) > 4 * work(kNarrowest);
 }
@@ -175,9 +184,9 @@ const std::byte* upload_weights(const Step& convolution, const Columns& columns,
   const Convolution& operation = operation_of(convolution);
   return once({layout, {columns.count, columns.run, columns.tile}}, memory, [&] {
     const std::string key =
-        formatted("{} {} {} {} {} {} {} {}", operation.weights_hash, shape_text(operation.weights.shape()),
+        formatted("{} {} {} {} {} {} {} {} {}", operation.weights_hash, shape_text(operation.weights.shape()),
                   element_size(convolution.inputs[0].type), operation.groups, operation.groups > 1 ? columns.tile : 0,
-                  columns.count, columns.run, layout);
+                  columns.count, columns.run, columns.gated, layout);
     return static_cast<const std::byte*>(memory.table(key, pack));
   });
 }

@@ -11,7 +11,11 @@ struct Columns {
   int tile = 0;   ///< Columns of one block.
   int count = 0;  ///< The filters, padded to whole tiles.
   int run = 0;    ///< Neighbouring filters that one thread gets; 0 leaves the filters in order.
+  int gated = 0;  ///< With a gate, the filters in each of its halves.
 };
+
+/// The filters, with any padding that a gate needs.
+int columns_needed(const Step& convolution);
 
 Columns columns_of(const Step& convolution, int tile, int run);
 /// The filter in a column; past the last filter for padding.

@@ -26,7 +26,7 @@ struct Layout {
 
 bool is_pointwise_of_bytes(const Step& step) {
   const auto* convolution = std::get_if<Convolution>(&step.operation);
-  if (convolution == nullptr || convolution->groups > 1 || convolution->planes || convolution->row_grids ||
+  if (convolution == nullptr || convolution->groups > 1 || convolution->planes || convolution->row_grids || convolution->gate ||
       is_narrow(step))
     return false;
   const Window& window = convolution->window;

@@ -39,6 +39,7 @@ std::string describe_step(const Step& step, const auto& size) {
     const bool pointwise = convolution->window.kernel[0] * convolution->window.kernel[1] == 1;
     text += formatted("conv {}>{} g{} a{} pixels {} width {}", step.inputs[0].shape[1], output[1], convolution->groups,
                       static_cast<int>(convolution->activation.kind), first, size(pointwise ? 0 : bucket(output[3])));
+    if (convolution->gate) text += " gated";
     if (convolution->planes) text += formatted(" planes {}", convolution->planes->kernel);
     return text + describe_window(convolution->window, false, size) + (pads_with_zero_point(step) ? " shifted" : "");
   }
@@ -57,6 +58,9 @@ std::string describe_step(const Step& step, const auto& size) {
     const int run = longest_stream_run(step);
     return text + (turns_an_input(step) ? " turned" : "") + (run == 0 ? "" : formatted(" stream {}", run));
   }
+  if (std::holds_alternative<MatrixProduct>(step.operation)) return text + " depth " + size(bucket(step.inputs[0].shape[3]));
+  if (const auto* reduction = std::get_if<Reduction>(&step.operation))
+    return text + (step.inputs[0].strides[reduction->axis] == 1 ? "" : " across");
   const auto* softmax = std::get_if<Softmax>(&step.operation);
   return softmax == nullptr ? text : text + " along " + size(bucket(output[softmax->axis]));
 }

@@ -19,6 +19,7 @@ struct Roles {
   Arguments arguments;
   /// For each of the kernel's operands, its position in `StridedAxis::strides`; -1 if the step has none such.
   std::array<int, Arguments::kOperands> places{0, 1, -1, -1, -1, -1, -1, -1};
+  bool ends_in_factor = false;  ///< The last input is one number that multiplies all the rest.
 };
 
 const Operand& operand_at(const Step& step, int place) { return place == 0 ? step.outputs[0] : step.inputs[place - 1]; }
@@ -30,7 +31,12 @@ std::optional<Roles> find_roles(const Step& step, const std::vector<Axis>& axes,
   links.insert(links.begin(), {elementwise.op, elementwise.activation});
   const auto is_fixed = [&](int place) { return axes[row_axis].strides[place] == 0 && axes[0].strides[place] <= 1; };
   Roles roles{{.row_axis = row_axis, .copies = is_plain_copy(step)}};
-  auto& [a, places] = roles;
+  auto& [a, places, ends_in_factor] = roles;
+  const Elementwise::Link& last = links.back();
+  const auto is_one_number = [&](const Axis& axis) { return axis.strides[step.inputs.size()] == 0; };
+  ends_in_factor = links.size() > 1 && last.op == Mul && !last.product &&
+                   last.activation.kind == Activation::Kind::None && std::ranges::all_of(axes, is_one_number);
+  if (ends_in_factor) links.pop_back();
   const bool swaps = (links[0].op == Add || links[0].op == Mul) && is_fixed(1);
   if (swaps) places[Arguments::kInputs] = 2;
   for (int next = 2; const auto& [op, activation, product] : links) {
@@ -75,6 +81,7 @@ Launch bind(const Step& step, const Roles& roles, int run, int rows, const Memor
   Arguments a = roles.arguments;
   const Operand& output = step.outputs[0];
   a.raw = a.copies && same_format(output, step.inputs[0]) && run * element_size(output.type) == kStreamPiece;
+  if (roles.ends_in_factor) a.last_factor = view_of(step.inputs.back(), memory);
   std::vector<Axis> axes = axes_of(step);
   axes[0].length /= run;
   a.row_axis_length = static_cast<int>(axes[a.row_axis].length);

@@ -52,9 +52,10 @@ Candidates candidates_of(const Step& step, const Machine& machine, bool backward
   if (std::holds_alternative<Pooling>(operation)) return pooling_candidates(step);
   if (std::holds_alternative<Elementwise>(operation)) return elementwise_candidates(step);
   if (std::holds_alternative<Resample>(operation)) return resample_candidates(step, step.outputs[0]);
+  if (std::holds_alternative<GridSample>(operation)) return grid_sample_candidates(step);
   if (std::holds_alternative<Gather>(operation)) return gather_candidates(step);
   if (std::holds_alternative<Normalization>(operation)) return normalization_candidates(step, machine);
-  if (std::holds_alternative<MatrixProduct>(operation)) return product_candidates(step);
+  if (std::holds_alternative<MatrixProduct>(operation)) return product_candidates(step, machine);
   if (std::holds_alternative<Attention>(operation)) return attention_candidates(step, machine, wanted);
   if (std::holds_alternative<Recurrence>(operation)) return recurrence_candidates(step, machine);
   if (std::holds_alternative<Moments>(operation)) return moments_candidates(step);

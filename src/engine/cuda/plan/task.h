@@ -26,6 +26,7 @@ struct Machine {
   int largest_cluster = 1;
   int driver = 13000;    ///< The newest CUDA that it supports.
   bool overlaps = true;  ///< The loaded code waits for the kernel before it by itself, as from compute capability 9.
+  bool splits_floats = true;  ///< Three TF32 products take less time than one in FP32, as on the data-centre cards.
 };
 
 inline int shared_bytes_for(const Machine& machine, int blocks_per_multiprocessor) {
@@ -53,7 +54,7 @@ using Arguments =
                  NormalizationArguments, ProductArguments, AttentionArguments, RecurrenceArguments, HistogramArguments,
                  MomentsArguments, GroupFactorsArguments, IndexingArguments, PackedArguments, CacheArguments,
                  SamplingArguments, StreamArguments, StreamBundle, ExcitationArguments, BandConvolution, WarpgroupPair,
-                 WarpgroupStem>;
+                 WarpgroupStem, GridSampleArguments>;
 
 struct Launch {
   Arguments arguments;  ///< Its type names the kernel,

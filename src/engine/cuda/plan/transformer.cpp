@@ -41,18 +41,6 @@ Launch bind_normalization(const Step& step, int runs, int lanes, int warps, cons
   return {a, runs, {1, lanes > 0 ? std::min(warps, static_cast<int>(ceil_div(a.rows, 32 / lanes))) : a.rows}, threads};
 }
 
-Launch bind_product(const Step& step, const Memory& memory) {
-  const Shape& shape = step.outputs[0].shape;
-  const ProductArguments a{.output = strided_of(step.outputs[0], memory),
-                           .left = strided_of(step.inputs[0], memory),
-                           .right = strided_of(step.inputs[1], memory),
-                           .size = extent_of(step.outputs[0]),
-                           .depth = static_cast<int>(step.inputs[0].shape[3]),
-                           .column_tiles = divisor(ceil_div(shape[3], kProductTile)),
-                           .blocks = raster(shape[0], shape[1], ceil_div(shape[2], kProductTile))};
-  return {a, 0, {1, a.blocks.count * static_cast<int>(a.column_tiles.value)}, kProductThreads};
-}
-
 }  // namespace
 
 std::optional<std::string> transformer_refusal(const Step& step, const Machine& machine) {
@@ -84,10 +72,6 @@ Candidates normalization_candidates(const Step& step, const Machine& machine) {
     }
   }
   return candidates;
-}
-
-Candidates product_candidates(const Step& step) {
-  return {{"matrix product", [&step](const Memory& memory) { return bind_product(step, memory); }}};
 }
 
 }  // namespace octile::cuda

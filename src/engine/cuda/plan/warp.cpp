@@ -46,7 +46,7 @@ const std::byte* upload_padding(const Operand& input, const Memory& memory) {
   return once({"padding"}, memory, [&] { return upload(Bytes(kPaddingBytes, level), memory); });
 }
 
-Launch bind(const Step& step, const Layout& layout, bool turing, const Memory& memory) {
+Launch bind(const Step& step, const Layout& layout, const Machine& machine, const Memory& memory) {
   const Operand& input = step.inputs[0];
   const Columns columns = columns_of(step, layout.filters, run_length(layout.path, kWarpTiles[layout.tile].columns));
   const Taps taps = taps_of(std::get<Convolution>(step.operation).window);
@@ -59,7 +59,8 @@ Launch bind(const Step& step, const Layout& layout, bool turing, const Memory& m
                           .initial_sums = upload_initial_sums(step, columns, memory),
                           .padding = upload_padding(input, memory),
                           .multiplier = multiplier_of(input.type),
-                          .turing = turing,
+                          .turing = machine.kernels == KernelSet::Turing,
+.splits_floats = machine.splits_floats,
                           .groups = groups_of(step),
                           .taps = taps,
                           .kernel_width = divisor(taps.kernel.x),
@@ -83,15 +84,16 @@ Candidates warp_candidates(const Step& step, const Machine& machine) {
     for (const int stages : {kWarpStages, kWarpDeepStages}) {
       const Layout layout = lay_out(step, index, turing ? 2 : stages);
       if (is_wasteful(step, layout.filters) || layout.shared_bytes > machine.shared_bytes_per_block) continue;
+      if (!suits_gate(step, kWarpTiles[index].columns)) continue;
       if (floats && kWarpTiles[index].stack > kWarpFloatStack) continue;
       // More stages leave room for fewer blocks, which only pays where there are few.
       const bool deep = stages > kWarpStages;
       const std::int64_t blocks =
-          ceil_div(raster_of(step.outputs[0]).count, layout.rows) * ceil_div(step.outputs[0].shape[1], layout.filters);
+          ceil_div(raster_of(step.outputs[0]).count, layout.rows) * ceil_div(columns_needed(step), layout.filters);
       if (deep && (turing || layout.slices < stages || blocks > 2 * machine.multiprocessors)) continue;
       candidates.push_back(
-          {formatted("{} {}x{}{}", floats ? "fma" : "mma", layout.rows, layout.filters, deep ? " deep" : ""),
-           [&step, layout, turing](const Memory& memory) { return bind(step, layout, turing, memory); }});
+          {formatted("{} {}x{}{}", floats && !machine.splits_floats ? "fma" : "mma", layout.rows, layout.filters, deep ? " deep" : ""),
+           [&step, layout, machine](const Memory& memory) { return bind(step, layout, machine, memory); }});
     }
   }
   return candidates;

@@ -203,12 +203,12 @@ bool is_promising(const Tiling& tiling, const Layout& layout, const Machine& mac
 std::optional<Layout> lay_out(const Step& step, const Canvas& canvas, const Tiling& tiling, const Machine& machine) {
   const WarpgroupTile& tile = kWarpgroupTiles[tiling.tile];
   const int tile_rows = (tiling.turns ? 1 : tiling.warpgroups) * tile.stack * 64;
-  if (tile_rows + canvas.halo_pixels > kMaxLoadPixels) return std::nullopt;
+  if (tile_rows + canvas.halo_pixels > kMaxLoadPixels || !suits_gate(step, tile.columns)) return std::nullopt;
   Layout layout{tiled_arguments(step, canvas, tile_rows, tile.columns), choose_path(step, tile.columns)};
   WarpgroupConvolution& a = layout.arguments;
   a.resident = tiling.resident;
   a.turns = tiling.turns;
-  const auto filter_tiles = static_cast<int>(ceil_div(step.outputs[0].shape[1], tile.columns));
+  const auto filter_tiles = static_cast<int>(ceil_div(columns_needed(step), tile.columns));
   const int slots = machine.multiprocessors * tiling.blocks_per_multiprocessor;
   layout.blocks = {std::clamp(slots / filter_tiles, 1, a.row_tiles), filter_tiles};
   const auto tiles_per_block = static_cast<int>(ceil_div(a.row_tiles, layout.blocks.y));

@@ -90,6 +90,7 @@ std::shared_ptr<Device> open_device(int ordinal, const std::string& kernels) {
                      std::min(row.shared_bytes, static_cast<int>(properties.sharedMemPerBlockOptin))};
   device->machine.driver = driver_version();
   device->machine.overlaps = attributes.ptxVersion >= 90;
+  device->machine.splits_floats = row.kernels != KernelSet::Turing && properties.minor == 0 && properties.major <= 10;
   // Sixteen is beyond what CUDA promises, but every whole Hopper card has it; small MIG slices may not.
   if (row.kernels == KernelSet::Hopper)
     device->machine.largest_cluster = properties.multiProcessorCount >= 100 ? 16 : 8;

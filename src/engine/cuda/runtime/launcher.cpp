@@ -18,6 +18,7 @@ struct KernelOf {
 
   const void* operator()(const WarpgroupConvolution& a) const {
     if (a.multiplier == Multiplier::Float8) return warpgroup_float8_kernel(variant, a.epilogue);
+    if (a.epilogue.path == Epilogue::Path::Gated) return warpgroup_gated_kernel(variant);
     return (a.epilogue.path > Epilogue::Path::Levels ? warpgroup_reals_kernel : warpgroup_levels_kernel)(variant,
                                                                                                          a.epilogue);
   }
@@ -41,10 +42,11 @@ struct KernelOf {
   const void* operator()(const StreamArguments& /*a*/) const { return stream_kernel(variant); }
   const void* operator()(const StreamBundle& /*a*/) const { return stream_bundle_kernel(variant); }
   const void* operator()(const GatherArguments& /*a*/) const { return gather_kernel(); }
-  const void* operator()(const LineArguments& a) const { return line_kernel(a.lanes == 0); }
+  const void* operator()(const LineArguments& a) const { return line_kernel(variant != 0, a.factors.data != nullptr); }
   const void* operator()(const IndexingArguments& /*a*/) const { return indexing_kernel(variant); }
   const void* operator()(const PoolingArguments& /*a*/) const { return pooling_kernel(variant); }
   const void* operator()(const ResampleArguments& /*a*/) const { return resample_kernel(variant); }
+  const void* operator()(const GridSampleArguments& /*a*/) const { return grid_sample_kernel(); }
   const void* operator()(const NormalizationArguments& a) const {
     return normalization_kernel(variant, a.lanes > 0, a.row_grids.view.data != nullptr);
   }

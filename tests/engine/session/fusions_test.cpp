@@ -1,0 +1,110 @@
+// Spellings that the compiler brings to fewer steps: each must keep its results, and take no more steps than it needs.
+
+#include <algorithm>
+
+#include "engine/session/suite.h"
+
+namespace octile::testing {
+namespace {
+
+void expect_steps(const Model& model, std::int64_t work, std::int64_t copies) {
+  const std::vector<LayerReport> layers = Mocked(model).layers();
+  EXPECT_EQ(std::ssize(layers) - count_copies(layers), work) << listing(layers);
+  EXPECT_EQ(count_copies(layers), copies) << listing(layers);
+}
+
+std::string project(Net& net, const std::string& fed, std::int64_t inputs, std::int64_t outputs) {
+  return net.add("MatMul", {fed, net.weights({inputs, outputs}, 1)});
+}
+
+std::string silu(Net& net, const std::string& x) { return net.add("Mul", {x, net.add("Sigmoid", {x})}); }
+
+std::string channels(Net& net, const std::string& x, std::int64_t first, std::int64_t end, std::int64_t axis) {
+  return net.add("Slice", {x, net.integers({first}), net.integers({end}), net.integers({axis})});
+}
+
+TEST_P(OnDevice, MultipliesAGateInItsLayers) {
+  for (const Quantization quantization : {Quantization::None, Quantization::WeightedOnly, Quantization::Everywhere}) {
+    for (const bool is_one_layer : {false, true}) {
+      Net net(quantization);
+      const std::string x = net.feed(net.input("x", {2, 9, 32}));
+      const std::string both = is_one_layer ? project(net, x, 32, 80) : "";
+      const auto half = [&](int i) {
+        return is_one_layer ? channels(net, both, 40 * i, 40 * i + 40, 2) : project(net, x, 32, 40);
+      };
+      const std::string gated = net.add("Mul", {net.carry(half(0)), net.carry(silu(net, half(1)))});
+      const Model model = net.finish({project(net, net.feed(gated), 40, 16)});
+      check(model);
+      expect_steps(model, 2, quantization == Quantization::None ? 0 : 1);
+    }
+  }
+}
+
+TEST_P(OnDevice, MultipliesHalvesThatAreRoundedTogether) {
+  Net net(Quantization::Everywhere);
+  const std::string both = net.layer(net.input("x", {2, 16, 5, 6}), 16, 48, 3);
+  const std::string gate = net.carry(net.add("Sigmoid", {channels(net, both, 24, 48, 1)}));
+  const std::string gated = net.add("Mul", {channels(net, net.carry(both), 0, 24, 1), gate});
+  const Model model = net.finish({net.layer(gated, 24, 16, 1)});
+  check(model);
+  expect_steps(model, 2, 2);
+}
+
+TEST_P(OnDevice, AttendsWithSamplesAndHeadsAsOneAxis) {
+  Net net(Quantization::None);
+  const std::string x = net.input("x", {3, 10, 32});
+  const auto heads = [&](std::int64_t depth) {
+    const std::string split = net.reshape(project(net, x, 32, 4 * depth), {3, 10, 4, depth});
+    return net.reshape(net.transpose(split, {0, 2, 1, 3}), {12, 10, depth});
+  };
+  std::string scores = net.add("MatMul", {heads(8), net.transpose(heads(8), {0, 2, 1})});
+  scores = net.reshape(net.add("Add", {net.reshape(scores, {3, 4, 10, 10}), net.input("mask", {3, 1, 1, 10})}),
+                       {12, 10, 10});
+  const std::string mixed = net.add("MatMul", {net.add("Softmax", {scores}), heads(16)});
+  const std::string joined = net.reshape(net.transpose(net.reshape(mixed, {3, 4, 10, 16}), {0, 2, 1, 3}), {3, 10, 64});
+  const Model model = net.finish({project(net, joined, 64, 32)});
+  check(model);
+  expect_steps(model, 3, 0);
+}
+
+TEST_P(OnDevice, ScalesAndActivatesThePartsOfAConcatenation) {
+  Net net(Quantization::WeightedOnly);
+  const std::string x = net.feed(net.input("x", {2, 16, 5, 6}));
+  std::string joined = net.concat({net.layer(x, 16, 32, 1), net.layer(x, 16, 16, 3)});
+  joined = net.add("Add", {net.add("Mul", {joined, net.random_constant({48, 1, 1})}), net.random_constant({48, 1, 1})});
+  const Model model = net.finish({net.layer(silu(net, joined), 48, 16, 1)});
+  check(model);
+  const std::vector<LayerReport> layers = Mocked(model).layers();
+  EXPECT_EQ(std::ssize(layers) - count_copies(layers), 3) << listing(layers);
+}
+
+TEST_P(OnDevice, ScalesAndActivatesTokensBetweenReshapes) {
+  Net net(Quantization::None);
+  const std::string rows = net.reshape(project(net, net.input("x", {2, 9, 32}), 32, 48), {18, 48});
+  const std::string scaled = net.reshape(net.add("Mul", {rows, net.random_constant({48})}), {2, 9, 48});
+  const Model model = net.finish({net.add("HardSwish", {scaled})});
+  check(model);
+  expect_steps(model, 1, 0);
+}
+
+TEST_P(OnDevice, MultipliesInTheSumThatFollows) {
+  Net net(Quantization::None);
+  const std::string product = net.add("Mul", {net.input("mask", {3, 21, 1}), net.input("x", {3, 21, 40})});
+  const Model model = net.finish({net.add("ReduceSum", {product, net.integers({1})})});
+  check(model);
+  expect_steps(model, 1, 0);
+}
+
+TEST_P(OnDevice, SamplesOnAGrid) {
+  for (const std::string padding : {"zeros", "border", "reflection"}) {
+    for (const std::int64_t corners : {0, 1}) {
+      Net net(Quantization::None);
+      const std::string x = net.layer(net.input("x", {2, 8, 7, 9}), 8, 12, 1);
+      check(net.finish({net.add("GridSample", {x, net.input("grid", {2, 5, 6, 2})},
+                                {{"padding_mode", padding}, {"align_corners", corners}})}));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace octile::testing
