@@ -1,6 +1,7 @@
 // Element-wise steps are bound by memory, so what passes from one to the next should stay in registers.
 
 #include <algorithm>
+#include <utility>
 
 #include "core/tensors.h"
 #include "engine/compiler/passes.h"
@@ -128,6 +129,19 @@ void link_chains(Flow& flow, const Backend& backend) {
     if (op.elementwise() && op.inputs.size() == 2) extend_chain(flow, index, op, backend);
   }
   flow.drop_removed_ops();
+}
+
+void round_early(Flow& flow) {
+  const FlowIndex index(flow);
+  for (std::vector<Op> ops = std::exchange(flow.ops, {}); Op& op : ops) {
+    if (op.removed()) continue;
+    flow.ops.push_back(op);
+    if (!op.elementwise()) continue;
+    for (const FlowIndex::Use& use : index.uses(op.outputs[0].tensor)) {
+      Op& reader = ops[use.op];
+      if (is_conversion(reader) && has_levels(reader.outputs[0].type)) flow.ops.push_back(std::exchange(reader, {}));
+    }
+  }
 }
 
 }  // namespace octile::compiler

@@ -89,6 +89,7 @@ PlacedProgram optimize_and_place(Flow flow, const Model& model, const Backend& b
   share_equal_ops(flow);
   nest_concatenations(flow);
   hoist_activations(flow);
+  hoist_factors(flow);
   hoist_into_parts(flow);
   split_gates(flow, weights);
   // A batch normalization of tokens lies between two Reshapes.
@@ -109,6 +110,7 @@ PlacedProgram optimize_and_place(Flow flow, const Model& model, const Backend& b
   round_rows(flow);
   weigh_reductions(flow, backend);
   link_chains(flow, backend);
+  round_early(flow);
   merge_shuffles(flow);
   expand_convolutions(flow, weights);
   return place(std::move(flow));

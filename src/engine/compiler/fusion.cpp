@@ -190,7 +190,8 @@ void hoist_into_parts(Flow& flow) {
       for (const Op* step : std::views::reverse(ops)) {
         std::vector<Operand> inputs{part};
         if (const auto values = channel_constants(flow, *step))
-          inputs.push_back(flow.constant(Tensor::from(shape, std::vector(&(*values)[first], &(*values)[first] + shape[0]))));
+          inputs.push_back(
+              flow.constant(Tensor::from(shape, std::vector(&(*values)[first], &(*values)[first] + shape[0]))));
         part = flow.add(step->operation, std::move(inputs), like(step->outputs[0], part.shape));
       }
       first += shape[0];

@@ -47,6 +47,9 @@ void nest_concatenations(Flow& flow);
 /// Applies an activation before the Reshapes and Transposes that lie between it and a convolution.
 void hoist_activations(Flow& flow);
 
+/// Scales the left operand of a MatrixProduct in place of a result that is larger.
+void hoist_factors(Flow& flow);
+
 /// Applies a scale, a shift and an activation to each part of a Concat, where those are the results of convolutions.
 void hoist_into_parts(Flow& flow);
 
@@ -98,6 +101,9 @@ void weigh_reductions(Flow& flow, const Backend& backend);
 
 /// Joins element-wise steps whose results only the next one reads.
 void link_chains(Flow& flow, const Backend& backend);
+
+/// Moves each rounding of an element-wise result right behind its writer, where a back end can do both at once.
+void round_early(Flow& flow);
 
 /// Makes one Transpose of several that Reshapes lie between.
 void merge_shuffles(Flow& flow);

@@ -116,8 +116,9 @@ Operand add_half(Flow& flow, const Half& half, WeightCache& cache) {
   shape[0] /= 2;
   convolution.weights = cache.derive(formatted("{} half {}", op.name, half.index), {convolution.weights}, [&] {
     const std::size_t size = convolution.weights.byte_size() / 2;
-    return Tensor::copy_of(convolution.weights.type(), shape,
-                           std::span(static_cast<const std::byte*>(convolution.weights.data()) + half.index * size, size));
+    return Tensor::copy_of(
+        convolution.weights.type(), shape,
+        std::span(static_cast<const std::byte*>(convolution.weights.data()) + half.index * size, size));
   });
   for (std::vector<float>* values : {&convolution.weight_scales, &convolution.bias})
     *values = std::vector(values->begin() + half.index * shape[0], values->begin() + (half.index + 1) * shape[0]);

@@ -119,8 +119,8 @@ void lower_pool(Lowering& lowering) {
 Operand reduce(Lowering& lowering, Operand x, Reduction::Op op, const std::vector<int>& axes) {
   Flow& flow = lowering.flow();
   const bool large = op == Reduction::Op::Sum || op == Reduction::Op::SumOfSquares || lowering.is_large(x);
-  const bool pools = (op == Reduction::Op::Mean || op == Reduction::Op::Max) &&
-                     (!large || lowering.float_type() == DataType::Float32);
+  const bool pools =
+      (op == Reduction::Op::Mean || op == Reduction::Op::Max) && (!large || lowering.float_type() == DataType::Float32);
   const auto kind = op == Reduction::Op::Max ? Pooling::Kind::Max : Pooling::Kind::Average;
   if (x.shape.size() == 5 && pools && axes == std::vector{2, 3, 4})
     return pool_image(lowering, flow.reshape(x, {x.shape[0], x.shape[1], x.shape[2] * x.shape[3], x.shape[4]}), kind);
@@ -349,10 +349,14 @@ void lower_grid_sample(Lowering& lowering) {
           shape_text(grid.shape), shape_text(x.shape));
   require(padding == "zeros" || padding == "border" || padding == "reflection", "it has no padding '{}'", padding);
   using enum GridSample::Padding;
-  const GridSample sample{mode == "nearest", padding == "zeros" ? Zeros : padding == "border" ? Border : Reflection,
+  const GridSample sample{mode == "nearest",
+                          padding == "zeros"    ? Zeros
+                          : padding == "border" ? Border
+                                                : Reflection,
                           node.integer("align_corners", 0) != 0};
   lowering.define(lowering.flow().add(
-      sample, {x, grid}, {.type = lowering.float_type(), .shape = {x.shape[0], x.shape[1], grid.shape[1], grid.shape[2]}}));
+      sample, {x, grid},
+      {.type = lowering.float_type(), .shape = {x.shape[0], x.shape[1], grid.shape[1], grid.shape[2]}}));
 }
 
 constexpr std::array kWindowRules{

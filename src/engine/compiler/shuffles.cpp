@@ -2,6 +2,7 @@
 // may need a copy. Seen as splitting the first tensor's axes into factors and ordering those, they all need one.
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 #include <ranges>
 
@@ -49,6 +50,12 @@ std::vector<const Op*> shuffles_up_to(const Rewriter& rewriter, const Op* last) 
        op = rewriter.private_writer(op->inputs[0]))
     movements.push_back(op);
   return movements;
+}
+
+Operand shuffled_again(Flow& flow, Operand x, const std::vector<const Op*>& movements) {
+  for (const Op* movement : std::views::reverse(movements))
+    x = flow.move(movement->movement, {x}, like(x, movement->outputs[0].shape));
+  return x;
 }
 
 /// Nothing if an axis of `shape` would end inside a factor without dividing it.
@@ -109,10 +116,27 @@ void hoist_activations(Flow& flow) {
     const std::vector<const Op*> movements = shuffles_up_to(rewriter, rewriter.private_writer(op.inputs[0]));
     const Op* source = movements.empty() ? nullptr : rewriter.private_writer(movements.back()->inputs[0]);
     if (!source || !std::holds_alternative<Convolution>(source->operation)) return std::nullopt;
-    Operand x = flow.add(op.operation, {source->outputs[0]}, like(op.outputs[0], source->outputs[0].shape));
-    for (const Op* movement : std::views::reverse(movements))
-      x = flow.move(movement->movement, {x}, like(x, movement->outputs[0].shape));
-    return x;
+    const Operand& x = source->outputs[0];
+    return shuffled_again(flow, flow.add(op.operation, {x}, like(op.outputs[0], x.shape)), movements);
+  });
+}
+
+void hoist_factors(Flow& flow) {
+  Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
+    const bool scales = is_arithmetic(op, Elementwise::Op::Mul) || is_arithmetic(op, Elementwise::Op::Div);
+    const Operand& x = op.inputs[0];
+    const std::optional<float> factor = scales ? flow.scalar_value(op.inputs[1]) : std::nullopt;
+    if (!factor || !std::isnormal(*factor) || x.type != DataType::Float32 || x.shape != op.outputs[0].shape)
+      return std::nullopt;
+    const std::vector<const Op*> movements = shuffles_up_to(rewriter, rewriter.private_writer(x));
+    const Op* source = rewriter.private_writer(movements.empty() ? x : movements.back()->inputs[0]);
+    if (!source || !std::holds_alternative<MatrixProduct>(source->operation) ||
+        source->inputs[0].shape[3].typical() >= source->outputs[0].shape[3].typical())
+      return std::nullopt;
+    Op product = *source;
+    product.inputs[0] = flow.combine(op.elementwise()->op, product.inputs[0], flow.scalar(*factor), DataType::Float32);
+    product.outputs[0] = like(op.outputs[0], {});
+    return shuffled_again(flow, add_like(flow, std::move(product), source->outputs[0].shape), movements);
   });
 }
 

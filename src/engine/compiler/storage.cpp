@@ -38,6 +38,7 @@ bool keeps_errors_small(const Op& op, std::size_t input) {
   if (std::holds_alternative<Convolution>(op.operation)) return input == 1;
   if (std::holds_alternative<GridSample>(op.operation)) return input == 0;
   const Elementwise* step = op.elementwise();
+  if (std::holds_alternative<MatrixProduct>(op.operation)) return true;
   if (!step) return op.moves() || averages_or_picks(op) || std::holds_alternative<Reduction>(op.operation);
   const Activation::Kind kind = step->activation.kind;
   return std::ranges::count(std::array{Pow, Equal, Less, Keep}, step->op) == 0 && kind != Activation::Kind::Exp &&
@@ -75,8 +76,18 @@ bool drowns_biases(const Convolution& convolution, float input_scale) {
   return true;
 }
 
+/// The tensors that repeat a 0 or a 1. A Concat copies them whatever its type.
+Names find_padding(const Flow& flow) {
+  Names padding;
+  for (const Op& op : flow.ops) {
+    const auto value = std::holds_alternative<Select>(op.movement) ? flow.scalar_value(op.inputs[0]) : std::nullopt;
+    if (value == 0 || value == 1) padding.insert(op.outputs[0].tensor);
+  }
+  return padding;
+}
+
 /// Whether the result of `op` is noisy, given the FP32 tensors that are.
-bool is_noisy(const Flow& flow, const Op& op, const Names& noisy) {
+bool is_noisy(const Flow& flow, const Op& op, const Names& noisy, const Names& padding) {
   const auto carries_noise = [&](const Operand& x) {
     return !flow.is_constant(x) && (has_levels(x.type) || x.type == DataType::Float16 || noisy.contains(x.tensor));
   };
@@ -90,6 +101,11 @@ bool is_noisy(const Flow& flow, const Op& op, const Names& noisy) {
   }
   if (std::holds_alternative<GridSample>(op.operation)) return carries_noise(op.inputs[0]);
   if (is_arithmetic(op, Mul)) return std::ranges::any_of(op.inputs, carries_noise);
+  if (std::holds_alternative<Concat>(op.movement)) {
+    return std::ranges::any_of(op.inputs, carries_noise) && std::ranges::all_of(op.inputs, [&](const Operand& x) {
+             return carries_noise(x) || padding.contains(x.tensor);
+           });
+  }
   if (!std::ranges::all_of(op.inputs, carries_noise)) return false;
   if (const auto* convolution = std::get_if<Convolution>(&op.operation))
     return is_8bit(op.inputs[0].type) && drowns_biases(*convolution, op.inputs[0].grid.scale);
@@ -103,7 +119,7 @@ bool ends_its_node(const Flow& flow, const FlowIndex& index, const Operand& x) {
   });
 }
 
-Names find_halves(Flow& flow, const Model& model) {
+Names find_halves(Flow& flow, const Model& model, const Names& padding) {
   const Names exact = find_exact_tensors(flow);
   Names calibrated;
   for (const FlowIndex index(flow); const Op& op : flow.ops) {
@@ -117,7 +133,7 @@ Names find_halves(Flow& flow, const Model& model) {
   Rewriter::visit(flow, [&](const Rewriter& rewriter, const Op& op) {
     for (const Operand& x : op.outputs) {
       if (!is_single(x) || exact.contains(x.tensor)) continue;
-      if (!calibrated.contains(x.tensor) && !is_noisy(flow, op, halves)) continue;
+      if (!calibrated.contains(x.tensor) && !is_noisy(flow, op, halves, padding)) continue;
       const float bound = calibrated.contains(x.tensor) ? kLargestHalfBound : bound_of(rewriter, x, bounds);
       bounds[x.tensor] = bound;
       if (suits_halves(bound)) halves.insert(x.tensor);
@@ -127,10 +143,11 @@ Names find_halves(Flow& flow, const Model& model) {
 }
 
 /// A view or a Concat whose two sides differed would become a copy. Returns whether it found one.
-bool drop_at_borders(const Op& op, Names& halves) {
+bool drop_at_borders(const Op& op, const Names& padding, Names& halves) {
   if (!op.moves() || !is_single(op.outputs[0])) return false;
   const auto agrees = [&](const Operand& x) {
-    return !is_single(x) || halves.contains(x.tensor) == halves.contains(op.outputs[0].tensor);
+    return !is_single(x) || padding.contains(x.tensor) ||
+           halves.contains(x.tensor) == halves.contains(op.outputs[0].tensor);
   };
   if (std::ranges::all_of(op.inputs, agrees)) return false;
   for (const Operand& x : op.inputs) halves.erase(x.tensor);
@@ -142,10 +159,11 @@ bool drop_at_borders(const Op& op, Names& halves) {
 
 void store_in_halves(Flow& flow, const Model& model) {
   if (!has_fp16_tensors(model)) return;  // Another quantizer checked its model with these tensors in FP32.
-  Names halves = find_halves(flow, model);
+  const Names padding = find_padding(flow);
+  Names halves = find_halves(flow, model, padding);
   for (bool changed = true; std::exchange(changed, false);) {
-    for (const Op& op : std::views::reverse(flow.ops)) changed |= drop_at_borders(op, halves);
-    for (const Op& op : flow.ops) changed |= drop_at_borders(op, halves);
+    for (const Op& op : std::views::reverse(flow.ops)) changed |= drop_at_borders(op, padding, halves);
+    for (const Op& op : flow.ops) changed |= drop_at_borders(op, padding, halves);
   }
   for (Op& op : flow.ops) {
     for (auto* operands : {&op.inputs, &op.outputs}) {

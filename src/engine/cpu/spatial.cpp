@@ -187,7 +187,7 @@ Kernel make_kernel(const GridSample& sample, const Step& step, const Machine& ma
   const VectorKernels* vectors = machine.set.vectors;
   const std::int64_t slice = piece_length(output.channels, kBlockFloats / 4, vectors->lanes);
   const auto run = [=, grid = Place(step.inputs[1]), strides = step.inputs[1].strides](std::int64_t item,
-                                                                                      Workspace& workspace) {
+                                                                                       Workspace& workspace) {
     const auto [image, y, channel, channels] = row_of(item, output, slice);
     const std::int64_t pitch = round_up(channels, vectors->lanes);
     for (std::int64_t x = 0; x < output.width; ++x) {

@@ -172,7 +172,8 @@ Kernel make_kernel(const Attention& attention, const Step& step, const Machine& 
   ScratchPlan plan;
   const auto run = [=, &vectors = *machine.set.vectors, packed_keys = plan.take(keys.rows() * keys.pitch()),
                     packed_values = plan.take(values.rows() * values.pitch()),
-                    rows_at = plan.take(kTaskRows * std::max(queries.pitch(), values.pitch())), scores_at = plan.take(kTaskRows * keys.pitch()),
+                    rows_at = plan.take(kTaskRows * std::max(queries.pitch(), values.pitch())),
+                    scores_at = plan.take(kTaskRows * keys.pitch()),
                     mask_at = plan.take(kTaskRows * keys.pitch())](std::int64_t task, Workspace& workspace) {
     auto* const scratch = reinterpret_cast<float*>(workspace.scratch);
     const std::int64_t head = task / bands;

@@ -364,6 +364,23 @@ struct DepthwiseConvolution {
   Raster patches;
 };
 
+/// Windows slide along x; if that is `turned`, x and y are swapped in everything here. A kernel row's taps are dealt to
+/// its lines in turn. From one tap of a line to the next, and from one of a thread's outputs to the next, are `spacing`
+/// input pixels.
+struct SlidingDepthwise {
+  Epilogue epilogue;
+  Image input;
+  const std::uint32_t* weights = nullptr;  ///< Line, four taps of it, channel.
+  const std::int32_t* initial_sums = nullptr;
+  std::uint32_t padding = 0;
+  bool turned = false;
+  Taps taps;
+  Extent output;
+  int lines = 0, line_words = 0, spacing = 0;
+  Divisor row_lines, output_spacing, channel_words;
+  Raster patches;
+};
+
 struct DirectConvolution {
   Epilogue epilogue;
   Image input;
@@ -433,7 +450,8 @@ struct StreamArguments {
   int terms = 0;
   bool multiplies[kMostTerms] = {};  ///< Else the term is added.
   Function first, second;
-  View last_factor;  ///< One number, or null.
+  View last_factor;                            ///< One number, or null.
+  View levels;                                 ///< Null, or the output again in 8 bits, at the same offsets.
   Elementwise::Op op = Elementwise::Op::Copy;  ///< Or Add, Sub or Mul.
   bool copies = false;                         ///< It does no arithmetic, and so rounds exactly.
   bool raw = false;                            ///< Nor does it convert.
@@ -509,29 +527,32 @@ struct PoolingArguments {
 constexpr int kExcitationThreads = 512;
 constexpr int kExcitationAhead = 4;  ///< Pixels that a thread has on their way to shared memory.
 
-/// A product with a vector of levels in shared memory.
+/// A product with a vector of levels or halves in shared memory.
 struct SmallProduct {
-  const std::byte* weights = nullptr;  ///< [piece of 16 channels][filter][channel]
+  const std::byte* weights = nullptr;  ///< [piece of 16 bytes of channels][filter][channel]
   const std::int32_t* initial_sums = nullptr;
   const ColumnPair* columns = nullptr;
   Function activation;
-  View output;  ///< Only its format.
+  View input;  ///< Only its format.
   Divisor filters;
   int pieces = 0;
+  int input_at = 0;
   int staged_at = 0;  ///< Of the weights in shared memory; 0 leaves them where they are.
 };
 
 struct ExcitationArguments {
   Pixels input, residual, output;  ///< The residual may be null.
-  Pixels means;                    ///< Only their format if the kernel takes them itself.
+  Pixels pooled;                   ///< The image to take the means of, unless it already `has_means`.
+  bool has_means = false;
   SmallProduct layers[2];
+  View gates;  ///< Only their format.
   Function activation;
-  Divisor runs;  ///< Of kByteRun channels.
+  Divisor runs;
   int channels = 0, pixels = 0;
   int block_pixels = 0;
   bool clustered = false;  ///< The blocks of an image pool their own pixels, and exchange the sums.
-  int totals_at = 0, sums_at = 0, levels_at = 0,
-      pixels_at = 0;  ///< In shared memory, after the sums of each thread's pixels.
+  /// In shared memory, after the sums of each thread's pixels.
+  int totals_at = 0, sums_at = 0, gates_at = 0, pixels_at = 0;
 };
 
 struct ResampleArguments {
@@ -611,12 +632,14 @@ constexpr int kProductMostWarps = 8;
 
 /// Lines are the columns of the right operand and the rows of the others. The output's terms are its columns.
 struct ProductOperand {
+  /// The four that are one aligned access.
+  enum class Runs : int { None, OfTerms, OfLines };
+
   View view;
   int matrix_strides[2] = {};
   int joined_stride = 0;  ///< Between matrices that have the same right operand, whose rows count as those of one.
   int line_stride = 0, term_stride = 0;
-  bool across = false;   ///< It is read in runs of four lines, and not of four terms.
-  bool aligned = false;  ///< Such a run is one access.
+  Runs runs = Runs::None;
 };
 
 struct ProductArguments {

@@ -322,6 +322,23 @@ TEST_P(Kernels, DepthwiseWindowsOfAnyHeight) {
 }
 
 /// Every number of rows beside whole tiles, and of channels beside whole vectors.
+TEST_P(Kernels, DepthwiseWindowsOfAnySize) {
+  for (Layer layer : std::vector<Layer>{
+           {{2, 24, 14, 13}, 24, square(9), 24},
+           {{1, 18, 15, 21}, 18, square(9, 2), 18},
+           {{1, 16, 12, 37}, 16, square(5, 1, 3), 16},
+           {{1, 8, 17, 19}, 8, square(3, 4, 6), 8},
+           {{2, 32, 1, 70}, 32, {.kernel = {1, 31}, .pad = {0, 30}}, 32, {{0, 0}}},
+           {{1, 12, 23, 6}, 12, {.kernel = {11, 2}, .stride = {3, 1}, .dilation = {2, 1}, .pad = {10, 0}}, 12},
+           {{1, 16, 9, 16}, 16, {.kernel = {2, 2}, .stride = {4, 4}}, 16}}) {
+    for (const auto& [from, to] : {std::pair{kShiftedU8, kS8}, {kShiftedS8, kF16}}) {
+      layer.from = from;
+      layer.to = {to};
+      check(name_of(layer), program_of(layer));
+    }
+  }
+}
+
 TEST_P(Kernels, EndsOfPartialTiles) {
   using enum Activation::Kind;
   for (std::int64_t turn = 0; turn < 70; ++turn) {
@@ -472,12 +489,12 @@ TEST_P(Kernels, GatedConvolutions) {
   using enum Activation::Kind;
   const Form coarse{DataType::Int8, -5, 0.0613F};
   const std::array<InnerFormat, 2> levels{{{DataType::UInt8, {0.00917F, 31}}, {DataType::Int8, {0.0187F, 0}}}};
-  for (const Layer& layer : std::vector<Layer>{
-           {.input{1, 256, 150, 1}, .filters = 384, .from = kS8, .to{coarse}, .activation{Silu, 1}},
-           {.input{2, 72, 9, 7}, .filters = 80, .from = kShiftedU8, .to{kF16}, .activation{Gelu}},
-           {.input{1, 24, 9, 8}, .filters = 38, .window = square(3), .to{with_layout(coarse, 21, 1)}},
-           {.input{3, 40, 1, 30}, .filters = 144, .from = kF16, .to{coarse}, .activation{Sigmoid}},
-           {.input{1, 20, 5, 5}, .filters = 6, .from = kF32, .to{kF32}, .activation = relu()}}) {
+  for (const Layer& layer :
+       std::vector<Layer>{{.input{1, 256, 150, 1}, .filters = 384, .from = kS8, .to{coarse}, .activation{Silu, 1}},
+                          {.input{2, 72, 9, 7}, .filters = 80, .from = kShiftedU8, .to{kF16}, .activation{Gelu}},
+                          {.input{1, 24, 9, 8}, .filters = 38, .window = square(3), .to{with_layout(coarse, 21, 1)}},
+                          {.input{3, 40, 1, 30}, .filters = 144, .from = kF16, .to{coarse}, .activation{Sigmoid}},
+                          {.input{1, 20, 5, 5}, .filters = 6, .from = kF32, .to{kF32}, .activation = relu()}}) {
     TestProgram program;
     Convolution convolution = random_convolution(program, layer);
     const bool rounds = is_8bit(layer.to[0].type);
@@ -735,31 +752,44 @@ TEST_P(Kernels, PairsOfPointwiseLayers) {
 }
 
 /// Pooling, two products and a gate: steps that a back end may fuse.
-TestProgram excitation_program(const Shape& shape, std::int64_t hidden, const Form& gate, bool adds) {
+struct ExcitationForms {
+  Form pooled, means, hidden, gate;
+  std::optional<Form> gated;  ///< If it is not the image that is pooled.
+  std::optional<Form> residual;
+  Form output = kShiftedU8;
+  Activation activation = relu();  ///< After the residual.
+};
+
+TestProgram excitation_program(const Shape& shape, std::int64_t hidden, const ExcitationForms& forms) {
   TestProgram program;
   const auto vector = [&](std::int64_t length, const Form& form) {
     return program.scratch({shape[0], length, 1, 1}, channels_last(form, length));
   };
-  const Operand image = program.input(shape, channels_last(adds ? kShiftedS8 : kU8, shape[1]));
-  const Operand means = vector(shape[1], kShiftedU8);
+  const auto image = [&](const Form& form) { return program.input(shape, channels_last(form, shape[1])); };
+  const Operand pooled = image(forms.pooled);
+  const Operand means = vector(shape[1], forms.means);
   program.add(Pooling{Pooling::Kind::Average, {.kernel = {static_cast<int>(shape[2]), static_cast<int>(shape[3])}}},
-              {image}, {means});
-  const Operand squeezed = vector(hidden, kShiftedS8);
+              {pooled}, {means});
+  const Operand squeezed = vector(hidden, forms.hidden);
   program.add(
-      random_convolution(program, {.input = means.shape, .filters = hidden, .activation{Activation::Kind::Silu, 1}}),
+      random_convolution(
+          program,
+          {.input = means.shape, .filters = hidden, .from = forms.means, .activation{Activation::Kind::Silu, 1}}),
       {means}, {squeezed});
-  const Operand gates = vector(shape[1], gate);
-  program.add(random_convolution(
-                  program, {.input = squeezed.shape, .filters = shape[1], .activation{Activation::Kind::Sigmoid}}),
-              {squeezed}, {gates});
-  Form result = channels_last(kShiftedU8, shape[1]);
+  const Operand gates = vector(shape[1], forms.gate);
+  program.add(
+      random_convolution(
+          program,
+          {.input = squeezed.shape, .filters = shape[1], .from = forms.hidden, .activation{Activation::Kind::Sigmoid}}),
+      {squeezed}, {gates});
+  const Operand gated = forms.gated ? image(*forms.gated) : pooled;
+  Form result = channels_last(forms.output, shape[1]);
   result.owns_gaps = true;
-  if (adds) {
-    program.add(Elementwise{Elementwise::Op::Mul, {}, {{Elementwise::Op::Add, relu()}}},
-                {broadcast(gates, shape), image, program.input(shape, channels_last(kS8, shape[1]))},
-                {program.output(shape, result)});
+  if (forms.residual) {
+    program.add(Elementwise{Elementwise::Op::Mul, {}, {{Elementwise::Op::Add, forms.activation}}},
+                {broadcast(gates, shape), gated, image(*forms.residual)}, {program.output(shape, result)});
   } else {
-    program.add(Elementwise{Elementwise::Op::Mul}, {image, broadcast(gates, shape)}, {program.output(shape, result)});
+    program.add(Elementwise{Elementwise::Op::Mul}, {gated, broadcast(gates, shape)}, {program.output(shape, result)});
   }
   return program;
 }
@@ -771,9 +801,25 @@ TEST_P(Kernels, SqueezeAndExcitation) {
                                                                                  {{1, 960, 3, 2}, 240},
                                                                                  {{1, 64, 160, 161}, 7},
                                                                                  {{150, 32, 2, 3}, 8}}) {
-    for (const auto& [gate, adds] : {std::pair{Form{DataType::UInt8, 0, 1.0F / 255}, false}, {kF32, true}})
-      check(formatted("{} through {} to {}", shape_text(shape), hidden, describe(gate)),
-            excitation_program(shape, hidden, gate, adds));
+    for (const ExcitationForms& forms :
+         std::vector<ExcitationForms>{{kU8, kShiftedU8, kShiftedS8, {DataType::UInt8, 0, 1.0F / 255}},
+                                      {kShiftedS8, kShiftedU8, kShiftedS8, kF32, {}, kS8},
+                                      {kU8, kShiftedU8, kU8, kF32, kF16, {}, kF16},
+                                      {kS8, kShiftedU8, kS8, kF32, {}, kF16, kS8, {Activation::Kind::Silu, 1}}}) {
+      check(formatted("{} through {} to {}", shape_text(shape), hidden, describe(forms.output)),
+            excitation_program(shape, hidden, forms));
+    }
+  }
+}
+
+TEST_P(Kernels, SqueezeAndExcitationInHalves) {
+  for (const auto& [shape, hidden] : std::vector<std::pair<Shape, std::int64_t>>{
+           {{3, 76, 9, 7}, 21}, {{1, 16, 57, 55}, 5}, {{2, 1152, 3, 2}, 47}, {{1, 64, 160, 161}, 7}}) {
+    for (const Form& inner : {kF16, kShiftedS8}) {
+      TestProgram program = excitation_program(shape, hidden, {kF16, kF16, inner, kF16, {}, kF16, kF16});
+      program.allow_error(1e-3);  // A gate may round to the next half.
+      check(formatted("{} through {} of {}", shape_text(shape), hidden, describe(inner)), program);
+    }
   }
 }
 

@@ -251,6 +251,19 @@ TEST_P(Kernels, StepsThatDoNotNeedEachOther) {
   }
 }
 
+TEST_P(Kernels, SumsThatAreKeptAndRounded) {
+  for (const Shape& shape : std::vector<Shape>{{3, 48, 5, 7}, {2, 20, 9, 3}, {2, 80, 43, 41}}) {
+    for (const Form& form : {kF16, kF32}) {
+      TestProgram program;
+      const Operand sum = program.output(shape, form);
+      program.add(Elementwise{Elementwise::Op::Add}, {program.input(shape, kS8), program.input(shape, form)}, {sum});
+      program.add(Elementwise{}, {sum}, {program.output(shape, kShiftedS8)});
+      program.add(Elementwise{Elementwise::Op::Mul}, {sum, sum}, {program.output(shape, kS8)});
+      check(formatted("{} {}", shape_text(shape), describe(form)), program);
+    }
+  }
+}
+
 TEST_P(Kernels, ChainsOfOperations) {
   using enum Elementwise::Op;
   const Activation silu{Activation::Kind::Silu, 1};
@@ -382,8 +395,8 @@ TEST_P(Kernels, StepsReadConstantsScratchAndEarlierOutputs) {
 }
 
 std::vector<std::pair<Shape, int>> shapes_and_axes() {
-  return {{{3, 1000}, 1},     {{2, 49, 70}, 1}, {{5, 3, 4}, 0}, {{1, 300, 2}, 2},
-          {{2, 21, 5, 6}, 1}, {{4, 1}, 1},      {{5000}, 0}, {{3, 301, 24}, 1}, {{37, 49}, 1}};
+  return {{{3, 1000}, 1}, {{2, 49, 70}, 1}, {{5, 3, 4}, 0},    {{1, 300, 2}, 2}, {{2, 21, 5, 6}, 1},
+          {{4, 1}, 1},    {{5000}, 0},      {{3, 301, 24}, 1}, {{37, 49}, 1}};
 }
 
 TEST_P(Kernels, Reductions) {
@@ -447,7 +460,8 @@ std::vector<Resample::Tap> taps(std::int64_t from, std::int64_t to, bool linear)
 
 TEST_P(Kernels, Resampling) {
   for (const auto& [input, output] : std::vector<std::pair<Shape, Shape>>{{{2, 32, 5, 6}, {2, 32, 10, 12}},
-                                                                          {{1, 3, 9, 7}, {1, 3, 4, 17}}, {{2, 16, 5, 3}, {2, 16, 19, 4}},
+                                                                          {{1, 3, 9, 7}, {1, 3, 4, 17}},
+                                                                          {{2, 16, 5, 3}, {2, 16, 19, 4}},
                                                                           {{1, 275, 1, 2}, {1, 275, 3, 5}},
                                                                           {{1, 70, 2, 23}, {1, 70, 3, 61}},
                                                                           {{1, 70, 3, 211}, {1, 70, 2, 13}}}) {

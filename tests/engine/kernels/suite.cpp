@@ -111,7 +111,8 @@ bool may_be_refused(const Step& step, const Target& target) {
     return std::holds_alternative<Reduction>(step.operation) && step.inputs.size() > 1;
   }
   if (std::holds_alternative<Attention>(step.operation))
-    return input.type != DataType::Float16 || (std::max(input.shape[3], step.inputs[2].shape[3]) > 128 && target.kernels.starts_with("sm75"));
+    return input.type != DataType::Float16 ||
+           (std::max(input.shape[3], step.inputs[2].shape[3]) > 128 && target.kernels.starts_with("sm75"));
   if (std::holds_alternative<Normalization>(step.operation)) return input.shape[1] > 24'576;
   return std::holds_alternative<Recurrence>(step.operation) && !target.kernels.starts_with("sm90") &&
          step.outputs[0].shape[2] > 256;

@@ -105,8 +105,8 @@ TEST_P(Kernels, Normalization) {
 TEST_P(Kernels, MatrixProducts) {
   const std::vector<std::array<Form, 3>> types{
       {kF32, kF32, kF32}, {kF16, kF16, kF32}, {kF32, kF16, kF16}, {kShiftedU8, kS8, {DataType::Int8, 3, 0.4137F}}};
-  for (const auto& [rows, depth, columns] :
-       std::vector<std::array<std::int64_t, 3>>{{1, 1, 1}, {1, 70, 33}, {67, 5, 1}, {64, 32, 64}, {70, 45, 131}, {12, 200, 20}}) {
+  for (const auto& [rows, depth, columns] : std::vector<std::array<std::int64_t, 3>>{
+           {1, 1, 1}, {1, 70, 33}, {67, 5, 1}, {64, 32, 64}, {70, 45, 131}, {12, 200, 20}}) {
     for (const auto& [left, right, result] : types) {
       const std::string name = formatted("{}x{}x{} {} by {}", rows, depth, columns, describe(left), describe(right));
       TestProgram dense;

@@ -5,24 +5,13 @@
 // word holds one channel's neighbouring pixels; dp4a then does four taps at once, and the transposed row serves several
 // output rows.
 
-#include "engine/cuda/kernels/arithmetic.cuh"
+#include "engine/cuda/kernels/depthwise.cuh"
 #include "engine/cuda/kernels/entry_points.h"
-#include "engine/cuda/kernels/epilogue.cuh"
 
 namespace octile::cuda {
 namespace {
 
 using Arguments = DepthwiseConvolution;
-
-/// From four pixels of four channels to four channels of four pixels.
-OCTILE_DEVICE Words<4> transposed(uint32_t first, uint32_t second, uint32_t third, uint32_t fourth) {
-  const uint32_t near_low = __byte_perm(first, second, 0x5140);
-  const uint32_t near_high = __byte_perm(first, second, 0x7362);
-  const uint32_t far_low = __byte_perm(third, fourth, 0x5140);
-  const uint32_t far_high = __byte_perm(third, fourth, 0x7362);
-  return {__byte_perm(near_low, far_low, 0x5410), __byte_perm(near_low, far_low, 0x7632),
-          __byte_perm(near_high, far_high, 0x5410), __byte_perm(near_high, far_high, 0x7632)};
-}
 
 /// The work of one thread.
 struct Patch {
@@ -73,26 +62,14 @@ OCTILE_DEVICE void load_row(const Arguments& a, const Patch& patch, int y, uint3
 template <int Width, bool Levels, int Count>
 OCTILE_DEVICE void finish_patch(const Arguments& a, const Patch& patch, const ColumnPair (&columns)[2],
                                 const int (&sums)[Count][4]) {
-  float values[Count][4];
   int pixels[Count];
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
-#pragma unroll
-    for (int channel = 0; channel < 4; ++channel) {
-      const ColumnPair& pair = columns[channel / 2];
-      values[i][channel] =
-          fmaf(static_cast<float>(sums[i][channel]), pair.scales[channel % 2], pair.biases[channel % 2]);
-    }
     const int y = patch.first.y + i / Width;
     const int x = patch.first.x + i % Width;
     pixels[i] = y < a.output.y && x < a.output.x ? (patch.first.image * a.output.y + y) * a.output.x + x : -1;
   }
-  if constexpr (Levels) {
-    bend_into_levels(a.epilogue, values, a.epilogue.gains + patch.word * 4);
-    store_levels(a.epilogue, values, pixels, patch.word * 4);
-  } else {
-    finish_runs(a.epilogue, values, pixels, patch.word * 4);
-  }
+  finish_words<Levels>(a.epilogue, columns, sums, pixels, patch.word);
 }
 
 /// Issues all its loads before it uses any.

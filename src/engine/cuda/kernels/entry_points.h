@@ -21,6 +21,8 @@ const void* band_convolution_kernel(int tile, bool plain);
 const void* stem_kernel(int variant);
 /// Bit 0: stride 2. The rest: 0 for the general epilogue, else 1 + an index into kDepthwiseRows.
 const void* depthwise_kernel(int side, int variant);
+/// `outputs`: 4 or, for Path::Levels, 8.
+const void* sliding_depthwise_kernel(int outputs, bool levels);
 const void* direct_convolution_kernel();
 const void* elementwise_kernel();
 /// `run`: 4, 8 or 16.
@@ -34,7 +36,8 @@ const void* line_kernel(bool runs, bool weighs);
 const void* indexing_kernel(int variant);
 /// `variant`: a PoolingKernel.
 const void* pooling_kernel(int variant);
-const void* excitation_kernel();
+/// `run`: kByteRun or kRun.
+const void* excitation_kernel(int run);
 /// `raw`: moves aligned pieces of 16 bytes without converting them.
 const void* resample_kernel(int raw);
 const void* grid_sample_kernel();

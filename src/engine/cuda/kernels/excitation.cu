@@ -3,6 +3,9 @@
 //
 // The blocks of an image each take some of its pixels, and each computes all the gates. For the means they either read
 // the whole image, or form a cluster and read each other's sums.
+//
+// One instance is for images that are all 8-bit, which it takes in runs of kByteRun and never converts. The other takes
+// halves too, in runs of kRun.
 
 #include "engine/cuda/kernels/activation.cuh"
 #include "engine/cuda/kernels/arithmetic.cuh"
@@ -21,14 +24,16 @@ struct Share {
 
 OCTILE_DEVICE int own_thread() { return static_cast<int>(threadIdx.x); }
 
+template <int Run>
 OCTILE_DEVICE std::byte* piece_of(const Pixels& image, int pixel, int run) {
-  return image.view.data + (pixel * image.pitch + run * kByteRun);
+  const int offset = pixel * image.pitch + run * Run;
+  return Run == kByteRun ? image.view.data + offset : address_of(image.view, offset);
 }
 
 /// Leaves the sums of the unsigned levels of the pixels from `first` to `end` in `totals`, by channel.
 OCTILE_DEVICE void add_up(const Arguments& a, const Share& share, int first, int end, uint32_t* partials, int* totals) {
   constexpr int kLoadsAtOnce = 8;
-  const uint32_t flip = a.input.view.flip;
+  const uint32_t flip = a.pooled.view.flip;
   Words<8> pairs{};  // Channels 0 and 2 of a word, then 1 and 3, in 16 bits each.
 #pragma unroll 1
   for (int pixel = share.lane < share.lanes ? first + share.lane : end; pixel < end;
@@ -37,7 +42,8 @@ OCTILE_DEVICE void add_up(const Arguments& a, const Share& share, int first, int
 #pragma unroll
     for (int i = 0; i < kLoadsAtOnce; ++i) {
       const int own = pixel + i * share.lanes;
-      loaded[i] = own < end ? words_at<4>(piece_of(a.input, own, share.run)) : Words<4>{flip, flip, flip, flip};
+      loaded[i] =
+          own < end ? words_at<4>(piece_of<kByteRun>(a.pooled, own, share.run)) : Words<4>{flip, flip, flip, flip};
     }
 #pragma unroll
     for (int i = 0; i < 4 * kLoadsAtOnce; ++i)
@@ -62,68 +68,138 @@ OCTILE_DEVICE void add_up(const Arguments& a, const Share& share, int first, int
   }
 }
 
+/// The same with the sums of real values.
+OCTILE_DEVICE void add_up(const Arguments& a, const Share& share, int first, int end, uint32_t* partials,
+                          float* totals) {
+  constexpr int kLoadsAtOnce = 4;
+  float sums[kRun] = {};
+#pragma unroll 1
+  for (int pixel = share.lane < share.lanes ? first + share.lane : end; pixel < end;
+       pixel += kLoadsAtOnce * share.lanes) {
+    float values[kLoadsAtOnce][kRun];
+    with_storage(a.pooled.view.storage, [&](Storage storage) {
+      const Pixels image{typed(a.pooled.view, storage), a.pooled.pitch};
+#pragma unroll
+      for (int i = 0; i < kLoadsAtOnce; ++i)
+        load_whole_run(image.view, piece_of<kRun>(image, min(pixel + i * share.lanes, end - 1), share.run), values[i]);
+    });
+#pragma unroll
+    for (int i = 0; i < kLoadsAtOnce * kRun; ++i)
+      sums[i % kRun] += pixel + i / kRun * share.lanes < end ? values[i / kRun][i % kRun] : 0;
+  }
+  store_run(View{reinterpret_cast<std::byte*>(partials)}, own_thread() * kRun, 1, kRun, sums);
+  __syncthreads();
+  for (int channel = own_thread(); channel < a.channels; channel += kExcitationThreads) {
+    float sum = 0;
+#pragma unroll 8
+    for (int lane = 0; lane < share.lanes; ++lane)
+      sum += __uint_as_float(partials[lane * a.runs.value * kRun + channel]);
+    totals[channel] = sum;
+  }
+}
+
 OCTILE_DEVICE uint32_t level_of(const View& format, float value) {
   const float levels[4] = {exact_level(format, value)};
   return pack_levels(levels) & 0xFF;
 }
 
-OCTILE_DEVICE void take_means(const Arguments& a, const int* totals, std::uint8_t* levels) {
+/// Sets an element of a product's input: a half, or an unsigned level.
+OCTILE_DEVICE void set_input(const SmallProduct& layer, std::byte* memory, int channel, float value) {
+  if (layer.input.storage == Storage::Half) {
+    reinterpret_cast<__half*>(memory + layer.input_at)[channel] = __float2half_rn(value);
+  } else {
+    memory[layer.input_at + channel] = static_cast<std::byte>(level_of(layer.input, value));
+  }
+}
+
+template <typename Sum>
+OCTILE_DEVICE void take_means(const Arguments& a, const Sum* totals, std::byte* memory) {
 #if __CUDA_ARCH__ >= 900
   if (a.clustered) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 #endif
   if (!a.clustered) __syncthreads();
-  const View& input = a.input.view;
+  const View& input = a.pooled.view;
   for (int channel = own_thread(); channel < a.channels; channel += kExcitationThreads) {
-    int sum = a.clustered ? 0 : totals[channel];
+    Sum sum = a.clustered ? 0 : totals[channel];
 #if __CUDA_ARCH__ >= 900
 #pragma unroll 4
     for (int block = 0; a.clustered && block < gridDim.x; ++block)
-      sum += *static_cast<const int*>(__cluster_map_shared_rank(totals + channel, block));
+      sum += *static_cast<const Sum*>(__cluster_map_shared_rank(totals + channel, block));
 #endif
-    const float share = input.scale / static_cast<float>(a.pixels);
-    levels[channel] = level_of(a.means.view, static_cast<float>(sum - static_cast<int>(input.zero) * a.pixels) * share);
+    constexpr bool kLevels = std::is_integral_v<Sum>;
+    if constexpr (kLevels) sum -= static_cast<int>(input.zero) * a.pixels;
+    const float share = (kLevels ? input.scale : 1) / static_cast<float>(a.pixels);
+    set_input(a.layers[0], memory, channel, static_cast<float>(sum) * share);
   }
 #if __CUDA_ARCH__ >= 900
   if (a.clustered) asm volatile("barrier.cluster.arrive;" ::: "memory");  // No block may end while another reads it.
 #endif
 }
 
-/// Calls `finish(filter, value)` once for each filter, when no thread reads `levels` any more. `sums` start as the
-/// layer's initial ones.
-template <typename Finish>
-OCTILE_DEVICE void multiply(const SmallProduct& layer, const std::byte* memory, const std::uint8_t* levels, int* sums,
-                            const Finish& finish) {
+OCTILE_DEVICE int add_products(const Words<4>& levels, const Words<4>& weights, int sum) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum = add_dot(levels.at[i], weights.at[i], sum);
+  return sum;
+}
+
+OCTILE_DEVICE float add_products(const Words<4>& halves, const Words<4>& weights, float sum) {
+  float left[kRun];
+  float right[kRun];
+  unpack_halves(halves, left);
+  unpack_halves(weights, right);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) sum = fmaf(left[i], right[i], sum);
+  return sum;
+}
+
+/// Calls `finish(filter, value)` once for each filter. Teams of threads share the pieces of few filters.
+template <typename Sum, typename Finish>
+OCTILE_DEVICE void multiply_as(const SmallProduct& layer, std::byte* memory, Sum* partials, const Finish& finish) {
   const int filters = static_cast<int>(layer.filters.value);
   const std::byte* const weights = layer.staged_at != 0 ? memory + layer.staged_at : layer.weights;
-  const int teams = max(quotient(kExcitationThreads, layer.filters), 1);
-  const ColumnPair first_column = layer.columns[min(own_thread(), filters - 1) / 2];
+  const int teams = min(max(quotient(kExcitationThreads, layer.filters), 1), layer.pieces);
+  const int first_filter = min(own_thread(), filters - 1);
+  const ColumnPair first_column = layer.columns[first_filter / 2];
+  const auto initial = [&](int filter) { return std::is_integral_v<Sum> ? layer.initial_sums[filter] : 0; };
+  const int first_initial = initial(first_filter);
   __syncthreads();
   for (int index = own_thread(); index < teams * filters; index += kExcitationThreads) {
     int team = index;
     const int filter = split_off(team, layer.filters);
-    int sum = 0;
+    Sum sum = 0;
 #pragma unroll 8
     for (int piece = team; piece < layer.pieces; piece += teams) {
-      const Words<4> left = words_at<4>(levels + piece * 16);
-      const Words<4> right = words_at<4>(weights + (piece * filters + filter) * 16);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) sum = add_dot(left.at[i], right.at[i], sum);
+      sum = add_products(Words<4>(words_at<4>(memory + layer.input_at + piece * 16)),
+                         Words<4>(words_at<4>(weights + (piece * filters + filter) * 16)), sum);
     }
-    if (team < layer.pieces) atomicAdd(sums + filter, sum);
+    partials[index] = sum;
   }
   __syncthreads();
   for (int filter = own_thread(); filter < filters; filter += kExcitationThreads) {
     const ColumnPair column = filter < kExcitationThreads ? first_column : layer.columns[filter / 2];
+    Sum sum = filter < kExcitationThreads ? first_initial : initial(filter);
+#pragma unroll 8
+    for (int team = 0; team < teams; ++team) sum += partials[team * filters + filter];
     const bool odd = filter % 2 != 0;
-    float value = fmaf(static_cast<float>(sums[filter]), odd ? column.scales[1] : column.scales[0],
+    float value = fmaf(static_cast<float>(sum), odd ? column.scales[1] : column.scales[0],
                        odd ? column.biases[1] : column.biases[0]);
     activate<1>(layer.activation, &value);
     finish(filter, value);
   }
 }
 
+template <int Run, typename Finish>
+OCTILE_DEVICE void multiply(const Arguments& a, const SmallProduct& layer, std::byte* memory, const Finish& finish) {
+  if (Run == kByteRun || layer.input.storage == Storage::Byte) {
+    multiply_as(layer, memory, reinterpret_cast<int*>(memory + a.sums_at), finish);
+  } else {
+    multiply_as(layer, memory, reinterpret_cast<float*>(memory + a.sums_at), finish);
+  }
+}
+
 /// A thread's pixels pass through a ring of its own slots in shared memory. The first arrive while the gates are
 /// computed.
+template <int Run>
 struct PixelRing {
   static constexpr int kSlotBytes = kExcitationThreads * kByteRun;
 
@@ -135,90 +211,111 @@ struct PixelRing {
     return slots + (operand * kExcitationAhead + turn % kExcitationAhead) * kSlotBytes;
   }
   OCTILE_DEVICE void fetch(const Arguments& a, uint32_t turn, int pixel) const {
-    if (pixel < end) start_copy<16>(slot(turn, 0), piece_of(a.input, pixel, run));
-    if (pixel < end && a.residual.view.data != nullptr) start_copy<16>(slot(turn, 1), piece_of(a.residual, pixel, run));
+    const auto copy = [&](int operand, const Pixels& image) {
+      if (Run == kRun && image.view.storage == Storage::Byte)
+        return start_copy<8>(slot(turn, operand), piece_of<Run>(image, pixel, run));
+      start_copy<16>(slot(turn, operand), piece_of<Run>(image, pixel, run));
+    };
+    if (pixel < end) copy(0, a.input);
+    if (pixel < end && a.residual.view.data != nullptr) copy(1, a.residual);
     close_copy_group();
   }
 };
 
-OCTILE_DEVICE void scale_pixels(const Arguments& a, const Share& share, int first, const PixelRing& ring,
+/// The factors lead from the input's levels to the output's, and so do the residual's scale and the bounds.
+OCTILE_DEVICE void scale_run(const Arguments& a, const std::byte* input, const std::byte* addends,
+                             const float (&factors)[kByteRun], int pixel, int run) {
+  const auto level = [](const View& view, const Words<4>& words, int i) {
+    return unpack_level(words.at[i / 4] ^ view.flip, i % 4, view.zero);
+  };
+  Words<4> words = words_at<4>(input);
+  float levels[kByteRun];
+#pragma unroll
+  for (int i = 0; i < kByteRun; ++i) levels[i] = fmaf(level(a.input.view, words, i), factors[i], a.output.view.zero);
+  if (const View& residual = a.residual.view; residual.data != nullptr) {
+    words = words_at<4>(addends);
+#pragma unroll
+    for (int i = 0; i < kByteRun; ++i) levels[i] = fmaf(level(residual, words, i), residual.scale, levels[i]);
+  }
+  if (a.activation.kind == Activation::Kind::Clip) clip<kByteRun>(a.activation, levels);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) words.at[i] = pack_levels(levels + 4 * i) ^ a.output.view.flip;
+  words_at<4>(piece_of<kByteRun>(a.output, pixel, run)) = words;
+}
+
+OCTILE_DEVICE void scale_run(const Arguments& a, const std::byte* input, const std::byte* addends,
+                             const float (&factors)[kRun], int pixel, int run) {
+  float values[kRun];
+  float residual[kRun] = {};
+  load_whole_run(a.input.view, input, values);
+  if (a.residual.view.data != nullptr) load_whole_run(a.residual.view, addends, residual);
+#pragma unroll
+  for (int i = 0; i < kRun; ++i) values[i] = fmaf(values[i], factors[i], residual[i]);
+  activate<kRun>(a.activation, values);
+  store_run<Rounding::Quick>(a.output.view, pixel * a.output.pitch + run * kRun, 1, a.channels - run * kRun, values);
+}
+
+template <int Run>
+OCTILE_DEVICE void scale_pixels(const Arguments& a, const Share& share, int first, const PixelRing<Run>& ring,
                                 const float* gates) {
-  float factors[kByteRun];
-  load_whole_run({}, reinterpret_cast<const std::byte*>(gates + share.run * kByteRun), factors);
+  float factors[Run];
+  load_whole_run({}, reinterpret_cast<const std::byte*>(gates + share.run * Run), factors);
   uint32_t turn = 0;
 #pragma unroll 1
   for (int pixel = first + share.lane; pixel < ring.end; pixel += share.lanes, ++turn) {
     await_copy_groups<kExcitationAhead - 1>();
-    const auto level = [](const View& view, const Words<4>& words, int i) {
-      return unpack_level(words.at[i / 4] ^ view.flip, i % 4, view.zero);
-    };
-    Words<4> words = words_at<4>(ring.slot(turn, 0));
-    float levels[kByteRun];
-#pragma unroll
-    for (int i = 0; i < kByteRun; ++i) levels[i] = fmaf(level(a.input.view, words, i), factors[i], a.output.view.zero);
-    if (const View& residual = a.residual.view; residual.data != nullptr) {
-      words = words_at<4>(ring.slot(turn, 1));
-#pragma unroll
-      for (int i = 0; i < kByteRun; ++i) levels[i] = fmaf(level(residual, words, i), residual.scale, levels[i]);
-    }
-    if (a.activation.kind == Activation::Kind::Clip) clip<kByteRun>(a.activation, levels);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) words.at[i] = pack_levels(levels + 4 * i) ^ a.output.view.flip;
-    words_at<4>(piece_of(a.output, pixel, share.run)) = words;
+    scale_run(a, ring.slot(turn, 0), ring.slot(turn, 1), factors, pixel, share.run);
     ring.fetch(a, turn, pixel + kExcitationAhead * share.lanes);
   }
 }
 
+template <int Run>
 __global__ void __launch_bounds__(kExcitationThreads, 2) excitation(const __grid_constant__ Arguments a) {
   extern __shared__ __align__(128) std::byte memory[];
   let_next_kernel_start();
-  auto* const totals = reinterpret_cast<int*>(memory + a.totals_at);
-  auto* const levels = reinterpret_cast<std::uint8_t*>(memory + a.levels_at);
-  int* const sums[2] = {reinterpret_cast<int*>(memory + a.sums_at) + a.runs.value * kByteRun,
-                        reinterpret_cast<int*>(memory + a.sums_at)};
+  auto* const totals = reinterpret_cast<std::conditional_t<Run == kByteRun, int, float>*>(memory + a.totals_at);
 #pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const SmallProduct& layer = a.layers[i];
+  for (const SmallProduct& layer : a.layers) {
     const int filters = static_cast<int>(layer.filters.value);
     for (int at = own_thread() * 16; at < layer.pieces * filters * 16; at += kExcitationThreads * 16) {
       if (layer.staged_at != 0) start_copy<16>(memory + layer.staged_at + at, layer.weights + at);
       if (layer.staged_at == 0 && at % 128 == 0 && blockIdx.y == 0) fetch_to_l2(layer.weights + at);
     }
-    for (int filter = own_thread(); filter < filters; filter += kExcitationThreads)
-      sums[i][filter] = layer.initial_sums[filter];
+    // Zero times a stray NaN is not zero.
+    if (own_thread() == 0) words_at<4>(memory + layer.input_at + (layer.pieces - 1) * 16) = {};
   }
   close_copy_group();
-  for (int channel = own_thread(); channel < a.runs.value * kByteRun; channel += kExcitationThreads)
-    totals[channel] = 0;
+  for (int channel = own_thread(); channel < a.runs.value * Run; channel += kExcitationThreads) totals[channel] = 0;
   Share share{.lane = own_thread(), .lanes = quotient(kExcitationThreads, a.runs)};
   share.run = split_off(share.lane, a.runs);
   const int image = static_cast<int>(blockIdx.y);
   const int start = image * a.pixels;
   const int first = start + static_cast<int>(blockIdx.x) * a.block_pixels;
   const int end = min(first + a.block_pixels, start + a.pixels);
-  const PixelRing ring{memory + a.pixels_at + own_thread() * kByteRun, share.run, share.lane < share.lanes ? end : 0};
+  const PixelRing<Run> ring{memory + a.pixels_at + own_thread() * kByteRun, share.run,
+                            share.lane < share.lanes ? end : 0};
+  __syncthreads();
   await_previous_kernel();
 
 #pragma unroll
   for (int turn = 0; turn < kExcitationAhead; ++turn) ring.fetch(a, turn, first + share.lane + turn * share.lanes);
-  if (const View& means = a.means.view; means.data != nullptr) {
+  if (a.has_means) {
     for (int channel = own_thread(); channel < a.channels; channel += kExcitationThreads)
-      levels[channel] = static_cast<std::uint8_t>(means.data[image * a.means.pitch + channel]) ^ means.flip;
+      set_input(a.layers[0], memory, channel, load_one(a.pooled.view, image * a.pooled.pitch + channel));
   } else {
     add_up(a, share, a.clustered ? first : start, a.clustered ? end : start + a.pixels,
            reinterpret_cast<uint32_t*>(memory), totals);
-    take_means(a, totals, levels);
+    take_means(a, totals, memory);
   }
   await_copy_groups<kExcitationAhead>();
-  multiply(a.layers[0], memory, levels, sums[0],
-           [&](int filter, float value) { levels[filter] = level_of(a.layers[0].output, value); });
-  // The gates take the place of their sums, as the factors from the input's levels to the output's.
-  auto* const gates = reinterpret_cast<float*>(sums[1]);
-  multiply(a.layers[1], memory, levels, sums[1], [&](int filter, float value) {
-    const View& format = a.layers[1].output;
+  multiply<Run>(a, a.layers[0], memory,
+                [&](int filter, float value) { set_input(a.layers[1], memory, filter, value); });
+  auto* const gates = reinterpret_cast<float*>(memory + a.gates_at);
+  multiply<Run>(a, a.layers[1], memory, [&](int filter, float value) {
+    const View& format = a.gates;
     if (format.storage == Storage::Byte) value = unpack_level(level_of(format, value), 0, format.zero) * format.scale;
     if (format.storage == Storage::Half) value = __half2float(__float2half_rn(value));
-    gates[filter] = value * a.input.view.scale * a.output.view.inverse_scale;
+    gates[filter] = Run == kByteRun ? value * a.input.view.scale * a.output.view.inverse_scale : value;
   });
   __syncthreads();
   scale_pixels(a, share, first, ring, gates);
@@ -229,6 +326,8 @@ __global__ void __launch_bounds__(kExcitationThreads, 2) excitation(const __grid
 
 }  // namespace
 
-const void* excitation_kernel() { return reinterpret_cast<const void*>(excitation); }
+const void* excitation_kernel(int run) {
+  return reinterpret_cast<const void*>(run == kByteRun ? excitation<kByteRun> : excitation<kRun>);
+}
 
 }  // namespace octile::cuda

@@ -15,34 +15,61 @@ using Arguments = ProductArguments;
 using Square = float[4][4];  ///< [line][term]
 using TileSums = float[4][kRun];
 
-/// A thread's rows of the left operand, or its columns of the right one.
-struct Lines {
-  int starts[4];  ///< Those past the last repeat it.
-  int count;
-};
+/// Where a thread's rows of the left operand start, or its columns of the right one. Those past the last repeat others.
+using Lines = int[4];
+/// A Square on its way. Nothing waits for it until it is unpacked, so all the loads are under way together.
+using Stored = Words<4>[4];
 
-OCTILE_DEVICE void load_square(const ProductOperand& from, const Lines& lines, int first, int depth, Square& square) {
-  const int terms = depth - first;
-  const int step = from.term_stride;
-  int starts[4];
+template <typename Element>
+OCTILE_DEVICE void load_elements(const ProductOperand& from, const Lines& lines, int first, int depth, Stored& stored) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i)
-    starts[i] = from.across ? lines.starts[0] + (first + i) * step : lines.starts[i] + first * step;
-  Square runs;
-  if (from.aligned && terms >= 4 && lines.count >= 4) {
-    with_storage(from.view.storage, [&](Storage storage) {
-      const View view = typed(from.view, storage);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) load_whole_run(view, address_of(view, starts[i]), runs[i]);
-    });
-  } else {
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      load_run(from.view, starts[i], from.across ? 1 : step, from.across ? (i < terms ? lines.count : 0) : terms,
-               runs[i]);
+  for (int i = 0; i < 16; ++i) {
+    const int offset = lines[i / 4] + min(first + i % 4, depth - 1) * from.term_stride;
+    stored[i / 4].at[i % 4] = reinterpret_cast<const Element*>(from.view.data)[offset];
   }
+}
+
+OCTILE_DEVICE void start_loads(const ProductOperand& from, const Lines& lines, int first, int depth, Stored& stored) {
+  with_storage(from.view.storage, [&]<Storage Type>(StorageConstant<Type> type) {
+    constexpr int kWords = static_cast<int>(Type);
+    using Element = std::conditional_t<kWords == 1, std::uint8_t, std::conditional_t<kWords == 2, uint16_t, uint32_t>>;
+    if (from.runs == ProductOperand::Runs::None) return load_elements<Element>(from, lines, first, depth, stored);
 #pragma unroll
-  for (int i = 0; i < 16; ++i) square[i / 4][i % 4] = from.across ? runs[i % 4][i / 4] : runs[i / 4][i % 4];
+    for (int i = 0; i < 4; ++i) {
+      const int offset = from.runs == ProductOperand::Runs::OfLines
+                             ? lines[0] + min(first + i, depth - 1) * from.term_stride
+                             : lines[i] + min(first, depth - 4);
+      const Words<kWords> run = words_at<kWords>(address_of(typed(from.view, type), offset));
+#pragma unroll
+      for (int word = 0; word < kWords; ++word) stored[i].at[word] = run.at[word];
+    }
+  });
+}
+
+/// All but the first `terms` become 0.
+OCTILE_DEVICE void unpack(const ProductOperand& from, const Stored& stored, int terms, Square& square) {
+  const View& view = from.view;
+  const bool apart = from.runs == ProductOperand::Runs::None;
+  Square runs;
+  with_storage(view.storage, [&]<Storage Type>(StorageConstant<Type> /*tag*/) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t (&at)[4] = stored[i].at;
+      const auto pair = [&](int first) { return at[first] | at[first + 1] << (8 * static_cast<int>(Type) % 32); };
+      if constexpr (Type == Storage::Byte) {
+        unpack_bytes(view, {apart ? pair(0) | pair(2) << 16 : at[0]}, runs[i]);
+      } else if constexpr (Type == Storage::Half) {
+        unpack_halves({apart ? pair(0) : at[0], apart ? pair(2) : at[1]}, runs[i]);
+      } else {
+        for (int j = 0; j < 4; ++j) runs[i][j] = __uint_as_float(at[j]);
+      }
+    }
+  });
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const float value = from.runs == ProductOperand::Runs::OfLines ? runs[i % 4][i / 4] : runs[i / 4][i % 4];
+    square[i / 4][i % 4] = i % 4 < terms ? value : 0;
+  }
 }
 
 OCTILE_DEVICE void multiply_by_shuffles(const Square& left, const Square& right, TileSums& sums) {
@@ -118,24 +145,35 @@ __global__ void __launch_bounds__(kProductMostWarps * 32, 2) matrix_product(cons
     const int own = split_off(joined, a.matrix_rows);
     return start_of(of, own) + joined * of.joined_stride;
   };
-  Lines rows{.count = a.size.y - row};
-  Lines columns{.count = a.size.x - column};
+  const auto line_at = [](const ProductOperand& of, int first, int i, int count) {
+    return of.runs == ProductOperand::Runs::OfLines ? min(first, count - 4) : min(first + i, count - 1);
+  };
+  Lines rows;
+  Lines columns;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    rows.starts[i] = start_of_row(a.left, min(row + i, a.size.y - 1));
-    columns.starts[i] = start_of(a.right, min(column + i, a.size.x - 1));
+    rows[i] = start_of_row(a.left, line_at(a.left, row, i, a.size.y));
+    columns[i] = start_of(a.right, line_at(a.right, column, i, a.size.x));
   }
   await_previous_kernel();
   if (tile >= a.row_tiles.count) return;
 
+  const int step = a.shares_tiles ? warps * kProductSlice : kProductSlice;
   TileSums sums = {};
+  Stored next[2] = {};
+  // The first turn only starts the loads.
 #pragma unroll 1
-  for (int first = a.shares_tiles ? warp * kProductSlice : 0; first < a.depth;
-       first += a.shares_tiles ? warps * kProductSlice : kProductSlice) {
+  for (int slice = (a.shares_tiles ? warp * kProductSlice : 0) - step; slice < a.depth; slice += step) {
+    const int first = slice + lane % 4 * 4;
     Square left;
     Square right;
-    load_square(a.left, rows, first + lane % 4 * 4, a.depth, left);
-    load_square(a.right, columns, first + lane % 4 * 4, a.depth, right);
+    unpack(a.left, next[0], a.depth - first, left);
+    unpack(a.right, next[1], a.depth - first, right);
+    if (slice + step < a.depth) {
+      start_loads(a.left, rows, first + step, a.depth, next[0]);
+      start_loads(a.right, columns, first + step, a.depth, next[1]);
+    }
+    if (slice < 0) continue;
     if (kCompilingForTuring || a.turing) {
       multiply_by_shuffles(left, right, sums);
     } else if constexpr (!kCompilingForTuring) {
@@ -148,7 +186,7 @@ __global__ void __launch_bounds__(kProductMostWarps * 32, 2) matrix_product(cons
   const int stride = a.output.term_stride;
 #pragma unroll
   for (int y = 0; y < 4; ++y) {
-    if (y < rows.count)
+    if (row + y < a.size.y)
       store_run(a.output.view, start_of_row(a.output, row + y) + own * stride, stride, a.size.x - own, sums[y]);
   }
 }

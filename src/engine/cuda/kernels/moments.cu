@@ -70,7 +70,8 @@ __global__ void __launch_bounds__(kMomentsThreads) moments(const __grid_constant
 }
 
 /// A block to each group of each image.
-__global__ void __launch_bounds__(kGroupFactorsMostThreads) group_factors(const __grid_constant__ GroupFactorsArguments a) {
+__global__ void __launch_bounds__(kGroupFactorsMostThreads)
+    group_factors(const __grid_constant__ GroupFactorsArguments a) {
   let_next_kernel_start();
   int image = static_cast<int>(blockIdx.x);
   const int first_channel = split_off(image, a.groups) * a.group_size;

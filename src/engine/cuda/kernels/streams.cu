@@ -116,6 +116,9 @@ OCTILE_DEVICE void take_runs(const Arguments& a, int thread) {
     }
     if (a.last_factor.data != nullptr) transform<Run>(values, [&](float x) { return x * last_factor; });
     store_run<Rounding::Quick>(output, offset, 1, Run, values);
+    if (a.levels.data == nullptr) continue;
+    if (output.storage == Storage::Half) transform<Run>(values, [](float x) { return __half2float(__float2half(x)); });
+    words_at<Run / 4>(a.levels.data + offset) = pack_bytes<Rounding::Exact>(a.levels, values);
   }
 }
 

@@ -31,8 +31,8 @@ OCTILE_DEVICE void start_partial_copy(std::byte* shared, const __half* global, i
 
 /// Rows past `length` and columns past the depth become zeros.
 template <int Depth>
-OCTILE_DEVICE void load_rows(const Strided& from, int depth, const Position& head, int first,
-                             int rows, int length, std::byte* shared) {
+OCTILE_DEVICE void load_rows(const Strided& from, int depth, const Position& head, int first, int rows, int length,
+                             std::byte* shared) {
   constexpr int kPieces = Depth / 8;
   const int piece = static_cast<int>(threadIdx.x % kPieces);
   const int filled = piece * 8 < depth ? length - first : 0;

@@ -61,8 +61,7 @@ OCTILE_DEVICE void multiply_tf32(uint32_t* sums, const Words<4>& rows, const Wor
 /// Multiplies floats to about their own precision, from Ampere on. The tensor cores round each sum towards zero, so
 /// long ones must be added up outside.
 OCTILE_DEVICE void multiply_split(uint32_t* sums, const Words<4>& rows, const uint32_t* columns) {
-  const SplitFloat left[4] = {split(rows.at[0]), split(rows.at[1]), split(rows.at[2]),
-                              split(rows.at[3])};
+  const SplitFloat left[4] = {split(rows.at[0]), split(rows.at[1]), split(rows.at[2]), split(rows.at[3])};
   const SplitFloat right[2] = {split(columns[0]), split(columns[1])};
   const Words<4> high{left[0].high, left[1].high, left[2].high, left[3].high};
   multiply_tf32(sums, {left[0].low, left[1].low, left[2].low, left[3].low}, {right[0].high, right[1].high});

@@ -9,7 +9,7 @@
 //   band 64x64 *2x2x1   a warp's pixels x filters, and warps along the pixels, the filters and the channels
 //   mma, fma 128x64     pixels x filters; `fma` is FP32, and `deep` has more loads under way
 //   stem, stem+pool     rows x strips x filters; with `wgmma`, filters x rows
-//   depthwise           rows to a thread
+//   depthwise           rows to a thread, or with `sliding` outputs along the longer side of the window
 //   attention           queries to a block (for wgmma: x keys to a tile, and blocks to a multiprocessor), and tiles of
 //                       keys under way
 //   excitation          blocks to an image
@@ -67,6 +67,8 @@ bool turns_an_input(const Step& step);
 Candidates elementwise_candidates(const Step& step);
 /// For one step, or for as many as `count_bundled_streams` allows.
 Candidates stream_candidates(std::span<const Step> steps);
+/// For a stream and a copy that rounds its result to 8 bits.
+Candidates rounding_stream_candidates(std::span<const Step> steps);
 /// Among those; 0 if there are none.
 int longest_stream_run(const Step& step);
 /// How many of the first `steps` are streams that can share a launch, because none needs another.

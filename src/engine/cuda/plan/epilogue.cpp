@@ -148,8 +148,8 @@ Epilogue bind_epilogue(const Step& convolution, Path path, const Columns& column
   }
   if (has_residual(convolution)) {
     epilogue.residual = pixels_of(convolution.inputs[1], memory);
-    epilogue.residual_kind = adds_late(convolution) ? Epilogue::Residual::AfterActivation
-                                                                 : Epilogue::Residual::BeforeActivation;
+    epilogue.residual_kind =
+        adds_late(convolution) ? Epilogue::Residual::AfterActivation : Epilogue::Residual::BeforeActivation;
   }
   if (operation.activation.kind == Activation::Kind::PRelu)
     epilogue.slopes = upload_padded("slopes", operation.activation.slopes, columns.count, memory);

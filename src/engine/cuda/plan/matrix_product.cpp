@@ -28,9 +28,10 @@ ProductOperand operand_of(const Operand& x, int lines, int joined, const Memory&
                          .joined_stride = stride(joined),
                          .line_stride = stride(lines),
                          .term_stride = stride(5 - lines)};
-  operand.across = operand.line_stride == 1 && (joined < 0 || x.shape[lines] % 4 == 0);
-  const auto [along, other] = operand.across ? std::pair(lines, 5 - lines) : std::pair(5 - lines, lines);
-  operand.aligned = stride(along) == 1 && (x.offset | stride(0) | stride(1) | stride(other)) % 4 == 0;
+  for (const int axis : {2, 3}) {
+    if (stride(axis) == 1 && (x.shape[axis] | x.offset | stride(0) | stride(1) | stride(5 - axis)) % 4 == 0)
+      operand.runs = axis == lines ? ProductOperand::Runs::OfLines : ProductOperand::Runs::OfTerms;
+  }
   return operand;
 }
 

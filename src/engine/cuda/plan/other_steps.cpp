@@ -209,10 +209,9 @@ Candidates resample_candidates(const Step& step, const Operand& output) {
   Candidates candidates;
   for (const int stack : {1, 4, 8}) {
     if (stack > 1 && (repeats_raw_pieces(step, output) || output.shape[2] <= step.inputs[0].shape[2])) break;
-    candidates.push_back({stack == 1 ? "resample" : formatted("resample *{}", stack),
-                          [&step, &output, stack](const Memory& memory) {
-                            return bind_resample(step, output, stack, memory);
-                          }});
+    candidates.push_back(
+        {stack == 1 ? "resample" : formatted("resample *{}", stack),
+         [&step, &output, stack](const Memory& memory) { return bind_resample(step, output, stack, memory); }});
   }
   return candidates;
 }

@@ -26,8 +26,8 @@ struct Layout {
 
 bool is_pointwise_of_bytes(const Step& step) {
   const auto* convolution = std::get_if<Convolution>(&step.operation);
-  if (convolution == nullptr || convolution->groups > 1 || convolution->planes || convolution->row_grids || convolution->gate ||
-      is_narrow(step))
+  if (convolution == nullptr || convolution->groups > 1 || convolution->planes || convolution->row_grids ||
+      convolution->gate || is_narrow(step))
     return false;
   const Window& window = convolution->window;
   const Operand& input = step.inputs[0];

@@ -58,7 +58,8 @@ std::string describe_step(const Step& step, const auto& size) {
     const int run = longest_stream_run(step);
     return text + (turns_an_input(step) ? " turned" : "") + (run == 0 ? "" : formatted(" stream {}", run));
   }
-  if (std::holds_alternative<MatrixProduct>(step.operation)) return text + " depth " + size(bucket(step.inputs[0].shape[3]));
+  if (std::holds_alternative<MatrixProduct>(step.operation))
+    return text + " depth " + size(bucket(step.inputs[0].shape[3]));
   if (const auto* reduction = std::get_if<Reduction>(&step.operation))
     return text + (step.inputs[0].strides[reduction->axis] == 1 ? "" : " across");
   const auto* softmax = std::get_if<Softmax>(&step.operation);

@@ -182,7 +182,9 @@ bool is_stem_pooling(const Step& step, const Step& convolution) {
 }
 
 Candidates stem_candidates(const Stem& stem, const Machine& machine) {
-  if (stem.convolution->inputs[0].type == DataType::Float32) return {};
+  // A block takes pixels of one image, and a matrix has an image for each row.
+  const Shape& shape = stem.convolution->outputs[0].shape;
+  if (stem.convolution->inputs[0].type == DataType::Float32 || shape[2] * shape[3] == 1) return {};
   const bool pooled = stem.pooling != nullptr;
   Candidates candidates;
   for (const int columns : {32, 64}) {

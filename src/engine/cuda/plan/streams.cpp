@@ -165,6 +165,26 @@ int count_bundled_streams(std::span<const Step> steps) {
   return count;
 }
 
+Candidates rounding_stream_candidates(std::span<const Step> steps) {
+  const Operand& result = steps[0].outputs[0];
+  const Operand& levels = steps[1].outputs[0];
+  if (!std::holds_alternative<Elementwise>(steps[0].operation) || is_plain_copy(steps[0]) || !is_plain_copy(steps[1]) ||
+      !is_float(result.type) || !is_same_view(result, steps[1].inputs[0]) || !has_levels(levels.type))
+    return {};
+  Operand alike = result;
+  alike.strides = levels.strides;
+  if (!is_same_view(alike, result) || levels.offset % kStreamPiece != 0) return {};
+  Candidates candidates = stream_candidates(steps.first(1));
+  for (Candidate& candidate : candidates) {
+    candidate.bind = [&levels, alone = std::move(candidate.bind)](const Memory& memory) {
+      Launch launch = alone(memory);
+      std::get<StreamArguments>(launch.arguments).levels = view_of(levels, memory);
+      return launch;
+    };
+  }
+  return candidates;
+}
+
 Candidates stream_candidates(std::span<const Step> steps) {
   constexpr std::int64_t kLeastThreads = 1 << 14;  // With fewer, more rows to each would only take longer.
   Streaming streaming;

@@ -129,6 +129,8 @@ Fusion fusion_at(const std::vector<Step>& steps, int first, const std::vector<bo
   if (rest.size() < 2) return {};
   if (Candidates found = pair_candidates({rest.data(), &rest[1], !feeds_one(0), backwards}, machine); !found.empty())
     return {2, std::move(found)};
+  if (Candidates found = rounding_stream_candidates(rest.first(2)); !found.empty() && !feeds_one(0))
+    return {2, std::move(found)};
   const int streams = count_bundled_streams(rest);
   return streams > 1 ? Fusion{streams, stream_candidates(rest.first(streams))} : Fusion{};
 }

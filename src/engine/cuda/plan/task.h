@@ -54,7 +54,7 @@ using Arguments =
                  NormalizationArguments, ProductArguments, AttentionArguments, RecurrenceArguments, HistogramArguments,
                  MomentsArguments, GroupFactorsArguments, IndexingArguments, PackedArguments, CacheArguments,
                  SamplingArguments, StreamArguments, StreamBundle, ExcitationArguments, BandConvolution, WarpgroupPair,
-                 WarpgroupStem, GridSampleArguments>;
+                 WarpgroupStem, GridSampleArguments, SlidingDepthwise>;
 
 struct Launch {
   Arguments arguments;  ///< Its type names the kernel,

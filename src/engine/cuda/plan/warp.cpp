@@ -60,7 +60,7 @@ Launch bind(const Step& step, const Layout& layout, const Machine& machine, cons
                           .padding = upload_padding(input, memory),
                           .multiplier = multiplier_of(input.type),
                           .turing = machine.kernels == KernelSet::Turing,
-.splits_floats = machine.splits_floats,
+                          .splits_floats = machine.splits_floats,
                           .groups = groups_of(step),
                           .taps = taps,
                           .kernel_width = divisor(taps.kernel.x),
@@ -92,7 +92,8 @@ Candidates warp_candidates(const Step& step, const Machine& machine) {
           ceil_div(raster_of(step.outputs[0]).count, layout.rows) * ceil_div(columns_needed(step), layout.filters);
       if (deep && (turing || layout.slices < stages || blocks > 2 * machine.multiprocessors)) continue;
       candidates.push_back(
-          {formatted("{} {}x{}{}", floats && !machine.splits_floats ? "fma" : "mma", layout.rows, layout.filters, deep ? " deep" : ""),
+          {formatted("{} {}x{}{}", floats && !machine.splits_floats ? "fma" : "mma", layout.rows, layout.filters,
+                     deep ? " deep" : ""),
            [&step, layout, machine](const Memory& memory) { return bind(step, layout, machine, memory); }});
     }
   }

@@ -34,11 +34,14 @@ struct KernelOf {
   const void* operator()(const WarpgroupStem& a) const { return warpgroup_stem_kernel(variant, a.epilogue); }
   const void* operator()(const StemConvolution& /*a*/) const { return stem_kernel(variant); }
   const void* operator()(const DepthwiseConvolution& a) const { return depthwise_kernel(a.side, variant); }
+  const void* operator()(const SlidingDepthwise& a) const {
+    return sliding_depthwise_kernel(variant, a.epilogue.path == Epilogue::Path::Levels);
+  }
   const void* operator()(const DirectConvolution& /*a*/) const { return direct_convolution_kernel(); }
   const void* operator()(const ElementwiseArguments& a) const {
     return a.link_count > 0 ? chain_kernel(variant) : elementwise_kernel();
   }
-  const void* operator()(const ExcitationArguments& /*a*/) const { return excitation_kernel(); }
+  const void* operator()(const ExcitationArguments& /*a*/) const { return excitation_kernel(variant); }
   const void* operator()(const StreamArguments& /*a*/) const { return stream_kernel(variant); }
   const void* operator()(const StreamBundle& /*a*/) const { return stream_bundle_kernel(variant); }
   const void* operator()(const GatherArguments& /*a*/) const { return gather_kernel(); }
