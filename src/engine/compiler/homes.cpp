@@ -39,11 +39,13 @@ class InnermostAxes {
   [[nodiscard]] bool is_volume_with_channels_last(const Operand& x) const { return x.shape.size() == 5 && of(x) == 1; }
 
  private:
-  /// The axis of `to` that is `axis` of `from` after a Reshape, or -1 if it is split or joined.
+  /// The axis of `to` that is `axis` of `from` after a Reshape, or its last part; -1 if it is joined.
   static int surviving_axis(const Sizes& from, int axis, const Sizes& to) {
     const Sizes strides = dense_strides(to);
     for (int same = 0; same < std::ssize(to); ++same) {
-      if (to[same] == from[axis] && strides[same] == dense_strides(from)[axis]) return same;
+      if ((to[same] == from[axis] || (to[same] != 1 && is_multiple(from[axis], to[same]))) &&
+          strides[same] == dense_strides(from)[axis])
+        return same;
     }
     return -1;
   }
@@ -58,6 +60,7 @@ class InnermostAxes {
 
   [[nodiscard]] int of_result(const Op& op, const Operand& output) const {
     if (output_need(op) != Need::Nothing) return needs_rows(output_need(op)) ? last_axis(output) : 1;
+    if (std::holds_alternative<MatrixProduct>(op.operation)) return last_axis(output);
     // The others may be constants, such as a Concat's padding.
     const auto known = std::ranges::find_if(op.inputs, [&](const Operand& x) { return of(x) >= 0; });
     if (known == op.inputs.end() || (known != op.inputs.begin() && !op.moves())) return -1;
@@ -110,6 +113,8 @@ class HomeFinder {
       const auto met = [&](Need need) { return buffers_.suits(offer.layout, tensor, need); };
       if (offer.elements == elements && std::ranges::all_of(wishes.needs, met)) return offer;
     }
+    if (wishes.needs.empty() && std::holds_alternative<MatrixProduct>(writer.operation) && tensor.shape[3] > 4)
+      return Offer{buffers_.add_natural(tensor, Need::AlignedRows), false, elements};
     if (wishes.needs.empty() && !std::holds_alternative<Concat>(writer.movement)) return std::nullopt;
     // What follows joins the heads of each position.
     const bool attends = std::holds_alternative<Attention>(writer.operation) ||

@@ -381,6 +381,21 @@ struct SlidingDepthwise {
   Raster patches;
 };
 
+constexpr int kHalfDepthwiseRows = 4;  ///< Of one thread.
+
+struct HalfDepthwise {
+  Epilogue epilogue;
+  Image input;
+  const float* weights = nullptr;  ///< Tap, channel.
+  Taps taps;
+  Extent output;
+  Divisor quads;  ///< Of channels.
+  Raster stacks;
+};
+
+/// Of one thread, in the kernel for FP32 images of few channels.
+constexpr int kDirectPixels = 8;
+
 struct DirectConvolution {
   Epilogue epilogue;
   Image input;

@@ -339,6 +339,22 @@ TEST_P(Kernels, DepthwiseWindowsOfAnySize) {
   }
 }
 
+TEST_P(Kernels, DepthwiseWindowsOfHalves) {
+  for (Layer layer : std::vector<Layer>{{{2, 24, 14, 13}, 24, square(3), 24},
+                                        {{1, 18, 15, 21}, 18, square(3, 2), 18},
+                                        {{1, 40, 7, 7}, 40, square(5), 40},
+                                        {{2, 8, 11, 6}, 8, square(5, 2), 8},
+                                        {{1, 16, 9, 10}, 16, square(7), 16},
+                                        {{1, 12, 19, 16}, 12, {{7, 2}, {2, 3}, {1, 2}, {1, 3}}, 12}}) {
+    layer.from = kF16;
+    layer.activation = {Activation::Kind::HardSwish, 1.0F / 6, 0.5F};
+    for (const std::vector<Form>& to : std::vector<std::vector<Form>>{{kF16}, {kShiftedU8, kF16}}) {
+      layer.to = to;
+      check(name_of(layer), program_of(layer));
+    }
+  }
+}
+
 TEST_P(Kernels, EndsOfPartialTiles) {
   using enum Activation::Kind;
   for (std::int64_t turn = 0; turn < 70; ++turn) {

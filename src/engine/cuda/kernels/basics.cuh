@@ -74,7 +74,6 @@ OCTILE_DEVICE void await_previous_kernel() {
 #endif
 }
 
-OCTILE_DEVICE void fetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 OCTILE_DEVICE void fetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 OCTILE_DEVICE uint32_t shared_address(const void* pointer) {

@@ -5,6 +5,7 @@
 namespace octile::cuda {
 
 struct Epilogue;
+struct ProductArguments;
 
 /// For Path::Levels and Path::General, for Path::Gated, for the other paths, and for FP8. These and the next two are
 /// null in a build without sm_90.
@@ -23,7 +24,10 @@ const void* stem_kernel(int variant);
 const void* depthwise_kernel(int side, int variant);
 /// `outputs`: 4 or, for Path::Levels, 8.
 const void* sliding_depthwise_kernel(int outputs, bool levels);
-const void* direct_convolution_kernel();
+/// `height`: 3, 5 or 7. `stride`: 1 or 2.
+const void* half_depthwise_kernel(int height, int stride);
+/// `pixels`: 1 or kDirectPixels.
+const void* direct_convolution_kernel(int pixels);
 const void* elementwise_kernel();
 /// `run`: 4, 8 or 16.
 const void* stream_kernel(int run);
@@ -44,7 +48,7 @@ const void* grid_sample_kernel();
 const void* normalization_kernel(int runs, bool one_warp, bool rounds_rows);
 const void* moments_kernel();
 const void* group_factors_kernel();
-const void* matrix_product_kernel();
+const void* matrix_product_kernel(const ProductArguments& a);
 const void* warp_attention_kernel(int depth);
 /// `shape`: an index into kAttentionShapes. Null in a build without sm_90.
 const void* warpgroup_attention_kernel(int shape);

@@ -152,16 +152,24 @@ OCTILE_DEVICE float add_products(const Words<4>& halves, const Words<4>& weights
   return sum;
 }
 
+struct FilterTerms {
+  float scale, bias;
+  int initial_sum;
+};
+
+OCTILE_DEVICE FilterTerms terms_of(const SmallProduct& layer, int filter) {
+  filter = min(filter, static_cast<int>(layer.filters.value) - 1);
+  const ColumnPair& pair = layer.columns[filter / 2];
+  return {pair.scales[filter % 2], pair.biases[filter % 2], layer.initial_sums ? layer.initial_sums[filter] : 0};
+}
+
 /// Calls `finish(filter, value)` once for each filter. Teams of threads share the pieces of few filters.
 template <typename Sum, typename Finish>
-OCTILE_DEVICE void multiply_as(const SmallProduct& layer, std::byte* memory, Sum* partials, const Finish& finish) {
+OCTILE_DEVICE void multiply_as(const SmallProduct& layer, const FilterTerms& first, std::byte* memory, Sum* partials,
+                               const Finish& finish) {
   const int filters = static_cast<int>(layer.filters.value);
   const std::byte* const weights = layer.staged_at != 0 ? memory + layer.staged_at : layer.weights;
   const int teams = min(max(quotient(kExcitationThreads, layer.filters), 1), layer.pieces);
-  const int first_filter = min(own_thread(), filters - 1);
-  const ColumnPair first_column = layer.columns[first_filter / 2];
-  const auto initial = [&](int filter) { return std::is_integral_v<Sum> ? layer.initial_sums[filter] : 0; };
-  const int first_initial = initial(first_filter);
   __syncthreads();
   for (int index = own_thread(); index < teams * filters; index += kExcitationThreads) {
     int team = index;
@@ -176,24 +184,23 @@ OCTILE_DEVICE void multiply_as(const SmallProduct& layer, std::byte* memory, Sum
   }
   __syncthreads();
   for (int filter = own_thread(); filter < filters; filter += kExcitationThreads) {
-    const ColumnPair column = filter < kExcitationThreads ? first_column : layer.columns[filter / 2];
-    Sum sum = filter < kExcitationThreads ? first_initial : initial(filter);
+    const FilterTerms terms = filter < kExcitationThreads ? first : terms_of(layer, filter);
+    Sum sum = terms.initial_sum;
 #pragma unroll 8
     for (int team = 0; team < teams; ++team) sum += partials[team * filters + filter];
-    const bool odd = filter % 2 != 0;
-    float value = fmaf(static_cast<float>(sum), odd ? column.scales[1] : column.scales[0],
-                       odd ? column.biases[1] : column.biases[0]);
+    float value = fmaf(static_cast<float>(sum), terms.scale, terms.bias);
     activate<1>(layer.activation, &value);
     finish(filter, value);
   }
 }
 
 template <int Run, typename Finish>
-OCTILE_DEVICE void multiply(const Arguments& a, const SmallProduct& layer, std::byte* memory, const Finish& finish) {
+OCTILE_DEVICE void multiply(const Arguments& a, const SmallProduct& layer, const FilterTerms& first, std::byte* memory,
+                            const Finish& finish) {
   if (Run == kByteRun || layer.input.storage == Storage::Byte) {
-    multiply_as(layer, memory, reinterpret_cast<int*>(memory + a.sums_at), finish);
+    multiply_as(layer, first, memory, reinterpret_cast<int*>(memory + a.sums_at), finish);
   } else {
-    multiply_as(layer, memory, reinterpret_cast<float*>(memory + a.sums_at), finish);
+    multiply_as(layer, first, memory, reinterpret_cast<float*>(memory + a.sums_at), finish);
   }
 }
 
@@ -294,6 +301,7 @@ __global__ void __launch_bounds__(kExcitationThreads, 2) excitation(const __grid
   const int end = min(first + a.block_pixels, start + a.pixels);
   const PixelRing<Run> ring{memory + a.pixels_at + own_thread() * kByteRun, share.run,
                             share.lane < share.lanes ? end : 0};
+  const FilterTerms terms[2] = {terms_of(a.layers[0], own_thread()), terms_of(a.layers[1], own_thread())};
   __syncthreads();
   await_previous_kernel();
 
@@ -308,10 +316,10 @@ __global__ void __launch_bounds__(kExcitationThreads, 2) excitation(const __grid
     take_means(a, totals, memory);
   }
   await_copy_groups<kExcitationAhead>();
-  multiply<Run>(a, a.layers[0], memory,
+  multiply<Run>(a, a.layers[0], terms[0], memory,
                 [&](int filter, float value) { set_input(a.layers[1], memory, filter, value); });
   auto* const gates = reinterpret_cast<float*>(memory + a.gates_at);
-  multiply<Run>(a, a.layers[1], memory, [&](int filter, float value) {
+  multiply<Run>(a, a.layers[1], terms[1], memory, [&](int filter, float value) {
     const View& format = a.gates;
     if (format.storage == Storage::Byte) value = unpack_level(level_of(format, value), 0, format.zero) * format.scale;
     if (format.storage == Storage::Half) value = __half2float(__float2half_rn(value));

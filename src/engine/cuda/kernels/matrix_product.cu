@@ -15,6 +15,18 @@ using Arguments = ProductArguments;
 using Square = float[4][4];  ///< [line][term]
 using TileSums = float[4][kRun];
 
+/// The bytes of an operand's elements, in the instances that know them.
+constexpr int kAny = 0, kHalves = 2, kFloats = 4;
+
+template <int Known, typename Work>
+OCTILE_DEVICE void with_known_storage(const ProductOperand& of, const Work& work) {
+  if constexpr (Known == kAny) {
+    with_storage(of.view.storage, work);
+  } else {
+    work(StorageConstant<static_cast<Storage>(Known)>());
+  }
+}
+
 /// Where a thread's rows of the left operand start, or its columns of the right one. Those past the last repeat others.
 using Lines = int[4];
 /// A Square on its way. Nothing waits for it until it is unpacked, so all the loads are under way together.
@@ -29,8 +41,9 @@ OCTILE_DEVICE void load_elements(const ProductOperand& from, const Lines& lines,
   }
 }
 
+template <int Known>
 OCTILE_DEVICE void start_loads(const ProductOperand& from, const Lines& lines, int first, int depth, Stored& stored) {
-  with_storage(from.view.storage, [&]<Storage Type>(StorageConstant<Type> type) {
+  with_known_storage<Known>(from, [&]<Storage Type>(StorageConstant<Type> type) {
     constexpr int kWords = static_cast<int>(Type);
     using Element = std::conditional_t<kWords == 1, std::uint8_t, std::conditional_t<kWords == 2, uint16_t, uint32_t>>;
     if (from.runs == ProductOperand::Runs::None) return load_elements<Element>(from, lines, first, depth, stored);
@@ -47,11 +60,12 @@ OCTILE_DEVICE void start_loads(const ProductOperand& from, const Lines& lines, i
 }
 
 /// All but the first `terms` become 0.
+template <int Known>
 OCTILE_DEVICE void unpack(const ProductOperand& from, const Stored& stored, int terms, Square& square) {
   const View& view = from.view;
   const bool apart = from.runs == ProductOperand::Runs::None;
   Square runs;
-  with_storage(view.storage, [&]<Storage Type>(StorageConstant<Type> /*tag*/) {
+  with_known_storage<Known>(from, [&]<Storage Type>(StorageConstant<Type> /*tag*/) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t (&at)[4] = stored[i].at;
@@ -66,10 +80,11 @@ OCTILE_DEVICE void unpack(const ProductOperand& from, const Stored& stored, int 
     }
   });
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    const float value = from.runs == ProductOperand::Runs::OfLines ? runs[i % 4][i / 4] : runs[i / 4][i % 4];
-    square[i / 4][i % 4] = i % 4 < terms ? value : 0;
-  }
+  for (int i = 0; i < 16; ++i)
+    square[i / 4][i % 4] = from.runs == ProductOperand::Runs::OfLines ? runs[i % 4][i / 4] : runs[i / 4][i % 4];
+  if (terms >= 4) return;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) square[i / 4][i % 4] = i % 4 < terms ? square[i / 4][i % 4] : 0;
 }
 
 OCTILE_DEVICE void multiply_by_shuffles(const Square& left, const Square& right, TileSums& sums) {
@@ -92,6 +107,7 @@ OCTILE_DEVICE void multiply_by_shuffles(const Square& left, const Square& right,
   }
 }
 
+template <int Left, int Right>
 OCTILE_DEVICE void multiply_on_tensor_cores(const Square& left, const Square& right, TileSums& sums) {
   const auto bits = [](float x) { return __float_as_uint(x); };
 #pragma unroll
@@ -102,7 +118,7 @@ OCTILE_DEVICE void multiply_on_tensor_cores(const Square& left, const Square& ri
 #pragma unroll
     for (int term = 0; term < 4; term += 2) {
       const uint32_t columns[2] = {bits(right[x][term]), bits(right[x][term + 1])};
-      multiply_split(
+      multiply_split<Left != kHalves, Right != kHalves>(
           block, {bits(left[y][term]), bits(left[y + 1][term]), bits(left[y][term + 1]), bits(left[y + 1][term + 1])},
           columns);
     }
@@ -128,7 +144,8 @@ OCTILE_DEVICE void add_up_warps(TileSums& sums) {
   }
 }
 
-__global__ void __launch_bounds__(kProductMostWarps * 32, 2) matrix_product(const __grid_constant__ Arguments a) {
+template <int Left, int Right>
+__global__ void __launch_bounds__(kProductMostWarps * 32, 1) matrix_product(const __grid_constant__ Arguments a) {
   let_next_kernel_start();
   const int warp = static_cast<int>(threadIdx.x) / 32;
   const int warps = static_cast<int>(blockDim.x) / 32;
@@ -137,7 +154,8 @@ __global__ void __launch_bounds__(kProductMostWarps * 32, 2) matrix_product(cons
   const int first_column = split_off(tile, a.column_tiles) * kProductTile;
   const Position at = locate(tile, a.row_tiles);
   const int row = at.x * kProductTile + lane / 4 * 4;
-  const int column = first_column + lane / 4 * 4;
+  // So that a thread ends with two runs of four columns, and a quad with whole sectors.
+  const int column = first_column + lane / 4 % 2 * 16 + lane / 8 * 4;
   const auto start_of = [&](const ProductOperand& of, int line) {
     return at.image * of.matrix_strides[0] + at.y * of.matrix_strides[1] + line * of.line_stride;
   };
@@ -167,32 +185,44 @@ __global__ void __launch_bounds__(kProductMostWarps * 32, 2) matrix_product(cons
     const int first = slice + lane % 4 * 4;
     Square left;
     Square right;
-    unpack(a.left, next[0], a.depth - first, left);
-    unpack(a.right, next[1], a.depth - first, right);
+    unpack<Left>(a.left, next[0], a.depth - first, left);
+    unpack<Right>(a.right, next[1], a.depth - first, right);
     if (slice + step < a.depth) {
-      start_loads(a.left, rows, first + step, a.depth, next[0]);
-      start_loads(a.right, columns, first + step, a.depth, next[1]);
+      start_loads<Left>(a.left, rows, first + step, a.depth, next[0]);
+      start_loads<Right>(a.right, columns, first + step, a.depth, next[1]);
     }
     if (slice < 0) continue;
-    if (kCompilingForTuring || a.turing) {
+    if (kCompilingForTuring || (Left == kAny && a.turing)) {
       multiply_by_shuffles(left, right, sums);
     } else if constexpr (!kCompilingForTuring) {
-      multiply_on_tensor_cores(left, right, sums);
+      multiply_on_tensor_cores<Left, Right>(left, right, sums);
     }
   }
   if (a.shares_tiles) add_up_warps(sums);
   if (a.shares_tiles && warp > 0) return;
-  const int own = first_column + lane % 4 * kRun;
   const int stride = a.output.term_stride;
 #pragma unroll
-  for (int y = 0; y < 4; ++y) {
-    if (row + y < a.size.y)
-      store_run(a.output.view, start_of_row(a.output, row + y) + own * stride, stride, a.size.x - own, sums[y]);
+  for (int i = 0; i < 8; ++i) {
+    const int own = first_column + i % 2 * 16 + lane % 4 * 4;
+    const float* const first = &sums[i / 2][i % 2 * 4];
+    const float run[4] = {first[0], first[1], first[2], first[3]};
+    if (row + i / 2 < a.size.y && own < a.size.x)
+      store_run(a.output.view, start_of_row(a.output, row + i / 2) + own * stride, stride, a.size.x - own, run);
   }
 }
 
 }  // namespace
 
-const void* matrix_product_kernel() { return reinterpret_cast<const void*>(matrix_product); }
+const void* matrix_product_kernel(const ProductArguments& a) {
+  using enum Storage;
+  const Storage left = a.left.view.storage;
+  const Storage right = a.right.view.storage;
+  if (a.turing || left == Byte || right == Byte) return reinterpret_cast<const void*>(matrix_product<kAny, kAny>);
+  if (left == Half)
+    return reinterpret_cast<const void*>(right == Half ? matrix_product<kHalves, kHalves>
+                                                       : matrix_product<kHalves, kFloats>);
+  return reinterpret_cast<const void*>(right == Half ? matrix_product<kFloats, kHalves>
+                                                     : matrix_product<kFloats, kFloats>);
+}
 
 }  // namespace octile::cuda

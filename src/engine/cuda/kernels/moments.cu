@@ -90,10 +90,9 @@ __global__ void __launch_bounds__(kGroupFactorsMostThreads)
     }
     return sum;
   };
-  if (threadIdx.x < a.group_size) {
-    fetch_to_l1(a.scales + first_channel + threadIdx.x);
-    fetch_to_l1(a.biases + first_channel + threadIdx.x);
-  }
+  const int first_own = first_channel + min(static_cast<int>(threadIdx.x), a.group_size - 1);
+  const float first_scale = a.scales[first_own];
+  const float first_bias = a.biases[first_own];
   await_previous_kernel();
   const float origin = group[0];
   const float mean = origin + block_sum<0>(part_of_mean([&](float own, float) { return own - origin; }));
@@ -103,8 +102,9 @@ __global__ void __launch_bounds__(kGroupFactorsMostThreads)
   float* const results = reinterpret_cast<float*>(a.output.view.data) + image * a.output.strides[1];
   for (int i = static_cast<int>(threadIdx.x); i < a.group_size; i += static_cast<int>(blockDim.x)) {
     const int channel = first_channel + i;
-    const float factor = results[channel] = a.scales[channel] * inverse_deviation;
-    results[a.output.strides[0] + channel] = fmaf(-mean, factor, a.biases[channel]);
+    const float factor = results[channel] =
+        (channel == first_own ? first_scale : a.scales[channel]) * inverse_deviation;
+    results[a.output.strides[0] + channel] = fmaf(-mean, factor, channel == first_own ? first_bias : a.biases[channel]);
   }
 }
 

@@ -59,14 +59,17 @@ OCTILE_DEVICE void multiply_tf32(uint32_t* sums, const Words<4>& rows, const Wor
 }
 
 /// Multiplies floats to about their own precision, from Ampere on. The tensor cores round each sum towards zero, so
-/// long ones must be added up outside.
+/// long ones must be added up outside. An operand that was halves needs no split.
+template <bool SplitsRows = true, bool SplitsColumns = true>
 OCTILE_DEVICE void multiply_split(uint32_t* sums, const Words<4>& rows, const uint32_t* columns) {
   const SplitFloat left[4] = {split(rows.at[0]), split(rows.at[1]), split(rows.at[2]), split(rows.at[3])};
   const SplitFloat right[2] = {split(columns[0]), split(columns[1])};
-  const Words<4> high{left[0].high, left[1].high, left[2].high, left[3].high};
-  multiply_tf32(sums, {left[0].low, left[1].low, left[2].low, left[3].low}, {right[0].high, right[1].high});
-  multiply_tf32(sums, high, {right[0].low, right[1].low});
-  multiply_tf32(sums, high, {right[0].high, right[1].high});
+  const Words<4> high_rows = SplitsRows ? Words<4>{left[0].high, left[1].high, left[2].high, left[3].high} : rows;
+  const Words<2> high_columns =
+      SplitsColumns ? Words<2>{right[0].high, right[1].high} : Words<2>{columns[0], columns[1]};
+  if (SplitsRows) multiply_tf32(sums, {left[0].low, left[1].low, left[2].low, left[3].low}, high_columns);
+  if (SplitsColumns) multiply_tf32(sums, high_rows, {right[0].low, right[1].low});
+  multiply_tf32(sums, high_rows, high_columns);
 }
 
 /// Names a family of tensor-core instructions.

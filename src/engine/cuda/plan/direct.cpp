@@ -105,7 +105,7 @@ Bytes pack_by_filter(const Tensor& weights, int padded_filters) {
   return packed;
 }
 
-Launch bind_direct(const Step& step, const Memory& memory) {
+Launch bind_direct(const Step& step, int pixels, const Memory& memory) {
   const auto& convolution = std::get<Convolution>(step.operation);
   const Columns columns = columns_of(step, kRun, 0);
   const auto pack = [&] { return pack_by_filter(convolution.weights, columns.count); };
@@ -119,7 +119,31 @@ Launch bind_direct(const Step& step, const Memory& memory) {
       .positions = raster_of(step.outputs[0])};
   a.input.view.scale = 1;
   a.groups.alignment = 1;
-  return {a, 0, blocks_for(std::int64_t{a.positions.count} * a.runs.value)};
+  const Shape& shape = step.outputs[0].shape;
+  return {a, pixels, blocks_for(shape[0] * ceil_div(shape[2], pixels) * shape[3] * a.runs.value)};
+}
+
+Launch bind_half_depthwise(const Step& step, const Memory& memory) {
+  const auto& convolution = std::get<Convolution>(step.operation);
+  const Columns columns = columns_of(step, kWordChannels, 0);
+  const Shape& shape = step.outputs[0].shape;
+  const auto pack = [&] { return pack_by_filter(convolution.weights, columns.count); };
+  const HalfDepthwise a{
+      .epilogue = bind_epilogue(step, Epilogue::Path::General, columns, memory),
+      .input = image_of(step.inputs[0], memory),
+      .weights = reinterpret_cast<const float*>(upload_weights(step, columns, "by filter", pack, memory)),
+      .taps = taps_of(convolution.window),
+      .output = extent_of(step.outputs[0]),
+      .quads = divisor(columns.count / kWordChannels),
+      .stacks = raster(shape[0], ceil_div(shape[2], kHalfDepthwiseRows), shape[3])};
+  return {a, 0, blocks_for(std::int64_t{a.stacks.count} * a.quads.value)};
+}
+
+Candidates half_depthwise_candidates(const Step& step) {
+  const Window& window = std::get<Convolution>(step.operation).window;
+  if (std::ranges::count(std::array{3, 5, 7}, window.kernel[0]) == 0 || window.stride[0] > 2 || window.dilation[0] > 1)
+    return {};
+  return {{"depthwise halves", [&step](const Memory& memory) { return bind_half_depthwise(step, memory); }}};
 }
 
 }  // namespace
@@ -135,7 +159,8 @@ Candidates depthwise_candidates(const Step& step, bool backwards) {
   const auto is_far = [&](int axis) {
     return std::int64_t{window.stride[axis]} * window.dilation[axis] > kWidestSpacing;
   };
-  if (!is_8bit(input.type) || !is_depthwise || !whole_words || is_far(0) || is_far(1)) return {};
+  if (!is_depthwise || !whole_words || is_far(0) || is_far(1)) return {};
+  if (!is_8bit(input.type)) return input.type == DataType::Float16 ? half_depthwise_candidates(step) : Candidates{};
   const bool levels = step.inputs.size() == 1 && suits(step, Epilogue::Path::Levels, kWordChannels);
   const bool is_small = depthwise_side(window) <= 7 && window.dilation == std::array{1, 1} &&
                         window.stride[0] == window.stride[1] && window.stride[0] <= 2;
@@ -155,7 +180,14 @@ Candidates depthwise_candidates(const Step& step, bool backwards) {
 }
 
 Candidates direct_candidates(const Step& step) {
-  return {{"direct", [&step](const Memory& memory) { return bind_direct(step, memory); }}};
+  Candidates candidates{{"direct", [&step](const Memory& memory) { return bind_direct(step, 1, memory); }}};
+  if (is_narrow(step) && step.inputs[0].type == DataType::Float32 && step.outputs[0].shape[2] > 1) {
+    // First, because calibration takes the first without timing them.
+    candidates.insert(candidates.begin(), {formatted("direct *{}", kDirectPixels), [&step](const Memory& memory) {
+                                             return bind_direct(step, kDirectPixels, memory);
+                                           }});
+  }
+  return candidates;
 }
 
 }  // namespace octile::cuda

@@ -54,7 +54,7 @@ using Arguments =
                  NormalizationArguments, ProductArguments, AttentionArguments, RecurrenceArguments, HistogramArguments,
                  MomentsArguments, GroupFactorsArguments, IndexingArguments, PackedArguments, CacheArguments,
                  SamplingArguments, StreamArguments, StreamBundle, ExcitationArguments, BandConvolution, WarpgroupPair,
-                 WarpgroupStem, GridSampleArguments, SlidingDepthwise>;
+                 WarpgroupStem, GridSampleArguments, SlidingDepthwise, HalfDepthwise>;
 
 struct Launch {
   Arguments arguments;  ///< Its type names the kernel,

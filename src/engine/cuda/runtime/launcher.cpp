@@ -37,7 +37,10 @@ struct KernelOf {
   const void* operator()(const SlidingDepthwise& a) const {
     return sliding_depthwise_kernel(variant, a.epilogue.path == Epilogue::Path::Levels);
   }
-  const void* operator()(const DirectConvolution& /*a*/) const { return direct_convolution_kernel(); }
+  const void* operator()(const HalfDepthwise& a) const {
+    return half_depthwise_kernel(a.taps.kernel.y, a.taps.stride.y);
+  }
+  const void* operator()(const DirectConvolution& /*a*/) const { return direct_convolution_kernel(variant); }
   const void* operator()(const ElementwiseArguments& a) const {
     return a.link_count > 0 ? chain_kernel(variant) : elementwise_kernel();
   }
@@ -53,7 +56,7 @@ struct KernelOf {
   const void* operator()(const NormalizationArguments& a) const {
     return normalization_kernel(variant, a.lanes > 0, a.row_grids.view.data != nullptr);
   }
-  const void* operator()(const ProductArguments& /*a*/) const { return matrix_product_kernel(); }
+  const void* operator()(const ProductArguments& a) const { return matrix_product_kernel(a); }
   const void* operator()(const AttentionArguments& a) const {
     return a.warpgroups ? warpgroup_attention_kernel(variant) : warp_attention_kernel(variant);
   }
