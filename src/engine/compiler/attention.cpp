@@ -36,6 +36,7 @@ struct Scores {
   float scale = 1;
   std::optional<Operand> mask;  ///< It broadcasts to the scores, but at the last its first axis may only divide theirs.
   std::optional<int> diagonal;  ///< Set if the mask does nothing but hide the keys beyond it.
+  std::optional<Operand> head_scales;  ///< Further constant factors of the product, such as a learned temperature.
 };
 
 /// Whether `x` is not 0, or the opposite.
@@ -132,10 +133,14 @@ class AttentionMatcher {
     const auto fits = [&](const Operand& x, float factor) {
       return suits_halves(bound_of(rewriter_, x) / std::abs(factor));
     };
-    const bool in_halves = halves && fits(scores->product->inputs[0], queries.factor) &&
+    const float temperature = scores->head_scales ? bound_of(rewriter_, *scores->head_scales) : 1;
+    const bool in_halves = halves && fits(scores->product->inputs[0], queries.factor / temperature) &&
                            fits(scores->product->inputs[1], keys.factor) && fits(last.inputs[1], 1);
     const DataType type = in_halves ? DataType::Float16 : result.type;
-    std::vector<Operand> inputs{converted(queries.x, type), converted(transposed(keys.x), type),
+    const Operand tempered = scores->head_scales
+                                 ? flow_.combine(Mul, queries.x, *scores->head_scales, DataType::Float32)
+                                 : queries.x;
+    std::vector<Operand> inputs{converted(tempered, type), converted(transposed(keys.x), type),
                                 converted(last.inputs[1], type)};
     if (scores->mask && !scores->diagonal && !is_zero(*scores->mask)) {
       const Operand mask = is_float(scores->mask->type) ? *scores->mask : converted(*scores->mask, DataType::Float32);
@@ -247,8 +252,17 @@ class AttentionMatcher {
     }
     if (const std::optional<Scaled> scaled = scaling(*op)) {
       std::optional<Scores> scores = read_scores(scaled->x, depth + 1, false);
-      if (scores) *scores = {scores->product, scores->scale * scaled->factor, scores->mask};
+      if (scores) *scores = {scores->product, scores->scale * scaled->factor, scores->mask, {}, scores->head_scales};
       if (scores && scores->mask) scores->mask = compute_mask(Mul, *scores->mask, flow_.scalar(scaled->factor));
+      return scores;
+    }
+    for (int side = 0; side < 2 && is_arithmetic(*op, Mul); ++side) {
+      const Operand& factors = op->inputs[1 - side];
+      if (x.shape.size() != 4 || op->inputs[side].shape != x.shape || !channel_values(flow_, factors, x.shape, 1))
+        continue;
+      std::optional<Scores> scores = read_scores(op->inputs[side], depth + 1, false);
+      if (!scores || scores->mask || scores->head_scales || scores->product->outputs[0].shape != x.shape) break;
+      scores->head_scales = factors;
       return scores;
     }
     for (int side = 0; side < 2 && is_arithmetic(*op, Add); ++side) {

@@ -79,10 +79,7 @@ Operand Flow::slice(const Operand& x, const Sizes& starts, const Sizes& steps, c
 
 Operand Flow::broadcast(const Operand& x, const Sizes& shape) {
   if (shape == x.shape) return x;
-  Select select{.steps = Sizes(shape.size(), 1), .starts = Sizes(x.shape.size(), 0)};
-  for (int axis = static_cast<int>(x.shape.size() - shape.size()); axis < std::ssize(x.shape); ++axis) {
-    select.axes.push_back(axis >= 0 && x.shape[axis] != 1 ? axis : -1);
-  }
+  const Select select{broadcast_axes(x.shape, shape), Sizes(shape.size(), 1), Sizes(x.shape.size(), 0)};
   return move(select, {x}, like(x, shape));
 }
 
@@ -199,6 +196,13 @@ std::optional<Sizes> broadcast_shape(const Sizes& a, const Sizes& b) {
     ++axis;
   }
   return shape;
+}
+
+std::vector<int> broadcast_axes(const Sizes& from, const Sizes& to) {
+  std::vector<int> axes;
+  for (int axis = static_cast<int>(from.size() - to.size()); axis < std::ssize(from); ++axis)
+    axes.push_back(axis >= 0 && from[axis] != 1 ? axis : -1);
+  return axes;
 }
 
 int channel_axis(const Op& convolution) {

@@ -193,6 +193,8 @@ inline std::pair<Operand, Operand> rounded_rows_like(const Operand& x) {
 std::string model_name(const Operand& x);
 /// The shape that NumPy's rules give, if any.
 std::optional<Sizes> broadcast_shape(const Sizes& a, const Sizes& b);
+/// Those of the Select that broadcasts.
+std::vector<int> broadcast_axes(const Sizes& from, const Sizes& to);
 
 /// The axis of a convolution's operands that counts channels.
 int channel_axis(const Op& convolution);

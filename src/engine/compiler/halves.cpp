@@ -108,6 +108,22 @@ class Bounds {
     return after(product.activation, largest);
   }
 
+  /// Whether `divisor` is the L2 norm of `x` along an axis, or a floor if that is more.
+  [[nodiscard]] bool is_at_least_norm(const Operand& divisor, const Operand& x) const {
+    const auto is = [](const Op* op, Activation::Kind kind) {
+      return op && op->lone_activation() && op->lone_activation()->kind == kind;
+    };
+    const Op* op = rewriter_.writer(divisor);
+    const auto* select = op ? std::get_if<Select>(&op->movement) : nullptr;
+    if (select && select->axes == broadcast_axes(op->inputs[0].shape, divisor.shape) &&
+        broadcast_shape(op->inputs[0].shape, divisor.shape) == divisor.shape)
+      op = rewriter_.writer(op->inputs[0]);
+    if (is(op, Activation::Kind::Clip) && op->lone_activation()->beta == kUnbounded) op = rewriter_.writer(op->inputs[0]);
+    const Op* sum = is(op, Activation::Kind::Sqrt) ? rewriter_.writer(op->inputs[0]) : nullptr;
+    const auto* reduction = sum ? std::get_if<Reduction>(&sum->operation) : nullptr;
+    return reduction && reduction->op == Reduction::Op::SumOfSquares && same_value(sum->inputs[0], x);
+  }
+
   float result_of(const Elementwise& elementwise, const Op& op) {
     using enum Elementwise::Op;
     float bound = kUnbounded;
@@ -117,6 +133,7 @@ class Bounds {
     if (elementwise.op == Div) {
       const std::optional<float> divisor = rewriter_.flow().scalar_value(op.inputs[1]);
       if (divisor) bound = of(op.inputs[0]) / std::abs(*divisor);
+      if (is_at_least_norm(op.inputs[1], op.inputs[0])) bound = 1;
     }
     return after(elementwise.activation, std::isnan(bound) ? kUnbounded : bound);
   }

@@ -36,7 +36,11 @@ class InnermostAxes {
   [[nodiscard]] bool is_last(const Operand& x) const {
     return of(x) >= 0 && std::all_of(x.shape.begin() + of(x) + 1, x.shape.end(), [](const Size& n) { return n == 1; });
   }
-  [[nodiscard]] bool is_volume_with_channels_last(const Operand& x) const { return x.shape.size() == 5 && of(x) == 1; }
+  /// -1 if it is not known.
+  [[nodiscard]] int of(const Operand& x) const {
+    const int* axis = axes_.find(x.tensor);
+    return axis ? *axis : -1;
+  }
 
  private:
   /// The axis of `to` that is `axis` of `from` after a Reshape, or its last part; -1 if it is joined.
@@ -51,12 +55,6 @@ class InnermostAxes {
   }
 
   static int last_axis(const Operand& x) { return static_cast<int>(x.shape.size()) - 1; }
-
-  /// -1 if it is not known.
-  [[nodiscard]] int of(const Operand& x) const {
-    const int* axis = axes_.find(x.tensor);
-    return axis ? *axis : -1;
-  }
 
   [[nodiscard]] int of_result(const Op& op, const Operand& output) const {
     if (output_need(op) != Need::Nothing) return needs_rows(output_need(op)) ? last_axis(output) : 1;
@@ -78,6 +76,17 @@ class InnermostAxes {
 
   NameMap<int> axes_;
 };
+
+/// For a Concat whose parts keep their `innermost` axis. A stack comes next, which leaves each part's pixels evenly spaced.
+Sizes strides_of_parts(const Op& concat, int innermost) {
+  const Sizes& shape = concat.outputs[0].shape;
+  const int axis = std::get<Concat>(concat.movement).axis;
+  Sizes order;
+  for (std::int64_t outer = std::ssize(shape); outer > 0; --outer) order.emplace_back(2 + outer);
+  if (shape[axis] == std::ssize(concat.inputs)) order[axis] = 2;
+  order[innermost] = 1;
+  return strides_in_order_of(shape, order);
+}
 
 class HomeFinder {
  public:
@@ -113,7 +122,7 @@ class HomeFinder {
       const auto met = [&](Need need) { return buffers_.suits(offer.layout, tensor, need); };
       if (offer.elements == elements && std::ranges::all_of(wishes.needs, met)) return offer;
     }
-    if (wishes.needs.empty() && std::holds_alternative<MatrixProduct>(writer.operation) && tensor.shape[3] > 4)
+    if (wishes.needs.empty() && std::holds_alternative<MatrixProduct>(writer.operation) && tensor.shape[3].typical() > 4)
       return Offer{buffers_.add_natural(tensor, Need::AlignedRows), false, elements};
     if (wishes.needs.empty() && !std::holds_alternative<Concat>(writer.movement)) return std::nullopt;
     // What follows joins the heads of each position.
@@ -123,8 +132,8 @@ class HomeFinder {
       return Offer{buffers_.add(tensor, strides_in_order_of(tensor.shape, {4, 2, 3, 1})), false, elements};
     if (wishes.needs.empty() && innermost_.is_last(tensor) && tensor.shape.back() != 1)
       return Offer{buffers_.add_natural(tensor, Need::Rows), false, elements};
-    if (wishes.needs.empty() && innermost_.is_volume_with_channels_last(tensor))
-      return Offer{buffers_.add(tensor, strides_in_order_of(tensor.shape, {5, 1, 4, 3, 2})), false, elements};
+    if (wishes.needs.empty() && tensor.shape.size() != 4 && innermost_.of(tensor) >= 0)
+      return Offer{buffers_.add(tensor, strides_of_parts(writer, innermost_.of(tensor))), false, elements};
     // The writer's need, if it has one, is the last.
     if (!wishes.needs.empty() && needs_rows(wishes.needs.back()))
       return Offer{buffers_.add_natural(tensor, wishes.needs.back()), false, elements};

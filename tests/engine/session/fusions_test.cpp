@@ -67,6 +67,28 @@ TEST_P(OnDevice, AttendsWithSamplesAndHeadsAsOneAxis) {
   expect_steps(model, 3, 0);
 }
 
+TEST_P(OnDevice, AttendsByCosinesWithATemperatureForEachHead) {
+  Net net(Quantization::WeightedOnly);
+  const std::string x = net.feed(net.input("x", {2, 10, 32}));
+  const auto heads = [&] { return net.transpose(net.reshape(project(net, x, 32, 64), {2, 10, 4, 16}), {0, 2, 1, 3}); };
+  const auto directions = [&] {
+    const std::string own = heads();
+    const std::string length = net.add("Clip", {net.add("ReduceL2", {own}, {{"axes", Ints{3}}}), net.scalar(1e-12F)});
+    return net.add("Div", {own, net.add("Expand", {length, net.integers({2, 4, 10, 16})})});
+  };
+  const std::string cosines = net.add("MatMul", {directions(), net.transpose(directions(), {0, 1, 3, 2})});
+  const std::string tempered = net.add("Mul", {cosines, net.random_constant({4, 1, 1}, 2, 9)});
+  const std::string scores = net.add("Add", {tempered, net.random_constant({1, 4, 10, 10})});
+  const Model model = net.finish({net.add("MatMul", {net.add("Softmax", {scores}), heads()})});
+  check(model);
+  Mocked mocked(model);
+  const std::vector<LayerReport> layers = mocked.layers();
+  const auto attends_in_halves = [](const Step& step) {
+    return std::holds_alternative<Attention>(step.operation) && step.inputs[0].type == DataType::Float16;
+  };
+  EXPECT_TRUE(std::ranges::any_of(mocked.device->programs.at(0).steps, attends_in_halves)) << listing(layers);
+}
+
 TEST_P(OnDevice, ScalesAndActivatesThePartsOfAConcatenation) {
   Net net(Quantization::WeightedOnly);
   const std::string x = net.feed(net.input("x", {2, 16, 5, 6}));
@@ -85,6 +107,19 @@ TEST_P(OnDevice, ScalesAndActivatesTokensBetweenReshapes) {
   const Model model = net.finish({net.add("HardSwish", {scaled})});
   check(model);
   expect_steps(model, 1, 0);
+}
+
+TEST_P(OnDevice, WritesImagesStraightIntoTheirStack) {
+  Net net(Quantization::WeightedOnly);
+  const std::string x = net.input("x", {2, 16, 5, 6});
+  const auto branch = [&](std::int64_t kernel) {
+    return net.add("Unsqueeze", {net.layer(x, 16, 32, kernel), net.integers({1})});
+  };
+  const std::string weighed = net.add("Mul", {net.concat({branch(1), branch(3)}), net.random_constant({2, 32, 1, 1})});
+  const std::string sum = net.add("ReduceSum", {weighed, net.integers({1})}, {{"keepdims", std::int64_t{0}}});
+  const Model model = net.finish({net.layer(sum, 32, 16, 1)});
+  check(model);
+  expect_steps(model, 4, 2);  // The input and the output have their channels first.
 }
 
 TEST_P(OnDevice, MultipliesInTheSumThatFollows) {

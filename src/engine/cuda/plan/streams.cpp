@@ -143,6 +143,24 @@ bool reads_result_of(const Step& reader, const Step& writer) {
   return std::ranges::count(reader.inputs, writer.outputs[0].buffer, &Operand::buffer) > 0;
 }
 
+bool is_dense(const Operand& x) {
+  std::int64_t last = 0;
+  for (std::size_t axis = 0; axis < x.shape.size(); ++axis) last += (x.shape[axis] - 1) * x.strides[axis];
+  return last + 1 == element_count(x.shape) && distinct_elements(x) == last + 1;
+}
+
+/// Whether `step` does nothing but round all of `result` to 8 bits, at the same offsets of another buffer.
+bool rounds_in_place(const Step& step, const Operand& result) {
+  const Operand& input = step.inputs[0];
+  const Operand& levels = step.outputs[0];
+  if (!is_plain_copy(step) || !is_float(result.type) || !has_levels(levels.type) || levels.offset % kStreamPiece != 0)
+    return false;
+  const bool reshapes = input.buffer == result.buffer && input.offset == result.offset && is_dense(input) &&
+                        is_dense(result) && element_count(input.shape) == element_count(result.shape);
+  const auto keeps_stride = [](const Axis& axis) { return axis.strides[0] == axis.strides[1]; };
+  return (reshapes || is_same_view(input, result)) && std::ranges::all_of(merged_axes(step), keeps_stride);
+}
+
 }  // namespace
 
 int longest_stream_run(const Step& step) {
@@ -166,14 +184,10 @@ int count_bundled_streams(std::span<const Step> steps) {
 }
 
 Candidates rounding_stream_candidates(std::span<const Step> steps) {
-  const Operand& result = steps[0].outputs[0];
   const Operand& levels = steps[1].outputs[0];
-  if (!std::holds_alternative<Elementwise>(steps[0].operation) || is_plain_copy(steps[0]) || !is_plain_copy(steps[1]) ||
-      !is_float(result.type) || !is_same_view(result, steps[1].inputs[0]) || !has_levels(levels.type))
+  if (!std::holds_alternative<Elementwise>(steps[0].operation) || is_plain_copy(steps[0]) ||
+      !rounds_in_place(steps[1], steps[0].outputs[0]))
     return {};
-  Operand alike = result;
-  alike.strides = levels.strides;
-  if (!is_same_view(alike, result) || levels.offset % kStreamPiece != 0) return {};
   Candidates candidates = stream_candidates(steps.first(1));
   for (Candidate& candidate : candidates) {
     candidate.bind = [&levels, alone = std::move(candidate.bind)](const Memory& memory) {
