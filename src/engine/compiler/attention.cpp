@@ -137,9 +137,8 @@ class AttentionMatcher {
     const bool in_halves = halves && fits(scores->product->inputs[0], queries.factor / temperature) &&
                            fits(scores->product->inputs[1], keys.factor) && fits(last.inputs[1], 1);
     const DataType type = in_halves ? DataType::Float16 : result.type;
-    const Operand tempered = scores->head_scales
-                                 ? flow_.combine(Mul, queries.x, *scores->head_scales, DataType::Float32)
-                                 : queries.x;
+    const Operand tempered =
+        scores->head_scales ? flow_.combine(Mul, queries.x, *scores->head_scales, DataType::Float32) : queries.x;
     std::vector<Operand> inputs{converted(tempered, type), converted(transposed(keys.x), type),
                                 converted(last.inputs[1], type)};
     if (scores->mask && !scores->diagonal && !is_zero(*scores->mask)) {

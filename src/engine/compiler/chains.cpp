@@ -139,7 +139,8 @@ void round_early(Flow& flow) {
     if (!op.elementwise()) continue;
     for (const FlowIndex::Use& use : index.uses(op.outputs[0].tensor)) {
       Op& reader = ops[use.op];
-      if (std::holds_alternative<Reshape>(reader.movement) && has_levels(reader.outputs[0].type)) flow.ops.push_back(std::exchange(reader, {}));
+      if (std::holds_alternative<Reshape>(reader.movement) && has_levels(reader.outputs[0].type))
+        flow.ops.push_back(std::exchange(reader, {}));
     }
   }
 }

@@ -162,6 +162,12 @@ std::optional<float> Flow::scalar_value(const Operand& operand) const {
   return numbers ? std::optional(numbers->front()) : std::nullopt;
 }
 
+const Op* Flow::recent_writer(const Operand& x) const {
+  const auto writer =
+      std::find_if(ops.rbegin(), ops.rend(), [&](const Op& op) { return op.outputs[0].tensor == x.tensor; });
+  return writer == ops.rend() ? nullptr : &*writer;
+}
+
 void Flow::drop_removed_ops() {
   std::erase_if(ops, [](const Op& op) { return op.removed(); });
 }

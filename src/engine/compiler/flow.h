@@ -150,6 +150,8 @@ class Flow {
   /// The same for a constant of one element.
   [[nodiscard]] std::optional<float> scalar_value(const Operand& operand) const;
 
+  /// Null for an input or a constant. It searches from the end, and is for lowering, which has no index.
+  [[nodiscard]] const Op* recent_writer(const Operand& x) const;
   void drop_removed_ops();
 
  private:

@@ -114,11 +114,9 @@ class Bounds {
       return op && op->lone_activation() && op->lone_activation()->kind == kind;
     };
     const Op* op = rewriter_.writer(divisor);
-    const auto* select = op ? std::get_if<Select>(&op->movement) : nullptr;
-    if (select && select->axes == broadcast_axes(op->inputs[0].shape, divisor.shape) &&
-        broadcast_shape(op->inputs[0].shape, divisor.shape) == divisor.shape)
+    if (op && is_broadcast(*op)) op = rewriter_.writer(op->inputs[0]);
+    if (is(op, Activation::Kind::Clip) && op->lone_activation()->beta == kUnbounded)
       op = rewriter_.writer(op->inputs[0]);
-    if (is(op, Activation::Kind::Clip) && op->lone_activation()->beta == kUnbounded) op = rewriter_.writer(op->inputs[0]);
     const Op* sum = is(op, Activation::Kind::Sqrt) ? rewriter_.writer(op->inputs[0]) : nullptr;
     const auto* reduction = sum ? std::get_if<Reduction>(&sum->operation) : nullptr;
     return reduction && reduction->op == Reduction::Op::SumOfSquares && same_value(sum->inputs[0], x);

@@ -77,7 +77,8 @@ class InnermostAxes {
   NameMap<int> axes_;
 };
 
-/// For a Concat whose parts keep their `innermost` axis. A stack comes next, which leaves each part's pixels evenly spaced.
+/// For a Concat whose parts keep their `innermost` axis. A stack comes next, which leaves each part's pixels evenly
+/// spaced.
 Sizes strides_of_parts(const Op& concat, int innermost) {
   const Sizes& shape = concat.outputs[0].shape;
   const int axis = std::get<Concat>(concat.movement).axis;
@@ -122,7 +123,8 @@ class HomeFinder {
       const auto met = [&](Need need) { return buffers_.suits(offer.layout, tensor, need); };
       if (offer.elements == elements && std::ranges::all_of(wishes.needs, met)) return offer;
     }
-    if (wishes.needs.empty() && std::holds_alternative<MatrixProduct>(writer.operation) && tensor.shape[3].typical() > 4)
+    if (wishes.needs.empty() && std::holds_alternative<MatrixProduct>(writer.operation) &&
+        tensor.shape[3].typical() > 4)
       return Offer{buffers_.add_natural(tensor, Need::AlignedRows), false, elements};
     if (wishes.needs.empty() && !std::holds_alternative<Concat>(writer.movement)) return std::nullopt;
     // What follows joins the heads of each position.

@@ -129,6 +129,14 @@ bool is_arithmetic(const Op& op, Elementwise::Op kind) {
   return step && step->op == kind && step->activation.kind == Activation::Kind::None;
 }
 
+bool is_broadcast(const Op& op) {
+  const auto* select = std::get_if<Select>(&op.movement);
+  const Sizes& from = op.inputs[0].shape;
+  const Sizes& to = op.outputs[0].shape;
+  return select && broadcast_shape(from, to) == to && select->axes == broadcast_axes(from, to) &&
+         same_format(op.inputs[0], op.outputs[0]);
+}
+
 bool is_conversion(const Op& op) {
   return std::holds_alternative<Reshape>(op.movement) && op.inputs[0].shape == op.outputs[0].shape;
 }

@@ -55,6 +55,8 @@ Operand add_like(Flow& flow, Op op, const Sizes& shape);
 bool is_arithmetic(const Op& op, Elementwise::Op kind);
 /// Whether `op` does nothing but change the format.
 bool is_conversion(const Op& op);
+/// Whether `op` does nothing but repeat its input by NumPy's rules.
+bool is_broadcast(const Op& op);
 /// Whether both read the same numbers from the same tensor.
 inline bool same_value(const Operand& a, const Operand& b) { return a.tensor == b.tensor && a.grid == b.grid; }
 

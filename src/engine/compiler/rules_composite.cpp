@@ -104,9 +104,8 @@ std::optional<std::vector<float>> channel_parameters(Lowering& lowering, std::si
 /// Exporters spell GroupNorm as an InstanceNorm of the image reshaped to N x groups x rest. That shape would cost a
 /// transposition each way, so this finds the image again.
 Operand before_grouping(const Flow& flow, const Operand& x) {
-  const auto writes = [&](const Op& op) { return op.outputs[0].tensor == x.tensor; };
-  const auto writer = std::find_if(flow.ops.rbegin(), flow.ops.rend(), writes);
-  if (writer == flow.ops.rend() || !std::holds_alternative<Reshape>(writer->movement)) return x;
+  const Op* writer = flow.recent_writer(x);
+  if (!writer || !std::holds_alternative<Reshape>(writer->movement)) return x;
   const Operand& source = writer->inputs[0];
   const bool groups_channels = source.shape.size() > 2 && source.shape[0] == x.shape[0] &&
                                is_multiple(source.shape[1], x.shape[1]) && same_format(source, x) &&

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/tensors.h"
+#include "engine/compiler/rewriter.h"
 #include "engine/compiler/rules.h"
 #include "graph/edit.h"
 
@@ -106,13 +107,79 @@ void lower_triangle(Lowering& lowering) {
   lowering.define(result);
 }
 
-/// With constant indices, as slice assignment gives, each row of the result comes from a known row of the data or of
+/// Where the coordinates start, if they count up along `axis` of their shape, less its last axis, and only along that.
+std::optional<std::int64_t> first_coordinate(Flow& flow, Operand x, int axis) {
+  const Sizes box(x.shape.begin(), x.shape.end() - 1);
+  const Op* op = flow.recent_writer(x);
+  if (op && std::holds_alternative<Reshape>(op->movement) && op->inputs[0].shape == box) x = op->inputs[0];
+  if (op = flow.recent_writer(x); op && is_broadcast(*op) && x.shape == box) x = op->inputs[0];
+  if (!flow.is_constant(x)) return std::nullopt;
+  const std::int64_t own_axis = axis - std::max<std::int64_t>(std::ssize(box) - std::ssize(x.shape), 0);
+  if ((own_axis < 0 ? 1 : x.shape[own_axis]) != box[axis]) return std::nullopt;
+  const Tensor& sample =
+      flow.constants.contains(x.tensor) ? flow.constants.at(x.tensor) : flow.recipes.at(x.tensor).sample;
+  const std::int64_t first = to_integers(sample)[0];
+  const auto counts_up = [=](const std::vector<float>& values, const Shape& shape) {
+    const std::int64_t length = own_axis < 0 ? 1 : shape[own_axis];
+    const std::int64_t inner = own_axis < 0 ? 1 : dense_strides(shape)[own_axis];
+    for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+      if (values[i] != static_cast<float>(first + i / inner % length)) return false;
+    }
+    return first >= 0 && first + length <= 1 << 24;  // Such floats are exact.
+  };
+  return flow.is_constant_that(x, counts_up) ? std::optional(first) : std::nullopt;
+}
+
+/// The corner of the box that `indices` list in order. Exporters spell slice assignment so, and for a large tensor the
+/// list is too long to be folded into a constant.
+std::optional<Sizes> assigned_corner(Flow& flow, const Operand& indices, const Sizes& whole, const Sizes& updates) {
+  const Op* joined = flow.recent_writer(indices);
+  const auto* concat = joined ? std::get_if<Concat>(&joined->movement) : nullptr;
+  const int depth = static_cast<int>(indices.shape.size()) - 1;
+  if (!concat || concat->axis != depth || std::ssize(joined->inputs) != depth || indices.shape.back() != depth ||
+      std::ssize(whole) < depth)
+    return std::nullopt;
+  Sizes box = whole;
+  std::copy_n(indices.shape.begin(), depth, box.begin());
+  if (box != updates) return std::nullopt;
+  Sizes corner(whole.size(), 0);
+  for (int axis = 0; axis < depth; ++axis) {
+    const std::optional<std::int64_t> first = first_coordinate(flow, joined->inputs[axis], axis);
+    if (!first || *first + box[axis] > whole[axis]) return std::nullopt;
+    corner[axis] = *first;
+  }
+  return corner;
+}
+
+/// `x` with `updates` from `corner` on. They have the same lengths before `axis`.
+Operand assigned(Flow& flow, const Operand& x, const Operand& updates, const Sizes& corner, int axis, DataType type) {
+  if (axis == std::ssize(x.shape)) return updates;
+  const auto part = [&](const Size& first, const Size& length) {
+    Sizes starts(x.shape.size(), 0);
+    Sizes shape = x.shape;
+    starts[axis] = first;
+    shape[axis] = length;
+    return flow.slice(x, starts, Sizes(shape.size(), 1), shape);
+  };
+  const Size end = corner[axis] + updates.shape[axis];
+  std::vector parts{assigned(flow, part(corner[axis], updates.shape[axis]), updates, corner, axis + 1, type)};
+  if (corner[axis] > 0) parts.insert(parts.begin(), part(0, corner[axis]));
+  if (x.shape[axis] > end) parts.push_back(part(end, x.shape[axis] - end));
+  return parts.size() == 1 ? parts[0] : flow.move(Concat{axis}, parts, {.type = type, .shape = x.shape});
+}
+
+/// With constant indices, each row of the result comes from a known row of the data or of
 /// the updates.
 void lower_scatter(Lowering& lowering) {
   require(lowering.node().attribute<std::string>("reduction", "none") == "none", "it adds to or merges with its input");
   Flow& flow = lowering.flow();
   const Operand x = lowering.real(0);
   const Operand updates = lowering.real(2);
+  const DataType type = lowering.is_large(x) || lowering.is_large(updates) ? DataType::Float32 : lowering.float_type();
+  if (!lowering.varying(1) && !lowering.model().graph.constant(lowering.node().inputs[1])) {
+    if (const auto corner = assigned_corner(flow, lowering.integer(1), x.shape, updates.shape))
+      return lowering.define(assigned(flow, x, updates, *corner, 0, type));
+  }
   lowering.require_constant(1);
   const std::int64_t depth = lowering.input_shape(1).empty() ? 0 : lowering.input_shape(1).back().fixed();
   require(depth > 0 && depth <= std::ssize(x.shape), "its indices do not suit its input");
@@ -131,7 +198,6 @@ void lower_scatter(Lowering& lowering) {
     }
     return integer_list(from);
   });
-  const DataType type = lowering.is_large(x) || lowering.is_large(updates) ? DataType::Float32 : lowering.float_type();
   const Operand both = flow.move(Concat{0}, {flow.reshape(x, {rows, inner}), flow.reshape(updates, {count, inner})},
                                  {.type = type, .shape = {rows + count, inner}});
   lowering.define(flow.reshape(gather(flow, both, 0, sources), x.shape));

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/error.h"
+#include "core/tensors.h"
 #include "engine/session/suite.h"
 
 namespace octile::testing {
@@ -128,6 +130,39 @@ TEST_P(OnDevice, MultipliesInTheSumThatFollows) {
   const Model model = net.finish({net.add("ReduceSum", {product, net.integers({1})})});
   check(model);
   expect_steps(model, 1, 0);
+}
+
+/// y = x; y[box] = 2 * updates, with indices that are too many to be folded.
+Model slice_assignment(const Shape& shape, const Shape& corner, const Shape& box, std::int64_t last_step = 1) {
+  Net net(Quantization::None);
+  std::vector<std::string> coordinates;
+  for (std::size_t axis = 0; axis < box.size(); ++axis) {
+    Shape line(box.size() - axis, 1);
+    std::vector<std::int64_t> values(line[0] = box[axis]);
+    for (std::int64_t i = 0; i < box[axis]; ++i)
+      values[i] = corner[axis] + i * (axis + 1 == box.size() ? last_step : 1);
+    const std::string all = net.add("Expand", {net.constant(Tensor::from(line, values)), net.integers(box)});
+    coordinates.push_back(net.add("Unsqueeze", {all, net.integers({-1})}));
+  }
+  const std::string updates = net.add("Mul", {net.input("updates", box), net.scalar(2)});
+  return net.finish({net.add("ScatterND", {net.input("x", shape), net.concat(coordinates, -1), updates})});
+}
+
+TEST(Fusions, AssignsToLargeSlices) {
+  const Shape shape{5803, 5805};
+  const Shape box{5800, 5801};
+  const Model model = slice_assignment(shape, {1, 4}, box);
+  const TensorMap feed = random_feed(model);
+  std::vector<float> expected = to_floats(feed.at("x"));
+  const std::vector<float> updates = to_floats(feed.at("updates"));
+  for (std::int64_t i = 0; i < std::ssize(updates); ++i)
+    expected[(1 + i / box[1]) * shape[1] + 4 + i % box[1]] = 2 * updates[i];
+  Session session(model, {.allow_fallback = false});
+  EXPECT_TRUE(to_floats(session.run(feed).begin()->second) == expected);
+}
+
+TEST(Fusions, TakesNoStridedAssignmentForABox) {
+  EXPECT_THROW(Mocked(slice_assignment({5800, 11602}, {0, 1}, {5800, 5801}, 2)).layers(), Error);
 }
 
 TEST_P(OnDevice, SamplesOnAGrid) {
