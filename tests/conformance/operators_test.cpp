@@ -38,13 +38,13 @@ const std::set<std::string> kNativeOperators{
     "QuantizeLinear", "Reciprocal", "ReduceMax", "ReduceMean", "ReduceSum", "Relu", "Reshape", "Resize", "Sigmoid",
     "Slice", "Softmax", "Softplus", "SpaceToDepth", "Split", "Sqrt", "Squeeze", "Sub", "Sum", "Tanh", "Transpose",
     "Unsqueeze", "ReduceMin", "Celu", "Elu", "Selu", "Mish", "Softsign", "LpNormalization", "ReduceL1", "ReduceL2",
-    "ReduceSumSquare", "Round"};
+    "ReduceSumSquare", "Round", "GridSample"};
 
 /// Parts of the names of cases with forms of those operators that it says fall back.
 const std::vector<std::string> kFormsThatFallBack{
     "antialias", "cubic", "half_pixel_symmetric", "int8_float16", "matmul_1d", "matmul_4d",
     "matmul_bcast", "negative_pad", "not_larger", "not_smaller", "pow_types", "quantizelinear_axis", "tf_crop",
-    "training_mode"};
+    "training_mode", "volumetric"};
 // clang-format on
 
 constexpr auto kFloat8E5M2 = static_cast<DataType>(19);

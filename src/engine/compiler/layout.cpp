@@ -54,8 +54,10 @@ std::optional<Sizes> common_factors(Sizes a, Sizes b) {
     const Size factor = is_multiple(*left, *right) ? *right : *left;
     if (!is_multiple(*right, factor) || factors.size() == kMaxRank) return std::nullopt;
     factors.push_back(factor);
-    if ((*left /= factor) == 1) ++left;
-    if ((*right /= factor) == 1) ++right;
+    *left /= factor;
+    *right /= factor;
+    if (*left == 1) ++left;
+    if (*right == 1) ++right;
   }
   return factors;
 }

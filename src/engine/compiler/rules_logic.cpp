@@ -66,6 +66,15 @@ void lower_where(Lowering& lowering) {
   for (const Operand* input : {&condition, &chosen, &otherwise}) {
     require(broadcast_shape(input->shape, shape) == shape, "its inputs do not broadcast");
   }
+  // A mask that hides nothing, as an encoder without padding has.
+  for (const auto& [taken, truth] : {std::pair(chosen, true), std::pair(otherwise, false)}) {
+    const auto is_uniform = [truth](const std::vector<float>& values, const Shape&) {
+      return std::ranges::all_of(values, [&](float value) { return (value != 0) == truth; });
+    };
+    if (!lowering.flow().is_constant(taken) && taken.shape == shape &&
+        lowering.flow().is_constant_that(condition, is_uniform))
+      return lowering.define(taken);
+  }
   const bool large = lowering.is_large(chosen) || lowering.is_large(otherwise);
   const Operand result =
       lowering.flow().choose(condition, chosen, otherwise, large ? DataType::Float32 : lowering.float_type());

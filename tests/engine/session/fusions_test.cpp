@@ -132,6 +132,22 @@ TEST_P(OnDevice, MultipliesInTheSumThatFollows) {
   expect_steps(model, 1, 0);
 }
 
+TEST_P(OnDevice, SkipsAMaskThatHidesNothing) {
+  for (const bool is_inverted : {false, true}) {
+    for (const float hidden_from : {4.0F, 3.0F}) {
+      Net net(Quantization::None);
+      const std::string positions = net.constant(Tensor::from({4}, std::vector<float>{0, 1, 2, 3}));
+      const std::string mask = net.add(is_inverted ? "GreaterOrEqual" : "Less", {positions, net.scalar(hidden_from)});
+      const std::string x = net.add("Softmax", {net.input("x", {3, 4})});
+      const std::string fill = net.scalar(-5);
+      const Model model =
+          net.finish({net.add("Softmax", {net.add("Where", {mask, is_inverted ? fill : x, is_inverted ? x : fill})})});
+      check(model);
+      if (hidden_from == 4) expect_steps(model, 2, 0);
+    }
+  }
+}
+
 /// y = x; y[box] = 2 * updates, with indices that are too many to be folded.
 Model slice_assignment(const Shape& shape, const Shape& corner, const Shape& box, std::int64_t last_step = 1) {
   Net net(Quantization::None);

@@ -7,9 +7,11 @@
 //                       taps, and with `resident` the weights are loaded once; with `turns` the warpgroups alternate
 //   wgmma pair 4x64x64  two layers: warpgroups x rows x the second's filters
 //   band 64x64 *2x2x1   a warp's pixels x filters, and warps along the pixels, the filters and the channels
-//   mma, fma 128x64     pixels x filters; `fma` is FP32, and `deep` has more loads under way
+//   mma, fma 128x64     pixels x filters; `fma` is FP32 without tensor cores, and `deep` has more loads under way
 //   stem, stem+pool     rows x strips x filters; with `wgmma`, filters x rows
-//   depthwise           rows to a thread, or with `sliding` outputs along the longer side of the window
+//   depthwise           rows to a thread, or with `sliding` outputs along the longer side of the window; `halves`
+//                       is FP16
+//   matrix product      warps that share a tile's sum
 //   attention           queries to a block (for wgmma: x keys to a tile, and blocks to a multiprocessor), and tiles of
 //                       keys under way
 //   excitation          blocks to an image
