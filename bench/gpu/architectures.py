@@ -2,8 +2,8 @@
 
     architectures.py [CASE ...] [--no-baselines] [--work DIR] [--patience SECONDS]
 
-A CASE is a name from families.py, or name:batch. Cases are prepared side by side and timed one at a time, which takes
-about 4 GB of memory for each. --work keeps the models, and each one's `inspect` as JSON.
+A CASE is a name from families.py or from timm, or name:batch. Cases are prepared side by side and timed one at a time,
+which takes about 4 GB of memory for each. --work keeps the models, and each one's `inspect` as JSON.
 """
 
 import argparse
@@ -28,7 +28,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "accuracy"))
 import baselines
 import numpy as np
 import torch
-from families import ARCHITECTURES, Architecture, Made
+from families import ARCHITECTURES, Architecture, Made, architecture_of
 from measure import octile, print_heading, print_row, sqnr_db
 from table import all_values, file_of, quantize
 from torch._inductor import config
@@ -60,9 +60,9 @@ def prepare(case: str, work: Path) -> Made:
     torch.set_grad_enabled(False)
     torch.manual_seed(0)
     name, batch = case.split(":")
-    model, x = ARCHITECTURES[name].make(int(batch))
+    model, x = architecture_of(name).make(int(batch))
     source, few, target = (file_of(work, case, suffix) for suffix in ("onnx", "few.npz", "int8.onnx"))
-    np.savez(few, x=export(model, x, source, ARCHITECTURES[name]).numpy())
+    np.savez(few, x=export(model, x, source, architecture_of(name)).numpy())
     np.savez(file_of(work, case, "npz"), x=x.numpy())
     quantize(source, few, target)
     return model, x
@@ -111,7 +111,7 @@ def main() -> int:
     parser.add_argument("--work", type=Path)
     parser.add_argument("--patience", type=float, default=1200, help="seconds after which an unprepared case fails")
     args = parser.parse_args()
-    cases = [case if ":" in case else f"{case}:{ARCHITECTURES[case].batch}" for case in args.cases]
+    cases = [case if ":" in case else f"{case}:{architecture_of(case).batch}" for case in args.cases]
     failed: set[str] = set()
     ratios, servers, processes = {}, {}, {}
     with tempfile.TemporaryDirectory() as scratch:
@@ -138,7 +138,7 @@ def main() -> int:
                 ratios[case] = baseline_ms / ms
                 name, batch = case.split(":")
                 times = (f"{baseline_ms:.3f}", f"{ms:.3f}", f"{ratios[case]:.2f}")
-                print_row(ARCHITECTURES[name].family, name, batch, *times, f"{share:.0%}", f"{decibels:.0f}")
+                print_row(architecture_of(name).family, name, batch, *times, f"{share:.0%}", f"{decibels:.0f}")
     mean, worst = statistics.geometric_mean(ratios.values()), min(ratios.values())
     print(f"\nGeometric mean {mean:.2f}, worst {worst:.2f}. Failed: {' '.join(sorted(failed)) or 'none'}")
     return 1 if failed else 0

@@ -141,3 +141,7 @@ ARCHITECTURES = {
     "wav2vec2": Architecture("Speech", 8, wav2vec2),
     "lstm512": Architecture("Recurrent", 32, partial(baselines.make_case, "lstm512"), "static"),
 }
+
+
+def architecture_of(name: str) -> Architecture:
+    return ARCHITECTURES.get(name, Architecture("timm", 32, partial(from_timm, name)))
