@@ -53,12 +53,11 @@ void extend_chain(Flow& flow, const FlowIndex& index, Op& next, const Backend& b
 /// The Concat of two halves along the last axis that `product` alone reads, as its input `side`.
 const Op* joined_halves(const Rewriter& rewriter, const Op& product, int side) {
   const Operand& x = product.inputs[side];
-  const Op* op = rewriter.writer(x);
+  const Op* op = rewriter.private_writer(x);
   const auto* concat = op ? std::get_if<Concat>(&op->movement) : nullptr;
   const auto is_unconverted = [&](const Operand& part) { return same_format(part, x); };
   return concat && concat->axis + 1 == std::ssize(x.shape) && op->inputs.size() == 2 && is_float(x.type) &&
-                 std::ranges::all_of(op->inputs, is_unconverted) && x.shape == product.outputs[0].shape &&
-                 rewriter.has_one_reader(x)
+                 std::ranges::all_of(op->inputs, is_unconverted) && x.shape == product.outputs[0].shape
              ? op
              : nullptr;
 }
@@ -93,8 +92,8 @@ void split_rotations(Flow& flow) {
     const Op* terms[2] = {};
     for (const int i : {0, 1}) {
       const Operand& term = op.inputs[i];
-      terms[i] = is_float(term.type) && term.shape == op.outputs[0].shape ? rewriter.writer(term) : nullptr;
-      if (!terms[i] || !is_arithmetic(*terms[i], Mul) || !rewriter.has_one_reader(term)) return std::nullopt;
+      terms[i] = is_float(term.type) && term.shape == op.outputs[0].shape ? rewriter.private_writer(term) : nullptr;
+      if (!terms[i] || !is_arithmetic(*terms[i], Mul)) return std::nullopt;
     }
     for (const int i : {0, 1}) {
       for (const int side : {0, 1}) {

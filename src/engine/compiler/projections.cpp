@@ -185,9 +185,9 @@ void absorb_reshapes(Flow& flow) {
   Rewriter::run(flow, [&](const Rewriter& rewriter, const Op& op) -> std::optional<Operand> {
     const Operand& x = op.inputs[0];
     const Operand& result = op.outputs[0];
-    const Op* writer = std::holds_alternative<Reshape>(op.movement) ? rewriter.writer(x) : nullptr;
-    if (!writer || !is_projection(*writer) || !rewriter.has_one_reader(x) || !same_format(x, result) ||
-        result.shape.empty() || result.shape.back() != x.shape.back()) {
+    const Op* writer = std::holds_alternative<Reshape>(op.movement) ? rewriter.private_writer(x) : nullptr;
+    if (!writer || !is_projection(*writer) || !same_format(x, result) || result.shape.empty() ||
+        result.shape.back() != x.shape.back()) {
       return std::nullopt;
     }
     flow.attribute_to(writer->name, {}, result.tensor);

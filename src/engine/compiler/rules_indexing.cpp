@@ -168,8 +168,7 @@ Operand assigned(Flow& flow, const Operand& x, const Operand& updates, const Siz
   return parts.size() == 1 ? parts[0] : flow.move(Concat{axis}, parts, {.type = type, .shape = x.shape});
 }
 
-/// With constant indices, each row of the result comes from a known row of the data or of
-/// the updates.
+/// With constant indices, each row of the result comes from a known row of the data or of the updates.
 void lower_scatter(Lowering& lowering) {
   require(lowering.node().attribute<std::string>("reduction", "none") == "none", "it adds to or merges with its input");
   Flow& flow = lowering.flow();

@@ -321,7 +321,6 @@ TEST_P(Kernels, DepthwiseWindowsOfAnyHeight) {
   }
 }
 
-/// Every number of rows beside whole tiles, and of channels beside whole vectors.
 TEST_P(Kernels, DepthwiseWindowsOfAnySize) {
   for (Layer layer : std::vector<Layer>{
            {{2, 24, 14, 13}, 24, square(9), 24},
@@ -355,6 +354,7 @@ TEST_P(Kernels, DepthwiseWindowsOfHalves) {
   }
 }
 
+/// Every number of rows beside whole tiles, and of channels beside whole vectors.
 TEST_P(Kernels, EndsOfPartialTiles) {
   using enum Activation::Kind;
   for (std::int64_t turn = 0; turn < 70; ++turn) {
@@ -767,7 +767,6 @@ TEST_P(Kernels, PairsOfPointwiseLayers) {
   }
 }
 
-/// Pooling, two products and a gate: steps that a back end may fuse.
 struct ExcitationForms {
   Form pooled, means, hidden, gate;
   std::optional<Form> gated;  ///< If it is not the image that is pooled.
@@ -776,6 +775,7 @@ struct ExcitationForms {
   Activation activation = relu();  ///< After the residual.
 };
 
+/// Pooling, two products and a gate: steps that a back end may fuse.
 TestProgram excitation_program(const Shape& shape, std::int64_t hidden, const ExcitationForms& forms) {
   TestProgram program;
   const auto vector = [&](std::int64_t length, const Form& form) {

@@ -48,7 +48,8 @@ std::int64_t halo_pixels(const Step& step) {
 }
 
 bool suits_bands(const Step& step, const Machine& machine) {
-  const Window& window = std::get<Convolution>(step.operation).window;
+  const auto& convolution = std::get<Convolution>(step.operation);
+  const Window& window = convolution.window;
   const Operand& input = step.inputs[0];
   const auto keeps_size = [&](int axis) {
     return window.stride[axis] == 1 && input.shape[2 + axis] == step.outputs[0].shape[2 + axis] &&
@@ -56,7 +57,7 @@ bool suits_bands(const Step& step, const Machine& machine) {
   };
   return (machine.kernels == KernelSet::Ampere ||
           (machine.kernels == KernelSet::Hopper && pads_with_zero_point(step))) &&
-         input.type != DataType::Float32 && keeps_size(0) && keeps_size(1) &&
+         !convolution.gate && input.type != DataType::Float32 && keeps_size(0) && keeps_size(1) &&
          window.kernel[0] * window.kernel[1] < kBandMostTaps && pixel_pitch(input) > 0 &&
          halo_pixels(step) * 32 < machine.shared_bytes_per_block;
 }
@@ -146,7 +147,7 @@ Launch bind(const Step& step, const Tiling& tiling, const Layout& layout, const 
 }  // namespace
 
 Candidates band_candidates(const Step& step, const Machine& machine) {
-  if (!suits_bands(step, machine) || std::get<Convolution>(step.operation).gate) return {};
+  if (!suits_bands(step, machine)) return {};
   Candidates candidates;
   for (const Tiling& tiling : kTilings) {
     if (is_wasteful(step, tiling.filters())) continue;

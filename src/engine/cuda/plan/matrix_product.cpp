@@ -47,6 +47,8 @@ ProductArguments tiles_of(const Step& step) {
           .row_tiles = raster(shape[0], shape[1], ceil_div(rows, kProductTile))};
 }
 
+std::int64_t count_tiles(const ProductArguments& a) { return std::int64_t{a.row_tiles.count} * a.column_tiles.value; }
+
 /// So many `warps` share a tile.
 Launch bind(const Step& step, int warps, bool turing, const Memory& memory) {
   ProductArguments a = tiles_of(step);
@@ -55,7 +57,7 @@ Launch bind(const Step& step, int warps, bool turing, const Memory& memory) {
   a.right = operand_of(step.inputs[1], 3, -1, memory);
   a.shares_tiles = warps > 1;
   a.turing = turing;
-  const std::int64_t tiles = std::int64_t{a.row_tiles.count} * a.column_tiles.value;
+  const std::int64_t tiles = count_tiles(a);
   if (warps == 1) return {a, 0, blocks_for(tiles * 32)};
   return {a, 0, {1, static_cast<int>(tiles)}, warps * 32, warps * kProductTile * kProductTile * 4};
 }
@@ -65,7 +67,7 @@ Launch bind(const Step& step, int warps, bool turing, const Memory& memory) {
 Candidates product_candidates(const Step& step, const Machine& machine) {
   constexpr int kWarpsAtOnce = 16;  // On a multiprocessor.
   const ProductArguments a = tiles_of(step);
-  const std::int64_t tiles = std::int64_t{a.row_tiles.count} * a.column_tiles.value;
+  const std::int64_t tiles = count_tiles(a);
   const bool turing = machine.kernels == KernelSet::Turing;
   Candidates candidates;
   for (int warps = 1; warps <= kProductMostWarps; warps *= 2) {
